@@ -1,0 +1,112 @@
+# Helpers for the files beside this one. `name` and `dir` say which server is meant.
+
+fail() {
+  echo "dev/services: $*" >&2
+  exit 1
+}
+
+need() {
+  command -v "$1" >/dev/null || fail "$name needs '$1' on the PATH; see CONTRIBUTING.md"
+}
+
+# conda_install PREFIX PACKAGE...
+conda_install() {
+  if [ -e "$1/installed" ]; then return; fi
+  need micromamba
+  rm -rf "$1"
+  # Copies, because links into a private package cache are unreadable to other users.
+  micromamba create --quiet --yes --always-copy --override-channels -c conda-forge -p "$@"
+  touch "$1/installed"
+}
+
+# maven_install FOLDER GROUP:ARTIFACT:VERSION... puts those jars and their dependencies in FOLDER.
+maven_install() {
+  local folder=$1 coordinate group artifact version
+  shift
+  if [ -e "$folder/installed" ]; then return; fi
+  need mvn
+  mkdir -p "$folder"
+  {
+    echo '<project><modelVersion>4.0.0</modelVersion>'
+    echo '<groupId>dev</groupId><artifactId>jars</artifactId><version>0</version><dependencies>'
+    for coordinate in "$@"; do
+      IFS=: read -r group artifact version <<<"$coordinate"
+      echo "<dependency><groupId>$group</groupId><artifactId>$artifact</artifactId>"
+      echo "<version>$version</version></dependency>"
+    done
+    echo '</dependencies></project>'
+  } >"$folder/pom.xml"
+  mvn --quiet --batch-mode -f "$folder/pom.xml" -DoutputDirectory="$folder" \
+    org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies
+  touch "$folder/installed"
+}
+
+# A throwaway authority, and a certificate from it for 127.0.0.1.
+certificates() {
+  if [ -e "$tls/server.pem" ]; then return; fi
+  need openssl
+  mkdir -p "$tls"
+  local request=(openssl req -x509 -newkey rsa:2048 -nodes -days 3650)
+  "${request[@]}" -subj /CN=txoutbox-test-ca -keyout "$tls/ca.key" -out "$tls/ca.crt" 2>/dev/null
+  "${request[@]}" -subj /CN=localhost -keyout "$tls/server.key" -out "$tls/server.crt" \
+    -CA "$tls/ca.crt" -CAkey "$tls/ca.key" -addext basicConstraints=critical,CA:FALSE \
+    -addext subjectAltName=IP:127.0.0.1,DNS:localhost 2>/dev/null
+  cat "$tls/server.key" "$tls/server.crt" >"$tls/server.pem"
+}
+
+listening() {
+  (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
+}
+
+# port [LABEL]: a free port below the ephemeral range, chosen once so that a restart keeps it.
+port() {
+  local file=$dir/${1:-main}.port candidate
+  while [ ! -s "$file" ]; do
+    candidate=$((15000 + SRANDOM % 15000))
+    if ! listening $candidate && ! grep -qsx $candidate "$cache"/run/*/*/*.port; then
+      echo $candidate >"$file"
+    fi
+  done
+  cat "$file"
+}
+
+# PostgreSQL and PgBouncer refuse to run as root.
+unprivileged=()
+if [ "$(id -u)" = 0 ]; then
+  unprivileged=(setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups)
+fi
+
+hand_over() {
+  if [ "$(id -u)" = 0 ]; then chown -R nobody "$dir"; fi
+}
+
+# Empty once the process has ended. With the id, it tells our process from a later one.
+started_at() {
+  ps -o stat=,lstart= -p "$1" | sed -n 's/^ *[^Z ][^ ]* *//p' || true
+}
+
+# launch PID_FILE COMMAND...
+launch() {
+  local file=$dir/$1
+  shift
+  (cd "$dir" && exec setsid "$@") </dev/null >>"$dir/log" 2>&1 &
+  echo "$! $(started_at $!)" >"$file"
+}
+
+running() {
+  local file=$dir/${1:-pid} pid since
+  [ -s "$file" ] && read -r pid since <"$file" && [ -n "$since" ] &&
+    [ "$(started_at "$pid")" = "$since" ]
+}
+
+# end_process PID_FILE SIGNAL
+end_process() {
+  local pid deadline=$((SECONDS + 30))
+  running "$1" || return 0
+  read -r pid _ <"$dir/$1"
+  kill -s "$2" "$pid"
+  while running "$1"; do
+    if [ $SECONDS -gt $deadline ]; then kill -s KILL -- "-$pid"; fi
+    sleep 0.05
+  done
+}

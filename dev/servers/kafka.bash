@@ -1,0 +1,49 @@
+# One KRaft node, with a plain listener and one that wants TLS and SASL.
+kafka_variable=TEST_KAFKA_BROKERS
+kafka_version=4.2.1
+kafka_home=$cache/kafka-$kafka_version
+kafka_java=(java -Xmx768m -XX:+UseSerialGC -cp "$kafka_home/*" -Dorg.slf4j.simpleLogger.defaultLogLevel=warn)
+
+kafka_install() {
+  need java
+  maven_install "$kafka_home" "org.apache.kafka:kafka_2.13:$kafka_version" org.slf4j:slf4j-simple:1.7.36
+}
+
+kafka_init() {
+  cat >"$dir/server.properties" <<CONF
+process.roles=broker,controller
+node.id=1
+controller.quorum.voters=1@127.0.0.1:$(port controller)
+controller.listener.names=CONTROLLER
+listeners=PLAINTEXT://127.0.0.1:$(port),SASL_SSL://127.0.0.1:$(port tls),CONTROLLER://127.0.0.1:$(port controller)
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT
+ssl.keystore.type=PEM
+ssl.keystore.location=$tls/server.pem
+sasl.enabled.mechanisms=PLAIN
+listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_relay="secret";
+log.dirs=$dir/data
+auto.create.topics.enable=false
+group.initial.rebalance.delay.ms=0
+offsets.topic.num.partitions=1
+offsets.topic.replication.factor=1
+transaction.state.log.num.partitions=1
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+CONF
+  "${kafka_java[@]}" kafka.tools.StorageTool format -t dHhvdXRib3gtdGVzdC0wMQ -c "$dir/server.properties"
+}
+
+kafka_start() { launch pid "${kafka_java[@]}" kafka.Kafka server.properties; }
+
+# The port opens before the broker serves it, so ask for its API versions and wait for a reply.
+kafka_ready() {
+  (
+    exec 3<>"/dev/tcp/127.0.0.1/$(port)" &&
+      printf '\0\0\0\x0a\0\x12\0\0\0\0\0\x01\0\0' >&3 && read -r -t 2 -n 1 <&3
+  )
+}
+
+kafka_env() {
+  echo "$kafka_variable=127.0.0.1:$(port)"
+  echo "TEST_KAFKA_TLS_BROKERS=127.0.0.1:$(port tls)"
+}

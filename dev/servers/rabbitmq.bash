@@ -1,0 +1,42 @@
+rabbitmq_variable=TEST_AMQP_URL
+rabbitmq_version=4.2.5
+rabbitmq_home=$cache/rabbitmq-$rabbitmq_version
+
+rabbitmq_install() { conda_install "$rabbitmq_home" "rabbitmq-server=$rabbitmq_version"; }
+
+rabbitmq_init() {
+  echo '[].' >"$dir/plugins"
+  cat >"$dir/rabbitmq.conf" <<CONF
+listeners.tcp.1 = 127.0.0.1:$(port)
+listeners.ssl.1 = 127.0.0.1:$(port tls)
+ssl_options.certfile = $tls/server.crt
+ssl_options.keyfile = $tls/server.key
+ssl_options.verify = verify_none
+distribution.listener.interface = 127.0.0.1
+max_message_size = 4194304
+CONF
+}
+
+rabbitmq_start() {
+  local variables=(
+    "PATH=$rabbitmq_home/bin:$PATH" "HOME=$dir"
+    ERL_EPMD_ADDRESS=127.0.0.1 "ERL_EPMD_PORT=$(port epmd)"
+    RABBITMQ_NODENAME=txoutbox@localhost "RABBITMQ_DIST_PORT=$(port distribution)"
+    "RABBITMQ_CONFIG_FILE=$dir/rabbitmq.conf" "RABBITMQ_ENABLED_PLUGINS_FILE=$dir/plugins"
+    "RABBITMQ_MNESIA_BASE=$dir/data" "RABBITMQ_LOG_BASE=$dir/logs" "RABBITMQ_PID_FILE=$dir/beam"
+  )
+  # Left to Erlang, the port mapper would detach and outlive the broker.
+  running helper.pid || launch helper.pid env "${variables[@]}" epmd
+  until listening "$(port epmd)"; do
+    running helper.pid || fail "epmd did not start: $(tail -n 5 "$dir/log")"
+    sleep 0.05
+  done
+  launch pid env "${variables[@]}" "$rabbitmq_home/lib/rabbitmq/sbin/rabbitmq-server"
+}
+
+rabbitmq_ready() { listening "$(port)" && listening "$(port tls)"; }
+
+rabbitmq_env() {
+  echo "$rabbitmq_variable=amqp://guest:guest@127.0.0.1:$(port)"
+  echo "TEST_AMQPS_URL=amqps://guest:guest@127.0.0.1:$(port tls)"
+}

@@ -1,0 +1,116 @@
+//! `status`, `list` and `show`.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use txoutbox::admin::{Backlog, Filter};
+use txoutbox::{Admin, ErrorKind, Uuid};
+
+use crate::args::StatusArgs;
+use crate::output::{self, entry_json, event_json, line, table};
+
+const PAGE: usize = 1000;
+
+pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
+    let status = admin.status().await?;
+    if args.json {
+        line(json!(status))?;
+    } else {
+        let row = |name: String, of: &Backlog| {
+            let [pending, held, scheduled, dead] =
+                [of.pending, of.held, of.scheduled, of.dead].map(|n| n.to_string());
+            [name, pending, held, scheduled, dead, format!("{:.1}s", of.oldest_pending_seconds)]
+        };
+        let topics = status.topics.iter().map(|topic| {
+            row(format!("{}{}", topic.topic, if topic.paused { " (paused)" } else { "" }), &topic.backlog)
+        });
+        let heading = ["TOPIC", "PENDING", "HELD", "SCHEDULED", "DEAD", "OLDEST"].map(str::to_owned);
+        table([heading, row("(all)".to_owned(), &status.backlog)].into_iter().chain(topics))?;
+        line(if status.relays.is_empty() { "\nno relay is running" } else { "" })?;
+        table(
+            status
+                .relays
+                .iter()
+                .map(|relay| [format!("relay {}", relay.id), format!("{} shards", relay.shards)]),
+        )?;
+        if let Some(slot) = &status.slot {
+            let state = if slot.lost {
+                "invalidated"
+            } else if slot.active {
+                "active"
+            } else {
+                "inactive"
+            };
+            line(format!(
+                "slot {}  {state}, lag {} bytes, retains {} bytes",
+                slot.name, slot.lag_bytes, slot.retained_bytes
+            ))?;
+        }
+    }
+    let (age, dead) = (status.backlog.oldest_pending_seconds, status.backlog.dead);
+    ensure!(
+        args.max_age.is_none_or(|max| age <= max.as_secs_f64()),
+        "a row has been pending for {age:.1}s, past --max-age"
+    );
+    ensure!(args.max_dead.is_none_or(|max| dead <= max), "{dead} dead, past --max-dead");
+    Ok(())
+}
+
+/// Prints a page at a time, so any number of rows fits in memory.
+pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json: bool) -> Result<()> {
+    let (mut left, mut before) = (if limit == 0 { usize::MAX } else { limit }, None);
+    loop {
+        let entries = admin.list(filter, before, left.min(PAGE)).await?;
+        if json {
+            for (position, entry) in entries.iter().enumerate() {
+                line(format!(
+                    "{}{}",
+                    if before.is_none() && position == 0 { '[' } else { ',' },
+                    entry_json(entry)
+                ))?;
+            }
+        } else {
+            let heading =
+                ["EVENT ID", "STATE", "CREATED", "TOPIC", "KEY", "ATTEMPTS", "WAITING", "LAST ERROR"];
+            let rows = entries.iter().cloned().map(|entry| {
+                [
+                    entry.event_id,
+                    entry.state.to_string(),
+                    output::time(entry.created_at),
+                    entry.topic,
+                    entry.order_key.or(entry.key).unwrap_or_default(),
+                    entry.attempts.to_string(),
+                    entry.waiting.to_string(),
+                    entry.last_error.unwrap_or_default(),
+                ]
+            });
+            table(before.is_none().then(|| heading.map(str::to_owned)).into_iter().chain(rows))?;
+        }
+        (left, before) = (left - entries.len(), entries.last().map(|entry| entry.id).or(before));
+        if left == 0 && !admin.list(filter, before, 1).await?.is_empty() {
+            tracing::info!("there are more rows; raise --limit, or give 0 for all");
+        }
+        if left == 0 || entries.len() < PAGE {
+            return if json { line(if before.is_none() { "[]" } else { "]" }) } else { Ok(()) };
+        }
+    }
+}
+
+pub(super) async fn show(admin: &dyn Admin, event_id: Uuid, json: bool) -> Result<()> {
+    let entry = admin.list(&Filter::event(event_id), None, 1).await?.pop();
+    let mut fields = entry_json(
+        &entry.with_context(|| format!("there is no event {event_id}; cleanup may have deleted it"))?,
+    );
+    let content = match admin.event(event_id).await {
+        Err(error) if error.kind() == ErrorKind::InvalidInput => json!({ "unreadable": error.to_string() }),
+        event => event?.as_ref().map(event_json).unwrap_or_default(),
+    };
+    for (name, value) in content.as_object().into_iter().flatten() {
+        fields[name] = value.clone();
+    }
+    if json {
+        return line(fields);
+    }
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let fields = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    table(fields.map(|(name, value)| [name.clone(), text(value)]))
+}

@@ -1,0 +1,88 @@
+mod inspect;
+mod relay;
+mod repair;
+mod setup;
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+use txoutbox::admin::Repair;
+
+use crate::args::{Cli, Command};
+use crate::config::Settings;
+use crate::database::{Database, on};
+use crate::{output, usage};
+
+pub(crate) async fn run(cli: Cli) -> Result<()> {
+    let flags = match &cli.command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "outbox", &mut script);
+            return output::line(String::from_utf8(script)?);
+        }
+        Command::Relay(settings) => (**settings).clone(),
+        Command::Doctor { publish, .. } => Settings { publish: publish.clone(), ..Settings::default() },
+        &Command::Cleanup { retention, inbox_retention, .. } => {
+            Settings { retention, inbox_retention, ..Settings::default() }
+        }
+        _ => Settings::default(),
+    };
+    let flags = Settings { database: cli.database, table: cli.table, ..flags };
+    let outboxes = flags.resolve(cli.config.as_deref(), cli.outbox.as_deref())?;
+
+    match (cli.command, &outboxes[..]) {
+        (Command::Relay(_), _) => relay::run(&outboxes).await,
+        (Command::Migrate { print: true, from }, [settings]) => output::line(on!(
+            Database::open(settings, false)?,
+            |outbox, _| outbox.migration_sql(from.unwrap_or(0))?
+        )),
+        (Command::Migrate { print: false, .. }, _) => {
+            let mut result = Ok(());
+            for settings in &outboxes {
+                // One that is down does not keep the others from being migrated.
+                let migrated = setup::migrate(settings, cli.wait).await;
+                result = result.and(migrated.with_context(|| format!("cannot migrate {}", settings.name())));
+            }
+            result
+        }
+        (command, [settings]) => {
+            let database = Database::open(settings, false)?;
+            database.check_file_exists()?;
+            database.ready(cli.wait).await?;
+            let result = operate(command, settings, &database).await;
+            database.close().await;
+            result
+        }
+        _ => Err(usage("the config file has several outboxes; choose one with --outbox NAME")),
+    }
+}
+
+async fn operate(command: Command, settings: &Settings, database: &Database) -> Result<()> {
+    let admin = &*database.admin();
+    match command {
+        Command::Status(args) => inspect::status(admin, &args).await,
+        Command::List { selection, limit, json } => {
+            inspect::list(admin, &selection.into_filter(), limit, json).await
+        }
+        Command::Show { event_id, json } => inspect::show(admin, event_id, json).await,
+        Command::Retry(args) => repair::run(admin, Repair::Retry, "retried", args).await,
+        Command::Discard(args) => repair::run(admin, Repair::Discard, "discarded", args).await,
+        Command::Replay(args) => repair::run(admin, Repair::Replay, "replayed", args).await,
+        Command::Pause { topic } => repair::set_paused(admin, &topic, true).await,
+        Command::Resume { topic } => repair::set_paused(admin, &topic, false).await,
+        Command::Cleanup { json, .. } => repair::cleanup(admin, settings, json).await,
+        Command::Adopt(args) => setup::adopt(database, args).await,
+        Command::Doctor { json, .. } => setup::doctor(database, settings, json).await,
+        Command::Notify { on } => {
+            let (outbox, pool) = database.postgres("notify")?;
+            Ok(txoutbox::postgres::set_notify(outbox, pool, on).await?)
+        }
+        Command::RemoveSlot { force } => {
+            let (outbox, pool) = database.postgres("remove-slot")?;
+            let removed = txoutbox::postgres::remove_slot(outbox, pool, force).await?;
+            output::line(if removed { "the slot is removed" } else { "there was no slot" })
+        }
+        Command::Migrate { .. } | Command::Relay(_) | Command::Completions { .. } => {
+            unreachable!("`run` handles these")
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! `relay`, for one outbox or several.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::FutureExt;
+use futures::future::join_all;
+use tokio::sync::watch;
+use txoutbox::postgres::{Adoption, CdcStore};
+use txoutbox::{Publisher, Relay, Store};
+
+use crate::config::Settings;
+use crate::database::{Database, on};
+use crate::listen::{self, Current};
+use crate::values::{AfterPublish, OnDead, Source};
+use crate::{publishers, stdout, usage};
+
+/// One of several outboxes that cannot start is tried again this often.
+const RESTART_INTERVAL: Duration = Duration::from_secs(10);
+
+struct Outbox {
+    settings: Settings,
+    database: Database,
+    publisher: Arc<dyn Publisher>,
+    current: Current,
+}
+
+pub(super) async fn run(all: &[Settings]) -> Result<()> {
+    let Some(process) = all.first() else { return Ok(()) };
+    if process.max_runtime.is_some() && !process.until_empty {
+        return Err(usage("--max-runtime needs --until-empty"));
+    }
+    let terminated = termination()?;
+    let mut outboxes = Vec::new();
+    for settings in all {
+        let (database, publisher) = (Database::open(settings, false)?, publishers::build(settings).await?);
+        let outbox = Outbox { settings: settings.clone(), database, publisher, current: Current::default() };
+        outbox.relay()?.check().map_err(usage)?;
+        outboxes.push(outbox);
+    }
+    if let Some(address) = &process.listen {
+        let served: Vec<_> = outboxes
+            .iter()
+            .map(|outbox| (&outbox.settings, &outbox.database, outbox.current.clone()))
+            .collect();
+        listen::start(address, &served).await?;
+    }
+
+    let stop = watch::Sender::new(false);
+    let keep_trying = all.len() > 1 && !process.until_empty;
+    let tasks = outboxes.into_iter().map(|outbox| tokio::spawn(outbox.run(stop.subscribe(), keep_trying)));
+    let mut finished = join_all(tasks);
+    let (results, cause) = tokio::select! {
+        results = &mut finished => (Some(results), None),
+        () = terminated => (None, None),
+        () = stdout::CLOSED.notified() => (None, Some(anyhow!("stdout was closed"))),
+        () = tokio::time::sleep(process.max_runtime.unwrap_or(Duration::MAX)) => {
+            (None, Some(anyhow!("--max-runtime is up, and messages remain")))
+        }
+    };
+    stop.send_replace(true);
+    let results = match results {
+        Some(results) => results,
+        None => finished.await,
+    };
+    results.into_iter().try_for_each(|result| result?)?;
+    cause.map_or(Ok(()), Err)
+}
+
+/// Installs the handlers at once, so that an early signal is not missed.
+#[cfg(unix)]
+fn termination() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move { drop(futures::future::select(terminate.recv().boxed(), interrupt.recv().boxed()).await) })
+}
+
+#[cfg(not(unix))]
+fn termination() -> Result<impl Future<Output = ()>> {
+    Ok(tokio::signal::ctrl_c().map(drop))
+}
+
+impl Outbox {
+    async fn run(self, mut stop: watch::Receiver<bool>, keep_trying: bool) -> Result<()> {
+        let name = self.settings.name();
+        tracing::info!(outbox = name, database = self.database.address(), "starting");
+        let result = loop {
+            match self.run_once(stop.clone()).await {
+                Err(error) if keep_trying => tracing::error!(
+                    outbox = name,
+                    error = format!("{error:#}"),
+                    "cannot relay; will try again"
+                ),
+                result => break result,
+            }
+            if tokio::time::timeout(RESTART_INTERVAL, stop.wait_for(|stop| *stop).map(drop)).await.is_ok() {
+                break Ok(());
+            }
+        };
+        self.database.close().await;
+        result.with_context(|| format!("cannot relay {name}"))
+    }
+
+    async fn run_once(&self, mut stop: watch::Receiver<bool>) -> Result<()> {
+        self.database.check_file_exists()?;
+        let relay = self.relay()?;
+        let handle = relay.handle();
+        self.current.send_replace(Some(handle.clone()));
+        let stopped = async {
+            tokio::select! {
+                () = stop.wait_for(|stop| *stop).map(drop) => {}
+                () = async {
+                    match self.database.postgres("") {
+                        Ok((outbox, pool)) if self.settings.notify => txoutbox::postgres::wake_on_notify(outbox, pool, handle).await,
+                        _ => std::future::pending().await,
+                    }
+                } => {}
+            }
+        };
+        Ok(if self.settings.until_empty {
+            relay.run_until_empty(stopped).await.map(drop)
+        } else {
+            relay.run_until(stopped).await
+        }?)
+    }
+
+    fn relay(&self) -> Result<Relay> {
+        let settings = &self.settings;
+        let mut relay = Relay::new(self.store()?, Arc::clone(&self.publisher)).name(settings.name());
+        macro_rules! apply {
+            ($($option:ident)*) => {$(
+                if let Some(value) = settings.$option {
+                    relay = relay.$option(value);
+                }
+            )*};
+        }
+        apply!(lease publish_timeout max_attempts retention inbox_retention poll_interval window window_bytes shutdown_grace);
+        Ok(if settings.on_dead == Some(OnDead::Skip) { relay.on_dead(txoutbox::OnDead::Skip) } else { relay })
+    }
+
+    fn store(&self) -> Result<Box<dyn Store>> {
+        let settings = &self.settings;
+        if settings.notify {
+            self.database.postgres("--notify")?;
+        }
+        ensure!(
+            settings.converter.is_none() || settings.preset.is_some(),
+            usage("--converter needs --preset debezium")
+        );
+        let after_publish = match settings.after_publish {
+            Some(AfterPublish::Archive) => self
+                .database
+                .postgres("--after-publish archive")
+                .map(|_| txoutbox_sql::AfterPublish::Archive)?,
+            Some(AfterPublish::Delete) => txoutbox_sql::AfterPublish::Delete,
+            Some(AfterPublish::Mark) | None => txoutbox_sql::AfterPublish::Mark,
+        };
+        if settings.source != Some(Source::Cdc) {
+            ensure!(
+                settings.source_table.is_none(),
+                usage("--source-table needs --source cdc; to poll, use `outbox adopt`")
+            );
+            return Ok(on!(&self.database, |outbox, pool| Box::new(
+                outbox.store(pool.clone()).after_publish(after_publish)
+            )));
+        }
+        let (outbox, pool) = self.database.postgres("--source cdc")?;
+        let url = settings.database.as_ref().map(|url| url.url()).transpose()?.unwrap_or_default().0;
+        let store = CdcStore::new(outbox, pool.clone(), &url).map_err(usage)?.after_publish(after_publish);
+        let Some(mut table) = settings.source_table.as_ref().map(Adoption::new) else {
+            return Ok(Box::new(store));
+        };
+        if settings.preset.is_some() {
+            table = table.debezium();
+        }
+        Ok(Box::new(store.source_table(if settings.skip_existing { table.skip_existing() } else { table })))
+    }
+}

@@ -1,0 +1,50 @@
+//! `retry`, `discard`, `replay`, `pause`, `resume` and `cleanup`.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use txoutbox::admin::Repair;
+use txoutbox::{Admin, Relay, printable};
+
+use crate::args::RepairArgs;
+use crate::config::Settings;
+use crate::output::{line, progress};
+
+pub(super) async fn run(admin: &dyn Admin, repair: Repair, done: &str, args: RepairArgs) -> Result<()> {
+    let filter = args.selection.into_filter();
+    let rows = match args.dry_run {
+        true => admin.preview(repair, &filter).await?,
+        false => admin.repair(repair, &filter, &progress()).await?,
+    };
+    match (args.json, args.dry_run) {
+        (true, dry_run) => line(json!({ "rows": rows, "dry_run": dry_run }))?,
+        (false, true) => line(format!("{rows} would be {done}"))?,
+        (false, false) => line(format!("{rows} {done}"))?,
+    }
+    let states: Vec<_> = repair.states(&filter).iter().map(|state| state.as_str()).collect();
+    if repair == Repair::Discard && states.len() == 1 && filter.key.is_some() {
+        tracing::info!("only dead rows are discarded; to erase the key in every state, add --state all");
+    }
+    ensure!(
+        rows > 0 || filter.event_ids.is_empty(),
+        "no such event is {}; see `outbox show`",
+        if repair == Repair::Discard { "in the outbox".to_owned() } else { states.join(" or ") }
+    );
+    Ok(())
+}
+
+pub(super) async fn set_paused(admin: &dyn Admin, topic: &str, paused: bool) -> Result<()> {
+    admin.set_paused(topic, paused).await?;
+    line(format!("{} is {}", printable(topic), if paused { "paused" } else { "resumed" }))
+}
+
+pub(super) async fn cleanup(admin: &dyn Admin, settings: &Settings, json: bool) -> Result<()> {
+    let rows = admin.cleanup(settings.retention.unwrap_or(Relay::DEFAULT_RETENTION), &progress()).await?;
+    let markers = match settings.inbox_retention {
+        Some(retention) => admin.cleanup_inbox(retention, &progress()).await?,
+        None => 0,
+    };
+    match json {
+        true => line(json!({ "rows": rows, "inbox_markers": markers })),
+        false => line(format!("{rows} published rows and {markers} inbox markers deleted")),
+    }
+}

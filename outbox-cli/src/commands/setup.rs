@@ -1,0 +1,87 @@
+//! `migrate`, `adopt` and `doctor`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use txoutbox::{PublishError, printable};
+use txoutbox_sql::adopt::Adoption;
+use txoutbox_sql::{Finding, Severity};
+
+use crate::args::AdoptArgs;
+use crate::config::Settings;
+use crate::database::{Database, on};
+use crate::output::{line, table};
+use crate::publishers;
+
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<()> {
+    let database = Database::open(settings, true)?;
+    database.ready(patience).await?;
+    on!(&database, |outbox, pool| outbox.migrate(pool).await)?;
+    database.close().await;
+    tracing::info!(outbox = settings.name(), "the schema is up to date");
+    Ok(())
+}
+
+pub(super) async fn adopt(database: &Database, args: AdoptArgs) -> Result<()> {
+    let mapped = args.map.into_iter();
+    let mut adoption =
+        mapped.fold(Adoption::new(&args.old_table), |adoption, (field, column)| adoption.map(field, column));
+    if args.preset.is_some() {
+        adoption = adoption.debezium();
+    }
+    if args.skip_existing {
+        adoption = adoption.skip_existing();
+    }
+    if args.print {
+        return line(on!(database, |outbox, pool| outbox.adoption_sql(pool, &adoption).await)?);
+    }
+    let outcome = if args.undo {
+        on!(database, |outbox, pool| outbox.undo_adoption(pool, &adoption).await)?;
+        "no longer feeds the outbox".to_owned()
+    } else {
+        on!(database, |outbox, pool| outbox.migrate(pool).await)?;
+        format!(
+            "now feeds the outbox: {}",
+            on!(database, |outbox, pool| outbox.adopt(pool, &adoption).await)?
+        )
+    };
+    line(printable(&format!("{} {outcome}", args.old_table)))
+}
+
+pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
+    let mut findings = on!(database, |outbox, pool| outbox.diagnose(pool).await)?;
+    for (topics, publisher) in publishers::routes(settings).await? {
+        let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
+        let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))
+        else {
+            continue;
+        };
+        let topics = topics.join(", ");
+        let fault = answer.err().map(|error| {
+            format!(
+                "unreachable for topics {topics} ({error}); check that it runs, its URL and its credentials"
+            )
+        });
+        findings.push(Finding::new(
+            "broker",
+            Severity::Problem,
+            fault,
+            &format!("answers for topics {topics}"),
+        ));
+    }
+    let rows = findings.iter().map(|finding| {
+        [format!("{:?}", finding.severity).to_lowercase(), finding.check.to_owned(), finding.message.clone()]
+    });
+    if json {
+        let object = |[severity, check, message]: [String; 3]| json!({ "severity": severity, "check": check, "message": message });
+        line(rows.map(object).collect::<Value>())?;
+    } else {
+        table(rows)?;
+    }
+    let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
+    ensure!(problems == 0, "{problems} of {} checks found a problem", findings.len());
+    Ok(())
+}

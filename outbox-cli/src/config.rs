@@ -1,0 +1,242 @@
+//! A relay's options. Flags come first, then `OUTBOX_*` variables, then the config file.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
+use serde::Deserialize;
+
+use crate::usage;
+use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Secret, Source};
+
+#[derive(Clone, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Settings {
+    #[arg(skip)]
+    pub name: Option<String>,
+    #[arg(skip)]
+    pub database: Option<Secret>,
+    #[arg(skip)]
+    pub table: Option<String>,
+    /// kafka://, nats://, amqp://, sqs://, http(s):// or stdout:
+    #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
+    pub publish: Option<Secret>,
+    /// How long others wait before they take over from a relay that died [default: 10s]
+    #[arg(long, value_name = "D", env = "OUTBOX_LEASE", value_parser = values::duration)]
+    #[serde(deserialize_with = "values::file_duration")]
+    pub lease: Option<Duration>,
+    /// How long a publish may take [default: 30s]
+    #[arg(long, value_name = "D", env = "OUTBOX_PUBLISH_TIMEOUT", value_parser = values::duration)]
+    #[serde(alias = "publish-timeout", deserialize_with = "values::file_duration")]
+    pub publish_timeout: Option<Duration>,
+    /// Make a message dead at its Nth failure [default: never]
+    #[arg(long, value_name = "N", env = "OUTBOX_MAX_ATTEMPTS")]
+    #[serde(alias = "max-attempts")]
+    pub max_attempts: Option<u32>,
+    /// Whether a dead message holds its key [default: hold]
+    #[arg(long, env = "OUTBOX_ON_DEAD", ignore_case = true)]
+    #[serde(alias = "on-dead")]
+    pub on_dead: Option<OnDead>,
+    /// What becomes of a published row [default: mark]
+    #[arg(long, env = "OUTBOX_AFTER_PUBLISH", ignore_case = true)]
+    #[serde(alias = "after-publish")]
+    pub after_publish: Option<AfterPublish>,
+    /// How long published rows are kept, or `forever` [default: 7d]
+    #[arg(long, value_name = "D", env = "OUTBOX_RETENTION", value_parser = values::retention)]
+    #[serde(deserialize_with = "values::file_retention")]
+    pub retention: Option<Duration>,
+    /// How long inbox markers are kept [default: forever]
+    #[arg(long, value_name = "D", env = "OUTBOX_INBOX_RETENTION", value_parser = values::retention)]
+    #[serde(alias = "inbox-retention", deserialize_with = "values::file_retention")]
+    pub inbox_retention: Option<Duration>,
+    /// Poll the table, or read PostgreSQL's log [default: poll]
+    #[arg(long, env = "OUTBOX_SOURCE", ignore_case = true)]
+    pub source: Option<Source>,
+    /// With --source cdc: also read this table of another shape
+    #[arg(long, value_name = "NAME", env = "OUTBOX_SOURCE_TABLE")]
+    #[serde(alias = "source-table")]
+    pub source_table: Option<String>,
+    /// With --source-table: leave out the rows that are in it when the slot is made
+    #[arg(long, env = "OUTBOX_SKIP_EXISTING", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "skip-existing")]
+    pub skip_existing: bool,
+    /// Publish as this tool did
+    #[arg(long, env = "OUTBOX_PRESET", ignore_case = true)]
+    pub preset: Option<Preset>,
+    /// With --preset debezium: the converter that its consumers expect [default: string]
+    #[arg(long, env = "OUTBOX_CONVERTER", ignore_case = true)]
+    pub converter: Option<Converter>,
+    /// The longest wait between polls [default: 25ms]
+    #[arg(long, value_name = "D", env = "OUTBOX_POLL_INTERVAL", value_parser = values::duration)]
+    #[serde(alias = "poll-interval", deserialize_with = "values::file_duration")]
+    pub poll_interval: Option<Duration>,
+    /// Also wake at PostgreSQL's notifications; see `outbox notify`
+    #[arg(long, env = "OUTBOX_NOTIFY", value_parser = BoolishValueParser::new())]
+    pub notify: bool,
+    /// The most rows in memory [default: 8192]
+    #[arg(long, value_name = "N", env = "OUTBOX_WINDOW")]
+    pub window: Option<usize>,
+    /// The most payload bytes in memory [default: 16777216]
+    #[arg(long, value_name = "N", env = "OUTBOX_WINDOW_BYTES")]
+    #[serde(alias = "window-bytes")]
+    pub window_bytes: Option<usize>,
+    /// How long a stopping relay waits for messages in flight [default: 5s]
+    #[arg(long, value_name = "D", env = "OUTBOX_SHUTDOWN_GRACE", value_parser = values::duration)]
+    #[serde(alias = "shutdown-grace", deserialize_with = "values::file_duration")]
+    pub shutdown_grace: Option<Duration>,
+    /// Exit once only dead rows, rows held behind them and future rows remain
+    #[arg(long, env = "OUTBOX_UNTIL_EMPTY", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "until-empty")]
+    pub until_empty: bool,
+    /// With --until-empty: stop after this long, and exit with 1
+    #[arg(long, value_name = "D", env = "OUTBOX_MAX_RUNTIME", value_parser = values::duration)]
+    #[serde(alias = "max-runtime", deserialize_with = "values::file_duration")]
+    pub max_runtime: Option<Duration>,
+    /// Serve /metrics, /healthz, /readyz and the dashboard, on host:port
+    #[arg(long, value_name = "ADDR", env = "OUTBOX_LISTEN")]
+    pub listen: Option<String>,
+    /// Lets whoever gives it reveal payloads and repair rows; prefer the variable to the flag
+    #[arg(long, value_name = "TOKEN", env = "OUTBOX_DASHBOARD_TOKEN", hide_env_values = true)]
+    #[serde(alias = "dashboard-token")]
+    pub dashboard_token: Option<Secret>,
+    #[arg(skip)]
+    pub kafka: Option<toml::Table>,
+    #[arg(skip)]
+    pub http: Option<Http>,
+    #[arg(skip)]
+    pub nats: Option<Nats>,
+    #[arg(skip)]
+    pub rabbitmq: Option<RabbitMq>,
+    #[arg(skip)]
+    pub routes: Option<Vec<Route>>,
+    #[arg(skip)]
+    pub outboxes: Vec<Settings>,
+}
+
+/// A route's own broker settings replace the file's.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Route {
+    pub topics: Vec<String>,
+    pub publish: Secret,
+    pub kafka: Option<toml::Table>,
+    pub http: Option<Http>,
+    pub nats: Option<Nats>,
+    pub rabbitmq: Option<RabbitMq>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Http {
+    pub bearer_token: Option<Secret>,
+    pub headers: BTreeMap<String, Secret>,
+    pub signing_secret: Option<Secret>,
+    pub concurrency: Option<usize>,
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Nats {
+    pub token: Option<Secret>,
+    pub nkey: Option<Secret>,
+    pub credentials: Option<Secret>,
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct RabbitMq {
+    pub exchange: Option<String>,
+    pub tls: Option<Tls>,
+}
+
+/// Each is PEM.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub ca: Secret,
+    pub certificate: Option<Secret>,
+    pub key: Option<Secret>,
+}
+
+impl Settings {
+    pub(crate) fn name(&self) -> &str {
+        self.name.as_deref().or(self.table.as_deref()).unwrap_or("outbox")
+    }
+
+    /// The settings of each outbox: these, then the outbox's own, then the file's.
+    pub(crate) fn resolve(self, file: Option<&Path>, only: Option<&str>) -> Result<Vec<Self>> {
+        let mut file = file.map(Self::read).transpose()?.unwrap_or_default();
+        let mut outboxes = std::mem::take(&mut file.outboxes);
+        for (position, outbox) in outboxes.iter().enumerate() {
+            let plain = |name: &&String| {
+                !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+            };
+            if outbox.name.as_ref().filter(plain).is_none()
+                || outboxes[..position].iter().any(|other| other.name == outbox.name)
+            {
+                return Err(usage(
+                    "each of [[outboxes]] needs its own `name`, of letters, digits, `_` and `-`",
+                ));
+            }
+            let process_wide = outbox.listen.is_some() || outbox.until_empty || outbox.max_runtime.is_some();
+            if process_wide || !outbox.outboxes.is_empty() {
+                return Err(usage(
+                    "listen, until_empty, max_runtime and outboxes belong at the top of the config file",
+                ));
+            }
+        }
+        if outboxes.is_empty() {
+            outboxes.push(Self::default());
+        }
+        let fallback =
+            Self { database: std::env::var("DATABASE_URL").ok().map(Secret::Text), ..Self::default() };
+        let merged =
+            outboxes.into_iter().map(|own| self.clone().or(own).or(file.clone()).or(fallback.clone()));
+        let chosen: Vec<_> = merged.filter(|outbox| only.is_none_or(|name| outbox.name() == name)).collect();
+        match chosen.len() {
+            0 => Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default()))),
+            2.. if self.database.is_some() => {
+                Err(usage("--database would replace several outboxes' own; add --outbox NAME"))
+            }
+            _ => Ok(chosen),
+        }
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path)
+            .map_err(|cause| usage(format!("cannot read {}: {cause}", path.display())))?;
+        // The parser's full message shows the line, which may hold a password.
+        toml::from_str(&text).map_err(|error: toml::de::Error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            usage(format!(
+                "{}, line {}: {}",
+                path.display(),
+                before.matches('\n').count() + 1,
+                error.message()
+            ))
+        })
+    }
+
+    fn or(self, other: Self) -> Self {
+        macro_rules! merge {
+            ($($field:ident)*) => {
+                Self {
+                    $($field: self.$field.or(other.$field),)*
+                    notify: self.notify || other.notify,
+                    skip_existing: self.skip_existing || other.skip_existing,
+                    until_empty: self.until_empty || other.until_empty,
+                    outboxes: Vec::new(),
+                }
+            };
+        }
+        merge!(
+            name database table publish lease publish_timeout max_attempts on_dead after_publish retention
+            inbox_retention source source_table preset converter poll_interval window window_bytes shutdown_grace
+            max_runtime listen dashboard_token kafka http nats rabbitmq routes
+        )
+    }
+}

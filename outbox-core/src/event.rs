@@ -1,0 +1,256 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Deserialize;
+
+use crate::{Error, Result, limits, trace};
+
+/// A message on its way: what a publisher sends, and what a consumer receives. Cheap to clone.
+#[derive(Clone, PartialEq, Eq)]
+#[must_use]
+pub struct Event(Arc<Fields>);
+
+#[derive(Clone, Default, PartialEq, Eq)]
+struct Fields {
+    id: String,
+    topic: String,
+    key: Option<String>,
+    event_type: Option<String>,
+    headers: BTreeMap<String, String>,
+    payload: Option<Bytes>,
+    replays: u32,
+}
+
+impl Event {
+    /// The header that carries the event id on brokers.
+    pub const ID_HEADER: &str = "event-id";
+    /// The header that carries the event type on brokers.
+    pub const TYPE_HEADER: &str = "event-type";
+
+    /// An event with no payload. Stores and consumers build events; services build a
+    /// [`Message`](crate::Message).
+    pub fn new(id: impl Into<String>, topic: impl Into<String>) -> Self {
+        Self(Arc::new(Fields { id: id.into(), topic: topic.into(), ..Fields::default() }))
+    }
+
+    /// Reverses [`wire_headers`](Self::wire_headers). `fallback_id` serves for a message from
+    /// another producer, which has no `event-id` header.
+    pub fn from_wire(
+        topic: impl Into<String>,
+        headers: impl IntoIterator<Item = (String, String)>,
+        fallback_id: Option<&str>,
+    ) -> Result<Self> {
+        let mut fields = Fields {
+            topic: topic.into(),
+            id: fallback_id.unwrap_or_default().to_owned(),
+            ..Fields::default()
+        };
+        for (name, value) in headers {
+            if name.eq_ignore_ascii_case(Self::ID_HEADER) {
+                fields.id = value;
+            } else if name.eq_ignore_ascii_case(Self::TYPE_HEADER) {
+                fields.event_type = Some(value);
+            } else {
+                fields.headers.insert(name, value);
+            }
+        }
+        if fields.id.is_empty() {
+            return Err(Error::invalid(
+                "the message has no id; send an `event-id` header, or supply a fallback id",
+            ));
+        }
+        Ok(Self(Arc::new(fields)))
+    }
+
+    /// The event id: a hyphenated UUID for our events, any text for another producer's.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// Where it goes, or where it came from.
+    pub fn topic(&self) -> &str {
+        &self.0.topic
+    }
+
+    /// The broker's key.
+    pub fn key(&self) -> Option<&str> {
+        self.0.key.as_deref()
+    }
+
+    /// What kind of event this is.
+    pub fn event_type(&self) -> Option<&str> {
+        self.0.event_type.as_deref()
+    }
+
+    /// The writer's headers, by name.
+    pub fn headers(&self) -> &BTreeMap<String, String> {
+        &self.0.headers
+    }
+
+    /// One header, in whatever letter case its name was written.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let found = self.0.headers.iter().find(|(have, _)| have.eq_ignore_ascii_case(name));
+        found.map(|(_, value)| value.as_str())
+    }
+
+    /// The payload, or `None` for a tombstone.
+    pub fn payload(&self) -> Option<&Bytes> {
+        self.0.payload.as_ref()
+    }
+
+    /// Parses the payload as JSON.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        let payload = self.payload().ok_or_else(|| Error::invalid("the event is a tombstone"))?;
+        // Not kept as the cause: serde's message quotes the payload.
+        serde_json::from_slice(payload).map_err(|cause| {
+            Error::invalid(format!(
+                "the payload is not the JSON of {} ({:?} error at line {}, column {})",
+                std::any::type_name::<T>(),
+                cause.classify(),
+                cause.line(),
+                cause.column()
+            ))
+        })
+    }
+
+    /// The headers to send to a broker: the writer's, then ours, which override them.
+    pub fn wire_headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        let event_type = self.event_type().map(|event_type| (Self::TYPE_HEADER, event_type));
+        self.writers_headers().chain([(Self::ID_HEADER, self.id())]).chain(event_type)
+    }
+
+    pub(crate) fn writers_headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        let overridden = |name: &str| {
+            name.eq_ignore_ascii_case(Self::ID_HEADER)
+                || (self.event_type().is_some() && name.eq_ignore_ascii_case(Self::TYPE_HEADER))
+        };
+        let headers = self.0.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        headers.filter(move |(name, _)| !overridden(name))
+    }
+
+    /// The id for a broker's deduplication: the same for every retry, new for each replay.
+    pub fn deduplication_id(&self) -> String {
+        match self.0.replays {
+            0 => self.0.id.clone(),
+            replays => format!("{}:{replays}", self.0.id),
+        }
+    }
+
+    /// A span for the consumer's work. With the `opentelemetry` feature it joins the trace in which
+    /// the message was enqueued.
+    pub fn span(&self) -> tracing::Span {
+        let span = tracing::info_span!(
+            "outbox.consume",
+            otel.kind = "consumer",
+            topic = ?self.topic(),
+            event_id = ?self.id()
+        );
+        trace::join(&span, self);
+        span
+    }
+
+    /// Replaces the id.
+    pub fn with_id(self, id: impl Into<String>) -> Self {
+        self.edit(|fields| fields.id = id.into())
+    }
+
+    /// Replaces the topic.
+    pub fn with_topic(self, topic: impl Into<String>) -> Self {
+        self.edit(|fields| fields.topic = topic.into())
+    }
+
+    /// Sets the broker's key.
+    pub fn with_key(self, key: impl Into<String>) -> Self {
+        self.edit(|fields| fields.key = Some(key.into()))
+    }
+
+    /// Sets the event type.
+    pub fn with_event_type(self, event_type: impl Into<String>) -> Self {
+        self.edit(|fields| fields.event_type = Some(event_type.into()))
+    }
+
+    /// Sets a header, replacing one whose name differs at most in letter case.
+    pub fn with_header(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        let name = name.into();
+        self.edit(|fields| {
+            fields.headers.retain(|have, _| !have.eq_ignore_ascii_case(&name));
+            fields.headers.insert(name, value.into());
+        })
+    }
+
+    /// Replaces all headers.
+    pub fn with_headers(self, headers: BTreeMap<String, String>) -> Self {
+        self.edit(|fields| fields.headers = headers)
+    }
+
+    /// Sets the payload.
+    pub fn with_payload(self, payload: impl Into<Bytes>) -> Self {
+        self.edit(|fields| fields.payload = Some(payload.into()))
+    }
+
+    /// Says how often an operator has replayed the event.
+    pub fn with_replays(self, replays: u32) -> Self {
+        self.edit(|fields| fields.replays = replays)
+    }
+
+    fn edit(mut self, edit: impl FnOnce(&mut Fields)) -> Self {
+        edit(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    /// What it counts for against the window's byte bound.
+    pub(crate) fn size(&self) -> usize {
+        let headers = self.0.headers.iter().map(|(name, value)| name.len() + value.len());
+        self.payload().map_or(0, Bytes::len) + headers.sum::<usize>()
+    }
+
+    pub(crate) fn check_limits(&self) -> Result<(), String> {
+        limits::check_name("topic", self.topic())?;
+        limits::check_text("key", self.key().unwrap_or_default().as_bytes())?;
+        limits::check_text("event type", self.event_type().unwrap_or_default().as_bytes())?;
+        limits::check_headers(self.headers())?;
+        limits::check_payload(self.payload().map_or(0, Bytes::len))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("id", &self.id())
+            .field("topic", &self.topic())
+            .field("event_type", &self.event_type())
+            .field("headers", &self.headers().keys())
+            .field("payload_bytes", &self.payload().map(Bytes::len))
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_headers_override_a_writers_in_any_case() {
+        let event = Event::new("real", "t")
+            .with_event_type("Real")
+            .with_header("Event-ID", "forged")
+            .with_header("EVENT-TYPE", "Forged")
+            .with_header("other", "kept");
+        let sent: Vec<_> = event.wire_headers().collect();
+        assert_eq!(sent, [("other", "kept"), ("event-id", "real"), ("event-type", "Real")]);
+    }
+
+    #[test]
+    fn a_foreign_message_needs_a_fallback_id() {
+        assert!(Event::from_wire("t", [], None).is_err());
+        assert_eq!(Event::from_wire("t", [], Some("7")).unwrap().id(), "7");
+    }
+
+    #[test]
+    fn a_json_error_does_not_quote_the_payload() {
+        let error = Event::new("1", "t").with_payload("\"secret\"").json::<u32>().unwrap_err();
+        assert!(!format!("{error:?}").contains("secret"));
+    }
+}

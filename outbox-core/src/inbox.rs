@@ -1,0 +1,132 @@
+//! Applying each event once.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{BoxError, Error, ErrorKind, Result, limits};
+
+/// Remembers which events a consumer has applied, in the transaction that applies them.
+///
+/// Consumers call [`once`](Self::once). Adapters implement [`begin`](Self::begin) and
+/// [`commit`](Self::commit).
+#[async_trait]
+pub trait Inbox: Send + Sync {
+    /// The transaction that a handler works in. **Dropping it rolls it back.**
+    type Transaction: Send;
+
+    /// Begins a transaction and inserts the marker in it, or returns `None` if the event was applied
+    /// before or fails the version gate. If another transaction has the same marker, it waits to see
+    /// whether that one commits.
+    async fn begin(&self, marker: &Marker<'_>) -> Result<Option<Self::Transaction>>;
+
+    /// Commits, and fails unless the marker is committed too.
+    async fn commit(&self, transaction: Self::Transaction) -> Result<()>;
+
+    /// Runs `handler` in a transaction, unless `consumer` has already applied this event.
+    ///
+    /// Acknowledge the broker's message after either [`Outcome`]. After an error, a panic or a
+    /// cancellation, let the message come again: the work and the marker stand or fall together.
+    fn once<T, E: Into<BoxError>>(
+        &self,
+        consumer: &str,
+        event_id: &str,
+        handler: impl AsyncFnOnce(&mut Self::Transaction) -> Result<T, E>,
+    ) -> impl Future<Output = Result<Outcome<T>>>
+    where
+        Self: Sized,
+    {
+        async move { apply(self, Marker::new(consumer, event_id), handler).await }
+    }
+
+    /// Like [`once`](Self::once), and also skips the event unless `version` is above the last that
+    /// this consumer applied for `key`.
+    fn once_if_newer<T, E: Into<BoxError>>(
+        &self,
+        consumer: &str,
+        event_id: &str,
+        key: &str,
+        version: i64,
+        handler: impl AsyncFnOnce(&mut Self::Transaction) -> Result<T, E>,
+    ) -> impl Future<Output = Result<Outcome<T>>>
+    where
+        Self: Sized,
+    {
+        async move { apply(self, Marker { consumer, event_id, gate: Some((key, version)) }, handler).await }
+    }
+}
+
+async fn apply<I: Inbox, T, E: Into<BoxError>>(
+    inbox: &I,
+    marker: Marker<'_>,
+    handler: impl AsyncFnOnce(&mut I::Transaction) -> Result<T, E>,
+) -> Result<Outcome<T>> {
+    marker.check().map_err(Error::invalid)?;
+    let Some(mut transaction) = inbox.begin(&marker).await? else {
+        metrics::counter!("outbox_inbox_duplicates_total").increment(1);
+        return Ok(Outcome::Skipped);
+    };
+    let value = handler(&mut transaction)
+        .await
+        .map_err(|cause| Error::new(ErrorKind::Handler, "the inbox handler failed").with_source(cause))?;
+    inbox.commit(transaction).await?;
+    Ok(Outcome::Applied(value))
+}
+
+macro_rules! forward {
+    ($pointer:ident) => {
+        #[async_trait]
+        impl<I: Inbox + ?Sized> Inbox for $pointer<I> {
+            type Transaction = I::Transaction;
+            async fn begin(&self, marker: &Marker<'_>) -> Result<Option<Self::Transaction>> {
+                (**self).begin(marker).await
+            }
+            async fn commit(&self, transaction: Self::Transaction) -> Result<()> {
+                (**self).commit(transaction).await
+            }
+        }
+    };
+}
+forward!(Arc);
+forward!(Box);
+
+/// The record that a consumer has applied an event. Its texts are compared as bytes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Marker<'a> {
+    /// Who applies the event.
+    pub consumer: &'a str,
+    /// Which event.
+    pub event_id: &'a str,
+    /// A key, and a version that must be above the last one recorded for this consumer and key.
+    pub gate: Option<(&'a str, i64)>,
+}
+
+impl<'a> Marker<'a> {
+    /// A marker with no version gate.
+    pub fn new(consumer: &'a str, event_id: &'a str) -> Self {
+        Self { consumer, event_id, gate: None }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        limits::check_name("consumer name", self.consumer)?;
+        limits::check_name("event id", self.event_id)?;
+        self.gate.map_or(Ok(()), |(key, _)| limits::check_text("key", key.as_bytes()))
+    }
+}
+
+/// What the inbox did with an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome<T> {
+    /// The handler ran, returned this, and its work is committed.
+    Applied(T),
+    /// The event was a duplicate, or not newer. The handler did not run.
+    Skipped,
+}
+
+impl<T> Outcome<T> {
+    /// Whether the handler ran.
+    pub fn is_applied(&self) -> bool {
+        matches!(self, Self::Applied(_))
+    }
+}

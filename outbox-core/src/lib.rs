@@ -1,0 +1,30 @@
+#![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+pub mod admin;
+pub mod envelope;
+mod error;
+mod event;
+pub mod inbox;
+pub mod limits;
+pub mod memory;
+mod message;
+pub mod publisher;
+mod relay;
+mod router;
+pub mod store;
+mod trace;
+
+pub use admin::Admin;
+pub use error::{BoxError, Error, ErrorKind, Result, printable};
+pub use event::Event;
+pub use inbox::Inbox;
+pub use message::Message;
+pub use publisher::{PublishError, Publisher};
+pub use relay::{Health, OnDead, Relay, RelayHandle};
+pub use router::Router;
+pub use store::Store;
+
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
+pub use uuid::Uuid;

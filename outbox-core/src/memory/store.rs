@@ -1,0 +1,280 @@
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::BuildHasher;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use super::lock;
+use crate::store::{
+    Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards,
+};
+use crate::{Error, ErrorKind, Event, Message, Result, Store};
+
+/// An outbox in memory. It follows Tokio's clock, so a test can pause time.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryStore(Arc<Mutex<Contents>>);
+
+#[derive(Debug, Default)]
+struct Contents {
+    last_id: u128,
+    rows: BTreeMap<u128, Stored>,
+    fresh: BTreeSet<u128>,
+    /// The parked rows, and the dead ones that hold.
+    held: BTreeSet<(Lane, u128)>,
+    ids: BTreeMap<Uuid, u128>,
+    leases: BTreeMap<String, (Shards, Instant)>,
+}
+
+/// A row with no key is its own.
+type Lane = Result<Key, u128>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Fresh,
+    Parked(Option<Instant>),
+    Dead { hold: bool },
+    Published,
+}
+
+#[derive(Debug)]
+struct Stored {
+    event: Event,
+    lane: Lane,
+    shard: u8,
+    not_before: Instant,
+    stage: Stage,
+    version: u32,
+    attempts: u32,
+    replays: u32,
+}
+
+/// Messages that have their place in the order and are not yet visible, like those of an open
+/// transaction. Dropping it rolls them back.
+#[derive(Debug)]
+#[must_use]
+pub struct Uncommitted {
+    store: MemoryStore,
+    rows: Vec<(u128, NewRow)>,
+}
+
+impl Uncommitted {
+    /// Makes the messages visible, or none of them if an event id is repeated.
+    pub fn commit(self) -> Result<Vec<Uuid>> {
+        let mut contents = lock(&self.store.0);
+        let ids: Vec<_> = self.rows.iter().map(|(_, row)| row.event_id).collect();
+        let mut seen = HashSet::new();
+        if let Some(id) = ids.iter().find(|id| contents.ids.contains_key(id) || !seen.insert(**id)) {
+            return Err(Error::new(
+                ErrorKind::Duplicate,
+                format!("the event id {id} is already in the outbox"),
+            ));
+        }
+        for (id, row) in self.rows {
+            contents.insert(id, row);
+        }
+        Ok(ids)
+    }
+}
+
+impl MemoryStore {
+    /// An empty one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Enqueues and commits one message.
+    pub fn enqueue(&self, message: Message) -> Result<Uuid> {
+        Ok(self.begin([message])?.commit()?[0])
+    }
+
+    /// Enqueues messages without committing them.
+    pub fn begin(&self, messages: impl IntoIterator<Item = Message>) -> Result<Uncommitted> {
+        let rows = messages.into_iter().map(|message| {
+            let row = message.into_row()?;
+            let mut contents = lock(&self.0);
+            contents.last_id += 1;
+            Ok((contents.last_id, row))
+        });
+        Ok(Uncommitted { store: self.clone(), rows: rows.collect::<Result<_>>()? })
+    }
+
+    /// The events that are neither published nor dead, in enqueue order.
+    pub fn pending(&self) -> Vec<Event> {
+        self.events(|stage| matches!(stage, Stage::Fresh | Stage::Parked(_)))
+    }
+
+    /// The dead events, in enqueue order.
+    pub fn dead(&self) -> Vec<Event> {
+        self.events(|stage| matches!(stage, Stage::Dead { .. }))
+    }
+
+    /// Sends a dead, failing or published event again, with its attempts reset. Returns whether there
+    /// was one.
+    pub fn retry(&self, event_id: Uuid) -> bool {
+        let mut contents = lock(&self.0);
+        let Some(&id) = contents.ids.get(&event_id) else { return false };
+        let Some(row) = contents.rows.get_mut(&id) else { return false };
+        if row.version == 0 && row.stage != Stage::Published {
+            return false;
+        }
+        row.replays += u32::from(row.stage == Stage::Published);
+        (row.version, row.attempts) = (row.version + 1, 0);
+        contents.set_stage(id, Stage::Parked(Some(Instant::now())));
+        true
+    }
+
+    /// Deletes an event, as SQL would. Returns whether there was one.
+    pub fn discard(&self, event_id: Uuid) -> bool {
+        let mut contents = lock(&self.0);
+        let Some(id) = contents.ids.remove(&event_id) else { return false };
+        contents.set_stage(id, Stage::Published);
+        contents.rows.remove(&id).is_some()
+    }
+
+    fn events(&self, wanted: impl Fn(Stage) -> bool) -> Vec<Event> {
+        lock(&self.0).rows.values().filter(|row| wanted(row.stage)).map(|row| row.event.clone()).collect()
+    }
+}
+
+impl Contents {
+    fn insert(&mut self, id: u128, row: NewRow) {
+        let lane = row.key().map(Key::new).ok_or(id);
+        let delay = match row.delivery {
+            Some(Delivery::After(delay)) => delay,
+            Some(Delivery::At(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),
+            None => Duration::ZERO,
+        };
+        let shard = (foldhash::quality::FixedState::default().hash_one(&lane) % 64) as u8;
+        let (not_before, stage) = (Instant::now() + delay, Stage::Fresh);
+        self.ids.insert(row.event_id, id);
+        self.fresh.insert(id);
+        let stored =
+            Stored { event: row.event, lane, shard, not_before, stage, version: 0, attempts: 0, replays: 0 };
+        self.rows.insert(id, stored);
+    }
+
+    fn set_stage(&mut self, id: u128, stage: Stage) {
+        let Some(row) = self.rows.get_mut(&id) else { return };
+        row.stage = stage;
+        self.fresh.remove(&id);
+        if matches!(stage, Stage::Parked(_) | Stage::Dead { hold: true }) {
+            self.held.insert((row.lane.clone(), id));
+        } else {
+            self.held.remove(&(row.lane.clone(), id));
+        }
+    }
+
+    fn held_rows(&self, lane: &Lane) -> impl Iterator<Item = u128> {
+        self.held.range((lane.clone(), 0)..=(lane.clone(), u128::MAX)).map(|(_, id)| *id)
+    }
+
+    /// The first held row of each key.
+    fn heads(&self) -> impl Iterator<Item = (u128, &Stored)> {
+        let mut last = None;
+        let firsts = self.held.iter().filter(move |(lane, _)| last.replace(lane) != Some(lane));
+        firsts.map(|(_, id)| (*id, &self.rows[id]))
+    }
+
+    fn read(&self, ids: impl Iterator<Item = u128>, read: &Read) -> Vec<Row> {
+        let (now, mut bytes) = (Instant::now(), 0);
+        let rows = ids.take(read.rows).map_while(|id| {
+            let stored = Some(&self.rows[&id]).filter(|_| bytes < read.bytes)?;
+            bytes += stored.event.size();
+            let reference = RowRef { id: RowId(id), version: stored.version };
+            let event = match stored.replays {
+                0 => stored.event.clone(),
+                replays => stored.event.clone().with_replays(replays),
+            };
+            let mut row = Row::new(reference, stored.shard, stored.lane.clone().ok(), Ok(event));
+            (row.attempts, row.age) = (stored.attempts, now.saturating_duration_since(stored.not_before));
+            row.readiness = match stored.stage {
+                Stage::Fresh if self.held_rows(&stored.lane).next().is_some() => Readiness::Held,
+                Stage::Fresh if stored.not_before <= now => Readiness::Ready,
+                Stage::Parked(due) if due <= Some(now) => Readiness::Ready,
+                _ => Readiness::NotDue,
+            };
+            Some(row)
+        });
+        rows.collect()
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+        let (leases, now) = (&mut lock(&self.0).leases, Instant::now());
+        if let Some(claim) = claim {
+            leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl));
+        }
+        leases.retain(|_, (_, expiry)| *expiry > now);
+        let live = leases.iter().map(|(relay, &(shards, expiry))| Lease::new(relay, shards, expiry - now));
+        Ok(Leases::new(live.collect()))
+    }
+
+    async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+        let (contents, skip) = (lock(&self.0), read.skip.iter().collect::<HashSet<_>>());
+        let wanted = |id: &u128| read.shards.contains(contents.rows[id].shard) && !skip.contains(&RowId(*id));
+        Ok(contents.read(contents.fresh.iter().copied().filter(wanted), read))
+    }
+
+    async fn due(&self, read: &Read) -> Result<Vec<Row>> {
+        let (contents, skip, now) = (lock(&self.0), read.skip.iter().collect::<HashSet<_>>(), Instant::now());
+        let due = contents.heads().filter_map(|(id, row)| {
+            let Stage::Parked(Some(due)) = row.stage else { return None };
+            let skipped =
+                skip.contains(&RowId(id)) || read.skip_topics.iter().any(|topic| topic == row.event.topic());
+            (due <= now && !skipped && read.shards.contains(row.shard)).then_some((due, id, &row.lane))
+        });
+        let due: BTreeSet<_> = due.collect();
+        let run = (read.rows / due.len().max(1)).min(read.rows_per_key).max(1);
+        Ok(contents.read(due.iter().flat_map(|(_, _, lane)| contents.held_rows(lane).take(run)), read))
+    }
+
+    async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        let (mut contents, now) = (lock(&self.0), Instant::now());
+        for (reference, change) in changes {
+            let current =
+                |row: &&mut Stored| row.version == reference.version && row.stage != Stage::Published;
+            let Some(row) = contents.rows.get_mut(&reference.id.0).filter(current) else { continue };
+            let (stage, failure) = match *change {
+                Change::Published => (Stage::Published, None),
+                Change::Park { .. } if row.stage != Stage::Fresh => continue,
+                Change::Park { due } => (Stage::Parked(due.then(|| row.not_before.max(now))), None),
+                Change::Retry { after, counted, .. } => (Stage::Parked(Some(now + after)), Some(counted)),
+                Change::Dead { hold, .. } => (Stage::Dead { hold }, Some(true)),
+            };
+            row.version += u32::from(failure.is_some());
+            row.attempts += u32::from(failure == Some(true));
+            contents.set_stage(reference.id.0, stage);
+        }
+        Ok(())
+    }
+
+    async fn unblock(&self, scope: &Scope) -> Result<()> {
+        let mut contents = lock(&self.0);
+        let heads: Vec<_> = match scope {
+            Scope::Keys(keys) => {
+                keys.iter().filter_map(|key| contents.held_rows(&Ok(key.clone())).next()).collect()
+            }
+            Scope::Shards(shards) => {
+                contents.heads().filter(|(_, row)| shards.contains(row.shard)).map(|(id, _)| id).collect()
+            }
+        };
+        for id in heads {
+            if contents.rows[&id].stage == Stage::Parked(None) {
+                contents.set_stage(id, Stage::Parked(Some(Instant::now())));
+            }
+        }
+        Ok(())
+    }
+
+    async fn is_drained(&self) -> Result<bool> {
+        let (contents, now) = (lock(&self.0), Instant::now());
+        let fresh = contents.fresh.iter().map(|id| &contents.rows[id]);
+        let mut next = fresh.chain(contents.heads().map(|(_, row)| row));
+        Ok(next.all(|row| row.not_before > now || matches!(row.stage, Stage::Dead { .. })))
+    }
+}

@@ -1,0 +1,176 @@
+//! Sending events to a broker.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::{BoxStream, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
+
+use crate::error::describe;
+use crate::{BoxError, Event};
+
+/// The outcomes of a batch as they arrive, each with its event's position in the batch.
+pub type Outcomes<'a> = BoxStream<'a, (usize, Result<(), PublishError>)>;
+
+/// Sends events to a broker. Only [`publish`](Self::publish) is required.
+///
+/// Order, retries and timeouts are the relay's business. It never has two messages of one key in
+/// flight, so a publisher may send what it is given in any order. It drops a future that takes too
+/// long, and treats the outcome as unknown.
+///
+/// ```
+/// use txoutbox_core::{Event, PublishError, Publisher, async_trait};
+///
+/// struct Log;
+///
+/// #[async_trait]
+/// impl Publisher for Log {
+///     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+///         println!("{}", event.id());
+///         Ok(())
+///     }
+/// }
+/// ```
+#[async_trait]
+pub trait Publisher: Send + Sync {
+    /// Returns `Ok` only once the broker has durably acknowledged the event.
+    async fn publish(&self, event: &Event) -> Result<(), PublishError>;
+
+    /// Sends many events, and reports each outcome once, as it arrives. By default it calls
+    /// [`publish`](Self::publish) for all of them at once.
+    ///
+    /// A failure that a whole batch, channel or connection shares is
+    /// [`Unavailable`](FailureClass::Unavailable) until one message reproduces it alone.
+    fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
+        let sends = events.into_iter().enumerate().map(|(position, event)| async move {
+            let sent = AssertUnwindSafe(self.publish(&event)).catch_unwind().await;
+            (position, sent.unwrap_or_else(|_| Err(PublishError::failed("the publisher panicked"))))
+        });
+        sends.collect::<FuturesUnordered<_>>().boxed()
+    }
+
+    /// The most messages of `topic` that are worth having in flight. A publisher that bounds its
+    /// concurrency says so here, or messages would time out in its queue.
+    fn max_in_flight(&self, topic: &str) -> usize {
+        let _ = topic;
+        usize::MAX
+    }
+
+    /// Checks that the broker answers, without publishing. `None` means that there is no way to tell.
+    async fn ping(&self) -> Option<Result<(), PublishError>> {
+        None
+    }
+}
+
+macro_rules! forward {
+    ($pointer:ident) => {
+        #[async_trait]
+        impl<P: Publisher + ?Sized> Publisher for $pointer<P> {
+            async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+                (**self).publish(event).await
+            }
+            fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
+                (**self).publish_batch(events)
+            }
+            fn max_in_flight(&self, topic: &str) -> usize {
+                (**self).max_in_flight(topic)
+            }
+            async fn ping(&self) -> Option<Result<(), PublishError>> {
+                (**self).ping().await
+            }
+        }
+    };
+}
+forward!(Arc);
+forward!(Box);
+
+/// What a failure means for the message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FailureClass {
+    /// It can never go as it is. The relay marks it dead.
+    Rejected,
+    /// It may pass later. The relay counts an attempt and retries with backoff.
+    Failed,
+    /// The broker is down, throttling or silent. The relay counts nothing and retries.
+    Unavailable,
+}
+
+impl FailureClass {
+    /// The name in logs and metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+            Self::Unavailable => "unavailable",
+        }
+    }
+}
+
+/// Why a publish did not succeed. Its text is stored and logged: keep secrets and payloads out.
+#[derive(Clone)]
+pub struct PublishError {
+    class: FailureClass,
+    cause: Arc<dyn StdError + Send + Sync>,
+    retry_after: Option<Duration>,
+}
+
+impl PublishError {
+    /// A failure of the given class.
+    pub fn new(class: FailureClass, cause: impl Into<BoxError>) -> Self {
+        Self { class, cause: cause.into().into(), retry_after: None }
+    }
+
+    /// This message can never go as it is: too large, or malformed.
+    pub fn rejected(cause: impl Into<BoxError>) -> Self {
+        Self::new(FailureClass::Rejected, cause)
+    }
+
+    /// This message may pass later: a missing topic, no route, a 500.
+    pub fn failed(cause: impl Into<BoxError>) -> Self {
+        Self::new(FailureClass::Failed, cause)
+    }
+
+    /// The broker is down, throttling or silent, and may or may not have the message.
+    pub fn unavailable(cause: impl Into<BoxError>) -> Self {
+        Self::new(FailureClass::Unavailable, cause)
+    }
+
+    /// Asks the relay to wait this long before it retries the message. It waits an hour at most.
+    #[must_use]
+    pub fn with_retry_after(mut self, wait: Duration) -> Self {
+        self.retry_after = Some(wait);
+        self
+    }
+
+    /// What the failure means for the message.
+    pub fn class(&self) -> FailureClass {
+        self.class
+    }
+
+    /// How long the broker asked us to wait.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+}
+
+impl fmt::Display for PublishError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&describe(&*self.cause))
+    }
+}
+
+impl fmt::Debug for PublishError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.class)
+    }
+}
+
+impl StdError for PublishError {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(&*self.cause)
+    }
+}

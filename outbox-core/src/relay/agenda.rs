@@ -1,0 +1,106 @@
+//! When each kind of call to the store is next worth making.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::policy::doubled;
+
+const FIRST_POLL: Duration = Duration::from_millis(1);
+/// Retries and delayed messages are found this late at most, unless the poll interval is longer.
+const DUE_INTERVAL: Duration = Duration::from_millis(100);
+const SWEEP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
+
+/// The calls take turns in this order, one at a time, so that each read sees every earlier write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    Settle,
+    Unblock,
+    Sweep,
+    Due,
+    Fresh,
+    CheckDrained,
+}
+
+const TURNS: [Turn; 6] =
+    [Turn::Settle, Turn::Unblock, Turn::Sweep, Turn::Due, Turn::Fresh, Turn::CheckDrained];
+
+pub(super) struct Agenda {
+    poll_interval: Duration,
+    /// The earliest time for each turn.
+    times: [Instant; TURNS.len()],
+    next_turn: usize,
+    empty_polls: u32,
+    errors: u32,
+    not_before: Instant,
+}
+
+impl Agenda {
+    pub(super) fn new(poll_interval: Duration, now: Instant) -> Self {
+        Self { poll_interval, times: [now; _], next_turn: 0, empty_polls: 0, errors: 0, not_before: now }
+    }
+
+    /// The turns whose time has come, starting after the last one taken.
+    pub(super) fn open_turns(&self, now: Instant) -> impl Iterator<Item = Turn> + use<> {
+        let (times, open) = (self.times, now >= self.not_before);
+        let turns = TURNS.into_iter().cycle().skip(self.next_turn).take(TURNS.len());
+        turns.filter(move |&turn| open && times[turn as usize] <= now)
+    }
+
+    /// The next time at which a turn opens.
+    pub(super) fn next_opening(&self, now: Instant) -> Option<Instant> {
+        self.times.iter().map(|&time| time.max(self.not_before)).filter(|&time| time > now).min()
+    }
+
+    /// Schedules the turn's next time as if it will find nothing. That way a
+    /// [`hurry`](Self::hurry) during the call is not lost.
+    pub(super) fn take(&mut self, turn: Turn, now: Instant) {
+        self.next_turn = turn as usize + 1;
+        let wait = match turn {
+            Turn::Settle | Turn::Unblock => Duration::ZERO,
+            Turn::Sweep => SWEEP_INTERVAL.0,
+            Turn::Due | Turn::CheckDrained => DUE_INTERVAL.max(self.poll_interval),
+            Turn::Fresh => {
+                self.empty_polls = self.empty_polls.saturating_add(1);
+                doubled((FIRST_POLL, self.poll_interval), self.empty_polls - 1)
+            }
+        };
+        self.times[turn as usize] = now + wait;
+    }
+
+    pub(super) fn hurry(&mut self, turn: Turn, at: Instant) {
+        let time = &mut self.times[turn as usize];
+        *time = at.min(*time);
+        if turn == Turn::Fresh {
+            self.empty_polls = 0;
+        }
+    }
+
+    /// Sweeps and drain checks read every held row, so they get a small share of the store's time.
+    pub(super) fn succeeded(&mut self, turn: Turn, took: Duration, now: Instant) {
+        self.errors = 0;
+        let rest = match turn {
+            Turn::Sweep => (took * 100).min(SWEEP_INTERVAL.1),
+            Turn::CheckDrained => took * 4,
+            _ => return,
+        };
+        let time = &mut self.times[turn as usize];
+        if *time > now || took >= DUE_INTERVAL {
+            *time = (now + rest).max(*time);
+        }
+    }
+
+    /// Settling comes first after an error: nothing more is read while results cannot be written.
+    pub(super) fn failed(&mut self, turn: Turn, now: Instant) {
+        self.not_before = now + doubled(ERROR_BACKOFF, self.errors);
+        self.errors = self.errors.saturating_add(1);
+        if turn == Turn::Settle {
+            self.next_turn = 0;
+        }
+    }
+
+    pub(super) fn is_failing(&self) -> bool {
+        self.errors > 0
+    }
+}

@@ -1,0 +1,285 @@
+//! Carries out the scheduler's decisions. It is one future, and spawns nothing.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, Fuse, FusedFuture};
+use futures::stream::SelectAll;
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep_until, timeout};
+use tracing::Instrument;
+
+use super::membership::Membership;
+use super::scheduler::{Call, Reply, Scheduler};
+use super::sending::Batch;
+use super::telemetry::Outage;
+use super::{Health, Relay, RelayHandle, housekeeping};
+use crate::store::{Leases, Shards};
+use crate::{Error, ErrorKind, Result, Store};
+
+/// A call to the store that takes longer is on a stalled connection, or else gets twice as long
+/// the next time.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// After the grace, this long for the last results and then this long to release the lease.
+const LAST_WRITES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(1));
+/// The longest sleep, which bounds how late a lapsed lease or a crowded window is noticed.
+const TICK: Duration = Duration::from_millis(250);
+
+pub(super) async fn run(relay: Relay, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
+    relay.check()?;
+    let span = tracing::info_span!("relay", outbox = ?relay.settings.name);
+    let work = async {
+        tokio::select! {
+            biased;
+            result = Driver::new(&relay, until_empty).run(shutdown) => result,
+            never = housekeeping::run(&relay) => match never {},
+        }
+    };
+    work.instrument(span).await
+}
+
+struct Driver<'a> {
+    relay: &'a Relay,
+    scheduler: Scheduler<'a>,
+    membership: Membership,
+    leasing: Fuse<BoxFuture<'a, Result<Leases>>>,
+    calling: Fuse<BoxFuture<'a, (Call, Result<Reply>)>>,
+    sending: SelectAll<Batch<'a>>,
+    call_timeout: Duration,
+    lease_outage: Outage,
+    call_outage: Outage,
+    started: bool,
+    /// When the grace ends, once it has begun to stop.
+    stopping: Option<Instant>,
+    health: HealthReporter<'a>,
+}
+
+impl<'a> Driver<'a> {
+    fn new(relay: &'a Relay, until_empty: bool) -> Self {
+        let (settings, now) = (&relay.settings, Instant::now());
+        let host: String =
+            std::env::var("HOSTNAME").unwrap_or_else(|_| "relay".into()).chars().take(60).collect();
+        let id = format!("{host}-{}-{:08x}", std::process::id(), fastrand::u32(..));
+        Self {
+            relay,
+            scheduler: Scheduler::new(
+                settings,
+                |topic| relay.publisher.max_in_flight(topic),
+                until_empty,
+                now,
+            ),
+            membership: Membership::new(id, settings.lease, relay.store.shard_count(), now),
+            leasing: Fuse::terminated(),
+            calling: Fuse::terminated(),
+            sending: SelectAll::new(),
+            call_timeout: CALL_TIMEOUT,
+            lease_outage: Outage::default(),
+            call_outage: Outage::default(),
+            started: false,
+            stopping: None,
+            health: HealthReporter::new(&relay.handle, &settings.name),
+        }
+    }
+
+    async fn run(mut self, shutdown: impl Future<Output = ()>) -> Result<bool> {
+        let mut shutdown = pin!(shutdown);
+        let mut notified = self.relay.store.notified();
+        let mut timer = pin!(sleep_until(Instant::now()));
+        loop {
+            // An in-memory store and publisher are always ready, and would never yield.
+            tokio::task::coop::consume_budget().await;
+            let now = Instant::now();
+            if self.scheduler.drained {
+                self.stop(now);
+            }
+            if self.is_finished(now) {
+                break;
+            }
+            timer.as_mut().reset(self.start_work(now));
+            tokio::select! {
+                biased;
+                () = &mut shutdown, if self.stopping.is_none() => self.stop(Instant::now()),
+                result = &mut self.leasing => self.leased(result)?,
+                (call, result) = &mut self.calling => self.called(call, result)?,
+                Some(outcomes) = self.sending.next() => {
+                    let now = Instant::now();
+                    for (lane, outcome) in outcomes {
+                        self.scheduler.published(lane, outcome, now);
+                    }
+                }
+                () = self.relay.handle.wake.notified() => self.scheduler.wake(Instant::now()),
+                () = &mut notified => {
+                    notified = self.relay.store.notified();
+                    self.scheduler.wake(Instant::now());
+                }
+                () = &mut timer => {}
+            }
+        }
+        drop(notified);
+        self.leave().await;
+        Ok(self.scheduler.drained)
+    }
+
+    /// Starts whatever can start, and returns when to look again.
+    fn start_work(&mut self, now: Instant) -> Instant {
+        let (store, settings) = (&*self.relay.store, &self.relay.settings);
+        if self.membership.next_call().is_some_and(|at| at <= now) {
+            let claim = self.membership.begin(self.scheduler.busy_shards(), now);
+            let limit = (settings.lease / 2).max(CALL_TIMEOUT / 2);
+            self.leasing = async move { within(limit, store.lease(claim.as_ref())).await }.boxed().fuse();
+        }
+        let active = if self.stopping.is_some() { Shards::NONE } else { self.membership.active(now) };
+        self.scheduler.set_active(active, now);
+
+        let batch = self.scheduler.next_batch(now);
+        if self.started
+            && let Some(call) = self.scheduler.next_call(now)
+        {
+            let limit = self.call_timeout;
+            let calling = async move {
+                let result = within(limit, make(store, &call)).await;
+                (call, result)
+            };
+            self.calling = calling.boxed().fuse();
+        }
+        if !batch.is_empty() {
+            self.sending.push(Batch::send(&*self.relay.publisher, batch, settings.publish_timeout));
+        }
+        self.health.report(Health {
+            running: true,
+            store_available: self.membership.is_live(now)
+                && !self.lease_outage.is_on()
+                && !self.scheduler.store_is_failing(),
+            unavailable_topics: self.scheduler.unavailable_topics(),
+            shards: active.len(),
+            leads: active.contains(0),
+        });
+        let deadlines = [self.membership.next_call(), self.scheduler.next_deadline(now)];
+        deadlines.into_iter().flatten().fold(now + TICK, Instant::min)
+    }
+
+    fn leased(&mut self, result: Result<Leases>) -> Result<()> {
+        let now = Instant::now();
+        match result {
+            Ok(leases) => {
+                if !std::mem::replace(&mut self.started, true) {
+                    tracing::info!("relay started");
+                }
+                self.lease_outage.end();
+                // A lapse drops the rows in memory, even if this call has renewed the lease.
+                if !self.membership.is_live(now) {
+                    self.scheduler.set_active(Shards::NONE, now);
+                }
+                self.membership.succeeded(&leases.live, self.scheduler.busy_shards(), now);
+                self.scheduler.set_paused_by_operator(leases.paused_topics, now);
+            }
+            Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
+            Err(error) if error.kind() == ErrorKind::Config && !self.started => return Err(error),
+            Err(error) => {
+                self.lease_outage.note(&error, now);
+                self.membership.failed(now);
+            }
+        }
+        Ok(())
+    }
+
+    fn called(&mut self, call: Call, result: Result<Reply>) -> Result<()> {
+        let now = Instant::now();
+        let reply = match result {
+            Ok(reply) => {
+                self.call_timeout = CALL_TIMEOUT;
+                self.call_outage.end();
+                Some(reply)
+            }
+            Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
+            Err(error) => {
+                if std::error::Error::source(&error)
+                    .is_some_and(|cause| cause.is::<tokio::time::error::Elapsed>())
+                {
+                    self.call_timeout = (self.call_timeout * 2).min(CALL_TIMEOUT * 12);
+                }
+                if !self.lease_outage.is_on() {
+                    self.call_outage.note(&error, now);
+                }
+                None
+            }
+        };
+        self.scheduler.called(call, reply, now);
+        Ok(())
+    }
+
+    fn stop(&mut self, now: Instant) {
+        self.stopping.get_or_insert(now + self.relay.settings.shutdown_grace);
+        self.scheduler.set_active(Shards::NONE, now);
+    }
+
+    fn is_finished(&mut self, now: Instant) -> bool {
+        let Some(grace_end) = self.stopping else { return false };
+        if now >= grace_end && !self.sending.is_empty() {
+            tracing::warn!("stopping with messages in flight; they will be sent again");
+            self.sending.clear();
+        }
+        let written = self.calling.is_terminated()
+            && (self.scheduler.is_idle() || (now >= grace_end && !self.scheduler.has_changes()));
+        // A renewal that landed after the farewell would hold the shards for a whole lease.
+        !self.started || (written && self.leasing.is_terminated()) || now >= grace_end + LAST_WRITES.0
+    }
+
+    async fn leave(&mut self) {
+        (self.leasing, self.calling) = (Fuse::terminated(), Fuse::terminated());
+        if self.started
+            && let Err(error) =
+                within(LAST_WRITES.1, self.relay.store.lease(Some(&self.membership.farewell()))).await
+        {
+            tracing::warn!(error = format!("{error:#}"), "could not release the lease; it will expire");
+        }
+        tracing::info!("relay stopped");
+    }
+}
+
+async fn make(store: &dyn Store, call: &Call) -> Result<Reply> {
+    let mut reply = Reply::default();
+    match call {
+        Call::Settle(changes) => store.settle(&changes.list).await?,
+        Call::Unblock(scope) => store.unblock(scope).await?,
+        Call::Due(read) => reply.rows = store.due(read).await?,
+        Call::Fresh(read) => reply.rows = store.fresh(read).await?,
+        Call::CheckDrained => reply.drained = store.is_drained().await?,
+    }
+    Ok(reply)
+}
+
+async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(limit, call).await.unwrap_or_else(|elapsed| {
+        let message = format!("the database did not answer within {limit:?}");
+        Err(Error::new(ErrorKind::Unavailable, message).with_source(elapsed))
+    })
+}
+
+/// Keeps the handle and the gauge true, even when the relay's future is dropped.
+struct HealthReporter<'a> {
+    handle: &'a RelayHandle,
+    last: Health,
+    shards: metrics::Gauge,
+}
+
+impl<'a> HealthReporter<'a> {
+    fn new(handle: &'a RelayHandle, name: &str) -> Self {
+        let shards = metrics::gauge!("outbox_shards_owned", "outbox" => name.to_owned());
+        Self { handle, last: Health::default(), shards }
+    }
+
+    fn report(&mut self, health: Health) {
+        if health != self.last {
+            self.last = health;
+            self.shards.set(health.shards as f64);
+            self.handle.health.send_replace(health);
+        }
+    }
+}
+
+impl Drop for HealthReporter<'_> {
+    fn drop(&mut self) {
+        self.report(Health::default());
+    }
+}

@@ -1,0 +1,81 @@
+//! Cleanup and the backlog's gauges, beside the relay's own work.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use metrics::gauge;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Relay;
+use crate::Admin;
+use crate::admin::Status;
+
+const CLEANUP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+const SAMPLE_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// Frees the work from a stalled connection. A cleanup that is cut short goes on at its next pass.
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(super) async fn run(relay: &Relay) -> Infallible {
+    let Some(admin) = relay.store.admin() else { return std::future::pending().await };
+    tokio::select! {
+        biased;
+        never = clean(relay, admin) => never,
+        never = sample(relay, admin) => never,
+    }
+}
+
+async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
+    let (retention, inbox_retention) = (relay.settings.retention, relay.settings.inbox_retention);
+    let shortest = retention.into_iter().chain(inbox_retention).min().unwrap_or(Duration::MAX);
+    let mut health = relay.handle.health.subscribe();
+    loop {
+        // The sender lives as long as the relay, so this cannot fail.
+        let _ = health.wait_for(|health| health.leads).await;
+        let pass = async {
+            if let Some(retention) = retention {
+                admin.cleanup(retention, &|_| ()).await?;
+            }
+            if let Some(retention) = inbox_retention {
+                admin.cleanup_inbox(retention, &|_| ()).await?;
+            }
+            Ok::<_, crate::Error>(())
+        };
+        match timeout(TIMEOUT, pass).await {
+            Ok(Ok(())) => sleep(shortest.clamp(CLEANUP_INTERVAL.0, CLEANUP_INTERVAL.1)).await,
+            Ok(Err(error)) => {
+                tracing::warn!(error = format!("{error:#}"), "cleanup failed; it will be retried");
+                sleep(CLEANUP_INTERVAL.1).await;
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+/// A scrape reads these gauges and never the database. Sampling takes a fiftieth of the time.
+async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
+    let mut health = relay.handle.health.subscribe();
+    loop {
+        let _ = health.wait_for(|health| health.store_available).await;
+        let began = Instant::now();
+        // The relay's own calls report an outage.
+        if let Ok(Ok(status)) = timeout(TIMEOUT, admin.status()).await {
+            record(&relay.settings.name, &status);
+        }
+        sleep((began.elapsed() * 50).clamp(SAMPLE_INTERVAL.0, SAMPLE_INTERVAL.1)).await;
+    }
+}
+
+fn record(name: &str, status: &Status) {
+    let set = |metric: &'static str, value: f64| gauge!(metric, "outbox" => name.to_owned()).set(value);
+    set("outbox_oldest_pending_seconds", status.backlog.oldest_pending_seconds);
+    set("outbox_pending", status.backlog.pending as f64);
+    set("outbox_held", status.backlog.held as f64);
+    set("outbox_scheduled", status.backlog.scheduled as f64);
+    set("outbox_dead", status.backlog.dead as f64);
+    if let Some(slot) = &status.slot {
+        set("outbox_slot_lag_bytes", slot.lag_bytes as f64);
+        set("outbox_slot_retained_bytes", slot.retained_bytes as f64);
+    }
+    let since_epoch = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    set("outbox_sampled_timestamp_seconds", since_epoch.as_secs_f64());
+}

@@ -1,0 +1,155 @@
+//! Shares the shards among the live relays.
+//!
+//! A relay writes its claim and then reads everyone's. It owns a shard once it has seen itself as
+//! the only claimant. Leases only save duplicate work: order does not rest on them.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::store::{Lease, Shards};
+
+/// How soon a relay notices that another has come or gone.
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(super) struct Membership {
+    me: String,
+    ttl: Duration,
+    all: Shards,
+    /// The last claim known to be written, and when that write began.
+    written: Option<(Shards, Instant)>,
+    /// The call under way: when it began, and what it claims.
+    calling: Option<(Instant, Option<Shards>)>,
+    /// A failed write may have taken effect, so `written` must be written again.
+    in_doubt: bool,
+    owned: Shards,
+    share: Shards,
+    claimed_by_others: Shards,
+    next_call: Instant,
+}
+
+impl Membership {
+    pub(super) fn new(me: String, ttl: Duration, shard_count: u8, now: Instant) -> Self {
+        Self {
+            me,
+            ttl,
+            all: (0..shard_count).collect(),
+            written: None,
+            calling: None,
+            in_doubt: false,
+            owned: Shards::NONE,
+            share: Shards::NONE,
+            claimed_by_others: Shards::NONE,
+            next_call: now,
+        }
+    }
+
+    pub(super) fn is_live(&self, now: Instant) -> bool {
+        self.written.is_some_and(|(_, at)| now < at + self.ttl)
+    }
+
+    /// The shards to take new rows from.
+    pub(super) fn active(&self, now: Instant) -> Shards {
+        if self.is_live(now) { self.owned & self.share } else { Shards::NONE }
+    }
+
+    pub(super) fn next_call(&self) -> Option<Instant> {
+        self.calling.is_none().then_some(self.next_call)
+    }
+
+    /// Begins a call, and returns the claim to write in it. Shards that are `busy` with messages in
+    /// flight stay claimed, so that their next owner does not send those again.
+    pub(super) fn begin(&mut self, busy: Shards, now: Instant) -> Option<Lease> {
+        if !self.is_live(now) {
+            // Others may have taken over, so look before claiming.
+            (self.owned, self.share) = (Shards::NONE, Shards::NONE);
+        }
+        let claim = self.wanted(busy);
+        self.owned = self.owned & claim;
+        let current = self.written.is_some_and(|(written, at)| written == claim && now < at + self.ttl / 3);
+        let write = (!current || self.in_doubt).then_some(claim);
+        self.calling = Some((now, write));
+        write.map(|shards| Lease::new(&self.me, shards, self.ttl))
+    }
+
+    pub(super) fn succeeded(&mut self, live: &[Lease], busy: Shards, now: Instant) {
+        let Some((began, write)) = self.calling.take() else { return };
+        if !self.is_live(now) {
+            self.owned = Shards::NONE;
+        }
+        if let Some(claim) = write {
+            (self.written, self.in_doubt) = (Some((claim, began)), false);
+        }
+        let others = live.iter().filter(|lease| lease.relay != self.me);
+        self.claimed_by_others = others.fold(Shards::NONE, |claimed, lease| claimed | lease.shards);
+        self.next_call = now + LOOK_INTERVAL.min(self.ttl / 4);
+        match (self.written, share_of(&self.me, live, self.all)) {
+            (Some((claim, _)), Some(share)) => {
+                self.share = share;
+                self.owned = self.owned | (claim - self.claimed_by_others);
+                if self.is_live(now) && self.wanted(busy) != claim {
+                    self.next_call = now;
+                }
+            }
+            // By the store's clock our lease has expired.
+            _ => self.written = None,
+        }
+    }
+
+    pub(super) fn failed(&mut self, now: Instant) {
+        self.calling = None;
+        self.in_doubt = true;
+        self.next_call = now + LOOK_INTERVAL.min(self.ttl / 4);
+    }
+
+    /// The claim that ends this relay's lease.
+    pub(super) fn farewell(&self) -> Lease {
+        Lease::new(&self.me, Shards::NONE, Duration::ZERO)
+    }
+
+    fn wanted(&self, busy: Shards) -> Shards {
+        (self.share - self.claimed_by_others) | (self.owned & (self.share | busy))
+    }
+}
+
+/// An even split that moves few shards. Relays that see the same leases agree on it.
+fn share_of(me: &str, live: &[Lease], all: Shards) -> Option<Shards> {
+    let mut relays: Vec<_> = live.iter().collect();
+    relays.sort_by_key(|lease| (std::cmp::Reverse(lease.shards.len()), &lease.relay));
+    let my_rank = relays.iter().position(|lease| lease.relay == me)?;
+    let quota = |rank| all.len() / relays.len() + usize::from(rank < all.len() % relays.len());
+
+    let mut free = all;
+    let mut take = |from: Shards, count| {
+        let taken: Shards = (from & free).iter().take(count).collect();
+        free = free - taken;
+        taken
+    };
+    let kept: Vec<_> =
+        relays.iter().enumerate().map(|(rank, lease)| take(lease.shards, quota(rank))).collect();
+    let shares = kept.iter().enumerate().map(|(rank, &kept)| kept | take(all, quota(rank) - kept.len()));
+    shares.take(my_rank + 1).last()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_claims_lead_to_an_even_split_of_every_shard() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for relays in (1..70).cycle().take(300) {
+            let lease =
+                |n: usize| Lease::new(n.to_string(), Shards::from_bits(random.u64(..)), Duration::ZERO);
+            let live: Vec<_> = (0..relays).map(lease).collect();
+            let mut covered = Shards::NONE;
+            for lease in &live {
+                let share = share_of(&lease.relay, &live, Shards::ALL).unwrap();
+                assert!((share & covered).is_empty());
+                assert!((64 / relays..=64usize.div_ceil(relays)).contains(&share.len()));
+                covered = covered | share;
+            }
+            assert_eq!(covered, Shards::ALL);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The relay. `driver` does the I/O; `scheduler` and the modules under it decide, from events and
+//! the time alone.
+
+mod agenda;
+mod driver;
+mod handle;
+mod housekeeping;
+mod membership;
+mod policy;
+mod scheduler;
+mod sending;
+mod telemetry;
+mod topics;
+mod window;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use self::handle::{Health, RelayHandle};
+pub use self::policy::OnDead;
+use self::policy::Settings;
+use crate::{Publisher, Result, Store};
+
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+
+/// Moves committed messages from a [`Store`] to a [`Publisher`]. Run as many as you like on one
+/// outbox: they share its keys.
+///
+/// ```
+/// # use txoutbox_core::{Message, Relay, memory::{MemoryPublisher, MemoryStore}};
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> txoutbox_core::Result<()> {
+/// let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
+/// store.enqueue(Message::new("orders", "paid"))?;
+/// Relay::new(store, broker.clone()).run_until_empty(std::future::pending()).await?;
+/// assert_eq!(broker.events().len(), 1);
+/// # Ok(()) }
+/// ```
+#[must_use = "a relay does nothing until it is run"]
+pub struct Relay {
+    store: Box<dyn Store>,
+    publisher: Box<dyn Publisher>,
+    settings: Settings,
+    handle: RelayHandle,
+}
+
+impl Relay {
+    /// How long published rows are kept, unless [`retention`](Self::retention) says otherwise.
+    pub const DEFAULT_RETENTION: Duration = Duration::from_secs(7 * 86_400);
+
+    /// A relay with the default settings.
+    pub fn new(store: impl Store + 'static, publisher: impl Publisher + 'static) -> Self {
+        let (store, publisher) = (Box::new(store), Box::new(publisher));
+        Self { store, publisher, settings: Settings::default(), handle: RelayHandle::new() }
+    }
+
+    /// The `outbox` label of its metrics and logs. Default: `outbox`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into();
+        self
+    }
+
+    /// How long the others wait before they take over from a relay that died. Default: 10 s.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.settings.lease = lease;
+        self
+    }
+
+    /// How long a publish may take before it counts as unavailable. Default: 30 s.
+    pub fn publish_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.publish_timeout = timeout;
+        self
+    }
+
+    /// Makes a message dead at its `attempts`th failure. By default it is retried for ever. Outages
+    /// and timeouts never count.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.settings.max_attempts = Some(attempts);
+        self
+    }
+
+    /// Whether a dead message holds its key. Default: it does.
+    pub fn on_dead(mut self, on_dead: OnDead) -> Self {
+        self.settings.on_dead = on_dead;
+        self
+    }
+
+    /// The wait after a first failure, and the most that it doubles to. Default: 0.5 s and 60 s.
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        self.settings.backoff = (first, longest);
+        self
+    }
+
+    /// The longest wait between polls of an idle outbox. Default: 25 ms.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.settings.poll_interval = interval;
+        self
+    }
+
+    /// The most rows in memory. Default: 8,192.
+    pub fn window(mut self, rows: usize) -> Self {
+        self.settings.window_rows = rows;
+        self
+    }
+
+    /// The most bytes of payloads and headers in memory, give or take one message. Default: 16 MiB.
+    pub fn window_bytes(mut self, bytes: usize) -> Self {
+        self.settings.window_bytes = bytes;
+        self
+    }
+
+    /// How long a stopping relay waits for messages in flight. Default: 5 s. Its last writes may
+    /// take 3 s more.
+    pub fn shutdown_grace(mut self, grace: Duration) -> Self {
+        self.settings.shutdown_grace = grace;
+        self
+    }
+
+    /// How long published rows are kept, or `None` to keep them all. Default: 7 days.
+    pub fn retention(mut self, retention: impl Into<Option<Duration>>) -> Self {
+        self.settings.retention = retention.into();
+        self
+    }
+
+    /// How long inbox markers in the same database are kept. By default, for ever. An event that
+    /// comes again after its marker has gone is applied again.
+    pub fn inbox_retention(mut self, retention: Duration) -> Self {
+        self.settings.inbox_retention = Some(retention);
+        self
+    }
+
+    /// Checks the settings now. Running the relay does so too.
+    pub fn check(&self) -> Result<()> {
+        self.settings.check()
+    }
+
+    /// A handle to ask for its health and to wake it.
+    pub fn handle(&self) -> RelayHandle {
+        self.handle.clone()
+    }
+
+    /// Relays until `shutdown` resolves, then settles what is in flight and releases its shards.
+    ///
+    /// It waits out every outage, and fails only for a wrong setting, credential or schema. Dropping
+    /// the future is safe, and is like a crash: some messages may be sent again.
+    pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
+        driver::run(self, shutdown, false).await.map(drop)
+    }
+
+    /// Like [`run_until`](Self::run_until), but also stops, with `true`, once only dead rows, rows
+    /// held behind them and future rows remain.
+    pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
+        driver::run(self, shutdown, true).await
+    }
+}
+
+impl fmt::Debug for Relay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Relay").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,108 @@
+//! The relay's settings, and what they make of a failure.
+
+use std::time::Duration;
+
+use crate::publisher::FailureClass;
+use crate::store::Change;
+use crate::{Error, ErrorKind, PublishError, Result};
+
+/// What happens to the later messages of a key when one is dead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnDead {
+    /// They wait until an operator retries or discards it.
+    #[default]
+    Hold,
+    /// They go on without it.
+    Skip,
+}
+
+const DAY: Duration = Duration::from_secs(86_400);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const UNAVAILABLE_BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(4));
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub name: String,
+    pub lease: Duration,
+    pub publish_timeout: Duration,
+    pub max_attempts: Option<u32>,
+    pub on_dead: OnDead,
+    pub backoff: (Duration, Duration),
+    pub poll_interval: Duration,
+    pub window_rows: usize,
+    pub window_bytes: usize,
+    pub shutdown_grace: Duration,
+    pub retention: Option<Duration>,
+    pub inbox_retention: Option<Duration>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            name: "outbox".to_owned(),
+            lease: Duration::from_secs(10),
+            publish_timeout: Duration::from_secs(30),
+            max_attempts: None,
+            on_dead: OnDead::Hold,
+            backoff: (Duration::from_millis(500), Duration::from_secs(60)),
+            poll_interval: Duration::from_millis(25),
+            window_rows: 8192,
+            window_bytes: 16 << 20,
+            shutdown_grace: Duration::from_secs(5),
+            retention: Some(super::Relay::DEFAULT_RETENTION),
+            inbox_retention: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(super) fn check(&self) -> Result<()> {
+        let millisecond = Duration::from_millis(1);
+        let durations = [
+            ("the lease", self.lease, 100 * millisecond),
+            ("the publish timeout", self.publish_timeout, millisecond),
+            ("the poll interval", self.poll_interval, millisecond),
+            ("the first backoff", self.backoff.0, millisecond),
+            ("the longest backoff", self.backoff.1, self.backoff.0),
+            ("the shutdown grace", self.shutdown_grace, Duration::ZERO),
+        ];
+        let wrong = |message: String| Err(Error::new(ErrorKind::Config, message));
+        for (what, value, least) in durations {
+            if !(least..=DAY).contains(&value) {
+                return wrong(format!("{what} is {value:?}; it must be between {least:?} and a day"));
+            }
+        }
+        if self.max_attempts == Some(0) {
+            return wrong("the maximum of attempts must be at least 1; leave it unset for no limit".into());
+        }
+        if !(2..=100_000).contains(&self.window_rows) || !(1024..=1 << 30).contains(&self.window_bytes) {
+            return wrong("the window must hold 2 to 100,000 rows, and 1 KiB to 1 GiB".into());
+        }
+        Ok(())
+    }
+
+    /// What to record for a row that had `attempts` attempts and `failures` failures of any class.
+    pub(super) fn verdict(&self, error: &PublishError, attempts: u32, failures: u32) -> Change {
+        let retry = |counted, backoff: Duration| Change::Retry {
+            after: backoff.max(error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER)),
+            counted,
+            error: error.to_string(),
+        };
+        let last_attempt = self.max_attempts.is_some_and(|max| attempts >= max - 1);
+        match error.class() {
+            FailureClass::Unavailable => retry(false, jittered(doubled(UNAVAILABLE_BACKOFF, failures))),
+            FailureClass::Failed if !last_attempt => retry(true, jittered(doubled(self.backoff, attempts))),
+            _ => Change::Dead { hold: self.on_dead == OnDead::Hold, error: error.to_string() },
+        }
+    }
+}
+
+pub(super) fn doubled((first, longest): (Duration, Duration), times: u32) -> Duration {
+    first.saturating_mul(2u32.saturating_pow(times)).min(longest)
+}
+
+/// Spreads out the retries of messages that failed together.
+fn jittered(wait: Duration) -> Duration {
+    wait.mul_f64(0.75 + fastrand::f64() / 4.0)
+}

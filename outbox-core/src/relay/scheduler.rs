@@ -1,0 +1,385 @@
+//! Decides what to read, send and write. It does no I/O: it is told what happened, and the time.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::HashMap;
+use super::agenda::{Agenda, Turn};
+use super::policy::Settings;
+use super::telemetry::Telemetry;
+use super::topics::Topics;
+use super::window::{Changes, Front, Lane, LaneId, Load, Window};
+use crate::publisher::FailureClass;
+use crate::store::{Change, Read, Readiness, Row, Scope, Shards};
+use crate::{Event, PublishError};
+
+/// How long rows may stand in the way of others before they are parked.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A call to make to the store.
+pub(super) enum Call {
+    Settle(Changes),
+    Unblock(Scope),
+    Due(Read),
+    Fresh(Read),
+    CheckDrained,
+}
+
+#[derive(Default)]
+pub(super) struct Reply {
+    pub rows: Vec<Row>,
+    pub drained: bool,
+}
+
+pub(super) struct Scheduler<'a> {
+    settings: &'a Settings,
+    max_in_flight: Box<dyn Fn(&str) -> usize + Send + 'a>,
+    telemetry: Telemetry,
+    window: Window,
+    topics: Topics,
+    agenda: Agenda,
+    active: Shards,
+    in_flight: Load,
+    last_ticket: u64,
+    /// The call under way, and when it began.
+    calling: Option<(Turn, Instant)>,
+    /// Rows that the read under way skips have left memory, so its result may have gaps.
+    read_is_stale: bool,
+    fresh_rows_wait: bool,
+    next_relief: Instant,
+    until_empty: bool,
+    pub drained: bool,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(super) fn new(
+        settings: &'a Settings,
+        max_in_flight: impl Fn(&str) -> usize + Send + 'a,
+        until_empty: bool,
+        now: Instant,
+    ) -> Self {
+        Self {
+            settings,
+            max_in_flight: Box::new(max_in_flight),
+            telemetry: Telemetry::new(&settings.name),
+            window: Window::default(),
+            topics: Topics::default(),
+            agenda: Agenda::new(settings.poll_interval, now),
+            active: Shards::NONE,
+            in_flight: Load::default(),
+            last_ticket: 0,
+            calling: None,
+            read_is_stale: false,
+            fresh_rows_wait: false,
+            next_relief: now,
+            until_empty,
+            drained: false,
+        }
+    }
+
+    pub(super) fn set_active(&mut self, shards: Shards, now: Instant) {
+        if !(self.active - shards).is_empty() {
+            self.window.forget_outside(shards);
+            self.read_is_stale = true;
+        }
+        if !(shards - self.active).is_empty() {
+            for turn in [Turn::Sweep, Turn::Due, Turn::Fresh] {
+                self.agenda.hurry(turn, now);
+            }
+        }
+        self.active = shards;
+    }
+
+    pub(super) fn set_paused_by_operator(&mut self, topics: Vec<String>, now: Instant) {
+        self.topics.paused_by_operator = topics;
+        self.topics.forget_idle(now);
+    }
+
+    pub(super) fn wake(&mut self, now: Instant) {
+        self.agenda.hurry(Turn::Fresh, now);
+    }
+
+    pub(super) fn busy_shards(&self) -> Shards {
+        self.window.busy_shards()
+    }
+
+    pub(super) fn unavailable_topics(&self) -> usize {
+        self.topics.unavailable()
+    }
+
+    pub(super) fn store_is_failing(&self) -> bool {
+        self.agenda.is_failing()
+    }
+
+    /// Whether nothing is in flight, and everything is written.
+    pub(super) fn is_idle(&self) -> bool {
+        self.window.is_empty() && self.window.to_unblock.is_empty()
+    }
+
+    pub(super) fn has_changes(&self) -> bool {
+        self.window.has_changes()
+    }
+
+    pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        self.calling.is_none().then(|| self.agenda.next_opening(now)).flatten()
+    }
+
+    /// The next call to the store, if none is under way.
+    pub(super) fn next_call(&mut self, now: Instant) -> Option<Call> {
+        if self.calling.is_some() {
+            return None;
+        }
+        self.relieve(now);
+        let (turn, call) =
+            self.agenda.open_turns(now).find_map(|turn| Some((turn, self.call_for(turn, now)?)))?;
+        self.agenda.take(turn, now);
+        self.calling = Some((turn, now));
+        self.read_is_stale = false;
+        Some(call)
+    }
+
+    fn call_for(&mut self, turn: Turn, now: Instant) -> Option<Call> {
+        match turn {
+            Turn::Settle => self.window.has_changes().then(|| Call::Settle(self.window.take_changes())),
+            Turn::Unblock => {
+                let keys = std::mem::take(&mut self.window.to_unblock);
+                (!keys.is_empty()).then_some(Call::Unblock(Scope::Keys(keys)))
+            }
+            Turn::CheckDrained => {
+                (self.until_empty && !self.drained && self.is_idle() && !self.fresh_rows_wait)
+                    .then_some(Call::CheckDrained)
+            }
+            _ if self.active.is_empty() => None,
+            Turn::Sweep => Some(Call::Unblock(Scope::Shards(self.active))),
+            Turn::Due => {
+                let mut read = self.read_within(self.room_for_due()?);
+                read.skip = self.window.held_ids();
+                read.skip_topics = self.topics.blocked(self.free_to_send(), stuck_since(now), now);
+                Some(Call::Due(read))
+            }
+            Turn::Fresh => {
+                let mut read = self.read_within(self.room()?);
+                read.skip = self.window.fresh_ids();
+                Some(Call::Fresh(read))
+            }
+        }
+    }
+
+    /// The call has ended, with `None` if it failed.
+    pub(super) fn called(&mut self, call: Call, reply: Option<Reply>, now: Instant) {
+        let Some((turn, began)) = self.calling.take() else { return };
+        let Some(reply) = reply else {
+            self.agenda.failed(turn, now);
+            match call {
+                Call::Settle(changes) => self.window.restore(changes),
+                // The sweep covers these keys, and keeps their list from growing.
+                Call::Unblock(_) => self.agenda.hurry(Turn::Sweep, now),
+                _ => {}
+            }
+            return;
+        };
+        self.agenda.succeeded(turn, now - began, now);
+        match call {
+            Call::Settle(changes) => self.window.written(&changes),
+            Call::Unblock(_) => self.agenda.hurry(Turn::Due, now),
+            Call::CheckDrained => self.drained = reply.drained,
+            Call::Fresh(_) | Call::Due(_) if self.read_is_stale => self.agenda.hurry(turn, now),
+            Call::Fresh(_) => self.admit_fresh(reply.rows, now),
+            Call::Due(_) => self.admit_due(reply.rows, now),
+        }
+    }
+
+    fn admit_fresh(&mut self, rows: Vec<Row>, now: Instant) {
+        self.fresh_rows_wait = !rows.is_empty();
+        if self.fresh_rows_wait {
+            self.agenda.hurry(Turn::Fresh, now);
+        }
+        for row in rows {
+            let id = self.window.lane_for(&row, false);
+            let held_in_memory = self.window.lane(id).is_some_and(|lane| lane.held);
+            if row.readiness == Readiness::Ready && !held_in_memory {
+                self.window.push(id, row, now);
+                self.offer(id, now);
+            } else {
+                self.window.park_newcomer(id, row.reference, row.key.is_none());
+            }
+        }
+    }
+
+    fn admit_due(&mut self, mut rows: Vec<Row>, now: Instant) {
+        // A key that is in memory is not also started from the store.
+        rows.retain(|row| !row.key.as_ref().is_some_and(|key| self.window.has_key(key)));
+        let mut stopped = HashMap::default();
+        let mut opened = Vec::new();
+        for row in rows {
+            let ready = row.readiness == Readiness::Ready;
+            let stop = match &row.key {
+                Some(key) if !ready => *stopped.entry(key.clone()).or_insert(true),
+                Some(key) => stopped.contains_key(key),
+                None => !ready,
+            };
+            if !stop {
+                let id = self.window.lane_for(&row, true);
+                if self.window.lane(id).is_some_and(|lane| lane.slots.is_empty()) {
+                    opened.push((row.reference.version, id));
+                }
+                self.window.push(id, row, now);
+            }
+        }
+        // Fewest failures first, so that a paused topic is probed with keys that it has not tried.
+        opened.sort_unstable();
+        for &(_, id) in &opened {
+            self.offer(id, now);
+        }
+        if !opened.is_empty() {
+            self.agenda.hurry(Turn::Due, now);
+        }
+    }
+
+    /// Queues an idle lane on the topic of its front.
+    fn offer(&mut self, id: LaneId, now: Instant) {
+        let Some(lane) = self.window.lane_mut(id).filter(|lane| lane.front == Front::Idle) else { return };
+        match lane.slots.front().map(|slot| &slot.event) {
+            Some(Ok(event)) => {
+                self.last_ticket += 1;
+                self.topics.enqueue(event.topic(), (id, self.last_ticket), &self.max_in_flight, now);
+                lane.front = Front::Waiting(self.last_ticket);
+            }
+            Some(Err(reason)) => {
+                let error = PublishError::rejected(reason.clone());
+                self.published(id, Err(error), now);
+            }
+            None => {}
+        }
+    }
+
+    /// The events to send now: at most one of each key.
+    pub(super) fn next_batch(&mut self, now: Instant) -> Vec<(LaneId, Event)> {
+        let (capacity, mut batch) = (self.capacity(), Vec::new());
+        for (name, topic) in self.topics.by_name.iter_mut().filter(|(_, topic)| !topic.waiting.is_empty()) {
+            let paused = self.topics.paused_by_operator.contains(name);
+            loop {
+                let closed = paused || topic.is_closed(now);
+                if !closed && !topic.has_room(capacity.minus(self.in_flight)) {
+                    break;
+                }
+                let Some((id, ticket)) = topic.waiting.pop_front() else { break };
+                let waiting = self.window.lane_mut(id).filter(|lane| lane.front == Front::Waiting(ticket));
+                let Some(lane) = waiting else { continue };
+                match lane.slots.front().map(|slot| (&slot.event, slot.bytes)) {
+                    Some((Ok(event), bytes)) if !closed => {
+                        batch.push((id, event.clone()));
+                        lane.front = Front::InFlight(now);
+                        topic.sent(bytes, now);
+                        self.in_flight.add(bytes);
+                    }
+                    _ => self.window.spill(id),
+                }
+            }
+        }
+        batch
+    }
+
+    /// The front of a lane has its outcome.
+    pub(super) fn published(&mut self, id: LaneId, outcome: Result<(), PublishError>, now: Instant) {
+        let Some(slot) = self.window.pop(id) else { return };
+        let event = slot.event.as_ref().ok();
+        if let Some(event) = event {
+            self.in_flight.remove(slot.bytes);
+            self.note_outcome(event, slot.bytes, outcome.as_ref().err(), now);
+        }
+        let change = match &outcome {
+            Ok(()) => Change::Published,
+            Err(error) => self.settings.verdict(error, slot.attempts, slot.reference.version),
+        };
+        match &outcome {
+            Ok(()) => self.telemetry.published(event, slot.age_when_read + (now - slot.read_at)),
+            Err(error) => self.telemetry.failed(event, error, matches!(change, Change::Dead { .. }), now),
+        }
+        self.window.finish(id, slot.reference, change);
+        self.offer(id, now);
+    }
+
+    fn note_outcome(&mut self, event: &Event, bytes: usize, error: Option<&PublishError>, now: Instant) {
+        let Some(topic) = self.topics.by_name.get_mut(event.topic()) else { return };
+        topic.returned(bytes, error.is_none(), now);
+        if error.is_some_and(|error| error.class() == FailureClass::Unavailable) {
+            if topic.unanswered(event.id(), now) {
+                self.telemetry.paused(event.topic(), now);
+            }
+        } else if topic.answered() {
+            self.telemetry.resumed(event.topic(), now);
+            self.agenda.hurry(Turn::Due, now);
+        }
+    }
+
+    /// When the window is full, parks the lanes that are going nowhere, so that other keys flow.
+    fn relieve(&mut self, now: Instant) {
+        if now < self.next_relief || self.room_for_due().is_some() {
+            return;
+        }
+        let (since, free, share) = (stuck_since(now), self.free_to_send(), self.rows_per_key());
+        let crowded = self.room().is_none();
+        let in_the_way = |lane: &Lane| {
+            let Some(front) = lane.slots.front().filter(|_| crowded || lane.from_due) else { return false };
+            let stuck = match (lane.front, &front.event) {
+                (Front::InFlight(sent), _) => sent < since && lane.slots.len() > 1,
+                (_, Ok(event)) => {
+                    self.topics.by_name.get(event.topic()).is_some_and(|topic| topic.is_stuck(free, since))
+                }
+                _ => false,
+            };
+            let hot = || {
+                let bytes: usize = lane.slots.iter().skip(1).map(|slot| slot.bytes).sum();
+                lane.slots.len() > share || bytes > self.settings.window_bytes / 4
+            };
+            stuck || (!lane.from_due && front.read_at < since && hot())
+        };
+        let lanes = self.window.lanes_where(in_the_way);
+        if lanes.is_empty() {
+            self.next_relief = now + PATIENCE / 10;
+        }
+        for id in lanes {
+            self.window.spill(id);
+        }
+    }
+
+    fn capacity(&self) -> Load {
+        Load { rows: self.settings.window_rows, bytes: self.settings.window_bytes }
+    }
+
+    fn free_to_send(&self) -> Load {
+        self.capacity().minus(self.in_flight)
+    }
+
+    fn rows_per_key(&self) -> usize {
+        self.settings.window_rows.div_ceil(16).max(2)
+    }
+
+    /// The room for a read, if there is enough to be worth one.
+    fn room(&self) -> Option<Load> {
+        self.worth_reading(self.capacity().minus(self.window.load()))
+    }
+
+    /// Due rows get at most half the window while fresh rows wait.
+    fn room_for_due(&self) -> Option<Load> {
+        let allowance = self.capacity().fraction(if self.fresh_rows_wait { 2 } else { 1 });
+        self.worth_reading(self.room()?.min(allowance.minus(self.window.due_load())))
+    }
+
+    fn worth_reading(&self, room: Load) -> Option<Load> {
+        let capacity = self.capacity();
+        // Messages that hang keep their room until they time out, so less will do beside them.
+        let least = self.free_to_send().fraction(8).min(capacity);
+        (room.rows > 0 && room.bytes > 0 && room.covers(least)).then(|| room.min(capacity.fraction(2)))
+    }
+
+    fn read_within(&self, room: Load) -> Read {
+        Read { bytes: room.bytes, rows_per_key: self.rows_per_key(), ..Read::new(self.active, room.rows) }
+    }
+}
+
+fn stuck_since(now: Instant) -> Instant {
+    now.checked_sub(PATIENCE).unwrap_or(now)
+}

@@ -1,0 +1,135 @@
+//! What each topic may have in flight, and whether it is paused.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::HashMap;
+use super::policy::doubled;
+use super::window::{LaneId, Load};
+
+/// This many keys in a row find the broker unavailable, and the topic pauses.
+const KEYS_TO_PAUSE: usize = 3;
+const PROBE_BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(2));
+/// A topic that has had nothing to send for this long is forgotten, with its failures.
+const MEMORY: Duration = Duration::from_secs(10);
+
+pub(super) struct Topic {
+    /// Lanes whose front is on this topic, each with its ticket. A lane may have left since.
+    pub waiting: VecDeque<(LaneId, u64)>,
+    pub in_flight: Load,
+    /// The last acknowledgement, or the start of the work since.
+    last_progress: Instant,
+    last_used: Instant,
+    /// The last events that found the broker unavailable. Events in a row are of different keys.
+    unavailable: Vec<String>,
+    /// While it is paused: when the next message may go, and how many have.
+    probe: Option<(Instant, u32)>,
+    max_in_flight: usize,
+}
+
+impl Topic {
+    /// A topic gets no more of the window than it leaves `free`, so one that hangs cannot fill it.
+    pub(super) fn has_room(&self, free: Load) -> bool {
+        self.in_flight.rows == 0
+            || (self.in_flight.rows < self.max_in_flight.min(free.rows) && self.in_flight.bytes < free.bytes)
+    }
+
+    /// Whether it is paused, and it is not yet time to probe it.
+    pub(super) fn is_closed(&self, now: Instant) -> bool {
+        self.probe.is_some_and(|(at, _)| now < at)
+    }
+
+    pub(super) fn is_stuck(&self, free: Load, since: Instant) -> bool {
+        !self.has_room(free) && self.last_progress < since
+    }
+
+    pub(super) fn sent(&mut self, bytes: usize, now: Instant) {
+        if self.in_flight.rows == 0 && now > self.last_used {
+            self.last_progress = now;
+        }
+        self.in_flight.add(bytes);
+        self.last_used = now;
+        if let Some((at, probes)) = &mut self.probe {
+            *probes = probes.saturating_add(1);
+            *at = now + doubled(PROBE_BACKOFF, *probes);
+        }
+    }
+
+    pub(super) fn returned(&mut self, bytes: usize, acknowledged: bool, now: Instant) {
+        self.in_flight.remove(bytes);
+        self.last_used = now;
+        if acknowledged {
+            self.last_progress = now;
+        }
+    }
+
+    /// The broker answered. Returns whether that ends a pause.
+    pub(super) fn answered(&mut self) -> bool {
+        self.unavailable.clear();
+        self.probe.take().is_some()
+    }
+
+    /// The broker did not answer. Returns whether that starts a pause.
+    pub(super) fn unanswered(&mut self, event_id: &str, now: Instant) -> bool {
+        if self.probe.is_some() || self.unavailable.iter().any(|id| id == event_id) {
+            return false;
+        }
+        self.unavailable.push(event_id.to_owned());
+        if self.unavailable.len() >= KEYS_TO_PAUSE {
+            self.probe = Some((now + PROBE_BACKOFF.0, 0));
+        }
+        self.probe.is_some()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Topics {
+    pub by_name: HashMap<String, Topic>,
+    pub paused_by_operator: Vec<String>,
+}
+
+impl Topics {
+    pub(super) fn enqueue(
+        &mut self,
+        name: &str,
+        entry: (LaneId, u64),
+        max_in_flight: impl FnOnce(&str) -> usize,
+        now: Instant,
+    ) {
+        if let Some(topic) = self.by_name.get_mut(name) {
+            return topic.waiting.push_back(entry);
+        }
+        let topic = Topic {
+            waiting: VecDeque::from([entry]),
+            in_flight: Load::default(),
+            last_progress: now,
+            last_used: now,
+            unavailable: Vec::new(),
+            probe: None,
+            max_in_flight: max_in_flight(name),
+        };
+        self.by_name.insert(name.to_owned(), topic);
+    }
+
+    /// The topics whose rows there is no point in reading.
+    pub(super) fn blocked(&self, free: Load, stuck_since: Instant, now: Instant) -> Vec<String> {
+        let blocked = self
+            .by_name
+            .iter()
+            .filter(|(_, topic)| topic.is_closed(now) || topic.is_stuck(free, stuck_since));
+        blocked.map(|(name, _)| name).chain(&self.paused_by_operator).cloned().collect()
+    }
+
+    pub(super) fn unavailable(&self) -> usize {
+        self.by_name.values().filter(|topic| !topic.unavailable.is_empty()).count()
+    }
+
+    pub(super) fn forget_idle(&mut self, now: Instant) {
+        self.by_name.retain(|_, topic| {
+            let remembered = !topic.unavailable.is_empty() && now < topic.last_used + MEMORY;
+            remembered || topic.in_flight.rows > 0 || !topic.waiting.is_empty()
+        });
+    }
+}

@@ -1,0 +1,300 @@
+//! The rows in memory, in one lane for each key, and the changes that are not yet written.
+//!
+//! Two rules keep a key in order. Only the front of a lane is ever sent. And no row is parked
+//! unless the fresh rows before it are parked first.
+
+use std::collections::VecDeque;
+
+use tokio::time::Instant;
+
+use super::HashMap;
+use crate::Event;
+use crate::store::{Change, Key, Row, RowId, RowRef, Shards};
+
+pub(super) type LaneId = u64;
+
+pub(super) struct Slot {
+    pub reference: RowRef,
+    pub event: Result<Event, String>,
+    pub attempts: u32,
+    pub bytes: usize,
+    pub read_at: Instant,
+    pub age_when_read: std::time::Duration,
+    /// No parking of it is written or queued.
+    fresh: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Front {
+    Idle,
+    /// In its topic's queue, under this ticket.
+    Waiting(u64),
+    InFlight(Instant),
+}
+
+pub(super) struct Lane {
+    key: Option<Key>,
+    shard: u8,
+    pub slots: VecDeque<Slot>,
+    pub front: Front,
+    /// The key has held rows, or will once our changes are written. No fresh row may join.
+    pub held: bool,
+    /// Its slots came from `due`.
+    pub from_due: bool,
+    unwritten: usize,
+}
+
+/// An amount of rows and of their bytes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    pub rows: usize,
+    pub bytes: usize,
+}
+
+impl Load {
+    pub(super) fn add(&mut self, bytes: usize) {
+        self.rows += 1;
+        self.bytes += bytes;
+    }
+
+    pub(super) fn remove(&mut self, bytes: usize) {
+        self.rows -= 1;
+        self.bytes -= bytes;
+    }
+
+    pub(super) fn minus(self, other: Self) -> Self {
+        Self { rows: self.rows.saturating_sub(other.rows), bytes: self.bytes.saturating_sub(other.bytes) }
+    }
+
+    pub(super) fn fraction(self, divisor: usize) -> Self {
+        Self { rows: self.rows.div_ceil(divisor), bytes: self.bytes.div_ceil(divisor) }
+    }
+
+    pub(super) fn min(self, other: Self) -> Self {
+        Self { rows: self.rows.min(other.rows), bytes: self.bytes.min(other.bytes) }
+    }
+
+    pub(super) fn covers(self, other: Self) -> bool {
+        self.rows >= other.rows && self.bytes >= other.bytes
+    }
+}
+
+/// Changes in the order in which they must be written.
+#[derive(Default)]
+pub(super) struct Changes {
+    pub list: Vec<(RowRef, Change)>,
+    lanes: Vec<LaneId>,
+}
+
+#[derive(Default)]
+pub(super) struct Window {
+    lanes: HashMap<LaneId, Lane>,
+    by_key: HashMap<Key, LaneId>,
+    last_lane: LaneId,
+    /// The slots that came from `fresh`, and those from `due`.
+    loads: [Load; 2],
+    changes: Changes,
+    /// Keys whose first held row may now lack a due time.
+    pub to_unblock: Vec<Key>,
+}
+
+impl Window {
+    pub(super) fn lane(&self, id: LaneId) -> Option<&Lane> {
+        self.lanes.get(&id)
+    }
+
+    pub(super) fn lane_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.lanes.get_mut(&id)
+    }
+
+    pub(super) fn lanes_where(&self, wanted: impl Fn(&Lane) -> bool) -> Vec<LaneId> {
+        self.lanes.iter().filter(|(_, lane)| wanted(lane)).map(|(&id, _)| id).collect()
+    }
+
+    pub(super) fn has_key(&self, key: &Key) -> bool {
+        self.by_key.contains_key(key)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    pub(super) fn has_changes(&self) -> bool {
+        !self.changes.list.is_empty()
+    }
+
+    pub(super) fn load(&self) -> Load {
+        let [fresh, due] = self.loads;
+        Load { rows: fresh.rows + due.rows + self.changes.list.len(), bytes: fresh.bytes + due.bytes }
+    }
+
+    pub(super) fn due_load(&self) -> Load {
+        self.loads[1]
+    }
+
+    pub(super) fn busy_shards(&self) -> Shards {
+        self.lanes.values().map(|lane| lane.shard).collect()
+    }
+
+    /// What `fresh` would return again.
+    pub(super) fn fresh_ids(&self) -> Vec<RowId> {
+        let slots = self.lanes.values().flat_map(|lane| &lane.slots).filter(|slot| slot.fresh);
+        self.with_unwritten(slots)
+    }
+
+    /// What `due` could take for the first held row of a key that is in memory.
+    pub(super) fn held_ids(&self) -> Vec<RowId> {
+        self.with_unwritten(
+            self.lanes.values().filter(|lane| lane.held).filter_map(|lane| lane.slots.front()),
+        )
+    }
+
+    fn with_unwritten<'a>(&'a self, slots: impl Iterator<Item = &'a Slot>) -> Vec<RowId> {
+        let unwritten = self.changes.list.iter().map(|(reference, _)| reference.id);
+        slots.map(|slot| slot.reference.id).chain(unwritten).collect()
+    }
+
+    /// The lane of the row's key, opened if need be.
+    pub(super) fn lane_for(&mut self, row: &Row, from_due: bool) -> LaneId {
+        if let Some(&id) = row.key.as_ref().and_then(|key| self.by_key.get(key)) {
+            return id;
+        }
+        self.last_lane += 1;
+        let lane = Lane {
+            key: row.key.clone(),
+            shard: row.shard,
+            slots: VecDeque::with_capacity(1),
+            front: Front::Idle,
+            held: from_due,
+            from_due,
+            unwritten: 0,
+        };
+        self.lanes.insert(self.last_lane, lane);
+        if let Some(key) = &row.key {
+            self.by_key.insert(key.clone(), self.last_lane);
+        }
+        self.last_lane
+    }
+
+    pub(super) fn push(&mut self, id: LaneId, row: Row, now: Instant) {
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        let key = row.key.as_ref().map_or(&[][..], Key::as_bytes);
+        let event = row.event.and_then(|event| {
+            event.check_limits()?;
+            crate::limits::check_text("order key", key)?;
+            Ok(event)
+        });
+        let bytes = event.as_ref().map_or(0, Event::size);
+        self.loads[usize::from(lane.from_due)].add(bytes);
+        lane.slots.push_back(Slot {
+            reference: row.reference,
+            event,
+            attempts: row.attempts,
+            bytes,
+            read_at: now,
+            age_when_read: row.age,
+            fresh: !lane.from_due,
+        });
+    }
+
+    /// Takes the front of a lane, to record what became of it with [`finish`](Self::finish).
+    pub(super) fn pop(&mut self, id: LaneId) -> Option<Slot> {
+        let lane = self.lanes.get_mut(&id)?;
+        let slot = lane.slots.pop_front()?;
+        lane.front = Front::Idle;
+        self.loads[usize::from(lane.from_due)].remove(slot.bytes);
+        Some(slot)
+    }
+
+    pub(super) fn finish(&mut self, id: LaneId, reference: RowRef, change: Change) {
+        let published = change == Change::Published;
+        self.record(id, reference, change);
+        if !published {
+            self.park_slots(id, false);
+            self.unload(id);
+        }
+    }
+
+    /// Parks a fresh row that cannot join its lane, after the rows that are in it. Those still go
+    /// out from memory.
+    pub(super) fn park_newcomer(&mut self, id: LaneId, reference: RowRef, due: bool) {
+        self.park_slots(id, false);
+        self.record(id, reference, Change::Park { due });
+    }
+
+    /// Moves a lane out of memory and into the store, from where `due` will bring it back.
+    pub(super) fn spill(&mut self, id: LaneId) {
+        self.park_slots(id, true);
+        self.unload(id);
+    }
+
+    /// Forgets the rows that are not in flight, outside `keep`. They stay in the store as they are.
+    pub(super) fn forget_outside(&mut self, keep: Shards) {
+        for id in self.lanes_where(|lane| !keep.contains(lane.shard)) {
+            self.unload(id);
+        }
+    }
+
+    fn park_slots(&mut self, id: LaneId, first_is_due: bool) {
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        let mut due = first_is_due && !lane.held;
+        lane.held = true;
+        for slot in lane.slots.iter_mut().filter(|slot| slot.fresh) {
+            slot.fresh = false;
+            lane.unwritten += 1;
+            self.changes.list.push((slot.reference, Change::Park { due: std::mem::take(&mut due) }));
+            self.changes.lanes.push(id);
+        }
+    }
+
+    fn record(&mut self, id: LaneId, reference: RowRef, change: Change) {
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        lane.unwritten += 1;
+        self.changes.list.push((reference, change));
+        self.changes.lanes.push(id);
+    }
+
+    fn unload(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        let in_flight = matches!(lane.front, Front::InFlight(_));
+        for slot in lane.slots.drain(usize::from(in_flight)..) {
+            self.loads[usize::from(lane.from_due)].remove(slot.bytes);
+        }
+        if !in_flight {
+            lane.front = Front::Idle;
+        }
+        self.close_if_done(id);
+    }
+
+    pub(super) fn take_changes(&mut self) -> Changes {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Puts changes that may not have been written back in front of the newer ones.
+    pub(super) fn restore(&mut self, mut changes: Changes) {
+        changes.list.append(&mut self.changes.list);
+        changes.lanes.append(&mut self.changes.lanes);
+        self.changes = changes;
+    }
+
+    pub(super) fn written(&mut self, changes: &Changes) {
+        for &id in &changes.lanes {
+            if let Some(lane) = self.lanes.get_mut(&id) {
+                lane.unwritten -= 1;
+            }
+            self.close_if_done(id);
+        }
+    }
+
+    /// A lane outlives its rows until its changes are written, because until then the store would
+    /// say that its key is not held.
+    fn close_if_done(&mut self, id: LaneId) {
+        let done = self.lanes.get(&id).is_some_and(|lane| lane.slots.is_empty() && lane.unwritten == 0);
+        if done && let Some(Lane { key: Some(key), held, .. }) = self.lanes.remove(&id) {
+            self.by_key.remove(&key);
+            if held {
+                self.to_unblock.push(key);
+            }
+        }
+    }
+}

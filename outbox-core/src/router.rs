@@ -1,0 +1,92 @@
+use std::fmt;
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream};
+
+use crate::publisher::Outcomes;
+use crate::{Event, PublishError, Publisher};
+
+/// Sends each topic to its own publisher, and keeps that publisher's batching.
+///
+/// The first matching route wins. A topic with no route has failed, and is retried.
+///
+/// ```
+/// # use txoutbox_core::{Router, memory::MemoryPublisher};
+/// # let (billing, others) = (MemoryPublisher::new(), MemoryPublisher::new());
+/// let router = Router::new().route(["payments", "invoices.*"], billing).route(["*"], others);
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct Router {
+    routes: Vec<(Vec<String>, Box<dyn Publisher>)>,
+}
+
+impl Router {
+    /// A router with no routes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a route. Each pattern is a topic, or a prefix followed by `*`.
+    pub fn route(
+        mut self,
+        patterns: impl IntoIterator<Item = impl Into<String>>,
+        publisher: impl Publisher + 'static,
+    ) -> Self {
+        self.routes.push((patterns.into_iter().map(Into::into).collect(), Box::new(publisher)));
+        self
+    }
+
+    fn find(&self, topic: &str) -> Result<usize, PublishError> {
+        let matches = |pattern: &String| match pattern.strip_suffix('*') {
+            Some(prefix) => topic.starts_with(prefix),
+            None => topic == pattern,
+        };
+        self.routes
+            .iter()
+            .position(|(patterns, _)| patterns.iter().any(matches))
+            .ok_or_else(|| PublishError::failed(format!("no route matches the topic {topic:?}; add one")))
+    }
+}
+
+#[async_trait]
+impl Publisher for Router {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        self.routes[self.find(event.topic())?].1.publish(event).await
+    }
+
+    fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
+        let mut batches = vec![(Vec::new(), Vec::new()); self.routes.len()];
+        let mut unrouted = Vec::new();
+        for (position, event) in events.into_iter().enumerate() {
+            match self.find(event.topic()) {
+                Ok(route) => {
+                    batches[route].0.push(position);
+                    batches[route].1.push(event);
+                }
+                Err(error) => unrouted.push((position, Err(error))),
+            }
+        }
+        let used = batches.into_iter().zip(&self.routes).filter(|((positions, _), _)| !positions.is_empty());
+        let outcomes = used.map(|((positions, events), (_, publisher))| {
+            let outcomes = publisher.publish_batch(events);
+            outcomes.map(move |(position, outcome)| (positions[position], outcome)).boxed()
+        });
+        stream::select_all(outcomes.chain([stream::iter(unrouted).boxed()])).boxed()
+    }
+
+    fn max_in_flight(&self, topic: &str) -> usize {
+        self.find(topic).map_or(usize::MAX, |route| self.routes[route].1.max_in_flight(topic))
+    }
+
+    async fn ping(&self) -> Option<Result<(), PublishError>> {
+        let pings = self.routes.iter().map(|(_, publisher)| publisher.ping());
+        futures::future::join_all(pings).await.into_iter().flatten().reduce(Result::and)
+    }
+}
+
+impl fmt::Debug for Router {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.routes.iter().map(|(patterns, _)| patterns)).finish()
+    }
+}

@@ -1,0 +1,142 @@
+//! Where the relay finds rows, and records what became of them.
+//!
+//! A row starts *fresh*. It ends *published*, perhaps by way of *parked* or *dead*, and never
+//! becomes fresh again. **A key is held exactly while it has a parked row, or a dead row that
+//! holds**; those are its *held rows*. A keyless or delayed row has no key, and waits for nothing
+//! but its own due time.
+
+mod lease;
+mod row;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub use self::lease::{Lease, Leases, Shards};
+pub use self::row::{Change, Delivery, Key, NewRow, Readiness, Row, RowId, RowRef};
+use crate::{Admin, Result};
+
+/// The relay's view of an outbox. A store only reads and writes: order, retries and leases are
+/// decided by the relay.
+///
+/// The one rule for reads: **never show a key's later row while hiding an earlier one**, except as
+/// [`Read::skip`] asks. In particular, do not resume from the last id seen, because a transaction
+/// that commits late would be passed over.
+///
+/// The relay may drop any of these futures, and repeats a call that failed or that it dropped. So
+/// every write is idempotent, and none may leave a lock behind if the process freezes.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Records `claim` if there is one, and **afterwards** reads the unexpired leases, by the
+    /// store's clock. Two relays that claim at once must not both miss the other's claim.
+    ///
+    /// The relay calls this first. An error of kind [`Schema`](crate::ErrorKind::Schema) ends it, and
+    /// so does one of kind [`Config`](crate::ErrorKind::Config) before the first success.
+    async fn lease(&self, claim: Option<&Lease>) -> Result<Leases>;
+
+    /// The first fresh rows in enqueue order, from one snapshot, leaving out those in `read.skip`.
+    async fn fresh(&self, read: &Read) -> Result<Vec<Row>>;
+
+    /// Runs of held rows. A key is included when its first held row is parked, due, not in
+    /// `read.skip` and not on one of `read.skip_topics`. Its run is its first held rows in enqueue
+    /// order, as many as the store likes up to `read.rows_per_key`. Keys that have been due longest
+    /// come first.
+    async fn due(&self, read: &Read) -> Result<Vec<Row>>;
+
+    /// Applies each change whose row still exists, is unpublished and has that version. It may stop
+    /// midway, but then has applied a prefix of each key's changes.
+    async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()>;
+
+    /// Where a key's first held row is parked with no due time, makes it due now.
+    async fn unblock(&self, scope: &Scope) -> Result<()>;
+
+    /// Whether only dead rows, rows held behind them and future rows remain, in any shard.
+    async fn is_drained(&self) -> Result<bool>;
+
+    /// How many shards the keys are spread over: 1 to 64, the same for every relay.
+    fn shard_count(&self) -> u8 {
+        Shards::MAX
+    }
+
+    /// Resolves when fresh rows may have arrived, to spare the wait for the next poll.
+    async fn notified(&self) {
+        std::future::pending().await
+    }
+
+    /// The operator's queries. With them the relay also cleans up and reports the backlog.
+    fn admin(&self) -> Option<&dyn Admin> {
+        None
+    }
+}
+
+/// What to read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Read {
+    /// Only rows of these shards.
+    pub shards: Shards,
+    /// Rows that the relay already has.
+    pub skip: Vec<RowId>,
+    /// Topics that cannot be sent to. Only [`Store::due`] heeds this.
+    pub skip_topics: Vec<String>,
+    /// The most rows.
+    pub rows: usize,
+    /// The most rows of one key. Only [`Store::due`] heeds this.
+    pub rows_per_key: usize,
+    /// Stop after the row that brings the payloads and headers to this many bytes.
+    pub bytes: usize,
+}
+
+impl Read {
+    /// Up to `rows` rows of `shards`, with no other bound.
+    pub fn new(shards: Shards, rows: usize) -> Self {
+        let (skip, skip_topics) = Default::default();
+        Self { shards, skip, skip_topics, rows, rows_per_key: rows, bytes: usize::MAX }
+    }
+}
+
+/// Which keys to unblock.
+#[derive(Clone, Debug)]
+pub enum Scope {
+    /// These keys.
+    Keys(Vec<Key>),
+    /// Every key of these shards.
+    Shards(Shards),
+}
+
+macro_rules! forward {
+    ($pointer:ident) => {
+        #[async_trait]
+        impl<S: Store + ?Sized> Store for $pointer<S> {
+            async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+                (**self).lease(claim).await
+            }
+            async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+                (**self).fresh(read).await
+            }
+            async fn due(&self, read: &Read) -> Result<Vec<Row>> {
+                (**self).due(read).await
+            }
+            async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+                (**self).settle(changes).await
+            }
+            async fn unblock(&self, scope: &Scope) -> Result<()> {
+                (**self).unblock(scope).await
+            }
+            async fn is_drained(&self) -> Result<bool> {
+                (**self).is_drained().await
+            }
+            fn shard_count(&self) -> u8 {
+                (**self).shard_count()
+            }
+            async fn notified(&self) {
+                (**self).notified().await
+            }
+            fn admin(&self) -> Option<&dyn Admin> {
+                (**self).admin()
+            }
+        }
+    };
+}
+forward!(Arc);
+forward!(Box);

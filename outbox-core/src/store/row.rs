@@ -1,0 +1,165 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use uuid::Uuid;
+
+use crate::{Error, Event, Result};
+
+/// Names a row. The relay only compares it and hands it back.
+///
+/// It must never come to name another row. A store whose counter can go back after a crash mixes
+/// in the event id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RowId(pub u128);
+
+/// A row as it was when the relay read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowRef {
+    /// Which row.
+    pub id: RowId,
+    /// Starts at 0, and rises with each recorded failure and each operator's repair.
+    pub version: u32,
+}
+
+/// The key that orders a row, compared as bytes.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(Arc<[u8]>);
+
+impl Key {
+    /// A key of these bytes.
+    pub fn new(bytes: impl AsRef<[u8]>) -> Self {
+        Self(bytes.as_ref().into())
+    }
+
+    /// The key's bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+// Keys often name a person.
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Key({} bytes)", self.0.len())
+    }
+}
+
+/// Whether a row that was read may be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// Yes, once the rows before it have been.
+    Ready,
+    /// A fresh row whose key is held.
+    Held,
+    /// A row whose delivery time or due time is in the future, or a dead one.
+    NotDue,
+}
+
+/// A row that a store hands to the relay.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Row {
+    /// Which row, at which version.
+    pub reference: RowRef,
+    /// Its shard.
+    pub shard: u8,
+    /// [`NewRow::key`].
+    pub key: Option<Key>,
+    /// What to publish, or why the row cannot be read. Such a row must not fail the whole read.
+    pub event: Result<Event, String>,
+    /// Whether it may be sent.
+    pub readiness: Readiness,
+    /// How many attempts have been counted.
+    pub attempts: u32,
+    /// The time since it was enqueued or, if it was delayed, since its delivery time.
+    pub age: Duration,
+}
+
+impl Row {
+    /// A row that is ready, with no attempts and no age.
+    pub fn new(reference: RowRef, shard: u8, key: Option<Key>, event: Result<Event, String>) -> Self {
+        Self { reference, shard, key, event, readiness: Readiness::Ready, attempts: 0, age: Duration::ZERO }
+    }
+}
+
+/// What became of a row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// The broker acknowledged it. Mark it, or delete it.
+    Published,
+    /// Park it **if it is fresh**. The version stays, because the row may still be in flight.
+    Park {
+        /// Whether it becomes due now, or at its delivery time if that is later. Otherwise it has
+        /// no due time, and waits to be unblocked.
+        due: bool,
+    },
+    /// Park it, record the error and raise the version.
+    Retry {
+        /// How long until it is due.
+        after: Duration,
+        /// Whether this counts as an attempt.
+        counted: bool,
+        /// What went wrong, on one short line.
+        error: String,
+    },
+    /// Make it dead, count an attempt, record the error and raise the version.
+    Dead {
+        /// Whether it holds its key.
+        hold: bool,
+        /// What went wrong, on one short line.
+        error: String,
+    },
+}
+
+/// When a delayed message may go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// At this time, between the years 1970 and 9000.
+    At(SystemTime),
+    /// This long after the insert, by the store's clock.
+    After(Duration),
+}
+
+impl Delivery {
+    /// Keeps it within what every database can store.
+    pub(crate) fn checked(self) -> Result<Self> {
+        const YEAR: Duration = Duration::from_secs(365 * 86_400);
+        match self {
+            Self::At(time) if time < SystemTime::UNIX_EPOCH + 7000 * YEAR => {
+                Ok(Self::At(time.max(SystemTime::UNIX_EPOCH)))
+            }
+            Self::After(delay) if delay < 5000 * YEAR => Ok(self),
+            _ => Err(Error::invalid("the delivery time is thousands of years away; check its unit")),
+        }
+    }
+}
+
+/// A checked message, ready to insert. See [`Message::into_row`](crate::Message::into_row).
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct NewRow {
+    /// The event's id, as a UUID.
+    pub event_id: Uuid,
+    /// Whether the writer chose the id, so that it may be a repeat.
+    pub id_was_chosen: bool,
+    /// What will be published.
+    pub event: Event,
+    /// The order key, if the writer gave one.
+    pub order_key: Option<String>,
+    /// The delay, if there is one.
+    pub delivery: Option<Delivery>,
+}
+
+impl NewRow {
+    /// The key that orders the row: the order key, else the broker's. A delayed row has none.
+    pub fn key(&self) -> Option<&str> {
+        self.order_key.as_deref().or(self.event.key()).filter(|_| self.delivery.is_none())
+    }
+}
+
+impl fmt::Debug for NewRow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NewRow").field("event", &self.event).finish_non_exhaustive()
+    }
+}

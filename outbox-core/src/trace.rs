@@ -1,0 +1,69 @@
+//! Carries the OpenTelemetry context in the W3C `traceparent` and `tracestate` headers.
+
+#[cfg(feature = "opentelemetry")]
+pub(crate) use enabled::{capture, join};
+
+use crate::Event;
+
+#[cfg(not(feature = "opentelemetry"))]
+pub(crate) fn capture(event: Event) -> Event {
+    event
+}
+
+#[cfg(not(feature = "opentelemetry"))]
+pub(crate) fn join(_: &tracing::Span, _: &Event) {}
+
+/// The span of one publish, for a message that belongs to a trace.
+pub(crate) fn publish_span(event: &Event) -> Option<tracing::Span> {
+    (cfg!(feature = "opentelemetry") && event.header("traceparent").is_some()).then(|| {
+        let span = tracing::info_span!(
+            parent: None,
+            "outbox.publish",
+            otel.kind = "producer",
+            otel.status_code = tracing::field::Empty,
+            topic = ?event.topic(),
+            event_id = event.id()
+        );
+        join(&span, event);
+        span
+    })
+}
+
+#[cfg(feature = "opentelemetry")]
+mod enabled {
+    use std::collections::HashMap;
+
+    use opentelemetry::Context;
+    use opentelemetry::propagation::TextMapPropagator;
+    use opentelemetry::trace::TraceContextExt;
+    use opentelemetry_sdk::propagation::TraceContextPropagator;
+    use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+    use crate::Event;
+
+    /// Adds the current context, unless the writer set one.
+    pub(crate) fn capture(event: Event) -> Event {
+        if event.header("traceparent").is_some() {
+            return event;
+        }
+        let mut context = tracing::Span::current().context();
+        if !context.has_active_span() {
+            context = Context::current();
+        }
+        let mut headers = HashMap::new();
+        TraceContextPropagator::new().inject_context(&context, &mut headers);
+        headers
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .fold(event, |event, (name, value)| event.with_header(name, value))
+    }
+
+    pub(crate) fn join(span: &tracing::Span, event: &Event) {
+        let headers: HashMap<_, _> = ["traceparent", "tracestate"]
+            .into_iter()
+            .filter_map(|name| Some((name.to_owned(), event.header(name)?.to_owned())))
+            .collect();
+        // It fails only when the application exports no traces.
+        let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
+    }
+}

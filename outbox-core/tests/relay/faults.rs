@@ -1,0 +1,190 @@
+//! A store and a broker that misbehave in every way that real ones can.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use txoutbox_core::memory::MemoryStore;
+use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
+use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result, Store, Uuid, async_trait};
+
+use crate::ledger::{Flaw, Ledger};
+
+#[derive(Default)]
+pub(crate) struct Weather {
+    /// The chance, in percent, that a call goes wrong.
+    pub fault_rate: u8,
+    pub database_down: bool,
+    /// Each relay sees only its own lease, so that all of them work on every shard.
+    pub split_brain: bool,
+    pub down_topics: Vec<String>,
+    pub flaws_mended: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct World {
+    pub store: MemoryStore,
+    pub max_attempts: Option<u32>,
+    pub max_in_flight: usize,
+    pub skips_dead: bool,
+    pub ledger: Mutex<Ledger>,
+    pub weather: Mutex<Weather>,
+}
+
+pub(crate) fn number(event: &Event) -> usize {
+    event.id().parse::<Uuid>().unwrap().as_u128() as usize
+}
+
+fn latency() -> Duration {
+    Duration::from_millis(if fastrand::u8(..20) == 0 { fastrand::u64(..400) } else { fastrand::u64(1..20) })
+}
+
+impl World {
+    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap()
+    }
+
+    pub(crate) fn weather(&self) -> MutexGuard<'_, Weather> {
+        self.weather.lock().unwrap()
+    }
+
+    fn fault(&self, what: &'static str) -> bool {
+        let happens = fastrand::u8(..100) < self.weather().fault_rate;
+        if happens {
+            self.ledger().note(what);
+        }
+        happens
+    }
+}
+
+/// One relay's connections.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub world: Arc<World>,
+    pub relay: Arc<Mutex<String>>,
+}
+
+impl Link {
+    /// The server does its part in a task of its own, even if the caller has died or given up.
+    async fn call<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let lost = || Error::new(ErrorKind::Unavailable, "injected");
+        let (before, after) = (latency(), latency());
+        if self.world.weather().database_down || self.world.fault("store error") {
+            sleep(before).await;
+            return Err(lost());
+        }
+        let late = fastrand::u8(..10) == 0 && self.world.fault("late write");
+        let server = tokio::spawn(async move {
+            sleep(if late { before * 100 } else { before }).await;
+            work.await
+        });
+        if late {
+            return Err(lost());
+        }
+        let result = server.await.unwrap();
+        sleep(after).await;
+        if self.world.fault("success reported as failure") { Err(lost()) } else { result }
+    }
+
+    fn remember(&self, rows: Vec<Row>) -> Vec<Row> {
+        self.world
+            .ledger()
+            .rows
+            .extend(rows.iter().map(|row| (row.reference.id, number(row.event.as_ref().unwrap()))));
+        rows
+    }
+}
+
+#[async_trait]
+impl Store for Link {
+    async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+        if let Some(claim) = claim {
+            self.relay.lock().unwrap().clone_from(&claim.relay);
+        }
+        let (store, claim) = (self.world.store.clone(), claim.cloned());
+        let mut leases = self.call(async move { store.lease(claim.as_ref()).await }).await?;
+        if self.world.weather().split_brain {
+            leases.live.retain(|lease| lease.relay == *self.relay.lock().unwrap());
+        }
+        Ok(leases)
+    }
+
+    async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+        let (store, read) = (self.world.store.clone(), read.clone());
+        Ok(self.remember(self.call(async move { store.fresh(&read).await }).await?))
+    }
+
+    async fn due(&self, read: &Read) -> Result<Vec<Row>> {
+        let (store, read) = (self.world.store.clone(), read.clone());
+        Ok(self.remember(self.call(async move { store.due(&read).await }).await?))
+    }
+
+    async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        let (world, mut changes) = (Arc::clone(&self.world), changes.to_vec());
+        for (row, change) in &changes {
+            world.ledger().check_change(row.id, change, world.max_attempts);
+        }
+        let partial = world.fault("partial settle");
+        if partial {
+            changes.truncate(fastrand::usize(..changes.len()));
+        }
+        self.call(async move {
+            world.store.settle(&changes).await?;
+            for event in world.store.dead().iter().filter(|_| world.skips_dead) {
+                world.ledger().entries[number(event)].excused = true;
+            }
+            if partial { Err(Error::new(ErrorKind::Unavailable, "injected")) } else { Ok(()) }
+        })
+        .await
+    }
+
+    async fn unblock(&self, scope: &Scope) -> Result<()> {
+        let (store, scope) = (self.world.store.clone(), scope.clone());
+        self.call(async move { store.unblock(&scope).await }).await
+    }
+
+    async fn is_drained(&self) -> Result<bool> {
+        self.world.store.is_drained().await
+    }
+}
+
+#[async_trait]
+impl Publisher for Link {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        let (world, number) = (Arc::clone(&self.world), number(event));
+        let flaw =
+            if world.weather().flaws_mended { Flaw::None } else { world.ledger().entries[number].flaw };
+        let down = world.weather().down_topics.iter().any(|topic| topic == event.topic());
+        sleep(latency()).await;
+        if flaw == Flaw::Hangs || (down && number.is_multiple_of(2)) {
+            return std::future::pending().await;
+        } else if down || world.fault("broker unavailable") {
+            return Err(PublishError::unavailable("injected"));
+        } else if flaw == Flaw::Rejected {
+            world.ledger().entries[number].rejections += 1;
+            return Err(PublishError::rejected("injected"));
+        } else if flaw == Flaw::Fails || world.fault("publish failed") {
+            world.ledger().entries[number].failures += 1;
+            return Err(PublishError::failed("injected"));
+        }
+        // A message can land long after the relay has given up on it.
+        let on_the_wire = if world.fault("late arrival") { latency() * 200 } else { latency() };
+        let landed = tokio::spawn(async move {
+            sleep(on_the_wire).await;
+            world.ledger().accept(number);
+        });
+        landed.await.unwrap();
+        if self.world.fault("lost acknowledgement") {
+            Err(PublishError::unavailable("injected"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn max_in_flight(&self, _: &str) -> usize {
+        self.world.max_in_flight
+    }
+}

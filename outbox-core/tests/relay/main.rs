@@ -1,0 +1,6 @@
+//! The real relay on virtual time.
+
+mod behaviour;
+mod faults;
+mod ledger;
+mod simulation;

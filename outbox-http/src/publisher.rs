@@ -1,0 +1,155 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use http::StatusCode;
+use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::{Client, Response, Url, redirect};
+use tokio::sync::Semaphore;
+use txoutbox_core::publisher::FailureClass;
+use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher, Result};
+
+use crate::signing::Signer;
+use crate::wire;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A response is read only so that its connection can be used again.
+const DRAIN: (usize, Duration) = (64 << 10, Duration::from_millis(100));
+
+/// Publishes each event as one `POST`. Redirects are not followed.
+#[must_use]
+pub struct HttpPublisher {
+    client: Client,
+    url: Url,
+    fixed_headers: HeaderMap,
+    signer: Option<Signer>,
+    concurrency: usize,
+    permits: Semaphore,
+}
+
+fn wrong(message: &str) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+fn client(tls: rustls::ClientConfig) -> Result<Client> {
+    let builder = Client::builder().redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIMEOUT);
+    builder
+        .tls_backend_preconfigured(tls)
+        .build()
+        .map_err(|cause| wrong("cannot set up HTTP").with_source(cause))
+}
+
+/// With its own provider, so that the process needs no default one.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the other clients already build it")]
+fn system_tls() -> Result<rustls::ClientConfig, BoxError> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let builder =
+        rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
+}
+
+impl HttpPublisher {
+    /// A publisher for this endpoint, which trusts the system's certificate authorities.
+    pub fn new(url: &str) -> Result<Self> {
+        let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url.ok_or_else(|| wrong("the endpoint is not a URL like https://host/path"))?;
+        let client = client(system_tls().map_err(|cause| wrong("cannot set up TLS").with_source(cause))?)?;
+        let (fixed_headers, permits) = (HeaderMap::new(), Semaphore::new(0));
+        Ok(Self { client, url, fixed_headers, signer: None, concurrency: 0, permits }.concurrency(64))
+    }
+
+    /// Uses these TLS settings: a private authority, say, or a client certificate.
+    pub fn tls(self, tls: rustls::ClientConfig) -> Result<Self> {
+        Ok(Self { client: client(tls)?, ..self })
+    }
+
+    /// Sends `Authorization: Bearer` with every request.
+    pub fn bearer_token(self, token: &str) -> Result<Self> {
+        self.header(AUTHORIZATION.as_str(), &format!("Bearer {token}"))
+    }
+
+    /// Sends this header with every request, in place of a writer's.
+    pub fn header(mut self, name: &str, value: &str) -> Result<Self> {
+        let (Ok(parsed), Ok(mut value)) = (name.parse::<HeaderName>(), HeaderValue::from_str(value)) else {
+            return Err(wrong(&format!("the header {name:?} has a character that HTTP does not allow")));
+        };
+        value.set_sensitive(true);
+        self.fixed_headers.insert(parsed, value);
+        Ok(self)
+    }
+
+    /// Signs every request by the Standard Webhooks scheme, with a secret like `whsec_…`.
+    pub fn signing_secret(self, secret: &str) -> Result<Self> {
+        Ok(Self { signer: Some(Signer::new(secret)?), ..self })
+    }
+
+    /// The most requests at once, from 1 to 10,000. Default: 64. One topic gets three quarters of them.
+    pub fn concurrency(self, requests: usize) -> Self {
+        let concurrency = requests.clamp(1, 10_000);
+        Self { concurrency, permits: Semaphore::new(concurrency), ..self }
+    }
+}
+
+#[async_trait]
+impl Publisher for HttpPublisher {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        let (mut headers, body) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
+        let _permit = self.permits.acquire().await;
+        headers.extend(self.fixed_headers.clone());
+        for (name, value) in self.signer.iter().flat_map(|signer| signer.headers(event.id(), &body)) {
+            headers.insert(name, value.try_into().map_err(PublishError::rejected)?);
+        }
+        let request = self.client.post(self.url.clone()).headers(headers).body(body);
+        // The URL may hold a token.
+        let response =
+            request.send().await.map_err(|error| PublishError::unavailable(error.without_url()))?;
+        let outcome = outcome(response.status(), response.headers());
+        let _ = tokio::time::timeout(DRAIN.1, drain(response)).await;
+        outcome
+    }
+
+    fn max_in_flight(&self, _topic: &str) -> usize {
+        (self.concurrency * 3).div_ceil(4)
+    }
+
+    /// Any answer to `HEAD` will do.
+    async fn ping(&self) -> Option<Result<(), PublishError>> {
+        let request =
+            self.client.head(self.url.clone()).headers(self.fixed_headers.clone()).timeout(CONNECT_TIMEOUT);
+        Some(request.send().await.map(drop).map_err(|error| PublishError::unavailable(error.without_url())))
+    }
+}
+
+async fn drain(mut response: Response) {
+    let mut read = 0;
+    while read < DRAIN.0
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        read += chunk.len();
+    }
+}
+
+/// The response's body stays out of the error, because it may quote the payload.
+fn outcome(status: StatusCode, headers: &HeaderMap) -> Result<(), PublishError> {
+    let class = match status.as_u16() {
+        200..300 => return Ok(()),
+        400 | 413 | 415 | 422 => FailureClass::Rejected,
+        408 | 429 | 502 | 503 | 504 => FailureClass::Unavailable,
+        _ => FailureClass::Failed,
+    };
+    let error = PublishError::new(class, format!("the endpoint answered {status}"));
+    let wait = headers.get(RETRY_AFTER).and_then(|value| {
+        let value = value.to_str().ok()?;
+        let until = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
+        value.parse().ok().map(Duration::from_secs).or_else(until)
+    });
+    Err(wait.into_iter().fold(error, PublishError::with_retry_after))
+}
+
+impl fmt::Debug for HttpPublisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpPublisher").field("host", &self.url.host_str()).finish_non_exhaustive()
+    }
+}

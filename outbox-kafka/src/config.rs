@@ -1,0 +1,72 @@
+use rdkafka::ClientConfig;
+use rdkafka::error::KafkaError;
+use txoutbox_core::{Error, ErrorKind, Result};
+
+/// Each property, its other names, and the values that keep the guarantees. The first is set.
+const REQUIRED: [(&[&str], &[&str]); 3] = [
+    (&["acks", "request.required.acks", "topic.acks", "topic.request.required.acks"], &["all", "-1"]),
+    (&["enable.idempotence"], &["true", "t", "1"]),
+    (&["delivery.report.only.error"], &["false", "f", "0"]),
+];
+
+/// Each property, its other names, and our default.
+const DEFAULTS: [(&[&str], &str); 9] = [
+    // As Java's client does, so that a key keeps its partition whoever produces it.
+    (&["partitioner"], "murmur2_random"),
+    // Under the relay's timeout, so that the client does not keep what the relay has given up.
+    (&["message.timeout.ms", "delivery.timeout.ms"], "10000"),
+    // Under that, or a missing topic would look like an outage.
+    (&["topic.metadata.propagation.max.ms"], "1500"),
+    // Above our own limit, so that the broker's limit decides.
+    (&["message.max.bytes"], "11000000"),
+    (&["queue.buffering.max.kbytes"], "65536"),
+    // The relay batches already, and a key's next message waits for this one.
+    (&["linger.ms", "queue.buffering.max.ms"], "0"),
+    (&["socket.nagle.disable"], "true"),
+    (&["reconnect.backoff.max.ms"], "2000"),
+    (&["client.id"], "txoutbox"),
+];
+
+fn refusal(message: String) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
+    let mut config = given.clone();
+    if ["bootstrap.servers", "metadata.broker.list"]
+        .iter()
+        .all(|name| given.get(name).is_none_or(str::is_empty))
+    {
+        return Err(refusal("no Kafka broker is named; set bootstrap.servers to host:port".to_owned()));
+    }
+    if given.get("transactional.id").is_some() {
+        return Err(refusal("the Kafka publisher uses no transactions; remove transactional.id".to_owned()));
+    }
+    for (names, safe) in REQUIRED {
+        for (name, value) in names.iter().filter_map(|name| Some((name, given.get(name)?))) {
+            if !safe.iter().any(|safe| safe.eq_ignore_ascii_case(value)) {
+                return Err(refusal(format!(
+                    "{name}={value} would void a guarantee; remove it, or use {}",
+                    safe[0]
+                )));
+            }
+        }
+        config.set(names[0], safe[0]);
+    }
+    for (names, value) in DEFAULTS {
+        if names.iter().all(|name| given.get(name).is_none()) {
+            config.set(names[0], value);
+        }
+    }
+    Ok(config)
+}
+
+/// The client's own error is not kept, because it quotes the value, which may be a password.
+pub(crate) fn creation_error(error: KafkaError) -> Error {
+    refusal(match error {
+        KafkaError::ClientConfig(_, reason, name, _) => {
+            format!("the Kafka property {name} is wrong: {reason}")
+        }
+        error => format!("the Kafka settings are wrong: {error}"),
+    })
+}

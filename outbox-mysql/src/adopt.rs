@@ -1,0 +1,101 @@
+use txoutbox_sql::Table;
+use txoutbox_sql::adopt::{AdoptDialect, Shape, SourceColumn, Trigger};
+use txoutbox_sql::dialect::{join, qualified};
+
+use crate::MySql;
+use crate::dialect::is_table;
+
+fn is_binary(column: &SourceColumn) -> bool {
+    column.kind.contains("binary") || column.kind.contains("blob")
+}
+
+fn utf8(value: &str) -> String {
+    format!("CAST({value} AS CHAR CHARACTER SET utf8mb4)")
+}
+
+impl AdoptDialect for MySql {
+    const NEW_UUID: &str = "CONVERT(UUID() USING ascii)";
+    const STAGING_COLUMNS: &str = "seq BIGINT AUTO_INCREMENT PRIMARY KEY, source_id VARBINARY(3072), \
+        event_id CHAR(36) CHARACTER SET ascii, topic TEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin, \
+        message_key TEXT CHARACTER SET utf8mb4, order_key TEXT CHARACTER SET utf8mb4, \
+        event_type TEXT CHARACTER SET utf8mb4, headers JSON, payload LONGBLOB, KEY (source_id)";
+    const TRANSACTION: (&str, &str) = ("START TRANSACTION;\n", "COMMIT");
+
+    /// Bytes that are not UTF-8 would fail the insert, so binary columns become hex.
+    fn to_text(value: &str, column: &SourceColumn) -> String {
+        let text = if column.kind == "binary(16)" {
+            [21, 17, 13, 9]
+                .iter()
+                .fold(format!("LOWER(HEX({value}))"), |hex, at| format!("INSERT({hex}, {at}, 0, '-')"))
+        } else if is_binary(column) {
+            format!("HEX({value})")
+        } else {
+            value.to_owned()
+        };
+        format!("(LEFT({}, 4000) COLLATE utf8mb4_bin)", utf8(&text))
+    }
+
+    fn to_bytes(value: &str, column: &SourceColumn) -> String {
+        if is_binary(column) { value.to_owned() } else { format!("CAST({} AS BINARY)", utf8(value)) }
+    }
+
+    fn to_uuid(text: &str) -> String {
+        let pattern = "'^[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}$'";
+        format!(
+            "CASE WHEN CHAR_LENGTH({text}) = 36 AND {text} REGEXP {pattern} THEN CONVERT(LOWER({text}) USING ascii) END"
+        )
+    }
+
+    fn to_headers(_: &Table, value: &str, column: &SourceColumn) -> String {
+        if is_binary(column) {
+            "NULL".to_owned()
+        } else {
+            format!("CASE WHEN JSON_VALID({value}) THEN {} END", utf8(value))
+        }
+    }
+
+    fn embedded_event_id(table: &Table, value: &str, column: &SourceColumn) -> String {
+        format!("JSON_UNQUOTE(JSON_EXTRACT({}, '$.eventId'))", Self::to_headers(table, value, column))
+    }
+
+    fn json_object(name: &str, value: &str) -> String {
+        format!("JSON_OBJECT('{name}', {value})")
+    }
+
+    fn concat(first: &str, second: &str) -> String {
+        format!("CONCAT({first}, {second})")
+    }
+
+    /// A handler, because looking for the id first would lock a gap in the writer's transaction.
+    fn create_trigger(Trigger { source, name, insert, on_repeat, .. }: &Trigger<'_>) -> String {
+        let handler = on_repeat.iter().map(|again| format!("DECLARE CONTINUE HANDLER FOR 1062 {again}; "));
+        format!(
+            "CREATE TRIGGER {} AFTER INSERT ON {} FOR EACH ROW BEGIN {}{insert}; END;\n",
+            qualified::<Self>(source.schema.as_deref(), name),
+            source.quoted::<Self>(),
+            handler.collect::<String>()
+        )
+    }
+
+    fn drop_trigger(_: &Table, source: &Shape, name: &str) -> String {
+        format!("DROP TRIGGER IF EXISTS {};\n", qualified::<Self>(source.schema.as_deref(), name))
+    }
+
+    fn trigger_exists(source: &Shape, name: &str) -> String {
+        let ours = is_table("trigger_schema", "trigger_name", source.schema.as_deref(), name);
+        format!("SELECT 1 FROM information_schema.triggers WHERE {ours}")
+    }
+
+    /// If it fails, the connection is closed, which undoes the setting and the locks.
+    fn locked(source: &str, tables: &[String], script: &str) -> String {
+        format!(
+            "SET @txoutbox_wait = @@lock_wait_timeout, lock_wait_timeout = 1;\nLOCK TABLES {source} WRITE, {};\n\
+             {script}UNLOCK TABLES;\nSET lock_wait_timeout = @txoutbox_wait, @txoutbox_wait = NULL;\n",
+            join(tables.iter().map(|table| format!("{table} WRITE")))
+        )
+    }
+
+    fn for_client(script: String) -> String {
+        format!("DELIMITER //\n{}DELIMITER ;\n", script.replace(";\n", "//\n"))
+    }
+}

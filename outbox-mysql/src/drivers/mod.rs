@@ -1,0 +1,9 @@
+#[cfg(feature = "diesel-async")]
+mod diesel_async;
+#[cfg(feature = "sqlx")]
+mod sqlx;
+
+#[cfg(feature = "sea-orm")]
+impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for crate::MySql {
+    const BACKEND: sea_orm::DbBackend = sea_orm::DbBackend::MySql;
+}

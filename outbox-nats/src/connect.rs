@@ -1,0 +1,72 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::{ConnectOptions, Event, ServerAddr};
+use percent_encoding::percent_decode_str;
+use tokio::sync::watch;
+use txoutbox_core::{BoxError, Error, ErrorKind, Result};
+
+use crate::NatsPublisher;
+
+fn wrong(message: &str, cause: impl Into<BoxError>) -> Error {
+    Error::new(ErrorKind::Config, message).with_source(cause)
+}
+
+impl NatsPublisher {
+    /// A publisher for `nats://host:port` or `tls://host:port`, or several with commas between them.
+    /// A URL may hold `user:password@` or `token@`. It does not wait for the server.
+    pub async fn connect(urls: &str) -> Result<Self> {
+        Self::connect_with(urls, Self::default_options()?).await
+    }
+
+    /// The options that [`connect`](Self::connect) uses: TLS with the system's authorities, and no
+    /// need for a process-wide provider.
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but the other clients already build it"
+    )]
+    pub fn default_options() -> Result<ConnectOptions> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let tls =
+            rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+                .with_safe_default_protocol_versions()
+                .map_err(|cause| wrong("cannot set up TLS", cause))?;
+        Ok(ConnectOptions::new()
+            .name("txoutbox")
+            .tls_client_config(tls.with_root_certificates(roots).with_no_client_auth()))
+    }
+
+    /// Like [`connect`](Self::connect), with more options: credentials, say. It replaces their event
+    /// callback and their rules for reconnecting.
+    pub async fn connect_with(urls: &str, mut options: ConnectOptions) -> Result<Self> {
+        let servers: Result<Vec<ServerAddr>, _> = urls.split(',').map(str::parse).collect();
+        let servers = servers
+            .map_err(|_| Error::new(ErrorKind::Config, "the server is not a URL like nats://host:4222"))?;
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        options = match servers.first().map(|server| (server.username(), server.password())) {
+            Some((Some(user), Some(password))) => options.user_and_password(decode(user), decode(password)),
+            Some((Some(token), None)) => options.token(decode(token)),
+            _ => options,
+        };
+        let (complaints, last_complaint) = watch::channel(String::new());
+        let options = options
+            .retry_on_initial_connect()
+            .max_reconnects(None)
+            .reconnect_delay_callback(|attempts| {
+                Duration::from_millis(100) * (attempts.clamp(1, 21) - 1) as u32
+            })
+            .ping_interval(Duration::from_secs(5))
+            .event_callback(move |event| {
+                if let Event::ServerError(_) | Event::ClientError(_) = event {
+                    complaints.send_replace(event.to_string());
+                }
+                std::future::ready(())
+            });
+        let client =
+            options.connect(servers).await.map_err(|cause| wrong("the NATS settings are wrong", cause))?;
+        let mut publisher = Self::new(client);
+        publisher.last_complaint = last_complaint;
+        Ok(publisher)
+    }
+}

@@ -1,0 +1,9 @@
+#![doc = include_str!("../README.md")]
+
+mod connect;
+mod publisher;
+mod wire;
+
+pub use async_nats;
+pub use publisher::NatsPublisher;
+pub use wire::event_from;

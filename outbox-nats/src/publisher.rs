@@ -1,0 +1,141 @@
+use std::collections::HashSet;
+use std::error::Error as _;
+use std::fmt;
+use std::time::Duration;
+
+use async_nats::Client;
+use async_nats::connection::State;
+use async_nats::jetstream::context::{self, ContextBuilder, GetStreamByNameErrorKind, PublishErrorKind};
+use async_nats::jetstream::{self, Context, ErrorCode};
+use async_trait::async_trait;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
+use txoutbox_core::{Event, PublishError, Publisher};
+
+use crate::wire;
+
+const ACK_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_WAIT: Duration = Duration::from_secs(2);
+/// Under the client's own limit on unacknowledged messages.
+const MAX_IN_FLIGHT: usize = 4096;
+
+/// Publishes each event to JetStream, on the subject of its topic's name.
+pub struct NatsPublisher {
+    client: Client,
+    jetstream: Context,
+    /// The server reports a missing permission only as an event of the connection.
+    pub(crate) last_complaint: watch::Receiver<String>,
+    durable_streams: Mutex<HashSet<String>>,
+}
+
+impl NatsPublisher {
+    /// A publisher on a client that the service already has.
+    pub fn new(client: Client) -> Self {
+        let jetstream = ContextBuilder::new()
+            .timeout(ACK_TIMEOUT)
+            .max_ack_inflight(4 * MAX_IN_FLIGHT)
+            .build(client.clone());
+        let last_complaint = watch::channel(String::new()).1;
+        Self { client, jetstream, last_complaint, durable_streams: Mutex::default() }
+    }
+
+    /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
+    async fn connected(&self) -> Result<(), PublishError> {
+        let wait = async {
+            while self.client.connection_state() != State::Connected {
+                sleep(CONNECT_WAIT / 40).await;
+            }
+        };
+        timeout(CONNECT_WAIT, wait).await.map_err(|_| {
+            PublishError::unavailable(
+                format!("not connected to NATS {}", &*self.last_complaint.borrow()).trim_end(),
+            )
+        })
+    }
+
+    /// A stream that persists asynchronously acknowledges what it may still lose. A client that may
+    /// not look at streams has to trust them.
+    async fn check_durable(&self, stream: String) -> Result<(), PublishError> {
+        let mut durable = self.durable_streams.lock().await;
+        if !durable.contains(&stream) {
+            let asked =
+                self.jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
+            if let Ok(Ok(info)) = timeout(CONNECT_WAIT, asked).await
+                && info["config"]["persist_mode"] == "async"
+            {
+                return Err(PublishError::failed(format!(
+                    "the stream {stream} has persist_mode async; use the default"
+                )));
+            }
+            durable.insert(stream);
+        }
+        Ok(())
+    }
+
+    async fn classify(&self, error: context::PublishError, subject: &str) -> PublishError {
+        let refusal = error.source().and_then(|cause| cause.downcast_ref::<jetstream::Error>());
+        match (error.kind(), refusal.map(jetstream::Error::error_code)) {
+            (PublishErrorKind::MaxPayloadExceeded, _)
+            | (
+                _,
+                Some(ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM),
+            ) => PublishError::rejected(error),
+            (_, Some(ErrorCode::STREAM_STORE_FAILED))
+                if !refusal.is_some_and(|refusal| refusal.to_string().contains("closed")) =>
+            {
+                PublishError::failed(error)
+            }
+            (_, Some(ErrorCode::STREAM_SEALED)) => PublishError::failed(error),
+            // A stream that is restarting does not answer either, so ask JetStream whether there is one.
+            (PublishErrorKind::StreamNotFound, _) => match self.jetstream.stream_by_subject(subject).await {
+                Err(absent) if absent.kind() == GetStreamByNameErrorKind::NotFound => PublishError::failed(
+                    format!("no JetStream stream has the subject {subject:?}; create one"),
+                ),
+                _ => {
+                    PublishError::unavailable("JetStream does not answer; it may be starting, or not enabled")
+                }
+            },
+            (PublishErrorKind::TimedOut, _)
+                if self.last_complaint.borrow().contains(&format!("Publish to \"{subject}\"")) =>
+            {
+                PublishError::failed(format!("the NATS user may not publish to {subject:?}"))
+            }
+            _ => PublishError::unavailable(error),
+        }
+    }
+}
+
+#[async_trait]
+impl Publisher for NatsPublisher {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        wire::check_subject(event.topic())?;
+        let (headers, payload) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
+        self.connected().await?;
+        // The first await only queues it. The second is the acknowledgement.
+        let sent = async {
+            self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await
+        };
+        match sent.await {
+            Ok(acknowledgement) => Box::pin(self.check_durable(acknowledgement.stream)).await,
+            Err(error) => Err(Box::pin(self.classify(error, event.topic())).await),
+        }
+    }
+
+    fn max_in_flight(&self, _topic: &str) -> usize {
+        MAX_IN_FLIGHT
+    }
+
+    async fn ping(&self) -> Option<Result<(), PublishError>> {
+        let asked = async {
+            self.connected().await?;
+            self.jetstream.query_account().await.map(drop).map_err(PublishError::unavailable)
+        };
+        Some(asked.await)
+    }
+}
+
+impl fmt::Debug for NatsPublisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NatsPublisher").finish_non_exhaustive()
+    }
+}

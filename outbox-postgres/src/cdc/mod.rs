@@ -1,0 +1,203 @@
+//! Change data capture: fresh messages come from the log, and everything else from the table.
+
+mod connection;
+mod logged;
+mod pgoutput;
+mod reader;
+mod session;
+mod slot;
+mod table;
+mod target;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use async_trait::async_trait;
+use tokio::sync::{Mutex, Notify};
+use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope, Shards};
+use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
+use txoutbox_sql::AfterPublish;
+use txoutbox_sql::adopt::Adoption;
+use txoutbox_sql::drivers::{Begin, Pool};
+use txoutbox_sql::internals::id_and_stamp;
+
+use self::connection::Connection;
+use self::reader::Reader;
+use self::session::{Session, is_from_log};
+pub use self::slot::remove_slot;
+use self::target::Target;
+use crate::dialect::slot_name;
+use crate::{PgOutbox, PgStore, Postgres};
+
+/// A [`Store`] that reads new messages from PostgreSQL's log, so that a row may be deleted in the
+/// transaction that inserts it. Give each relay its own. One relay reads; the others stand by.
+///
+/// It creates its publication and slot when it first runs. A slot keeps the log for as long as it
+/// exists, so call [`remove_slot`] when you stop using it.
+#[must_use]
+pub struct CdcStore {
+    table: PgStore,
+    writer: Box<dyn table::Writer>,
+    target: Target,
+    source: Option<Adoption>,
+    session: Mutex<Session>,
+    arrived: Arc<Notify>,
+    /// The log position that `is_drained` waits for, or 0.
+    drain_to: AtomicI64,
+}
+
+impl CdcStore {
+    /// `url` reaches the same database as `pool`, directly, as a role with `REPLICATION`.
+    pub fn new(
+        outbox: &PgOutbox,
+        pool: impl Pool<Postgres> + Begin<Postgres> + Clone,
+        url: &str,
+    ) -> Result<Self> {
+        let wrong =
+            |cause| Error::new(ErrorKind::Config, "the replication URL cannot be used").with_source(cause);
+        Ok(Self {
+            table: outbox.store(pool.clone()),
+            writer: Box::new(pool),
+            target: Target::parse(url).map_err(wrong)?,
+            source: None,
+            session: Mutex::default(),
+            arrived: Arc::default(),
+            drain_to: AtomicI64::new(0),
+        })
+    }
+
+    /// Chooses what becomes of a published row that is still in the outbox table.
+    pub fn after_publish(self, after_publish: AfterPublish) -> Self {
+        Self { table: self.table.after_publish(after_publish), ..self }
+    }
+
+    /// Also reads a table of another shape, such as Debezium's, with no trigger and without ever
+    /// writing to it. Messages that must wait are copied to the outbox table.
+    pub fn source_table(self, table: Adoption) -> Self {
+        Self { source: Some(table), ..self }
+    }
+
+    async fn connect(&self, session: &mut Session) -> Result<()> {
+        let slot = slot::prepare(self.table.database(), self.source.as_ref()).await?;
+        if session.is_new() {
+            slot::remove_half_parked(self.table.database(), &slot).await?;
+        }
+        let connection = Connection::start(&self.target, &slot.name).await?;
+        session.backlog_to = Some(slot.backlog_to);
+        session.reader = Some(Reader::spawn(connection, slot.source, Arc::clone(&self.arrived)));
+        Ok(())
+    }
+}
+
+/// The same read, of the whole table.
+fn of_table(read: &Read, session: &Session) -> Read {
+    let mut read = read.clone();
+    read.shards = Shards::ALL;
+    read.skip =
+        read.skip.iter().filter_map(|&id| Some(session.in_table(RowRef { id, version: 0 })?.id)).collect();
+    read
+}
+
+fn in_one_shard(mut rows: Vec<Row>) -> Vec<Row> {
+    rows.iter_mut().for_each(|row| row.shard = 0);
+    rows
+}
+
+#[async_trait]
+impl Store for CdcStore {
+    async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+        if claim.is_some_and(|claim| claim.shards.is_empty()) {
+            let ended = std::mem::take(&mut *self.session.lock().await);
+            if let Some(reader) = ended.reader {
+                reader.close().await;
+            }
+        }
+        let leases = self.table.lease(claim).await;
+        // A server that is shutting down waits for its replication connections.
+        if leases.is_err()
+            && let Ok(mut session) = self.session.try_lock()
+        {
+            session.reader = None;
+        }
+        leases
+    }
+
+    async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+        let mut session = self.session.lock().await;
+        if session.reader.is_none() {
+            self.connect(&mut session).await?;
+        }
+        if let Some(backlog_to) = session.backlog_to {
+            let mut rows = self.table.fresh(&of_table(read, &session)).await?;
+            rows.retain(|row| id_and_stamp(row.reference.id).0 <= backlog_to);
+            if !rows.is_empty() {
+                return Ok(in_one_shard(rows));
+            }
+            // The relay may yet drop a row that it has, and would then need it again.
+            if read.skip.iter().all(|&id| is_from_log(id)) {
+                session.backlog_to = None;
+            }
+        }
+        session.fresh(self.table.database(), read).await
+    }
+
+    async fn due(&self, read: &Read) -> Result<Vec<Row>> {
+        let read = of_table(read, &*self.session.lock().await);
+        self.table.due(&read).await.map(in_one_shard)
+    }
+
+    async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        let mut session = self.session.lock().await;
+        session.store_unpublished(self.table.database(), &*self.writer, changes).await?;
+        let in_table = changes
+            .iter()
+            .filter_map(|(reference, change)| Some((session.in_table(*reference)?, change.clone())));
+        self.table.settle(&in_table.collect::<Vec<_>>()).await?;
+        session.settled(changes);
+        Ok(())
+    }
+
+    async fn unblock(&self, scope: &Scope) -> Result<()> {
+        self.table
+            .unblock(if let Scope::Shards(_) = scope { &Scope::Shards(Shards::ALL) } else { scope })
+            .await
+    }
+
+    /// The log must be confirmed up to where it was when this was first asked.
+    async fn is_drained(&self) -> Result<bool> {
+        let database = self.table.database();
+        let sql = format!(
+            "SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint, (confirmed_flush_lsn - '0/0')::bigint
+             FROM pg_replication_slots, {} WHERE slot_name = {}",
+            database.name("_cdc"),
+            slot_name(&database.table)
+        );
+        let positions = database.select(&sql, |mut record| (record.int(), record.int())).await?.pop();
+        let Some((written, confirmed)) = positions else { return Ok(false) };
+        let awaited = self.drain_to.compare_exchange(0, written, Ordering::Relaxed, Ordering::Relaxed).err();
+        if confirmed < awaited.unwrap_or(written) {
+            return Ok(false);
+        }
+        self.drain_to.store(0, Ordering::Relaxed);
+        self.table.is_drained().await
+    }
+
+    fn shard_count(&self) -> u8 {
+        1
+    }
+
+    async fn notified(&self) {
+        self.arrived.notified().await;
+    }
+
+    fn admin(&self) -> Option<&dyn Admin> {
+        Some(&self.table)
+    }
+}
+
+impl fmt::Debug for CdcStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CdcStore").field("table", &self.table).finish_non_exhaustive()
+    }
+}

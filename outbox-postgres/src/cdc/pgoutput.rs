@@ -1,0 +1,158 @@
+//! Parses the replication stream and version 1 of pgoutput. It uses nothing else in the crate, so
+//! the fuzz target can include it.
+
+/// One `CopyData` message.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Message<'a> {
+    /// The server has sent everything up to this position.
+    KeepAlive {
+        sent: u64,
+        reply: bool,
+    },
+    /// `time` is in microseconds since 2000.
+    Begin {
+        commit: u64,
+        time: i64,
+        xid: u32,
+    },
+    Commit {
+        end: u64,
+    },
+    /// Each column's name and type.
+    Relation {
+        oid: u32,
+        columns: Vec<(&'a str, u32)>,
+    },
+    /// With fewer values than columns if the message was cut short.
+    Insert {
+        relation: u32,
+        values: Vec<Option<&'a [u8]>>,
+    },
+    Other,
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        let (taken, rest) = self.0.split_at_checked(count)?;
+        self.0 = rest;
+        Some(taken)
+    }
+
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.take(N)?.try_into().ok()
+    }
+
+    fn byte(&mut self) -> Option<u8> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    fn u16(&mut self) -> Option<u16> {
+        self.array().map(u16::from_be_bytes)
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    fn u64(&mut self) -> Option<u64> {
+        self.array().map(u64::from_be_bytes)
+    }
+
+    fn text(&mut self) -> Option<&'a str> {
+        let text = self.take(self.0.iter().position(|&byte| byte == 0)?)?;
+        self.byte()?;
+        str::from_utf8(text).ok()
+    }
+
+    fn value(&mut self) -> Option<Option<&'a [u8]>> {
+        match self.byte()? {
+            b'n' => Some(None),
+            b't' => self.u32().and_then(|length| self.take(length as usize)).map(Some),
+            _ => None,
+        }
+    }
+}
+
+/// `None` if the message is malformed. `cut` says that its end was too large to keep.
+pub(crate) fn parse(data: &[u8], cut: bool) -> Option<Message<'_>> {
+    let mut reader = Reader(data);
+    match reader.byte()? {
+        b'k' => return Some(Message::KeepAlive { sent: reader.u64()?, reply: reader.array::<9>()?[8] == 1 }),
+        // Two positions and a time.
+        b'w' => reader.take(24)?,
+        _ => return None,
+    };
+    Some(match reader.byte()? {
+        b'B' => Message::Begin { commit: reader.u64()?, time: reader.u64()? as i64, xid: reader.u32()? },
+        // Flags and the commit's own position come first.
+        b'C' => Message::Commit { end: reader.take(9).and_then(|_| reader.u64())? },
+        b'R' => {
+            let (oid, _schema, _name, _identity) =
+                (reader.u32()?, reader.text()?, reader.text()?, reader.byte()?);
+            let columns = (0..reader.u16()?).map(|_| {
+                let (_flags, name, kind, _modifier) =
+                    (reader.byte()?, reader.text()?, reader.u32()?, reader.u32()?);
+                Some((name, kind))
+            });
+            Message::Relation { oid, columns: columns.collect::<Option<_>>()? }
+        }
+        b'I' => {
+            let (relation, _new, count) = (reader.u32()?, reader.byte()?, reader.u16()?);
+            let values: Vec<_> = (0..count).map_while(|_| reader.value()).collect();
+            (cut || values.len() == usize::from(count)).then_some(Message::Insert { relation, values })?
+        }
+        _ => Message::Other,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn insert(values: &[Option<Vec<u8>>]) -> Vec<u8> {
+        let mut data = [&b"w"[..], &[0; 24], b"I\0\0\0\x07N", &(values.len() as u16).to_be_bytes()].concat();
+        for value in values {
+            data.extend(value.as_ref().map_or(vec![b'n'], |value| {
+                [&b"t"[..], &(value.len() as u32).to_be_bytes(), value].concat()
+            }));
+        }
+        data
+    }
+
+    #[test]
+    fn inserts_come_back_whole_and_no_prefix_passes_for_one() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..500 {
+            let count = random.usize(..8);
+            let mut value =
+                || random.bool().then(|| (0..random.usize(..12)).map(|_| random.u8(..)).collect());
+            let values: Vec<Option<Vec<u8>>> = (0..count).map(|_| value()).collect();
+            let (data, expected) = (insert(&values), values.iter().map(Option::as_deref).collect::<Vec<_>>());
+            assert_eq!(parse(&data, false), Some(Message::Insert { relation: 7, values: expected.clone() }));
+            for length in 0..data.len() {
+                assert_eq!(parse(&data[..length], false), None);
+                if let Some(Message::Insert { values, .. }) = parse(&data[..length], true) {
+                    assert!(values.len() < expected.len() && expected.starts_with(&values));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn noise_never_yields_more_than_it_holds() {
+        let mut random = fastrand::Rng::with_seed(4);
+        for _ in 0..20_000 {
+            let mut data = [&b"w"[..], &[0; 24], &[b"BCRI"[random.usize(..4)]]].concat();
+            data.extend(
+                (0..random.usize(..40)).map(|_| [0, 0, 1, b't', b'n', random.u8(..)][random.usize(..6)]),
+            );
+            match parse(&data, random.bool()) {
+                Some(Message::Insert { values, .. }) => assert!(values.len() < data.len()),
+                Some(Message::Relation { columns, .. }) => assert!(columns.len() < data.len()),
+                _ => {}
+            }
+        }
+    }
+}

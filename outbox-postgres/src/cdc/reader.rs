@@ -1,0 +1,186 @@
+//! The task that reads the log. It waits when the relay is behind, and keeps the connection alive.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
+use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_sql::adopt::Shape;
+
+use super::connection::{Connection, lost};
+use super::logged::{Layout, Logged, Origin};
+use super::pgoutput::{self, Message};
+
+/// A batch ends at this many rows or bytes, and this many bytes may wait for the relay.
+const BATCH: (usize, usize) = (1024, 512 << 10);
+const WAITING_BATCHES: usize = 8;
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
+/// Well within any sensible `wal_sender_timeout`.
+const PING_INTERVAL: Duration = Duration::from_millis(500);
+/// The server can be silent for half of `wal_sender_timeout` while it decodes a large transaction.
+const SILENCE: Duration = Duration::from_secs(70);
+
+#[derive(Default)]
+pub(super) struct Batch {
+    pub rows: Vec<Logged>,
+    bytes: usize,
+    /// Every transaction that ends at or before this position is in this batch or an earlier one.
+    pub complete_to: u64,
+}
+
+/// Dropping it drops the connection.
+pub(super) struct Reader {
+    batches: mpsc::Receiver<(Batch, tokio::sync::OwnedSemaphorePermit)>,
+    confirmed: watch::Sender<u64>,
+    task: JoinHandle<Result<()>>,
+}
+
+impl Reader {
+    pub(super) fn spawn(connection: Connection, source: Option<Shape>, arrived: Arc<Notify>) -> Self {
+        let (sender, batches) = mpsc::channel(WAITING_BATCHES);
+        let (confirmed, to_confirm) = watch::channel(0);
+        let decoder = Decoder { source, ..Decoder::default() };
+        Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
+    }
+
+    /// The next batch if one is waiting, or why the task has ended.
+    pub(super) async fn next(&mut self) -> Result<Option<Batch>> {
+        match self.batches.try_recv() {
+            Ok((batch, _)) => Ok(Some(batch)),
+            Err(mpsc::error::TryRecvError::Empty) => Ok(None),
+            Err(_) => Err((&mut self.task)
+                .await
+                .map_or_else(lost, |ended| ended.err().unwrap_or_else(|| lost("stopped")))),
+        }
+    }
+
+    pub(super) fn confirm(&self, position: u64) {
+        self.confirmed.send_replace(position);
+    }
+
+    /// Sends the last confirmation, so that the next relay repeats nothing.
+    pub(super) async fn close(mut self) {
+        self.batches.close();
+        if !self.task.is_finished() {
+            let _ = timeout(PING_INTERVAL, &mut self.task).await;
+        }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn run(
+    mut connection: Connection,
+    mut decoder: Decoder,
+    batches: mpsc::Sender<(Batch, tokio::sync::OwnedSemaphorePermit)>,
+    confirmed: watch::Receiver<u64>,
+    arrived: Arc<Notify>,
+) -> Result<()> {
+    let room = Arc::new(tokio::sync::Semaphore::new(WAITING_BATCHES));
+    let mut ticks = interval(CONFIRM_INTERVAL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut heard, mut pinged, mut last_confirmed, mut last_handed) = (Instant::now(), Instant::now(), 0, 0);
+    loop {
+        while !decoder.is_full()
+            && let Some(frame) = connection.buffered()?
+        {
+            match frame.tag {
+                b'd' => decoder.decode(&frame.body, frame.cut)?,
+                b'c' | b'C' => return Err(lost("the server ended the replication stream")),
+                _ => {}
+            }
+        }
+        let has_news = !decoder.batch.rows.is_empty() || decoder.batch.complete_to > last_handed;
+        // A large row takes the room of several batches.
+        let needed = (decoder.batch.bytes / BATCH.1).clamp(1, WAITING_BATCHES) as u32;
+        tokio::select! {
+            biased;
+            () = batches.closed() => break,
+            _ = ticks.tick() => {
+                let (position, ping) = (*confirmed.borrow(), pinged.elapsed() >= PING_INTERVAL);
+                if decoder.is_full() {
+                    heard = Instant::now();
+                } else if heard.elapsed() > SILENCE {
+                    return Err(lost("the replication connection is silent"));
+                }
+                if ping || position != last_confirmed || std::mem::take(&mut decoder.reply_wanted) {
+                    connection.confirm(position, ping && !decoder.is_full() && heard.elapsed() > SILENCE / 10).await?;
+                    (pinged, last_confirmed) = (Instant::now(), position);
+                }
+            }
+            Ok(permit) = Arc::clone(&room).acquire_many_owned(needed), if has_news => {
+                last_handed = decoder.batch.complete_to;
+                let batch = std::mem::replace(&mut decoder.batch, Batch { complete_to: last_handed, ..Batch::default() });
+                let has_rows = !batch.rows.is_empty();
+                if batches.send((batch, permit)).await.is_ok() && has_rows {
+                    arrived.notify_one();
+                }
+            }
+            filled = connection.fill(), if !decoder.is_full() => {
+                filled?;
+                heard = Instant::now();
+            }
+        }
+    }
+    let position = *confirmed.borrow();
+    connection.confirm(position, false).await?;
+    connection.close().await
+}
+
+#[derive(Default)]
+struct Decoder {
+    source: Option<Shape>,
+    layouts: HashMap<u32, Layout>,
+    transaction: Option<Origin>,
+    batch: Batch,
+    reply_wanted: bool,
+}
+
+impl Decoder {
+    fn is_full(&self) -> bool {
+        self.batch.rows.len() >= BATCH.0 || self.batch.bytes >= BATCH.1
+    }
+
+    fn decode(&mut self, data: &[u8], cut: bool) -> Result<()> {
+        let malformed = || Error::new(ErrorKind::Other, "the replication stream has a malformed message");
+        let complete_to = &mut self.batch.complete_to;
+        match pgoutput::parse(data, cut).ok_or_else(malformed)? {
+            // This is what moves the slot on while only other tables are written.
+            Message::KeepAlive { sent, reply } => {
+                self.reply_wanted |= reply;
+                if self.transaction.is_none() {
+                    *complete_to = sent.max(*complete_to);
+                }
+            }
+            Message::Begin { commit, time, xid } => {
+                self.transaction = Some(Origin { commit, time, xid, ordinal: 0, resume_from: *complete_to });
+            }
+            Message::Commit { end } => (self.transaction, *complete_to) = (None, end.max(*complete_to)),
+            Message::Relation { oid, columns } => {
+                drop(self.layouts.insert(oid, Layout::new(&columns, self.source.as_ref())))
+            }
+            Message::Insert { relation, values } => {
+                let (origin, layout) =
+                    self.transaction.as_mut().zip(self.layouts.get(&relation)).ok_or_else(malformed)?;
+                if !layout.is_known() {
+                    let message = "the slot has rows of another table; name that table with --source-table";
+                    return Err(Error::new(ErrorKind::Schema, message));
+                }
+                if let Some(row) = layout.read(&values, cut, *origin) {
+                    self.batch.bytes += row.size();
+                    self.batch.rows.push(row);
+                }
+                origin.ordinal += 1;
+            }
+            Message::Other => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! What the outbox table knows about messages from the log, and copying them into it.
+
+use std::collections::{HashMap, HashSet};
+
+use async_trait::async_trait;
+use txoutbox_core::Result;
+use txoutbox_core::store::{Key, RowRef};
+use txoutbox_sql::dialect::{Column, Database, Dialect, held_rows, join};
+use txoutbox_sql::drivers::{Begin, Param, Record, Statement, Transaction};
+use txoutbox_sql::internals::row_id;
+
+use super::logged::Logged;
+use crate::Postgres;
+use crate::dialect::{SETTINGS, sequence};
+
+const ROWS_PER_INSERT: usize = 1000;
+
+/// Which transactions a query can see. The log shows a commit first, by as long as a synchronous
+/// standby takes. Nothing is sent until it is visible, so whatever is written about it finds its row.
+pub(super) struct Snapshot {
+    xmax: u32,
+    running: Vec<u32>,
+    pub any_held: bool,
+}
+
+impl Snapshot {
+    pub(super) async fn take(database: &Database<Postgres>) -> Result<Self> {
+        let sql = format!(
+            "SELECT pg_current_snapshot()::text, (SELECT 1 FROM {} WHERE held_key IS NOT NULL ORDER BY held_key LIMIT 1)",
+            database.name("")
+        );
+        let (text, held) = database
+            .select(&sql, |mut record| (record.text(), record.int()))
+            .await?
+            .pop()
+            .unwrap_or_default();
+        // `xmin:xmax:running,…`, of which the log has the low 32 bits.
+        let mut xids =
+            text.split([':', ',']).skip(1).filter_map(|xid| xid.parse::<u64>().ok()).map(|xid| xid as u32);
+        Ok(Self { xmax: xids.next().unwrap_or(0), running: xids.collect(), any_held: held == 1 })
+    }
+
+    pub(super) fn shows(&self, xid: u32) -> bool {
+        (xid.wrapping_sub(self.xmax) as i32) < 0 && !self.running.contains(&xid)
+    }
+}
+
+pub(super) async fn held_keys(database: &Database<Postgres>, keys: HashSet<Key>) -> Result<HashSet<Key>> {
+    if keys.is_empty() {
+        return Ok(keys);
+    }
+    let sql = format!(
+        "SELECT k.name FROM unnest(ARRAY[{}]) k(name), LATERAL ({}) p",
+        join(keys.iter().map(|key| Postgres::key(key.as_bytes()))),
+        held_rows::<Postgres>(&database.table, "1", "k.name", 1)
+    );
+    Ok(database
+        .select(&sql, |mut record| record.bytes().map(Key::new))
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+fn reference(record: &mut Record) -> RowRef {
+    RowRef { id: row_id(record.int(), record.int()), version: record.count() }
+}
+
+/// For each of these ids that is in the table: its row if that is fresh.
+pub(super) async fn stored(
+    database: &Database<Postgres>,
+    ids: Vec<i64>,
+) -> Result<HashMap<i64, Option<RowRef>>> {
+    if ids.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let sql = format!(
+        "SELECT o.id, (o.state = 0 AND o.published_at IS NULL)::int, o.id, {}, o.version FROM {} JOIN {} o ON o.id = c_id",
+        Postgres::STAMP,
+        Postgres::list(&[("c_id", Column::Ints(ids))]),
+        database.name("")
+    );
+    let rows = database
+        .select(&sql, |mut record| (record.int(), (record.int() == 1).then(|| reference(&mut record))));
+    Ok(rows.await?.into_iter().collect())
+}
+
+/// Runs a statement with parameters, which keeps payloads out of the text that servers log.
+#[async_trait]
+pub(super) trait Writer: Send + Sync {
+    async fn write(&self, statement: Statement) -> Result<()>;
+}
+
+#[async_trait]
+impl<P: Begin<Postgres>> Writer for P {
+    async fn write(&self, statement: Statement) -> Result<()> {
+        let mut transaction = self.begin_writing().await?;
+        transaction
+            .run_unprepared(&format!("{SETTINGS} SET LOCAL idle_in_transaction_session_timeout = '5s'"))
+            .await?;
+        transaction.run(statement).await?;
+        P::commit(transaction).await
+    }
+}
+
+/// Inserts the messages that are not there already, in this order, and returns their rows by event id.
+/// Their version of 1 tells the log's reader that they are not new.
+pub(super) async fn store(
+    database: &Database<Postgres>,
+    writer: &dyn Writer,
+    rows: &[&Logged],
+) -> Result<HashMap<String, RowRef>> {
+    let (table, mut references) = (database.name(""), HashMap::new());
+    for rows in rows.chunks(ROWS_PER_INSERT) {
+        let mut statement = Statement::new();
+        let mut tuples = Vec::new();
+        for Logged { id, event, order_key, defect, .. } in rows {
+            let headers =
+                (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string());
+            let headers = defect.as_ref().map(|(_, headers)| headers.as_str()).or(headers.as_deref());
+            let [event_id, topic, key, order_key, event_type, headers] = [
+                Some(event.id()),
+                Some(event.topic()),
+                event.key(),
+                order_key.as_deref(),
+                event.event_type(),
+                headers,
+            ]
+            .map(|text| statement.bind::<Postgres>(text));
+            let payload = statement.bind::<Postgres>(Param::Bytes(event.payload().cloned()));
+            let id =
+                id.map_or_else(|| format!("nextval({})", sequence(&database.table)), |id| id.to_string());
+            tuples.push(format!("({id}, {event_id}::uuid, {topic}, {key}, {order_key}, {event_type}, {headers}::jsonb, {payload}, 1)"));
+        }
+        statement.recurs = false;
+        let sql = format!(
+            "INSERT INTO {table} (id, event_id, topic, message_key, order_key, event_type, headers, payload, version)
+             OVERRIDING SYSTEM VALUE VALUES {} ON CONFLICT DO NOTHING",
+            join(tuples)
+        );
+        writer.write(statement.with_sql(sql)).await?;
+        let sql = format!(
+            "SELECT o.event_id, o.id, {}, o.version FROM {table} o WHERE o.event_id = ANY('{{{}}}')",
+            Postgres::STAMP,
+            join(rows.iter().map(|row| row.event.id()))
+        );
+        references.extend(database.select(&sql, |mut record| (record.text(), reference(&mut record))).await?);
+    }
+    Ok(references)
+}

@@ -1,0 +1,39 @@
+#![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod adopt;
+#[cfg(feature = "cdc")]
+mod cdc;
+mod dialect;
+mod doctor;
+mod drivers;
+mod floor;
+mod notify;
+
+#[cfg(feature = "cdc")]
+pub use cdc::{CdcStore, remove_slot};
+#[cfg(feature = "tokio-postgres")]
+pub use deadpool_postgres;
+pub use dialect::Postgres;
+#[cfg(feature = "diesel-async")]
+pub use diesel_async;
+#[cfg(feature = "tokio-postgres")]
+pub use drivers::tokio_postgres::PooledTransaction;
+pub use notify::set_notify;
+#[cfg(feature = "sqlx")]
+pub use notify::wake_on_notify;
+#[cfg(feature = "sea-orm")]
+pub use sea_orm;
+#[cfg(feature = "sqlx")]
+pub use sqlx;
+#[cfg(feature = "tokio-postgres")]
+pub use tokio_postgres;
+pub use txoutbox_sql::AfterPublish;
+pub use txoutbox_sql::adopt::{Adoption, Field};
+
+/// An outbox table in PostgreSQL.
+pub type PgOutbox = txoutbox_sql::Outbox<Postgres>;
+/// What [`PgOutbox::store`] returns.
+pub type PgStore = txoutbox_sql::SqlStore<Postgres>;
+/// What [`PgOutbox::inbox`] returns, for a pool of type `P`.
+pub type PgInbox<P> = txoutbox_sql::SqlInbox<Postgres, P>;

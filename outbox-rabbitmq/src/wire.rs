@@ -1,0 +1,57 @@
+//! An event as an AMQP message, and back.
+
+use lapin::BasicProperties;
+use lapin::message::Delivery;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use txoutbox_core::{Event, PublishError, Result, envelope};
+
+const PERSISTENT: u8 = 2;
+/// Room in the header frame for everything but the headers.
+const OTHER_PROPERTIES_BYTES: usize = 1024;
+
+/// Headers that do not fit one frame would close the connection, and fail every other message.
+pub(crate) fn properties(event: &Event, frame_bytes: usize) -> Result<BasicProperties, PublishError> {
+    let short = |text: &str| ShortString::try_new(text).map_err(PublishError::rejected);
+    // The broker reads `CC` and `BCC` as more routes.
+    let fits = |name: &str, _: &str| (1..=255).contains(&name.len()) && !matches!(name, "CC" | "BCC");
+    let (mut headers, mut bytes) = (FieldTable::default(), OTHER_PROPERTIES_BYTES);
+    for (name, value) in envelope::seal(event, None, usize::MAX, fits) {
+        bytes += name.len() + value.len() + 6;
+        headers.insert(short(&name)?, AMQPValue::LongString(value.into()));
+    }
+    if bytes > frame_bytes {
+        return Err(PublishError::rejected(format!(
+            "the headers are over RabbitMQ's frame_max of {frame_bytes} bytes"
+        )));
+    }
+    let mut properties = BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_message_id(short(event.id())?)
+        .with_headers(headers);
+    if let Some(Ok(event_type)) = event.event_type().map(short) {
+        properties = properties.with_type(event_type);
+    }
+    if let Some(Ok(content_type)) = event.header("content-type").map(short) {
+        properties = properties.with_content_type(content_type);
+    }
+    Ok(properties)
+}
+
+/// The event in a delivery. Its topic is the routing key, and its id is the `event-id` header, else
+/// `fallback_id`, else the message id. Headers that are not text are left out.
+pub fn event_from(delivery: &Delivery, fallback_id: Option<&str>) -> Result<Event> {
+    let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
+    let headers = all.filter_map(|(name, value)| match value {
+        AMQPValue::LongString(text) => {
+            Some((name.to_string(), String::from_utf8_lossy(text.as_bytes()).into_owned()))
+        }
+        _ => None,
+    });
+    let message_id = delivery.properties.message_id().as_ref().map(ShortString::as_str);
+    let (event, body) = envelope::open(delivery.routing_key.as_str(), headers, fallback_id.or(message_id))?;
+    Ok(if body.as_deref() == Some(envelope::TOMBSTONE) {
+        event
+    } else {
+        event.with_payload(delivery.data.clone())
+    })
+}

@@ -1,0 +1,116 @@
+//! Status, lists and single events.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use txoutbox_core::admin::{Entry, Filter, RelayStatus, State, Status, TopicStatus};
+use txoutbox_core::store::Leases;
+use txoutbox_core::{Error, ErrorKind, Event, Result, Uuid};
+
+use super::filter::{Selected, in_state, is_future, is_held, select};
+use crate::dialect::{Database, Dialect, due_since, duration};
+use crate::drivers::Record;
+use crate::store::load;
+
+/// The first of these that a row is in names its state.
+const STATES: [State; 5] = [State::Published, State::Dead, State::Scheduled, State::Failing, State::Held];
+
+pub(super) async fn status<D: Dialect>(database: &Database<D>, leases: Leases) -> Result<Status> {
+    let sql = format!(
+        "SELECT {topic}, CASE WHEN o.state = 2 THEN 0 WHEN {future} THEN 1 WHEN {held} THEN 2 ELSE 3 END,
+                count(*), {now} - {oldest}
+         FROM {table} o {index} WHERE o.published_at IS NULL GROUP BY 1, 2",
+        topic = D::as_key("o.topic"),
+        future = is_future::<D>(),
+        held = is_held(database),
+        now = D::to_epoch(D::NOW),
+        oldest = D::to_epoch(&format!("min({})", due_since::<D>())),
+        table = database.name(""),
+        index = D::use_index(&database.table, "_unpublished"),
+    );
+    let (mut status, mut topics) = (Status::default(), BTreeMap::<String, TopicStatus>::new());
+    for mut record in database.pool.query(&sql).await? {
+        let topic = topics.entry(record.text()).or_default();
+        let (kind, count, age) = (record.int(), record.count::<u64>(), duration(record.int()).as_secs_f64());
+        for backlog in [&mut topic.backlog, &mut status.backlog] {
+            match kind {
+                0 => backlog.dead += count,
+                1 => backlog.scheduled += count,
+                _ => {
+                    backlog.pending += count;
+                    backlog.held += if kind == 2 { count } else { 0 };
+                    backlog.oldest_pending_seconds = backlog.oldest_pending_seconds.max(age);
+                }
+            }
+        }
+    }
+    for topic in leases.paused_topics {
+        topics.entry(topic).or_default().paused = true;
+    }
+    for (name, mut topic) in topics {
+        topic.topic = name;
+        status.topics.push(topic);
+    }
+    for lease in leases.live {
+        let mut relay = RelayStatus::default();
+        (relay.id, relay.shards) = (lease.relay, lease.shards.len());
+        status.relays.push(relay);
+    }
+    status.relays.sort_by(|a, b| a.id.cmp(&b.id));
+    status.slot = D::slot(database).await?;
+    Ok(status)
+}
+
+pub(super) async fn list<D: Dialect>(
+    database: &Database<D>,
+    filter: &Filter,
+    before: Option<i64>,
+    limit: usize,
+) -> Result<Vec<Entry>> {
+    let Selected { source, condition, .. } = select(database, filter, &[]);
+    let states =
+        STATES.iter().enumerate().map(|(n, &state)| format!("WHEN {} THEN {n} ", in_state(database, state)));
+    let [topic, key, order_key, event_type] =
+        ["o.topic", "o.message_key", "o.order_key", "o.event_type"].map(D::as_key);
+    let due = format!("coalesce(o.due_at, CASE WHEN {} THEN {} END)", is_future::<D>(), D::deliver_at());
+    let [created, due, published] = ["o.created_at", &due, "o.published_at"].map(D::to_epoch);
+    let sql = format!(
+        "SELECT o.id, o.event_id, CASE {states} ELSE -1 END, {topic}, {created}, {key}, {order_key}, {event_type},
+                {payload_bytes}, o.attempts, o.last_error, {due}, {published},
+                CASE WHEN o.last_error IS NOT NULL AND o.held_key IS NOT NULL
+                     THEN (SELECT count(*) FROM {table} h {index} WHERE h.held_key = o.held_key AND h.id > o.id) END
+         FROM {source} WHERE {condition} AND o.id < {before} ORDER BY o.id DESC LIMIT {limit}",
+        states = states.collect::<String>(),
+        payload_bytes = D::PAYLOAD_BYTES,
+        table = database.name(""),
+        index = D::use_index(&database.table, "_held"),
+        before = before.unwrap_or(i64::MAX),
+        limit = limit.min(i64::MAX as usize),
+    );
+    database.select(&sql, entry).await
+}
+
+fn entry(mut record: Record) -> Entry {
+    let time = |micros| SystemTime::UNIX_EPOCH + duration(micros);
+    let (id, event_id) = (record.int(), record.text());
+    let state =
+        usize::try_from(record.int()).ok().and_then(|n| STATES.get(n).copied()).unwrap_or(State::Pending);
+    let mut entry = Entry::new(id, event_id, state, record.text(), time(record.int()));
+    entry.key = record.optional_text();
+    entry.order_key = record.optional_text();
+    entry.event_type = record.optional_text();
+    entry.payload_bytes = record.optional_int().map(i64::unsigned_abs);
+    entry.attempts = record.count();
+    entry.last_error = record.optional_text();
+    entry.due_at = record.optional_int().map(time);
+    entry.published_at = record.optional_int().map(time);
+    entry.waiting = record.count();
+    entry
+}
+
+pub(super) async fn event<D: Dialect>(database: &Database<D>, event_id: Uuid) -> Result<Option<Event>> {
+    let Selected { source, condition, .. } = select(database, &Filter::event(event_id), &[]);
+    let sql = format!("SELECT {} FROM {source} WHERE {condition} LIMIT 1", load::event_columns::<D>());
+    let event = database.select(&sql, |mut record| load::event(&mut record)).await?.pop();
+    event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
+}

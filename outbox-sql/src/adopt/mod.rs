@@ -1,0 +1,152 @@
+//! Feeds an outbox table of another shape into ours, without touching its writers.
+//!
+//! A trigger first copies new rows to a staging table, while the rows that were waiting are copied
+//! to the outbox. The staged rows follow. Then one short lock moves the last of them and points the
+//! trigger at the outbox. So every row arrives once, and in order.
+
+mod shape;
+pub(crate) mod steps;
+
+use std::fmt;
+
+use txoutbox_core::{Error, ErrorKind, Result};
+
+pub use self::shape::{Field, Shape, SourceColumn};
+use self::steps::Steps;
+use crate::dialect::{Database, Dialect};
+use crate::drivers::Pool;
+use crate::{Outbox, Table};
+
+/// Which table to adopt, and how to read it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Adoption {
+    table: String,
+    map: Vec<(Field, String)>,
+    debezium: bool,
+    skip_existing: bool,
+}
+
+impl Adoption {
+    /// Adopts `table`, which is `name` or `schema.name`. Common shapes need no [`map`](Self::map).
+    pub fn new(table: impl Into<String>) -> Self {
+        Self { table: table.into(), map: Vec::new(), debezium: false, skip_existing: false }
+    }
+
+    /// Takes `field` from `column`.
+    pub fn map(mut self, field: Field, column: impl Into<String>) -> Self {
+        self.map.push((field, column.into()));
+        self
+    }
+
+    /// Routes as Debezium's outbox router does, even if the columns have other names.
+    pub fn debezium(self) -> Self {
+        Self { debezium: true, ..self }
+    }
+
+    /// Feeds only new rows, for a table whose rows have all been sent already.
+    pub fn skip_existing(self) -> Self {
+        Self { skip_existing: true, ..self }
+    }
+}
+
+impl<D: AdoptDialect> Outbox<D> {
+    /// Adopts a table, and returns how its columns are read. If it is interrupted, run it again.
+    pub async fn adopt(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<Shape> {
+        let database = self.database(pool.clone());
+        crate::schema::check(&database).await?;
+        let shape = Shape::discover(&database, adoption).await?;
+        Steps::new(&database, &shape).run(adoption.skip_existing).await?;
+        Ok(shape)
+    }
+
+    /// SQL that has the effect of [`adopt`](Self::adopt), under one lock. It changes nothing.
+    pub async fn adoption_sql(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<String> {
+        let database = self.database(pool.clone());
+        let shape = Shape::discover(&database, adoption).await?;
+        Ok(Steps::new(&database, &shape).as_one_script(adoption.skip_existing))
+    }
+
+    /// Removes the trigger. Rows that were fed stay in the outbox.
+    pub async fn undo_adoption(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<()> {
+        let database = self.database(pool.clone());
+        let (schema, name, _) = shape::find_table(&database, &adoption.table).await?;
+        Steps::new(&database, &Shape::unmapped(schema, name)).undo().await
+    }
+}
+
+/// The SQL of adoption that differs between databases. No expression may fail, whatever the value.
+pub trait AdoptDialect: Dialect {
+    /// A new UUID.
+    const NEW_UUID: &str;
+    /// The column definitions of the staging table: `seq`, which counts up, then `source_id` with an
+    /// index, then [`COLUMNS`].
+    const STAGING_COLUMNS: &str;
+    /// A column that every table has and that rises with each insert, where one long statement would
+    /// block writers.
+    const ROW_CURSOR: Option<&str> = None;
+    /// What begins and ends a transaction in a [`Pool::script`].
+    const TRANSACTION: (&str, &str) = ("", "");
+
+    /// A value of any type as text, of a length that the outbox's columns take.
+    fn to_text(value: &str, column: &SourceColumn) -> String;
+    /// A value of any type as a payload.
+    fn to_bytes(value: &str, column: &SourceColumn) -> String;
+    /// Text as a UUID, or NULL.
+    fn to_uuid(text: &str) -> String;
+    /// A value as JSON for `headers`, or NULL.
+    fn to_headers(table: &Table, value: &str, column: &SourceColumn) -> String;
+    /// The `eventId` of a JSON object, as text, or NULL.
+    fn embedded_event_id(table: &Table, value: &str, column: &SourceColumn) -> String;
+    /// A JSON object with one member.
+    fn json_object(name: &str, value: &str) -> String;
+    /// Two texts, joined.
+    fn concat(first: &str, second: &str) -> String {
+        format!("{first} || {second}")
+    }
+
+    /// Creates what the expressions above call.
+    fn helpers(_table: &Table) -> String {
+        String::new()
+    }
+    /// Creates a trigger that runs after each insert.
+    fn create_trigger(trigger: &Trigger<'_>) -> String;
+    /// Drops it, if it exists.
+    fn drop_trigger(table: &Table, source: &Shape, name: &str) -> String;
+    /// Selects a row if the trigger exists.
+    fn trigger_exists(source: &Shape, name: &str) -> String;
+    /// Runs `script` while nobody writes to `source`, and gives up quickly if it would have to wait.
+    /// The script writes to `tables`, with their aliases.
+    fn locked(source: &str, tables: &[String], script: &str) -> String;
+    /// Rewrites a script for the database's command-line client.
+    fn for_client(script: String) -> String {
+        script
+    }
+}
+
+/// The outbox's columns that adoption fills.
+pub const COLUMNS: &str = "event_id, topic, message_key, order_key, event_type, headers, payload";
+
+/// What [`AdoptDialect::create_trigger`] is to create.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Trigger<'a> {
+    /// The outbox.
+    pub table: &'a Table,
+    /// The adopted table.
+    pub source: &'a Shape,
+    /// The trigger's name, unquoted.
+    pub name: String,
+    /// The `INSERT` to run.
+    pub insert: String,
+    /// The `INSERT` to run instead if that one repeats an event id.
+    pub on_repeat: Option<String>,
+}
+
+fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, message.to_string())
+}
+
+async fn exists<D: Dialect>(database: &Database<D>, sql: &str) -> Result<bool> {
+    Ok(!database.pool.query(sql).await?.is_empty())
+}

@@ -1,0 +1,86 @@
+//! SeaORM, for every database.
+
+use async_trait::async_trait;
+use sea_orm::{
+    ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, RuntimeErr,
+    SqliteTransactionMode, TransactionOptions, TransactionTrait,
+};
+use txoutbox_core::{Error, ErrorKind, Result};
+
+use super::{Begin, Param, Statement, Transaction, database_error};
+use crate::dialect::Dialect;
+
+/// A dialect that SeaORM can drive.
+pub trait SeaOrmDialect: Dialect {
+    /// SeaORM's name for it.
+    const BACKEND: DbBackend;
+}
+
+fn error<D: Dialect>(error: DbErr) -> Error {
+    let kind = match &error {
+        DbErr::Conn(RuntimeErr::SqlxError(cause))
+        | DbErr::Exec(RuntimeErr::SqlxError(cause))
+        | DbErr::Query(RuntimeErr::SqlxError(cause)) => super::sqlx::kind::<D>(cause),
+        DbErr::ConnectionAcquire(_) => ErrorKind::Unavailable,
+        _ => ErrorKind::Other,
+    };
+    database_error(kind, error)
+}
+
+/// SeaORM has one transaction type for all databases, so the compiler cannot check this.
+fn check_backend<D: SeaOrmDialect>(transaction: &DatabaseTransaction) -> Result<()> {
+    let found = transaction.get_database_backend();
+    if found != D::BACKEND {
+        let message = format!("the outbox is for {:?}, and the transaction is on {found:?}", D::BACKEND);
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl<D: SeaOrmDialect> Transaction<D> for &DatabaseTransaction {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        check_backend::<D>(self)?;
+        let values = statement.params.into_iter().map(|param| match param {
+            Param::Int(value) => value.into(),
+            Param::Text(value) => value.into(),
+            Param::Bytes(value) => value.map(Vec::from).into(),
+        });
+        let statement = sea_orm::Statement::from_sql_and_values(D::BACKEND, statement.sql, values);
+        Ok(self.execute_raw(statement).await.map_err(error::<D>)?.rows_affected())
+    }
+
+    async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
+        check_backend::<D>(self)?;
+        self.execute_unprepared(sql).await.map(drop).map_err(error::<D>)
+    }
+}
+
+#[async_trait]
+impl<D: SeaOrmDialect> Transaction<D> for DatabaseTransaction {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        Transaction::<D>::run(&mut &*self, statement).await
+    }
+
+    async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
+        Transaction::<D>::run_unprepared(&mut &*self, sql).await
+    }
+}
+
+#[async_trait]
+impl<D: SeaOrmDialect> Begin<D> for DatabaseConnection {
+    type Transaction = DatabaseTransaction;
+
+    async fn begin_writing(&self) -> Result<DatabaseTransaction> {
+        let connection = self.clone();
+        let sqlite_transaction_mode =
+            (D::BACKEND == DbBackend::Sqlite).then_some(SqliteTransactionMode::Immediate);
+        let options = TransactionOptions { sqlite_transaction_mode, ..TransactionOptions::default() };
+        let begin = async move { connection.begin_with_options(options).await };
+        super::sqlx::uninterrupted(begin).await?.map_err(error::<D>)
+    }
+
+    async fn commit(transaction: DatabaseTransaction) -> Result<()> {
+        transaction.commit().await.map_err(error::<D>)
+    }
+}

@@ -1,0 +1,103 @@
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use txoutbox_core::{Message, Result, Uuid};
+
+use crate::dialect::{Database, Dialect};
+use crate::drivers::{Begin, Pool, Transaction};
+use crate::{Finding, SqlInbox, SqlStore, Table, doctor, enqueue, schema};
+
+/// An outbox table. It holds no connection: each method borrows the service's own transaction or
+/// pool. The default table is `outbox`.
+#[derive(Clone, Debug, Default)]
+pub struct Outbox<D> {
+    table: Table,
+    lock_keys: bool,
+    dialect: PhantomData<D>,
+}
+
+impl<D: Dialect> Outbox<D> {
+    /// The outbox in `table`, which is `name` or `schema.name` in lower case.
+    pub fn new(table: &str) -> Result<Self> {
+        Ok(Self { table: table.parse()?, ..Self::default() })
+    }
+
+    /// Makes enqueue lock each key until the transaction ends, so that overlapping transactions are
+    /// ordered too. Writers of one key then take turns, and can deadlock as on any two rows.
+    #[must_use]
+    pub fn with_key_lock(self) -> Self {
+        Self { lock_keys: true, ..self }
+    }
+
+    /// The table's name.
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// Creates or upgrades the outbox and inbox tables. Many processes may call it at once, and when
+    /// there is nothing to do it only reads.
+    pub async fn migrate(&self, pool: &(impl Pool<D> + Clone)) -> Result<()> {
+        schema::migrate(&self.database(pool.clone())).await
+    }
+
+    /// The SQL that takes the schema from version `from` to the latest. Version 0 is no schema.
+    pub fn migration_sql(&self, from: usize) -> Result<String> {
+        schema::sql::<D>(&self.table, from)
+    }
+
+    /// Inserts a message in the caller's transaction, and returns its event id.
+    ///
+    /// After an error of kind [`InvalidInput`](txoutbox_core::ErrorKind::InvalidInput) or
+    /// [`Duplicate`](txoutbox_core::ErrorKind::Duplicate), nothing is inserted and the transaction
+    /// is still usable. After any other, or a cancellation, roll it back.
+    pub async fn enqueue(&self, transaction: &mut impl Transaction<D>, message: Message) -> Result<Uuid> {
+        Ok(self.enqueue_all(transaction, [message]).await?[0])
+    }
+
+    /// Like [`enqueue`](Self::enqueue), for all of the messages or none, in this order. Each 2,000
+    /// messages or 4 MiB take one statement.
+    pub fn enqueue_all<T: Transaction<D>>(
+        &self,
+        transaction: &mut T,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> impl Future<Output = Result<Vec<Uuid>>> + Send {
+        let rows: Result<Vec<_>> = messages.into_iter().map(Message::into_row).collect();
+        async move {
+            let rows = rows?;
+            if self.lock_keys {
+                enqueue::lock_keys(&self.table, transaction, &rows).await?;
+            }
+            enqueue::insert(&self.table, transaction, &rows).await?;
+            Ok(rows.iter().map(|row| row.event_id).collect())
+        }
+    }
+
+    /// Deletes a delayed message in the caller's transaction. `true` means that it will not be sent if
+    /// the transaction commits; `false`, that there is none or that its time has come.
+    ///
+    /// Keep the transaction short: the relay may wait for it.
+    pub async fn cancel(&self, transaction: &mut impl Transaction<D>, event_id: Uuid) -> Result<bool> {
+        enqueue::cancel(&self.table, transaction, event_id).await
+    }
+
+    /// The store for a [`Relay`](txoutbox_core::Relay), which also answers the operator's queries.
+    pub fn store(&self, pool: impl Pool<D>) -> SqlStore<D> {
+        SqlStore::new(self.database(pool))
+    }
+
+    /// The inbox, for a consumer whose database this is.
+    pub fn inbox<P: Begin<D>>(&self, pool: P) -> SqlInbox<D, P> {
+        SqlInbox::new(self.table.clone(), pool)
+    }
+
+    /// Checks the schema, the indexes, the grants and the database's health.
+    pub async fn diagnose(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<Finding>> {
+        doctor::diagnose(self.database(pool.clone())).await
+    }
+
+    /// The table and a pool together, for an adapter's own statements.
+    #[doc(hidden)]
+    pub fn database(&self, pool: impl Pool<D>) -> Database<D> {
+        Database { pool: Arc::new(pool), table: self.table.clone() }
+    }
+}

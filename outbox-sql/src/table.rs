@@ -1,0 +1,79 @@
+use std::fmt;
+use std::str::FromStr;
+
+use txoutbox_core::{Error, ErrorKind, Result};
+
+/// Leaves room for the longest companion's suffix within PostgreSQL's 63 bytes.
+const LONGEST_NAME: usize = 40;
+
+/// The name of an outbox table, as `name` or `schema.name`. It never needs quoting.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Table {
+    schema: Option<String>,
+    name: String,
+}
+
+impl Table {
+    /// The schema, if one was given.
+    pub fn schema(&self) -> Option<&str> {
+        self.schema.as_deref()
+    }
+
+    /// The name within the schema.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { schema: None, name: "outbox".to_owned() }
+    }
+}
+
+impl FromStr for Table {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (schema, name) = text.split_once('.').map_or((None, text), |(schema, name)| (Some(schema), name));
+        let plain = |part: &str, longest| {
+            part.len() <= longest
+                && part.starts_with(|first: char| !first.is_ascii_digit())
+                && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+        };
+        if !plain(name, LONGEST_NAME) || schema.is_some_and(|schema| !plain(schema, 63)) {
+            let message = format!(
+                "the table name {text:?} would need quoting or is too long; use `name` or `schema.name`, with \
+                 up to {LONGEST_NAME} lower-case letters, digits and underscores, and no digit first"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(Self { schema: schema.map(str::to_owned), name: name.to_owned() })
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.schema {
+            Some(schema) => write!(f, "{schema}.{}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_plain_names_are_accepted() {
+        for name in ["outbox", "billing.events_2", "_x", "order"] {
+            assert_eq!(name.parse::<Table>().unwrap().to_string(), name);
+        }
+        for name in
+            ["", "a.", ".a", "a.b.c", "Outbox", "my-outbox", "a b", "1st", "a\";--", "é", &"a".repeat(41)]
+        {
+            assert!(name.parse::<Table>().unwrap_err().to_string().contains("lower-case"), "{name}");
+        }
+    }
+}

@@ -1,0 +1,24 @@
+#![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod adopt;
+mod dialect;
+#[cfg(feature = "sqlx")]
+mod driver;
+
+pub use dialect::Sqlite;
+#[cfg(feature = "sqlx")]
+pub use driver::connect_options;
+#[cfg(feature = "sea-orm")]
+pub use sea_orm;
+#[cfg(feature = "sqlx")]
+pub use sqlx;
+pub use txoutbox_sql::AfterPublish;
+pub use txoutbox_sql::adopt::{Adoption, Field};
+
+/// An outbox table in SQLite.
+pub type SqliteOutbox = txoutbox_sql::Outbox<Sqlite>;
+/// What [`SqliteOutbox::store`] returns.
+pub type SqliteStore = txoutbox_sql::SqlStore<Sqlite>;
+/// What [`SqliteOutbox::inbox`] returns, for a pool of type `P`.
+pub type SqliteInbox<P> = txoutbox_sql::SqlInbox<Sqlite, P>;

@@ -1,0 +1,43 @@
+//! The class of each of SQS's errors.
+
+use aws_sdk_sqs::config::http::HttpResponse;
+use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
+use txoutbox_core::PublishError;
+
+/// Errors of the account or the service, which say nothing about a queue or a message.
+const OUTAGES: [&str; 9] = [
+    "Throttl",
+    "RequestLimitExceeded",
+    "ExpiredToken",
+    "InvalidClientTokenId",
+    "UnrecognizedClient",
+    "InvalidSecurity",
+    "Signature",
+    "RequestExpired",
+    "AuthenticationToken",
+];
+
+/// An error that SQS gave for an entry, or for a whole request.
+pub(crate) fn refusal(code: &str, message: &str, senders_fault: bool) -> PublishError {
+    let text = format!("SQS answered {code}: {message}");
+    let too_large = ["must be shorter", "too long", "TooLong"].iter().any(|sign| text.contains(sign));
+    if !senders_fault || OUTAGES.iter().any(|outage| code.contains(outage)) {
+        PublishError::unavailable(text)
+    } else if too_large || code == "InvalidMessageContents" {
+        PublishError::rejected(text)
+    } else {
+        PublishError::failed(text)
+    }
+}
+
+pub(crate) fn request_error<E>(error: SdkError<E, HttpResponse>) -> PublishError
+where
+    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
+{
+    match (error.code(), error.raw_response().map(|response| response.status().as_u16())) {
+        (Some(code), Some(status)) => {
+            refusal(code, error.message().unwrap_or_default(), status < 500 && !matches!(status, 408 | 429))
+        }
+        _ => PublishError::unavailable(error),
+    }
+}

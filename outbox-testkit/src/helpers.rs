@@ -1,0 +1,53 @@
+//! For the tests of applications.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use txoutbox_core::memory::MemoryPublisher;
+use txoutbox_core::store::{Read, Shards};
+use txoutbox_core::{Event, Relay, Store};
+
+/// Long enough for a busy machine. It only bounds how long a failure takes.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits until `condition` holds.
+///
+/// # Panics
+/// If it does not within two minutes.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let began = Instant::now();
+    while !condition().await {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        sleep((began.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250))).await;
+    }
+}
+
+/// The committed events that no relay has touched yet, in enqueue order. It changes nothing.
+///
+/// # Panics
+/// If the store fails, or a row cannot be read.
+pub async fn unpublished(store: &impl Store) -> Vec<Event> {
+    let rows = store.fresh(&Read::new(Shards::ALL, 100_000)).await.expect("the store can be read");
+    rows.into_iter().map(|row| row.event.expect("the row can be read")).collect()
+}
+
+/// The first [`unpublished`] event on `topic` that `matches`.
+///
+/// # Panics
+/// If there is none, with a list of those that there are.
+pub async fn assert_enqueued(store: &impl Store, topic: &str, matches: impl Fn(&Event) -> bool) -> Event {
+    let events = unpublished(store).await;
+    let found = events.iter().find(|event| event.topic() == topic && matches(event)).cloned();
+    found.unwrap_or_else(|| panic!("no matching event is enqueued on {topic:?}; the outbox has {events:#?}"))
+}
+
+/// Publishes everything that is due into memory, and returns it.
+///
+/// # Panics
+/// If the relay fails, or takes over two minutes.
+pub async fn drain(store: impl Store + 'static) -> Vec<Event> {
+    let publisher = MemoryPublisher::new();
+    let drained = Relay::new(store, publisher.clone()).retention(None).run_until_empty(sleep(PATIENCE)).await;
+    assert!(drained.expect("the relay runs"), "the outbox did not drain");
+    publisher.events()
+}
