@@ -15,7 +15,7 @@ pgbouncer_init() {
 listen_addr = 127.0.0.1
 listen_port = $(port)
 unix_socket_dir =
-auth_type = scram-sha-256
+auth_type = md5
 auth_file = users
 pool_mode = transaction
 default_pool_size = 6

@@ -8,8 +8,11 @@ postgres_init() {
   echo secret >"$dir/password"
   install -m 600 "$tls/server.key" "$tls/server.crt" "$dir"
   hand_over
+  # A debug build takes long over the usual 4,096 rounds.
+  local cheap_logins=()
+  if [ "${postgres_version%%.*}" -ge 16 ]; then cheap_logins=(-c scram_iterations=16); fi
   (cd "$dir" && "${unprivileged[@]}" "$postgres_home/bin/initdb" -D data -U postgres -E UTF8 \
-    --no-locale --no-sync --auth=scram-sha-256 --pwfile=password)
+    --no-locale --no-sync --auth=scram-sha-256 --pwfile=password "${cheap_logins[@]}")
   cat >>"$dir/data/postgresql.conf" <<CONF
 listen_addresses = '127.0.0.1'
 port = $(port)

@@ -200,8 +200,8 @@ impl Event {
         self
     }
 
-    /// What it counts for against the window's byte bound.
-    pub(crate) fn size(&self) -> usize {
+    /// The bytes of its payload and headers, which count against the relay's window.
+    pub fn size(&self) -> usize {
         let headers = self.0.headers.iter().map(|(name, value)| name.len() + value.len());
         self.payload().map_or(0, Bytes::len) + headers.sum::<usize>()
     }

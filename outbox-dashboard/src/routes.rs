@@ -66,7 +66,8 @@ pub(crate) async fn act(
             return (StatusCode::FORBIDDEN, "This needs the dashboard's token.").into_response();
         }
         Verb::Reveal => {
-            return render(&dashboard, &Search { find: form.event_id, ..Search::default() }, true, true).await;
+            return render(&dashboard, &Search { find: form.event_id, ..Search::default() }, true, true)
+                .await;
         }
         Verb::Retry => (Repair::Retry, "retried"),
         Verb::Discard => (Repair::Discard, "discarded"),

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow};
 use sqlx::{Row, SqliteConnection, SqlitePool, TypeInfo, ValueRef};
 use txoutbox_core::Result;
-use txoutbox_sql::drivers::sqlx::{SqlxDialect, error, fetch};
+use txoutbox_sql::drivers::sqlx::{SqlxDialect, fetch};
 use txoutbox_sql::drivers::{Begin, Pool, Record, Value};
 
 use crate::Sqlite;
@@ -59,6 +59,6 @@ impl Pool<Sqlite> for SqlitePool {
     async fn script(&self, sql: &str) -> Result<()> {
         let mut transaction = Begin::<Sqlite>::begin_writing(self).await?;
         fetch::<Sqlite>(&mut *transaction, sql).await?;
-        transaction.commit().await.map_err(error::<Sqlite>)
+        <Self as Begin<Sqlite>>::commit(transaction).await
     }
 }

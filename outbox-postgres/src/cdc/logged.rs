@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use txoutbox_core::store::Key;
-use txoutbox_core::{Bytes, Event, Uuid, limits};
+use txoutbox_core::{Event, Uuid, limits};
 use txoutbox_sql::adopt::{Field, Shape};
 use txoutbox_sql::internals::parse_headers;
 
@@ -54,11 +54,6 @@ impl Logged {
         Some(Key::new(
             &key[..key.char_indices().nth(limits::TEXT_BYTES + 1).map_or(key.len(), |(end, _)| end)],
         ))
-    }
-
-    pub(super) fn size(&self) -> usize {
-        let headers = self.event.headers().iter().map(|(name, value)| name.len() + value.len());
-        self.event.payload().map_or(0, Bytes::len) + headers.sum::<usize>()
     }
 }
 

@@ -174,7 +174,7 @@ impl Decoder {
                     return Err(Error::new(ErrorKind::Schema, message));
                 }
                 if let Some(row) = layout.read(&values, cut, *origin) {
-                    self.batch.bytes += row.size();
+                    self.batch.bytes += row.event.size();
                     self.batch.rows.push(row);
                 }
                 origin.ordinal += 1;

@@ -96,7 +96,7 @@ impl Session {
         loop {
             for (&id, (row, _)) in self.unsettled.range(from..).filter(|(id, _)| !skip.contains(id)) {
                 ids.push(id);
-                bytes += row.size();
+                bytes += row.event.size();
                 if ids.len() >= read.rows || bytes >= read.bytes {
                     return Ok(ids);
                 }

@@ -1,5 +1,7 @@
 //! What the sqlx drivers share.
 
+use std::ops::{Deref, DerefMut};
+
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use sqlx::pool::PoolConnection;
@@ -94,29 +96,53 @@ where
     Ok(records)
 }
 
-#[async_trait]
-impl<D: SqlxDialect> Transaction<D> for sqlx::Transaction<'_, D::Sqlx> {
-    async fn run(&mut self, statement: Statement) -> Result<u64> {
-        (**self).run(statement).await
-    }
+/// An inbox handler's transaction. Like sqlx's own, `&mut **tx` is its connection.
+///
+/// With sqlx's type, which has a lifetime, the compiler cannot prove that a handler is `Send`.
+#[derive(Debug)]
+pub struct OwnedTransaction<DB: sqlx::Database>(sqlx::Transaction<'static, DB>);
 
-    async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
-        (**self).run_unprepared(sql).await
+impl<DB: sqlx::Database> Deref for OwnedTransaction<DB> {
+    type Target = DB::Connection;
+    fn deref(&self) -> &DB::Connection {
+        &self.0
     }
 }
 
+impl<DB: sqlx::Database> DerefMut for OwnedTransaction<DB> {
+    fn deref_mut(&mut self) -> &mut DB::Connection {
+        &mut self.0
+    }
+}
+
+macro_rules! forward {
+    ($($transaction:ty),*) => {$(
+        #[async_trait]
+        impl<D: SqlxDialect> Transaction<D> for $transaction {
+            async fn run(&mut self, statement: Statement) -> Result<u64> {
+                (**self).run(statement).await
+            }
+
+            async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
+                (**self).run_unprepared(sql).await
+            }
+        }
+    )*};
+}
+forward!(sqlx::Transaction<'_, D::Sqlx>, OwnedTransaction<D::Sqlx>);
+
 #[async_trait]
 impl<D: SqlxDialect> Begin<D> for sqlx::Pool<D::Sqlx> {
-    type Transaction = sqlx::Transaction<'static, D::Sqlx>;
+    type Transaction = OwnedTransaction<D::Sqlx>;
 
     async fn begin_writing(&self) -> Result<Self::Transaction> {
         let connection = self.acquire().await.map_err(error::<D>)?;
         let begin = sqlx::Transaction::begin(connection, Some(sqlx::SqlStr::from_static(D::BEGIN)));
-        uninterrupted(begin).await?.map_err(error::<D>)
+        uninterrupted(begin).await?.map(OwnedTransaction).map_err(error::<D>)
     }
 
     async fn commit(transaction: Self::Transaction) -> Result<()> {
-        transaction.commit().await.map_err(error::<D>)
+        transaction.0.commit().await.map_err(error::<D>)
     }
 }
 

@@ -1,0 +1,31 @@
+# Prometheus alert rules. operations.md says what to do about each.
+groups:
+  - name: outbox
+    rules:
+      - alert: OutboxOldestPending
+        expr: max by (outbox) (outbox_oldest_pending_seconds) > 60
+        labels: { severity: page }
+        annotations: { summary: "A message in {{ $labels.outbox }} has been pending for over 60 s" }
+      - alert: OutboxDeadMessages
+        expr: max by (outbox) (outbox_dead) > 0
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.outbox }} has dead messages" }
+      - alert: OutboxNoRelay
+        expr: sum by (outbox) (outbox_shards_owned) == 0 or absent(outbox_shards_owned)
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: "No relay works on {{ $labels.outbox }}" }
+      - alert: OutboxNotSampled
+        expr: time() - max by (outbox) (outbox_sampled_timestamp_seconds) > 300
+        labels: { severity: page }
+        annotations: { summary: "The backlog of {{ $labels.outbox }} cannot be read, so its gauges are stale" }
+      - alert: OutboxFailing
+        expr: sum by (outbox, topic, class) (rate(outbox_failed_total[5m])) > 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "Publishes to {{ $labels.topic }} keep ending as {{ $labels.class }}" }
+      - alert: OutboxSlotRetainsLog
+        expr: max by (outbox) (outbox_slot_retained_bytes) > 5e9
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "The replication slot of {{ $labels.outbox }} keeps over 5 GB of log" }

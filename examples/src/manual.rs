@@ -1,0 +1,26 @@
+//! Compiles every Rust snippet in the manual.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[doc = include_str!(concat!("../../", $path))]
+        struct $name;
+    )*};
+}
+
+pages! {
+    Readme: "README.md",
+    GettingStarted: "docs/getting-started.md",
+    Consuming: "docs/consuming.md",
+    Postgres: "docs/databases/postgres.md",
+    MySql: "docs/databases/mysql.md",
+    Sqlite: "docs/databases/sqlite.md",
+    Drivers: "docs/databases/drivers.md",
+    Kafka: "docs/brokers/kafka.md",
+    Nats: "docs/brokers/nats.md",
+    RabbitMq: "docs/brokers/rabbitmq.md",
+    Sqs: "docs/brokers/sqs.md",
+    Http: "docs/brokers/http.md",
+    Operations: "docs/operations.md",
+    Cdc: "docs/cdc.md",
+    Adapters: "docs/adapters.md",
+}

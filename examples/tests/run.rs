@@ -1,0 +1,73 @@
+//! Runs each example as a user would.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Command, Stdio};
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run dev/test"))
+}
+
+fn run(program: &str, arguments: &[String]) -> String {
+    let output = Command::new(program).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn checkout() {
+    let story = run(env!("CARGO_BIN_EXE_checkout"), &[]);
+    assert!(story.ends_with("2 deliveries, 1 job\n") && !story.contains("for order 43"), "{story}");
+}
+
+#[test]
+#[ignore = "needs a server; run dev/test"]
+fn checkout_kafka() {
+    let story =
+        run(env!("CARGO_BIN_EXE_checkout-kafka"), &["TEST_POSTGRES_URL", "TEST_KAFKA_BROKERS"].map(variable));
+    assert!(story.ends_with("skipped\nresult:   1 job\n"), "{story}");
+}
+
+#[test]
+#[ignore = "needs a server; run dev/test"]
+fn diesel_mysql() {
+    assert_eq!(run(env!("CARGO_BIN_EXE_diesel-mysql"), &[variable("TEST_MYSQL_URL")]), "result: 1 job\n");
+}
+
+#[test]
+fn custom_adapters() {
+    assert_eq!(run(env!("CARGO_BIN_EXE_custom-adapters"), &[]).matches("conforms").count(), 3);
+}
+
+#[test]
+fn service() {
+    let (folder, webhook) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_service"));
+    command
+        .arg(folder.path().join("shop.db"))
+        .arg("127.0.0.1:0")
+        .arg(format!("http://{}", webhook.local_addr().unwrap()));
+    let mut service = command.env_clear().stdout(Stdio::piped()).spawn().unwrap();
+    let address = BufReader::new(service.stdout.take().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap()
+        .replace("listening on ", "");
+    let request = |line: &str| {
+        let (mut socket, mut response) = (TcpStream::connect(&address).unwrap(), String::new());
+        write!(socket, "{line} HTTP/1.0\r\n\r\n")
+            .and_then(|()| socket.read_to_string(&mut response))
+            .unwrap();
+        response
+    };
+    let (paid, dashboard) = (request("POST /orders/42/pay"), request("GET /outbox"));
+    let delivered = paid
+        .contains("200 OK")
+        .then(|| BufReader::new(webhook.accept().unwrap().0).lines().map(Result::unwrap));
+    let id = delivered.and_then(|mut lines| {
+        lines.find_map(|line| Some(line.strip_prefix("idempotency-key: ")?.to_owned()))
+    });
+    service.kill().and_then(|()| service.wait()).unwrap();
+    assert!(id.is_some_and(|id| paid.ends_with(&id)) && dashboard.contains("Relays"), "{paid}");
+}

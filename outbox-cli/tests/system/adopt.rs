@@ -1,0 +1,154 @@
+//! Feeding ours from outbox tables of other shapes.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+
+use crate::support::{Db, assert_complete_and_ordered, text, texts};
+
+const ID: &str = "0189ab00-0000-7000-8000-00000000000a";
+
+async fn create(db: &Db, name: &str, columns: &str) {
+    let types = db.pick([
+        ["bigserial", "uuid", "jsonb", "timestamptz"],
+        ["BIGINT AUTO_INCREMENT", "CHAR(36)", "JSON", "DATETIME(6)"],
+        ["INTEGER", "TEXT", "TEXT", "TEXT"],
+    ]);
+    let columns = ["SERIAL", "UUID", "JSON", "TIME"]
+        .iter()
+        .zip(types)
+        .fold(columns.to_owned(), |columns, (word, own)| columns.replace(word, own));
+    db.sql(&format!("CREATE TABLE {name} ({columns})")).await;
+}
+
+async fn the_usual_shapes_need_no_map(db: Db) {
+    let shapes = [
+        (
+            "id SERIAL PRIMARY KEY, topic text, payload JSON, created_at TIME, published_at TIME",
+            format!("(topic, payload) VALUES ('orders', '{{\"eventId\": \"{}\"}}')", ID.to_uppercase()),
+            ("orders", None, None),
+        ),
+        (
+            "id SERIAL PRIMARY KEY, event_id UUID, aggregate_id bigint, event_type text, payload JSON, created_at TIME, published_at TIME",
+            format!("(event_id, aggregate_id, event_type, payload) VALUES ('{ID}', 42, 'Paid', '{{}}')"),
+            ("Paid", Some("42"), Some("Paid")),
+        ),
+        (
+            "id UUID PRIMARY KEY, aggregate_type text, aggregate_id text, event_type text, payload JSON, created_at TIME",
+            format!("VALUES ('{ID}', 'order', 'é', 'Paid', '{{}}', NULL)"),
+            ("order", Some("é"), Some("Paid")),
+        ),
+        (
+            "id UUID PRIMARY KEY, aggregatetype varchar(255), aggregateid varchar(255), type varchar(255), payload JSON",
+            format!("VALUES ('{ID}', 'Order', '42', 'Paid', '{{}}')"),
+            ("outbox.event.Order", Some("42"), Some("Paid")),
+        ),
+    ];
+    for (position, (columns, row, expected)) in shapes.into_iter().enumerate() {
+        let table = format!("old_{position}");
+        create(&db, &table, columns).await;
+        // Once as a row that was waiting, and once through the trigger.
+        db.sql(&format!("INSERT INTO {table} {row}")).await;
+        db.run(&format!("adopt {table}")).await.ok();
+        for _ in 0..2 {
+            let events = db.drain().await;
+            let [event] = &events[..] else { panic!("{events:?}") };
+            assert_eq!((event.id(), (event.topic(), event.key(), event.event_type())), (ID, expected));
+            assert!(event.json::<serde_json::Value>().unwrap().is_object());
+            assert_eq!(event.header("id"), (position == 3).then_some(ID));
+            db.sql(&format!("DELETE FROM outbox; DELETE FROM {table}; INSERT INTO {table} {row}")).await;
+        }
+        db.sql("DELETE FROM outbox").await;
+    }
+}
+
+async fn no_row_fails_its_writer_or_goes_missing(db: Db) {
+    let db = db.migrated().await;
+    create(
+        &db,
+        "old",
+        "id SERIAL PRIMARY KEY, topic text, message_key text, payload text, published_at TIME",
+    )
+    .await;
+    let repeated = format!("('t', NULL, '{{\"eventId\": \"{ID}\", \"n\": N}}')");
+    let odd = format!(
+        "INSERT INTO old (topic, message_key, payload) VALUES (NULL, NULL, 'no topic'), ('t', '{}N', 'long key'), ('t', NULL, NULL),
+         ('t', NULL, '{{'), ('t', NULL, '{{\"eventId\": \"nonsense\"}}'), ('t', NULL, '{{\"eventId\": 7}}'), {repeated}, {repeated}",
+        "k".repeat(300)
+    );
+    db.sql(&odd.replace(": N", ": 1").replace("N',", "1',")).await;
+    db.sql("INSERT INTO old (topic, payload, published_at) VALUES ('t', 'sent long ago', '2020-01-01')")
+        .await;
+    db.run("adopt OLD").await.ok();
+    db.sql(&odd.replace(": N", ": 2").replace("N',", "2',")).await;
+    let events = db.drain().await;
+    assert_eq!(
+        (
+            events.len(),
+            events.iter().filter(|event| event.id() == ID).count(),
+            db.status().await.backlog.dead
+        ),
+        (12, 1, 4)
+    );
+}
+
+async fn nothing_is_missed_or_reordered_under_writes(db: Db) {
+    let db = db.migrated().await;
+    create(&db, "old", "id SERIAL PRIMARY KEY, destination text, account text, body text").await;
+    let insert = async |range| {
+        let rows = Db::numbers(range);
+        db.sql(&format!("INSERT INTO old (destination, account, body) SELECT 't', concat('k', n % 7), concat(n, '') FROM {rows} ORDER BY n")).await;
+    };
+    insert(0..6000).await;
+    db.run("adopt old").await.fails(2, "--map topic=COLUMN");
+    let (relay, adopt) = (
+        db.spawn("relay --publish stdout:"),
+        "adopt old --map topic=destination --map KEY=account --map payload=body",
+    );
+    let (written, adopted) = (AtomicI64::new(6000), AtomicBool::new(false));
+    let writer = async {
+        while !adopted.load(SeqCst) {
+            let from = written.fetch_add(20, SeqCst);
+            insert(from..from + 20).await;
+            tokio::time::sleep(crate::support::SECOND / 100).await;
+        }
+    };
+    tokio::join!(writer, async {
+        (db.run(adopt).await.ok(), db.run(adopt).await.ok(), adopted.store(true, SeqCst))
+    });
+    db.drained().await;
+    let lines = relay.stop().await.ok();
+    let events = lines.lines().map(|line| {
+        let line: serde_json::Value = serde_json::from_str(line).unwrap();
+        let field = |name: &str| line[name].as_str().unwrap().to_owned();
+        txoutbox::Event::new(field("event_id"), "t").with_key(field("key")).with_payload(field("payload"))
+    });
+    assert_complete_and_ordered(&events.collect::<Vec<_>>(), written.load(SeqCst), 7);
+}
+
+async fn it_can_be_printed_and_undone(db: Db) {
+    let db = db.migrated().await;
+    create(&db, "old", "id SERIAL PRIMARY KEY, topic text, payload text").await;
+    let insert = async |payload: &str| {
+        db.sql(&format!("INSERT INTO old (topic, payload) VALUES ('t', '{payload}')")).await
+    };
+    insert("waiting").await;
+    let script = db.run("adopt old --print").await.ok();
+    assert_eq!(db.count("outbox").await, 0);
+    db.sql(&script.replace("DELIMITER //\n", "").replace("DELIMITER ;\n", "").replace("//\n", ";\n")).await;
+    insert("fed").await;
+    db.run("adopt old --undo").await.ok();
+    insert("not fed").await;
+    db.run("adopt old --skip-existing").await.ok();
+    insert("fed again").await;
+    let events = db.drain().await;
+    assert_eq!(
+        (texts(&events).len(), text(&events[0]), text(&events[2])),
+        (3, "waiting".into(), "fed again".into())
+    );
+}
+
+on_every_database!(
+    the_usual_shapes_need_no_map,
+    no_row_fails_its_writer_or_goes_missing,
+    nothing_is_missed_or_reordered_under_writes,
+    it_can_be_printed_and_undone,
+);

@@ -1,0 +1,204 @@
+//! Change data capture, and taking over from Debezium.
+
+use txoutbox::postgres::{CdcStore, PgOutbox};
+use txoutbox::{Message, Uuid};
+
+use crate::support::brokers::{KafkaTopic, Topic};
+use crate::support::{
+    Db, Endpoint, Kind, PrivateServer, Process, SECOND, assert_complete_and_ordered, eventually, text, texts,
+    unique, variable,
+};
+
+/// Slots belong to the server, so these tests leave the shared one alone.
+async fn database() -> (Db, Endpoint, PrivateServer) {
+    let server = PrivateServer::new("postgres");
+    (
+        Db::on_server(Kind::Postgres, &server.variable("TEST_POSTGRES_URL")).await.migrated().await,
+        Endpoint::start().await,
+        server,
+    )
+}
+
+async fn reading(db: &Db, options: &str) -> Process {
+    let relay = db.spawn(&format!("relay --source cdc {options}"));
+    eventually("the slot is being read", async || {
+        db.count("pg_stat_replication WHERE state = 'streaming'").await == 1
+    })
+    .await;
+    relay
+}
+
+/// Rows like those of [`Db::fill`], which exist only in the log.
+async fn insert_and_delete(db: &Db, range: std::ops::Range<i64>, keys: i64) {
+    db.sql(&format!(
+        "INSERT INTO outbox (topic, message_key, payload) SELECT 't', 'k' || n % {keys}, n::text::bytea FROM generate_series({}, {}) n;
+         DELETE FROM outbox WHERE xmin = pg_current_xact_id()::xid",
+        range.start,
+        range.end - 1
+    ))
+    .await;
+}
+
+server_tests! {
+    async fn the_cdc_store_conforms_over_tls() {
+        let (db, _, _server) = database().await;
+        let url = db.url.replace("sslmode=disable", &format!("sslmode=verify-full&sslrootcert={}/ca.crt", variable("TEST_TLS_DIR")));
+        let store = CdcStore::new(&PgOutbox::default(), db.pg().clone(), &url).unwrap();
+        txoutbox_testkit::check_store(store, async |messages| drop(db.enqueue(messages).await)).await;
+    }
+
+    async fn switching_to_cdc_and_back_loses_nothing() {
+        let (db, endpoint, _server) = database().await;
+        let publish = format!("--publish {}", endpoint.url);
+        db.fill("t", 0..500, 10).await;
+        let relay = reading(&db, &format!("{publish} --listen 127.0.0.1:0")).await;
+        insert_and_delete(&db, 500..1000, 10).await;
+        db.fill("t", 1000..1500, 10).await;
+        endpoint.receives(1500).await;
+        eventually("the slot is in the metrics", async || relay.metric("outbox_slot_retained_bytes").await > 0.0).await;
+        assert!(relay.get("/").await.1.contains("being read") && db.run("doctor").await.ok().contains("retains"));
+        assert_eq!(db.run("status --json").await.json()["slot"]["active"], true);
+        db.run("remove-slot").await.fails(1, "stop it first");
+        relay.stop().await.ok();
+
+        insert_and_delete(&db, 1500..1510, 10).await;
+        db.run("remove-slot").await.fails(1, "10 messages exist only in the log");
+        db.run(&format!("relay --source cdc {publish} --until-empty")).await.ok();
+        db.fill("t", 1510..2000, 10).await;
+        db.run("remove-slot").await.ok();
+        db.run(&format!("relay {publish} --until-empty")).await.ok();
+        assert_complete_and_ordered(&endpoint.events(), 2000, 10);
+        assert_eq!((endpoint.events().len(), db.count("pg_replication_slots").await, db.count("pg_publication").await), (2000, 0, 0));
+    }
+
+    async fn a_poison_message_from_the_log_holds_only_its_key_across_a_takeover() {
+        let (db, endpoint, _server) = database().await;
+        endpoint.refuse("10", 422);
+        let options = format!("--publish {} --lease 2s", endpoint.url);
+        let (first, _standby) = (reading(&db, &options).await, db.spawn(&format!("relay --source cdc {options}")));
+        insert_and_delete(&db, 0..100, 10).await;
+        db.backlog_becomes("its key is parked", |backlog| (backlog.dead, backlog.held) == (1, 8)).await;
+        first.signal("STOP");
+        insert_and_delete(&db, 100..200, 10).await;
+        db.sql("SELECT outbox_enqueue('t', 'cancelled', deliver_at => now()); DELETE FROM outbox WHERE deliver_at IS NOT NULL").await;
+        endpoint.receives(181).await;
+        db.backlog_becomes("the rest of its key is parked", |backlog| backlog.held == 18).await;
+        first.signal("CONT");
+        endpoint.answer(|_| 200);
+        db.run("retry --all").await.ok();
+        assert_complete_and_ordered(&endpoint.receives(200).await, 200, 10);
+
+        db.sql("INSERT INTO outbox (topic, payload) VALUES ('t', repeat('x', 30000000)::bytea); INSERT INTO outbox (topic, headers) VALUES ('t', '[1]')").await;
+        db.enqueue([Message::new("t", "delayed").deliver_after(SECOND)]).await;
+        assert_eq!(text(endpoint.receives(201).await.last().unwrap()), "delayed");
+        assert_eq!(db.count("outbox WHERE last_error LIKE '%over the limit%' OR last_error LIKE '%object of strings%'").await, 2);
+    }
+
+    async fn a_lost_slot_is_an_error_and_the_recovery_loses_no_stored_row() {
+        let (db, endpoint, _server) = database().await;
+        let relay = format!("relay --source cdc --publish {} --until-empty", endpoint.url);
+        let invalidate = ["ALTER SYSTEM SET max_slot_wal_keep_size = 0", "SELECT pg_reload_conf()", "SELECT pg_logical_emit_message(false, '', ''), pg_switch_wal()", "CHECKPOINT"];
+        for (round, statements) in [&["SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots"][..], &invalidate].into_iter().enumerate() {
+            db.run(&relay).await.ok();
+            db.fill("t", round as i64 * 10..round as i64 * 10 + 10, 2).await;
+            eventually("the slot is gone", async || {
+                for statement in statements {
+                    db.sql(statement).await;
+                }
+                db.status().await.slot.is_none_or(|slot| slot.lost)
+            })
+            .await;
+            db.sql("ALTER SYSTEM RESET max_slot_wal_keep_size").await;
+            db.sql("SELECT pg_reload_conf()").await;
+            db.run(&relay).await.fails(1, "outbox remove-slot");
+            db.run("remove-slot").await.ok();
+        }
+        db.run(&relay).await.ok();
+        assert_complete_and_ordered(&endpoint.events(), 20, 2);
+    }
+
+    async fn the_slot_advances_while_only_other_tables_are_busy() {
+        let (db, _, _server) = database().await;
+        let _relay = reading(&db, "--publish stdout:").await;
+        db.sql("CREATE TABLE busy AS SELECT generate_series(1, 100000)").await;
+        let written = db.int("SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint").await;
+        eventually("it has caught up", async || db.count(&format!("pg_replication_slots WHERE confirmed_flush_lsn - '0/0' >= {written}")).await == 1).await;
+    }
+
+    async fn a_broker_that_stalls_past_wal_sender_timeout_loses_nothing() {
+        let (db, endpoint, _server) = database().await;
+        db.sql("ALTER ROLE postgres SET wal_sender_timeout = '3s'").await;
+        endpoint.answer(|_| Endpoint::HANG);
+        let _relay = reading(&db, &format!("--publish {} --publish-timeout 8s --window 64", endpoint.url)).await;
+        let sender = db.int("SELECT pid FROM pg_stat_replication").await;
+        insert_and_delete(&db, 0..12_000, 500).await;
+        eventually("a publish has timed out", async || db.count("outbox WHERE last_error IS NOT NULL").await > 0).await;
+        endpoint.answer(|_| 200);
+        assert_complete_and_ordered(&endpoint.receives(12_000).await, 12_000, 500);
+        assert_eq!(db.int("SELECT pid FROM pg_stat_replication").await, sender);
+    }
+
+    async fn an_event_in_the_log_before_it_is_visible_is_still_settled() {
+        let (db, endpoint, _server) = database().await;
+        endpoint.refuse("poison", 422);
+        // A commit that waits for a standby is in the log, and not yet visible.
+        db.sql("ALTER ROLE postgres SET synchronous_commit = local").await;
+        let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
+        db.sql("ALTER SYSTEM SET synchronous_standby_names = 'absent'").await;
+        db.sql("SELECT pg_reload_conf()").await;
+        eventually("the setting is in force", async || db.count("pg_settings WHERE name = 'synchronous_standby_names' AND setting = 'absent'").await == 1).await;
+        let writer = db.sql("SET LOCAL synchronous_commit = on; SELECT outbox_enqueue('t', 'fine'), outbox_enqueue('t', 'poison')");
+        let release = async {
+            eventually("the commit waits", async || db.count("pg_stat_activity WHERE wait_event = 'SyncRep'").await == 1).await;
+            let written = db.int("SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint").await;
+            let past = format!("pg_stat_replication WHERE sent_lsn - '0/0' >= {written} AND now() > (SELECT min(xact_start) + '1s' FROM pg_stat_activity WHERE wait_event = 'SyncRep')");
+            eventually("the relay has had it for a while", async || db.count(&past).await == 1).await;
+            assert_eq!(endpoint.events(), []);
+            db.sql("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'").await;
+        };
+        tokio::join!(writer, release);
+        db.backlog_becomes("both are settled", |backlog| (backlog.pending, backlog.dead) == (0, 1)).await;
+        assert_eq!(texts(&endpoint.events()), ["fine"]);
+    }
+
+    async fn a_transaction_of_a_million_rows_passes_in_bounded_memory() {
+        let (db, _, _server) = database().await;
+        db.sql("CREATE TABLE old (id bigint, topic text, aggregate_id int, event_id text, payload text)").await;
+        let (publish, variables) = ("relay --source cdc --source-table old --publish stdout: --listen 127.0.0.1:0", [("DATABASE_URL", &db.url)]);
+        let relay = Process::spawn(crate::support::outbox(publish).envs(variables));
+        eventually("it reads", async || db.count("pg_stat_replication").await == 1).await;
+        db.sql("INSERT INTO old SELECT n, 't', n % 1000, NULL, 'payload' FROM generate_series(1, 1000000) n").await;
+        for quarter in 1..=4 {
+            eventually("they pass", async || relay.metric("outbox_published_total").await >= f64::from(quarter * 250_000)).await;
+        }
+        assert!(relay.memory("VmHWM") < 96, "{} MiB", relay.memory("VmHWM"));
+    }
+
+    // The expected bytes are what `bench debezium` saw real Debezium produce.
+    async fn debeziums_consumers_see_the_same_by_either_way_in() {
+        let ((db, _, _server), brokers) = (database().await, variable("TEST_KAFKA_BROKERS"));
+        db.sql("CREATE TABLE outboxevent (id uuid PRIMARY KEY, aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL, type varchar(255) NOT NULL, payload jsonb)").await;
+        let converters = [
+            ("string", "42", r#"{"a": 1}"#),
+            ("json", r#""42""#, r#""{\"a\": 1}""#),
+            (
+                "json-with-schemas",
+                r#"{"schema":{"type":"string","optional":false},"payload":"42"}"#,
+                r#"{"schema":{"type":"string","optional":true,"name":"io.debezium.data.Json","version":1},"payload":"{\"a\": 1}"}"#,
+            ),
+        ];
+        let aggregate = unique("Order");
+        let mut topic = KafkaTopic::named(&brokers, &format!("outbox.event.{aggregate}"), &[]).await;
+        for (source, set_up) in [("--source cdc --source-table outboxevent", "relay --publish stdout: --until-empty --source cdc --source-table outboxevent"), ("", "adopt outboxevent --preset debezium")] {
+            db.run(set_up).await.ok();
+            for (converter, key, value) in converters {
+                let id = Uuid::now_v7().to_string();
+                db.sql(&format!(r#"INSERT INTO outboxevent VALUES ('{id}', '{aggregate}', '42', 'Paid', '{{"a":1}}'); DELETE FROM outboxevent"#)).await;
+                db.run(&format!("relay {source} --publish kafka://{brokers} --preset debezium --converter {converter} --until-empty")).await.ok();
+                let event = topic.receives(1).await.remove(0);
+                assert_eq!((event.key(), &*text(&event), event.header("id")), (Some(key), value, Some(&*id)));
+            }
+            db.run("remove-slot").await.ok();
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Migrations, and tables that are not what the relay expects.
+
+use futures::future::join_all;
+
+use crate::support::{Db, Kind, texts};
+
+async fn eight_processes_migrate_at_once(db: Db) {
+    for output in join_all((0..8).map(|_| db.run("migrate"))).await {
+        output.ok();
+    }
+    assert_eq!(db.count("outbox_schema WHERE version = 1 AND shard_count = 64").await, 1);
+    db.fill("t", 0..1, 1).await;
+    db.run("migrate").await.ok();
+    assert_eq!(texts(&db.drain().await), ["0"]);
+}
+
+async fn the_printed_sql_makes_the_same_schema(db: Db) {
+    db.sql(&db.run("migrate --print --table order").await.ok()).await;
+    assert_eq!(db.run("status --json --table order").await.json()["pending"], 0);
+    assert_eq!(db.run("migrate --print --from 1").await.ok().trim(), "");
+    db.run("migrate --print --from 2").await.fails(2, "the latest is 1");
+}
+
+async fn a_missing_foreign_or_newer_table_is_refused(db: Db) {
+    let commands = ["relay --publish stdout:", "status", "retry --all", "migrate"];
+    for command in &commands[..3] {
+        db.run(command).await.fails(1, "outbox migrate");
+    }
+    db.sql("CREATE TABLE outbox (id int, topic text); INSERT INTO outbox VALUES (1, 'theirs'); CREATE TABLE x_inbox (id int)").await;
+    for command in commands {
+        db.run(command).await.fails(1, "outbox adopt");
+    }
+    db.run("migrate --table x").await.fails(1, "x_inbox exists and is not ours");
+    assert!(db.count("outbox").await == 1 && db.try_sql("SELECT 1 FROM outbox_schema").await.is_err());
+
+    db.sql("DROP TABLE outbox").await;
+    let db = db.migrated().await;
+    let running = db.spawn(commands[0]);
+    running.logs("relay started").await;
+    db.sql("UPDATE outbox_schema SET version = 99").await;
+    running.wait().await.fails(1, "newer release");
+    db.sql("DELETE FROM outbox_relays").await;
+    db.fill("t", 0..1, 1).await;
+    for command in commands {
+        db.run(command).await.fails(1, "newer release");
+    }
+    assert_eq!(
+        (db.count("outbox WHERE published_at IS NULL").await, db.count("outbox_relays").await),
+        (1, 0)
+    );
+}
+
+/// Each file is a whole database as its schema version made it, and is never edited.
+async fn a_database_of_each_version_opens_and_drains(db: Db) {
+    let versions = [db.pick([
+        include_str!("../versions/1/postgres.sql"),
+        include_str!("../versions/1/mysql.sql"),
+        include_str!("../versions/1/sqlite.sql"),
+    ])];
+    for dump in versions {
+        db.sql(dump).await;
+        db.run("migrate").await.ok();
+        let status = db.status().await;
+        assert_eq!(
+            (status.backlog.pending, status.backlog.held, status.backlog.scheduled, status.backlog.dead),
+            (6, 2, 1, 2)
+        );
+        db.run("resume paused").await.ok();
+        let drained = async || {
+            let mut events = db.drain().await;
+            events.sort_by(|a, b| a.key().cmp(&b.key()));
+            texts(&events)
+        };
+        assert_eq!(drained().await, ["failing", "behind failing", "fresh", "paused", "replayed"]);
+        db.run("retry --all").await.ok();
+        assert_eq!(drained().await, ["dead", "behind dead", "skipped"]);
+        db.run("replay --key published").await.ok();
+        assert_eq!(drained().await, ["published"]);
+        with_pool!(db, |outbox, pool| {
+            let inbox = outbox.inbox(pool.clone());
+            for id in ["seen", "stale"] {
+                let outcome = txoutbox::Inbox::once_if_newer(
+                    &inbox,
+                    "c",
+                    id,
+                    "k",
+                    5 + i64::from(id == "seen"),
+                    async |_| Ok::<_, &str>(()),
+                );
+                assert!(!outcome.await.unwrap().is_applied());
+            }
+        });
+    }
+}
+
+on_every_database!(
+    eight_processes_migrate_at_once,
+    the_printed_sql_makes_the_same_schema,
+    a_missing_foreign_or_newer_table_is_refused,
+    a_database_of_each_version_opens_and_drains,
+);
+
+async fn a_relay_starts_during_a_backup(kind: Kind) {
+    let db = Db::new(kind).await;
+    db.fill("t", 0..3, 1).await;
+    with_pool!(db, |_, pool| {
+        // What pg_dump and mysqldump hold: a snapshot, and on each table a lock that DDL waits for.
+        let mut backup = pool.begin().await.unwrap();
+        let read = "SELECT count(*) FROM outbox, outbox_relays, outbox_schema, outbox_pauses, outbox_inbox";
+        sqlx::raw_sql(read).execute(&mut *backup).await.unwrap();
+        db.run("migrate").await.ok();
+        assert_eq!(db.run("relay --publish stdout: --until-empty").await.ok().lines().count(), 3);
+    });
+}
+
+server_tests! {
+    async fn a_relay_starts_during_a_postgres_backup() { a_relay_starts_during_a_backup(Kind::Postgres).await }
+    async fn a_relay_starts_during_a_mysql_backup() { a_relay_starts_during_a_backup(Kind::MySql).await }
+
+    async fn the_table_can_be_in_a_schema() {
+        let db = Db::empty(Kind::Postgres).await;
+        db.sql("CREATE SCHEMA billing").await;
+        db.run("migrate --table billing.events").await.ok();
+        db.sql("SELECT billing.events_enqueue('t', 'x')").await;
+        let relay = "relay --table billing.events --publish stdout: --until-empty --after-publish archive";
+        assert_eq!((db.run(relay).await.ok().lines().count(), db.count("billing.events_archive").await), (1, 1));
+    }
+}

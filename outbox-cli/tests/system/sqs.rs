@@ -1,0 +1,129 @@
+//! SQS, against ElasticMQ. A scripted endpoint gives the faults that only AWS has.
+
+use std::sync::{Arc, Mutex};
+
+use axum::http::{HeaderMap, StatusCode};
+use serde_json::{Value, json};
+use txoutbox::memory::MemoryStore;
+use txoutbox::publisher::FailureClass;
+use txoutbox::sqs::SqsPublisher;
+use txoutbox::{Message, Publisher, Relay};
+
+use crate::brokers::{classes, conforms, event, example_applies_once, survives};
+use crate::support::brokers::{SqsQueue, Topic, sqs_client};
+use crate::support::{
+    Db, Kind, Process, Proxy, address_of, closed_address, outbox, serve, variable, with_address,
+};
+
+fn publisher(endpoint: &str) -> SqsPublisher {
+    SqsPublisher::new(&sqs_client(endpoint))
+}
+
+server_tests! {
+    async fn sqs_conforms_with_standard_and_fifo_queues() {
+        let endpoint = variable("TEST_SQS_ENDPOINT");
+        for fifo in [false, true] {
+            let unreachable = publisher(&format!("http://{}", closed_address()));
+            conforms(SqsQueue::new(&endpoint, fifo).await, async || publisher(&endpoint), unreachable).await;
+        }
+    }
+
+    async fn sqs_survives_a_cut_connection() {
+        let (db, endpoint) = (Db::new(Kind::Sqlite).await, variable("TEST_SQS_ENDPOINT"));
+        let (mut queue, proxy) = (SqsQueue::new(&endpoint, true).await, Proxy::start(&address_of(&endpoint)).await.unwrap());
+        let variables = [("DATABASE_URL", db.url.clone()), ("AWS_ENDPOINT_URL", with_address(&endpoint, proxy.address())), ("AWS_REGION", "us-east-1".into())];
+        let _relay = Process::spawn(outbox("relay --publish sqs:// --max-attempts 1").envs(variables));
+        survives(&db, &mut queue, async |down| if down { proxy.cut() } else { proxy.restore() }).await;
+    }
+
+    async fn sqs_keeps_text_plain_and_deduplicates_all_but_a_replay() {
+        let endpoint = variable("TEST_SQS_ENDPOINT");
+        let queue = SqsQueue::new(&endpoint, true).await;
+        let plain = event(queue.name(), "{\"é\": 1}\n").with_key("k");
+        for event in [plain.clone(), plain.clone(), plain.clone().with_replays(1)] {
+            publisher(&endpoint).publish(&event).await.unwrap();
+        }
+        let received = queue.client.receive_message().queue_url(&queue.url).max_number_of_messages(10).send().await.unwrap();
+        assert_eq!(received.messages().iter().map(|message| message.body()).collect::<Vec<_>>(), [Some("{\"é\": 1}\n"); 2]);
+    }
+
+    async fn the_sqs_consumer_example() {
+        let endpoint = variable("TEST_SQS_ENDPOINT");
+        let queue = SqsQueue::new(&endpoint, true).await;
+        let consumer = async |inbox| txoutbox_examples::consumers::sqs::consume(&queue.client, queue.name(), inbox).await;
+        example_applies_once(publisher(&endpoint), queue.name(), consumer).await;
+    }
+}
+
+/// Each body says how it is to be treated, the first time that it is seen.
+async fn scripted() -> (SqsPublisher, Arc<Mutex<Vec<Vec<String>>>>) {
+    let requests = Arc::<Mutex<Vec<Vec<String>>>>::default();
+    let log = Arc::clone(&requests);
+    let handler = async move |headers: HeaderMap, body: String| {
+        if headers["x-amz-target"].to_str().unwrap().ends_with("GetQueueUrl") {
+            return (StatusCode::OK, json!({"QueueUrl": "queue"}).to_string());
+        }
+        let entries = serde_json::from_str::<Value>(&body).unwrap()["Entries"].as_array().unwrap().clone();
+        let bodies: Vec<_> =
+            entries.iter().map(|entry| entry["MessageBody"].as_str().unwrap().to_owned()).collect();
+        let seen = log.lock().unwrap().concat();
+        log.lock().unwrap().push(bodies.clone());
+        for (body, code) in [("throttle", "RequestThrottled"), ("too long", "BatchRequestTooLong")] {
+            if bodies.iter().any(|have| have == body) {
+                return (
+                    StatusCode::BAD_REQUEST,
+                    json!({"__type": format!("com.amazonaws.sqs#{code}"), "message": "no"}).to_string(),
+                );
+            }
+        }
+        let (failed, sent): (Vec<_>, Vec<_>) =
+            entries.iter().zip(&bodies).partition(|(_, body)| *body == "fail" && !seen.contains(body));
+        let failed: Vec<_> = failed
+            .iter()
+            .map(|(entry, _)| json!({"Id": entry["Id"], "SenderFault": false, "Code": "InternalError"}))
+            .collect();
+        let sent: Vec<_> = sent
+            .iter()
+            .map(|(entry, _)| json!({"Id": entry["Id"], "MessageId": "m", "MD5OfMessageBody": ""}))
+            .collect();
+        (StatusCode::OK, json!({"Successful": sent, "Failed": failed}).to_string())
+    };
+    (
+        publisher(
+            &serve(axum::Router::new().fallback(handler).layer(axum::middleware::map_response(as_json)))
+                .await,
+        ),
+        requests,
+    )
+}
+
+async fn as_json(mut response: axum::response::Response) -> axum::response::Response {
+    response.headers_mut().insert("content-type", "application/x-amz-json-1.0".parse().unwrap());
+    response
+}
+
+#[tokio::test]
+async fn sqs_retries_only_the_entry_that_failed_in_a_200() {
+    let ((publisher, requests), store) = (scripted().await, MemoryStore::new());
+    store.begin(["a", "fail", "b"].map(|body| Message::new("q", body))).unwrap().commit().unwrap();
+    assert!(
+        Relay::new(store, publisher).max_attempts(1).run_until_empty(std::future::pending()).await.unwrap()
+    );
+    assert_eq!(*requests.lock().unwrap(), [vec!["a", "fail", "b"], vec!["fail"]]);
+}
+
+#[tokio::test]
+async fn sqs_batches_by_count_and_bytes_and_blames_only_a_message_alone() {
+    let (publisher, requests) = scripted().await;
+    let large = (0..3).map(|_| event("large", "x".repeat(400_000)));
+    assert_eq!(
+        classes(&publisher, (0..25).map(|_| event("small", "x")).chain(large).collect()).await,
+        [None; 28]
+    );
+    let mut sizes: Vec<_> = requests.lock().unwrap().iter().map(Vec::len).collect();
+    sizes.sort();
+    assert_eq!(sizes, [1, 2, 5, 10, 10]);
+    let pair = |body| vec![event("q", "fine"), event("q", body)];
+    assert_eq!(classes(&publisher, pair("throttle")).await, [Some(FailureClass::Unavailable); 2]);
+    assert_eq!(classes(&publisher, pair("too long")).await, [None, Some(FailureClass::Rejected)]);
+}

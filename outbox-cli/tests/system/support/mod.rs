@@ -1,0 +1,56 @@
+#[macro_use]
+mod macros;
+
+pub(crate) mod brokers;
+mod command;
+mod database;
+mod endpoint;
+mod servers;
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+pub(crate) use command::{Output, Process, outbox};
+pub(crate) use database::{Db, Kind, Pools, begin, commit};
+pub(crate) use endpoint::{Endpoint, http_client, serve};
+pub(crate) use servers::{PrivateServer, address_of, closed_address, variable, with_address};
+use txoutbox::Event;
+pub(crate) use txoutbox_testkit::{Proxy, eventually};
+
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+
+pub(crate) fn unique(prefix: &str) -> String {
+    format!("{prefix}_{:012x}", fastrand::u64(..1 << 48))
+}
+
+pub(crate) fn text(event: &Event) -> String {
+    String::from_utf8(event.payload().unwrap().to_vec()).unwrap()
+}
+
+pub(crate) fn texts(events: &[Event]) -> Vec<String> {
+    events.iter().map(text).collect()
+}
+
+/// For each key, the numbers in its payloads, in the order of their first arrival.
+pub(crate) fn first_arrivals(events: &[Event]) -> BTreeMap<String, Vec<i64>> {
+    let (mut seen, mut by_key) = (HashSet::new(), BTreeMap::<_, Vec<_>>::new());
+    for event in events.iter().filter(|event| seen.insert(event.id())) {
+        by_key.entry(event.key().unwrap().to_owned()).or_default().push(text(event).trim().parse().unwrap());
+    }
+    by_key
+}
+
+pub(crate) fn distinct(events: &[Event]) -> usize {
+    events.iter().map(Event::id).collect::<HashSet<_>>().len()
+}
+
+/// Checks that the events are those of [`Db::fill`], each key in order.
+pub(crate) fn assert_complete_and_ordered(events: &[Event], count: i64, keys: i64) {
+    let expected = (0..keys.min(count))
+        .map(|key| (format!("k{key}"), Vec::from_iter((key..count).step_by(keys as usize))));
+    assert!(
+        first_arrivals(events) == expected.collect(),
+        "{} events are incomplete or out of order",
+        events.len()
+    );
+}

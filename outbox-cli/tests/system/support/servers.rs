@@ -1,0 +1,81 @@
+use std::collections::HashMap;
+use std::process::Command;
+
+use super::unique;
+
+const SERVICES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dev/services");
+
+pub(crate) fn variable(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set; run: dev/services up && eval \"$(dev/services env)\""))
+}
+
+/// `host:port` of a URL.
+pub(crate) fn address_of(url: &str) -> String {
+    let url = url::Url::parse(url).unwrap();
+    format!("{}:{}", url.host_str().unwrap(), url.port().unwrap())
+}
+
+pub(crate) fn with_address(url: &str, address: impl ToString) -> String {
+    url.replace(&address_of(url), &address.to_string())
+}
+
+/// A port that is ours and refuses connections: it is bound, and never listens.
+pub(crate) fn closed_address() -> String {
+    let socket = Box::leak(Box::new(tokio::net::TcpSocket::new_v4().unwrap()));
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    socket.local_addr().unwrap().to_string()
+}
+
+/// A server that one test may stop, so it is not the shared one.
+pub(crate) struct PrivateServer {
+    instance: String,
+    name: &'static str,
+    variables: HashMap<String, String>,
+}
+
+impl PrivateServer {
+    pub(crate) fn new(name: &'static str) -> Self {
+        let mut server = Self { instance: unique(name), name, variables: HashMap::new() };
+        server.services(&["up", name]);
+        let exports = server.services(&["env"]);
+        let pairs = exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+        server.variables =
+            pairs.map(|(name, value)| (name.to_owned(), value.trim_matches('\'').to_owned())).collect();
+        server
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> String {
+        self.variables[name].clone()
+    }
+
+    pub(crate) fn stop(&self) {
+        self.services(&["stop", self.name]);
+    }
+
+    pub(crate) fn start(&self) {
+        self.services(&["start", self.name]);
+    }
+
+    pub(crate) fn signal(&self, signal: &str) {
+        self.services(&["signal", self.name, signal]);
+    }
+
+    fn services(&self, arguments: &[&str]) -> String {
+        let mut command = Command::new(SERVICES);
+        command.args(arguments).env("TXOUTBOX_INSTANCE", &self.instance);
+        let output = tokio::task::block_in_place(|| command.output()).unwrap();
+        assert!(
+            output.status.success() || std::thread::panicking(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8(output.stdout).unwrap()
+    }
+}
+
+impl Drop for PrivateServer {
+    fn drop(&mut self) {
+        self.services(&["down"]);
+    }
+}
