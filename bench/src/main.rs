@@ -1,2 +1,78 @@
-//! x
-fn main() {}
+//! The benchmark. `dev/bench` starts its servers and runs it.
+
+mod baselines;
+mod brokers;
+mod debezium;
+mod drain;
+mod live;
+mod load;
+mod report;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::report::Report;
+
+#[derive(Parser)]
+struct Options {
+    /// Only these groups
+    #[arg(value_parser = GROUPS)]
+    groups: Vec<String>,
+    /// How often each is measured
+    #[arg(long, default_value_t = 3)]
+    runs: usize,
+    /// Rows in the usual backlog
+    #[arg(long, default_value_t = 100_000)]
+    rows: u64,
+    /// Write a chart of the drain rates to this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+}
+
+/// All but the last run by default.
+const GROUPS: [&str; 11] = [
+    "drain",
+    "peers",
+    "stress",
+    "databases",
+    "kafka",
+    "cdc",
+    "brokers",
+    "latency",
+    "writers",
+    "debezium",
+    "large",
+];
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let (Options { groups, runs, rows, chart }, mut report) = (Options::parse(), Report::default());
+    let chosen = |group: &&str| {
+        if groups.is_empty() { *group != "large" } else { groups.iter().any(|name| name == group) }
+    };
+    // Runs are interleaved, so that a slow minute falls on everything alike.
+    for run in 0..runs {
+        for group in GROUPS.into_iter().filter(chosen) {
+            let report = &mut report;
+            let measured = match group {
+                "drain" => drain::usual(report, rows).await,
+                "peers" => baselines::peers(report, rows).await,
+                "stress" => drain::stressed(report, rows).await,
+                "databases" => drain::other_databases(report, rows).await,
+                "kafka" => brokers::kafka(report, rows).await,
+                "cdc" => debezium::rates(report, 2 * rows).await,
+                "brokers" => brokers::others(report, rows).await,
+                "latency" => live::latency(report).await,
+                "writers" => live::writers(report).await,
+                "debezium" if run == 0 => debezium::same_bytes().await,
+                "large" if run == 0 => live::large_table(report, 100 * rows).await,
+                _ => Ok(()),
+            };
+            measured.with_context(|| format!("in the group {group}"))?;
+        }
+    }
+    print!("{report}");
+    Ok(chart.map_or(Ok(()), |file| std::fs::write(file, report.chart()))?)
+}

@@ -1,6 +1,6 @@
 use async_trait::async_trait;
 use txoutbox_core::{ErrorKind, Result};
-use txoutbox_sql::dialect::{Column, Database, Dialect, held_rows, join, quoted};
+use txoutbox_sql::dialect::{Column, Database, Dialect, List, held_rows, join, quoted};
 use txoutbox_sql::{Finding, Severity, Table};
 
 /// The SQL of MySQL and MariaDB.
@@ -21,7 +21,6 @@ impl Dialect for MySql {
     const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001.sql")];
     const QUOTE: char = '`';
     const NOW: &str = "UTC_TIMESTAMP(6)";
-    const JOIN: &str = "STRAIGHT_JOIN";
     const PAYLOAD_BYTES: &str = "o.payload_bytes";
     const HEADERS: (&str, &str) =
         ("CAST(CAST(o.headers AS CHAR CHARACTER SET utf8mb4) AS BINARY)", "o.headers_bytes");
@@ -78,10 +77,10 @@ impl Dialect for MySql {
         format!("FORCE INDEX ({}{suffix})", table.name())
     }
 
-    fn list(columns: &[(&str, Column<'_>)]) -> String {
+    fn list(list: &List<'_>) -> String {
         // Texts travel as hex too, so the document needs no escaping.
-        let rows = Column::rows(columns, ['[', ']'], |text| format!("\"{}\"", const_hex::encode(text)));
-        let definitions = columns.iter().enumerate().map(|(position, (name, column))| match column {
+        let rows = list.rows(['[', ']'], |text| format!("\"{}\"", const_hex::encode(text)));
+        let definitions = list.columns().iter().enumerate().map(|(position, (name, column))| match column {
             Column::Ints(_) => format!("{name} BIGINT PATH '$[{position}]'"),
             Column::Texts(_) => format!("{name} VARCHAR(2000) CHARACTER SET ascii PATH '$[{position}]'"),
         });
@@ -93,16 +92,16 @@ impl Dialect for MySql {
     }
 
     /// `WHERE id IN (…)` scans a small table, and then waits behind uncommitted inserts.
-    fn update(table: &str, list: &str, set: &str, condition: &str) -> String {
-        format!(
-            "UPDATE {list} STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c_id SET {set} WHERE {condition}"
-        )
+    fn look_up(table: &str, id: &str) -> String {
+        format!("STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = {id}")
     }
 
-    fn delete(table: &str, list: &str, condition: &str) -> String {
-        format!(
-            "DELETE o FROM {list} STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c_id WHERE {condition}"
-        )
+    fn update(table: &str, list: &List<'_>, set: &str, condition: &str) -> String {
+        format!("UPDATE {} {} SET {set} WHERE {condition}", Self::list(list), Self::look_up(table, "c_id"))
+    }
+
+    fn delete(table: &str, list: &List<'_>, condition: &str) -> String {
+        format!("DELETE o FROM {} {} WHERE {condition}", Self::list(list), Self::look_up(table, "c_id"))
     }
 
     fn delete_markers(table: &Table, time: &str) -> String {

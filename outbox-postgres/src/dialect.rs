@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use txoutbox_core::admin::SlotStatus;
 use txoutbox_core::{ErrorKind, Result};
-use txoutbox_sql::dialect::{Column, Database, Dialect, held_rows, join, qualified, quoted};
+use txoutbox_sql::dialect::{Column, Database, Dialect, List, held_rows, join, qualified, quoted};
 use txoutbox_sql::{Finding, Table};
 
 use crate::doctor;
@@ -27,7 +27,6 @@ impl Dialect for Postgres {
 
     const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001.sql")];
     const NOW: &str = "statement_timestamp()";
-    const JOIN: &str = "JOIN";
     const PAYLOAD_BYTES: &str = "octet_length(o.payload)";
     const HEADERS: (&str, &str) = ("o.headers::text", "octet_length(o.headers::text)");
     const STAMP: &str = "uuid_hash_extended(o.event_id, o.id)";
@@ -110,16 +109,22 @@ impl Dialect for Postgres {
         format!("{number} <> ALL('{{{}}}'::bigint[])", join(values))
     }
 
-    fn list(columns: &[(&str, Column<'_>)]) -> String {
-        let arrays = columns.iter().map(|(_, column)| match column {
-            Column::Ints(values) => format!("'{{{}}}'::bigint[]", join(values)),
-            Column::Texts(values) => format!("ARRAY[{}]", join(values.iter().map(|value| Self::text(value)))),
-        });
-        format!("unnest({}) AS c({})", join(arrays), join(columns.iter().map(|(name, _)| name)))
+    fn list(list: &List<'_>) -> String {
+        let (names, arrays): (Vec<&str>, Vec<_>) =
+            list.columns().iter().map(|(name, column)| (name, array(column))).unzip();
+        format!("unnest({}) AS c({})", join(arrays), join(names))
     }
 
-    fn delete(table: &str, list: &str, condition: &str) -> String {
-        format!("DELETE FROM {table} o USING {list} WHERE o.id = c_id AND {condition}")
+    fn look_up(table: &str, id: &str) -> String {
+        format!("CROSS JOIN LATERAL (SELECT * FROM {table} WHERE id = {id} OFFSET 0) o")
+    }
+
+    fn update(table: &str, list: &List<'_>, set: &str, condition: &str) -> String {
+        by_primary_key(&format!("UPDATE {table} o SET {set}"), list, condition)
+    }
+
+    fn delete(table: &str, list: &List<'_>, condition: &str) -> String {
+        by_primary_key(&format!("DELETE FROM {table} o"), list, condition)
     }
 
     fn held_prefixes(table: &Table, keys: &[&[u8]], rows: usize) -> String {
@@ -161,6 +166,35 @@ impl Dialect for Postgres {
     async fn diagnose(database: &Database<Self>) -> Result<Vec<Finding>> {
         doctor::diagnose(database).await
     }
+}
+
+fn array(column: &Column<'_>) -> String {
+    match column {
+        Column::Ints(values) => format!("'{{{}}}'::bigint[]", join(values)),
+        Column::Texts(values) => format!("ARRAY[{}]", join(values.iter().map(|value| Postgres::text(value)))),
+    }
+}
+
+/// Leaves the planner one plan. Given a join, and a table that it takes for empty, it compares every
+/// listed row with every unpublished one. So a row finds its values by a binary search of the ids, and
+/// `IS TRUE` keeps the condition from choosing an index.
+fn by_primary_key(statement: &str, list: &List<'_>, condition: &str) -> String {
+    let ids = "(SELECT c_id FROM c)::bigint[]";
+    let mut statement = format!("{statement} WHERE o.id = ANY({ids}) AND ({condition}) IS TRUE");
+    let mut arrays = Vec::new();
+    for (name, column) in list.columns() {
+        let value = match column {
+            Column::Ints(values) if *name != "c_id" && values.iter().all(|value| *value == values[0]) => {
+                format!("({})", values[0])
+            }
+            _ => {
+                arrays.push(format!("{} AS {name}", array(column)));
+                format!("(SELECT {name} FROM c)[width_bucket(o.id, {ids})]")
+            }
+        };
+        statement = statement.replace(&format!("c.{name}"), &value);
+    }
+    format!("WITH c AS (SELECT {}) {statement}", join(arrays))
 }
 
 pub(crate) fn regclass(table: &Table) -> String {

@@ -14,6 +14,7 @@ use txoutbox_core::store::Shards;
 use txoutbox_core::{ErrorKind, Result};
 
 use crate::drivers::{Pool, Record};
+pub use crate::list::{Column, List};
 use crate::{Finding, Table};
 
 /// One database's SQL. In its fragments, the outbox table has the alias `o`.
@@ -30,8 +31,6 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     const QUOTE: char = '"';
     /// The database's clock.
     const NOW: &str;
-    /// A join that reads its left side first.
-    const JOIN: &str;
     /// The length of `o.payload`, without loading it.
     const PAYLOAD_BYTES: &str;
     /// `o.headers` as text, and its length.
@@ -110,21 +109,23 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
         format!("{number} NOT IN ({})", join(values))
     }
 
-    /// A relation with the alias `c` and these columns, which are equally long and not empty.
-    fn list(columns: &[(&str, Column<'_>)]) -> String;
+    /// A relation with the alias `c`.
+    fn list(list: &List<'_>) -> String;
+
+    /// Follows a relation, to fetch row `o` by its id once for each of that relation's rows.
+    fn look_up(table: &str, id: &str) -> String;
 
     /// The value of a [`list`](Self::list)'s text column.
     fn listed_text(column: &str) -> String {
         column.to_owned()
     }
 
-    /// Updates the rows whose id is the `c_id` of a row in `list`, and locks no others.
-    fn update(table: &str, list: &str, set: &str, condition: &str) -> String {
-        format!("UPDATE {table} AS o SET {set} FROM {list} WHERE o.id = c_id AND {condition}")
-    }
+    /// Updates the listed rows, and locks no others. `set` and `condition` may use the list's columns,
+    /// as `c.NAME`.
+    fn update(table: &str, list: &List<'_>, set: &str, condition: &str) -> String;
 
     /// Like [`update`](Self::update), but deletes them.
-    fn delete(table: &str, list: &str, condition: &str) -> String;
+    fn delete(table: &str, list: &List<'_>, condition: &str) -> String;
 
     /// Deletes the markers from before `time`.
     fn delete_markers(table: &Table, time: &str) -> String {
@@ -189,32 +190,6 @@ impl<D: Dialect> Floor<D> for () {
     }
 
     fn raise(&mut self, _: Option<i64>) {}
-}
-
-/// A column of a [`Dialect::list`].
-#[derive(Debug)]
-pub enum Column<'a> {
-    /// Integers.
-    Ints(Vec<i64>),
-    /// Texts of up to 1,000 bytes.
-    Texts(Vec<&'a str>),
-}
-
-impl Column<'_> {
-    /// Transposes columns into rows of `(a, b, …)` or `[a, b, …]`, with commas between them.
-    pub fn rows(columns: &[(&str, Self)], brackets: [char; 2], text: impl Fn(&str) -> String) -> String {
-        let count = columns.first().map_or(0, |(_, column)| match column {
-            Self::Ints(values) => values.len(),
-            Self::Texts(values) => values.len(),
-        });
-        join((0..count).map(|row| {
-            let cells = columns.iter().map(|(_, column)| match column {
-                Self::Ints(values) => values[row].to_string(),
-                Self::Texts(values) => text(values[row]),
-            });
-            format!("{}{}{}", brackets[0], join(cells), brackets[1])
-        }))
-    }
 }
 
 /// An outbox table, and a pool that reaches it.
@@ -291,11 +266,6 @@ pub(crate) fn due_since<D: Dialect>() -> String {
     format!(
         "coalesce(o.replayed_at, CASE WHEN {deliver_at} > o.created_at THEN {deliver_at} ELSE o.created_at END)"
     )
-}
-
-/// A [`Dialect::list`] of ids.
-pub(crate) fn id_list<D: Dialect>(ids: &[i64]) -> String {
-    D::list(&[("c_id", Column::Ints(ids.to_vec()))])
 }
 
 /// The values, with commas between them.

@@ -8,6 +8,7 @@ mod doctor;
 pub mod drivers;
 mod enqueue;
 mod inbox;
+mod list;
 mod outbox;
 mod schema;
 mod store;

@@ -1,6 +1,6 @@
 use async_trait::async_trait;
 use txoutbox_core::{ErrorKind, Result};
-use txoutbox_sql::dialect::{Column, Database, Dialect, held_rows, join, quoted};
+use txoutbox_sql::dialect::{Database, Dialect, List, held_rows, join, quoted};
 use txoutbox_sql::{Finding, Severity, Table};
 
 /// SQLite's SQL.
@@ -15,7 +15,6 @@ impl Dialect for Sqlite {
 
     const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001.sql")];
     const NOW: &str = "strftime('%Y-%m-%d %H:%M:%f', 'now')";
-    const JOIN: &str = "CROSS JOIN";
     const PAYLOAD_BYTES: &str = "octet_length(o.payload)";
     const HEADERS: (&str, &str) = ("o.headers", "octet_length(o.headers)");
     // AUTOINCREMENT never gives an id twice while a relay can see the file.
@@ -69,18 +68,31 @@ impl Dialect for Sqlite {
         format!("strftime({TIME_FORMAT}, o.deliver_at, 'auto')")
     }
 
-    fn list(columns: &[(&str, Column<'_>)]) -> String {
-        let names = columns
-            .iter()
-            .enumerate()
-            .map(|(position, (name, _))| format!("column{} AS {name}", position + 1));
-        format!("(SELECT {} FROM (VALUES {})) c", join(names), Column::rows(columns, ['(', ')'], Self::text))
+    fn list(list: &List<'_>) -> String {
+        let names =
+            list.columns().iter().zip(1..).map(|((name, _), number)| format!("column{number} AS {name}"));
+        format!("(SELECT {} FROM (VALUES {})) c", join(names), list.rows(['(', ')'], Self::text))
     }
 
-    fn delete(table: &str, list: &str, condition: &str) -> String {
+    fn look_up(table: &str, id: &str) -> String {
+        format!("CROSS JOIN {table} o ON o.id = {id}")
+    }
+
+    /// `NOT INDEXED` leaves only the primary key, whatever the condition mentions.
+    fn update(table: &str, list: &List<'_>, set: &str, condition: &str) -> String {
         format!(
-            "DELETE FROM {table} WHERE id IN (SELECT o.id FROM {list} CROSS JOIN {table} o ON o.id = c_id WHERE {condition})"
+            "UPDATE {table} AS o NOT INDEXED SET {set} FROM {} WHERE o.id = c_id AND {condition}",
+            Self::list(list)
         )
+    }
+
+    fn delete(table: &str, list: &List<'_>, condition: &str) -> String {
+        let listed = format!(
+            "SELECT o.id FROM {} {} WHERE {condition}",
+            Self::list(list),
+            Self::look_up(table, "c_id")
+        );
+        format!("DELETE FROM {table} WHERE id IN ({listed})")
     }
 
     fn held_prefixes(table: &Table, keys: &[&[u8]], rows: usize) -> String {

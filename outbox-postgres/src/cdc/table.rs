@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use async_trait::async_trait;
 use txoutbox_core::Result;
 use txoutbox_core::store::{Key, RowRef};
-use txoutbox_sql::dialect::{Column, Database, Dialect, held_rows, join};
+use txoutbox_sql::dialect::{Database, Dialect, held_rows, join};
 use txoutbox_sql::drivers::{Begin, Param, Record, Statement, Transaction};
 use txoutbox_sql::internals::row_id;
 
@@ -75,10 +75,10 @@ pub(super) async fn stored(
         return Ok(HashMap::new());
     }
     let sql = format!(
-        "SELECT o.id, (o.state = 0 AND o.published_at IS NULL)::int, o.id, {}, o.version FROM {} JOIN {} o ON o.id = c_id",
+        "SELECT o.id, (o.state = 0 AND o.published_at IS NULL)::int, o.id, {}, o.version FROM {} o WHERE o.id = ANY('{{{}}}')",
         Postgres::STAMP,
-        Postgres::list(&[("c_id", Column::Ints(ids))]),
-        database.name("")
+        database.name(""),
+        join(ids)
     );
     let rows = database
         .select(&sql, |mut record| (record.int(), (record.int() == 1).then(|| reference(&mut record))));

@@ -7,7 +7,7 @@ use txoutbox_core::Result;
 use txoutbox_core::admin::Progress;
 
 use super::BATCH;
-use crate::dialect::{Database, Dialect, id_list, micros};
+use crate::dialect::{Database, Dialect, List, micros};
 
 /// Cleanup works a third of the time, so that writers and relays keep their pace.
 async fn rest_after(began: Instant) {
@@ -38,11 +38,10 @@ pub(super) async fn published<D: Dialect>(
             "SELECT o.id, {} FROM {table} o WHERE {expired} {from} ORDER BY o.published_at LIMIT {BATCH}",
             D::to_epoch("o.published_at")
         );
-        let (mut ids, times): (Vec<_>, Vec<_>) =
+        let (ids, times): (Vec<_>, Vec<_>) =
             database.select(&sql, |mut record| (record.int(), record.int())).await?.into_iter().unzip();
         let Some(&last) = times.last() else { break };
-        ids.sort_unstable();
-        database.pool.execute(&D::delete(&table, &id_list::<D>(&ids), &expired)).await?;
+        database.pool.execute(&D::delete(&table, &List::new(ids.iter().copied()), &expired)).await?;
         done += ids.len() as u64;
         progress(done);
         if ids.len() < BATCH {

@@ -7,7 +7,7 @@ use txoutbox_core::store::{Key, Scope};
 use super::BATCH;
 use super::filter::{Selected, select};
 use crate::SqlStore;
-use crate::dialect::{Column, Database, Dialect, id_list, order_key, parked};
+use crate::dialect::{Database, Dialect, List, order_key, parked};
 
 pub(super) async fn preview<D: Dialect>(
     database: &Database<D>,
@@ -45,12 +45,10 @@ pub(super) async fn run<D: Dialect>(
         let Some(&(last, ..)) = rows.last() else { return Ok(done) };
         ids = if backwards { 0..=last - 1 } else { last + 1..=newest };
 
-        let (row_ids, versions): (Vec<_>, Vec<_>) =
-            rows.iter().map(|&(id, version, _)| (id, version)).unzip();
+        let list = List::new(rows.iter().map(|row| row.0)).ints("c_version", |row| rows[row].1);
         if includes_archive {
-            database.pool.execute(&restore(database, &row_ids)).await?;
+            database.pool.execute(&restore(database, &list)).await?;
         }
-        let list = D::list(&[("c_id", Column::Ints(row_ids)), ("c_version", Column::Ints(versions))]);
         database.pool.execute(&statement(database, repair, &list)).await?;
         done += rows.len() as u64;
         let mut keys: Vec<_> = rows.into_iter().filter_map(|(.., key)| key.map(Key::new)).collect();
@@ -62,17 +60,17 @@ pub(super) async fn run<D: Dialect>(
 }
 
 /// Moves archived rows back, still published, so that one statement repairs rows of both tables.
-fn restore<D: Dialect>(database: &Database<D>, ids: &[i64]) -> String {
+fn restore<D: Dialect>(database: &Database<D>, list: &List<'_>) -> String {
     format!(
         "WITH moved AS ({} RETURNING o.*) INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT * FROM moved {}",
-        D::delete(&database.name("_archive"), &id_list::<D>(ids), "1 = 1"),
+        D::delete(&database.name("_archive"), list, "1 = 1"),
         database.name(""),
         D::IGNORE_DUPLICATE
     )
 }
 
 /// A row with a key gets its due time from `unblock`, so that only a key's first row has one.
-fn statement<D: Dialect>(database: &Database<D>, repair: Repair, list: &str) -> String {
+fn statement<D: Dialect>(database: &Database<D>, repair: Repair, list: &List<'_>) -> String {
     let (table, now) = (database.name(""), D::NOW);
     let again = format!(
         "{}, due_at = CASE WHEN {} IS NULL THEN {now} END, attempts = 0, last_error = NULL, version = o.version + 1",
@@ -83,9 +81,9 @@ fn statement<D: Dialect>(database: &Database<D>, repair: Repair, list: &str) -> 
         Repair::Retry => D::update(&table, list, &again, "o.published_at IS NULL AND o.state > 0"),
         Repair::Replay => {
             let set = format!("{again}, published_at = NULL, replays = o.replays + 1, replayed_at = {now}");
-            D::update(&table, list, &set, "o.published_at IS NOT NULL AND o.version = c_version")
+            D::update(&table, list, &set, "o.published_at IS NOT NULL AND o.version = c.c_version")
         }
         // A dead row that someone has retried meanwhile is spared.
-        _ => D::delete(&table, list, "(o.version = c_version OR o.last_error IS NOT NULL)"),
+        _ => D::delete(&table, list, "(o.version = c.c_version OR o.last_error IS NOT NULL)"),
     }
 }

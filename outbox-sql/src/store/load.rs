@@ -67,7 +67,7 @@ pub(super) async fn rows<D: Dialect>(database: &Database<D>, selection: Selectio
     );
     let source = match D::ROWS_ARE_LAZY {
         true => format!("({sized}) o"),
-        false => format!("({sized}) w {} {} o ON o.id = w.id", D::JOIN, database.name("")),
+        false => format!("({sized}) w {}", D::look_up(&database.name(""), "w.id")),
     };
     let sql = format!(
         "SELECT o.id, {stamp}, o.version, o.attempts, {shard}, {key}, {readiness}, {now} - {since}, {event}

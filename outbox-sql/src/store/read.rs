@@ -7,7 +7,7 @@ use txoutbox_core::store::{Read, Row, Shards};
 
 use super::SqlStore;
 use super::load::{self, HELD, NOT_DUE, READY, Selection, UNREADABLE_TIME, id_and_stamp};
-use crate::dialect::{Dialect, Floor, held_rows, id_list, join, order_key};
+use crate::dialect::{Dialect, Floor, List, held_rows, join, order_key};
 
 /// The first held row of a key, or a keyless row, that is due.
 struct Head {
@@ -90,7 +90,7 @@ impl<D: Dialect> SqlStore<D> {
         // Waits for a transaction that cancelled one of these before its time, and is still open.
         let delayed: Vec<_> = heads.iter().filter(|head| head.delayed).map(|head| head.id).collect();
         if !delayed.is_empty() {
-            let sql = D::update(&database.name(""), &id_list::<D>(&delayed), "version = o.version", "1 = 1");
+            let sql = D::update(&database.name(""), &List::new(delayed), "version = o.version", "1 = 1");
             database.pool.execute(&sql).await?;
         }
 
@@ -108,13 +108,11 @@ impl<D: Dialect> SqlStore<D> {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        ids.sort_unstable();
         let selection = Selection {
             from: format!(
-                "FROM {} {} {} o ON o.id = c_id WHERE o.state = 1 OR o.held_key IS NOT NULL",
-                id_list::<D>(&ids),
-                D::JOIN,
-                database.name("")
+                "FROM {} {} WHERE o.state = 1 OR o.held_key IS NOT NULL",
+                D::list(&List::new(ids)),
+                D::look_up(&database.name(""), "c_id")
             ),
             order: "o.id",
             rows: read.rows,

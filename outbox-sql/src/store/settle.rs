@@ -9,7 +9,7 @@ use txoutbox_core::store::{Change, RowRef, Scope};
 use super::load::id_and_stamp;
 use super::read::in_shards;
 use super::{AfterPublish, SqlStore};
-use crate::dialect::{Column, Dialect, id_list, micros, order_key, parked};
+use crate::dialect::{Dialect, List, micros, order_key, parked};
 
 /// Keeps a statement, with its error texts, well within a packet.
 const FAILURES_PER_STATEMENT: usize = 1000;
@@ -25,24 +25,14 @@ struct Failure<'a> {
     error: &'a str,
 }
 
-fn list<'a, D: Dialect>(rows: impl Iterator<Item = RowRef>, more: Vec<(&str, Column<'a>)>) -> String {
-    let (ids, stamps, versions) = rows
-        .map(|row| {
-            let (id, stamp) = id_and_stamp(row.id);
-            (id, stamp, i64::from(row.version))
-        })
-        .collect();
-    let mut columns = vec![
-        ("c_id", Column::Ints(ids)),
-        ("c_stamp", Column::Ints(stamps)),
-        ("c_version", Column::Ints(versions)),
-    ];
-    columns.extend(more);
-    D::list(&columns)
+fn list<'a, T>(rows: &[T], reference: fn(&T) -> RowRef) -> List<'a> {
+    List::new(rows.iter().map(|row| id_and_stamp(reference(row).id).0))
+        .ints("c_stamp", |row| id_and_stamp(reference(&rows[row]).id).1)
+        .ints("c_version", |row| reference(&rows[row]).version.into())
 }
 
 fn unchanged<D: Dialect>() -> String {
-    format!("{} = c_stamp AND o.version = c_version AND o.published_at IS NULL", D::STAMP)
+    format!("{} = c.c_stamp AND o.version = c.c_version AND o.published_at IS NULL", D::STAMP)
 }
 
 impl<D: Dialect> SqlStore<D> {
@@ -63,9 +53,7 @@ impl<D: Dialect> SqlStore<D> {
             }
         }
         if !published.is_empty() {
-            // In id order the writes are sequential, and two relays lock rows in the same order.
-            published.sort_unstable_by_key(|reference| reference.id.0);
-            self.write_published(&list::<D>(published.into_iter(), Vec::new())).await?;
+            self.write_published(&list(&published, |reference| *reference)).await?;
         }
         for failures in failures.chunks(FAILURES_PER_STATEMENT) {
             self.write_failures(failures).await?;
@@ -76,7 +64,7 @@ impl<D: Dialect> SqlStore<D> {
         Ok(())
     }
 
-    async fn write_published(&self, list: &str) -> Result<()> {
+    async fn write_published(&self, list: &List<'_>) -> Result<()> {
         let (pool, table, now) = (&self.database.pool, self.database.name(""), D::NOW);
         let settled =
             format!("published_at = {now}, state = 0, held_key = NULL, due_topic = NULL, due_at = NULL");
@@ -107,34 +95,30 @@ impl<D: Dialect> SqlStore<D> {
     }
 
     async fn write_failures(&self, failures: &[Failure<'_>]) -> Result<()> {
-        let ints = |value: fn(&Failure<'_>) -> i64| Column::Ints(failures.iter().map(value).collect());
-        let columns = vec![
-            ("c_after", ints(|failure| failure.after.map_or(-1, micros))),
-            ("c_counted", ints(|failure| failure.counted.into())),
-            ("c_holds", ints(|failure| failure.holds.into())),
-            ("c_error", Column::Texts(failures.iter().map(|failure| failure.error).collect())),
-        ];
+        let list = list(failures, |failure| failure.reference)
+            .ints("c_after", |row| failures[row].after.map_or(-1, micros))
+            .ints("c_counted", |row| failures[row].counted.into())
+            .ints("c_holds", |row| failures[row].holds.into())
+            .texts("c_error", |row| failures[row].error);
         let set = format!(
-            "state = CASE WHEN c_after < 0 THEN 2 ELSE 1 END,
-             held_key = CASE WHEN c_holds = 1 THEN {} END,
+            "state = CASE WHEN c.c_after < 0 THEN 2 ELSE 1 END,
+             held_key = CASE WHEN c.c_holds = 1 THEN {} END,
              due_topic = {},
-             due_at = CASE WHEN c_after >= 0 THEN {} END,
-             attempts = o.attempts + c_counted, last_error = {}, version = c_version + 1",
+             due_at = CASE WHEN c.c_after >= 0 THEN {} END,
+             attempts = o.attempts + c.c_counted, last_error = {}, version = c.c_version + 1",
             order_key::<D>(),
             D::as_key("o.topic"),
-            D::from_now("c_after"),
-            D::listed_text("c_error")
+            D::from_now("c.c_after"),
+            D::listed_text("c.c_error")
         );
-        let list = list::<D>(failures.iter().map(|failure| failure.reference), columns);
         self.database.pool.execute(&D::update(&self.database.name(""), &list, &set, &unchanged::<D>())).await
     }
 
     async fn write_parks(&self, parks: &[(RowRef, bool)]) -> Result<()> {
-        let due = Column::Ints(parks.iter().map(|&(_, due)| due.into()).collect());
-        let list = list::<D>(parks.iter().map(|&(reference, _)| reference), vec![("c_due", due)]);
+        let list = list(parks, |park| park.0).ints("c_due", |row| parks[row].1.into());
         let (deliver_at, now) = (D::deliver_at(), D::NOW);
         let set = format!(
-            "{}, due_at = CASE WHEN c_due = 0 THEN NULL WHEN {deliver_at} > {now} THEN {deliver_at} ELSE {now} END",
+            "{}, due_at = CASE WHEN c.c_due = 0 THEN NULL WHEN {deliver_at} > {now} THEN {deliver_at} ELSE {now} END",
             parked::<D>()
         );
         let condition = format!("o.state = 0 AND {}", unchanged::<D>());
@@ -160,14 +144,17 @@ impl<D: Dialect> SqlStore<D> {
             }
         };
         let sql = format!(
-            "SELECT o.id FROM ({heads}) p {} {table} o ON o.id = p.id WHERE {blocked} AND {wanted} LIMIT {HEADS_PER_SWEEP}",
-            D::JOIN
+            "SELECT o.id FROM ({heads}) p {} WHERE {blocked} AND {wanted} LIMIT {HEADS_PER_SWEEP}",
+            D::look_up(&table, "p.id")
         );
         loop {
             let ids = database.select(&sql, |mut record| record.int()).await?;
             if !ids.is_empty() {
                 let set = format!("due_at = {}", D::NOW);
-                database.pool.execute(&D::update(&table, &id_list::<D>(&ids), &set, blocked)).await?;
+                database
+                    .pool
+                    .execute(&D::update(&table, &List::new(ids.iter().copied()), &set, blocked))
+                    .await?;
             }
             if ids.len() < HEADS_PER_SWEEP {
                 return Ok(());

@@ -1,0 +1,226 @@
+//! The `outbox` binary into real brokers, beside their bare clients.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use txoutbox::kafka::rdkafka::admin::{AdminClient, NewTopic, TopicReplication};
+use txoutbox::kafka::rdkafka::consumer::{Consumer, StreamConsumer};
+use txoutbox::kafka::rdkafka::message::OwnedMessage;
+use txoutbox::kafka::rdkafka::{ClientConfig, Message};
+use txoutbox::nats::async_nats::{self, jetstream};
+use txoutbox::rabbitmq::lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueDeclareOptions};
+use txoutbox::rabbitmq::lapin::{BasicProperties, Connection};
+use txoutbox::sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
+use txoutbox::sqs::aws_sdk_sqs::types::SendMessageBatchRequestEntry;
+use txoutbox::sqs::aws_sdk_sqs::{self, Client};
+
+use crate::load::{KEYS, Order, Pg, unique, variable};
+use crate::report::Report;
+
+const BODY: &[u8] = &[b'x'; 256];
+
+/// Runs the binary until the outbox is empty. Returns the seconds from its start to its exit, and its
+/// peak memory in MiB.
+pub(crate) async fn relay(pg: &Pg, options: &str) -> Result<(f64, f64)> {
+    let mut command = tokio::process::Command::new("target/release/outbox");
+    command
+        .args(["relay", "--until-empty", "--database", &pg.url])
+        .args(options.split(' '))
+        .env("OUTBOX_LOG", "warn");
+    command.envs([("AWS_ACCESS_KEY_ID", "x"), ("AWS_SECRET_ACCESS_KEY", "x"), ("AWS_REGION", "us-east-1")]);
+    command.envs(variable("TEST_SQS_ENDPOINT").map(|endpoint| ("AWS_ENDPOINT_URL", endpoint)));
+    let (began, mut child, mut peak) = (Instant::now(), command.kill_on_drop(true).spawn()?, 0.0);
+    let status = format!("/proc/{}/status", child.id().context("it has ended")?);
+    while child.try_wait()?.is_none() {
+        let text = std::fs::read_to_string(&status).unwrap_or_default();
+        peak = text
+            .split("VmHWM:")
+            .nth(1)
+            .and_then(|rest| rest.split_whitespace().next()?.parse().ok())
+            .unwrap_or(peak);
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    ensure!(child.wait().await?.success(), "the relay failed");
+    Ok((began.elapsed().as_secs_f64(), peak / 1024.0))
+}
+
+pub(crate) struct KafkaTopic {
+    pub name: String,
+    pub brokers: String,
+    consumer: StreamConsumer,
+}
+
+impl KafkaTopic {
+    pub(crate) async fn new(name: String) -> Result<Self> {
+        let (brokers, mut config) = (variable("TEST_KAFKA_BROKERS")?, ClientConfig::new());
+        let admin: AdminClient<_> = config.set("bootstrap.servers", &brokers).create()?;
+        admin
+            .create_topics([&NewTopic::new(&name, 6, TopicReplication::Fixed(1))], &Default::default())
+            .await?;
+        let consumer = config
+            .set("group.id", &name)
+            .set("auto.offset.reset", "earliest")
+            .set("fetch.queue.backoff.ms", "10")
+            .create()?;
+        Ok(Self { name, brokers, consumer })
+    }
+
+    /// The next `count` messages.
+    pub(crate) async fn read(&self, count: u64) -> Result<Vec<OwnedMessage>> {
+        if self.consumer.subscription()?.count() == 0 {
+            self.consumer.subscribe(&[&self.name])?;
+        }
+        let messages =
+            self.consumer.stream().take(count as usize).map_ok(|message| message.detach()).try_collect();
+        Ok(tokio::time::timeout(Duration::from_secs(120), messages)
+            .await
+            .context("messages are missing")??)
+    }
+
+    pub(crate) async fn check(&self, rows: u64, keys: u64) -> Result<()> {
+        let mut order = Order::new(rows, keys);
+        self.read(rows).await?.iter().for_each(|message| order.see(message.payload().unwrap_or_default()));
+        order.check()
+    }
+}
+
+async fn filled(topic: &str, rows: u64, keys: u64) -> Result<Pg> {
+    let pg = Pg::new().await?;
+    pg.fill("outbox", topic, rows, keys).await.map(|()| pg)
+}
+
+pub(crate) async fn kafka(report: &mut Report, rows: u64) -> Result<()> {
+    for (name, rows, keys) in [("polling to Kafka", 2 * rows, KEYS), ("one key to Kafka", rows / 30, 1)] {
+        let topic = KafkaTopic::new(unique()).await?;
+        let (seconds, peak) =
+            relay(&filled(&topic.name, rows, keys).await?, &format!("--publish kafka://{}", topic.brokers))
+                .await?;
+        topic.check(rows, keys).await?;
+        report.rate(name, rows, seconds);
+        if keys == KEYS {
+            report.add("polling to Kafka, memory", "MiB", peak);
+        }
+    }
+    Ok(())
+}
+
+/// Sends `count` times, `at_once` at a time, and returns the seconds.
+async fn bare<F: Future<Output = Result<()>>>(
+    count: u64,
+    at_once: usize,
+    send: impl Fn(u64) -> F,
+) -> Result<f64> {
+    let began = Instant::now();
+    stream::iter(0..count).map(send).buffer_unordered(at_once).try_collect::<()>().await?;
+    Ok(began.elapsed().as_secs_f64())
+}
+
+pub(crate) async fn others(report: &mut Report, rows: u64) -> Result<()> {
+    nats(report, rows).await?;
+    rabbitmq(report, rows / 4).await?;
+    sqs(report, rows / 10).await
+}
+
+async fn nats(report: &mut Report, rows: u64) -> Result<()> {
+    let (url, [theirs, ours]) = (variable("TEST_NATS_URL")?, [unique(), unique()]);
+    let context = jetstream::new(async_nats::connect(&url).await?);
+    context.create_stream(&*theirs).await?;
+    let seconds = bare(rows, KEYS as usize, async |n| {
+        let message =
+            jetstream::message::PublishMessage::build().payload(BODY.into()).message_id(n.to_string());
+        Ok(context.send_publish(theirs.clone(), message).await?.await.map(drop)?)
+    });
+    report.rate("NATS, bare client", rows, seconds.await?);
+    let stream = context.create_stream(&*ours).await?;
+    report.rate("NATS", rows, relay(&filled(&ours, rows, KEYS).await?, &format!("--publish {url}")).await?.0);
+    let (mut order, consumer) = (
+        Order::new(rows, KEYS),
+        stream.create_consumer(jetstream::consumer::pull::OrderedConfig::default()).await?,
+    );
+    let mut messages = consumer.messages().await?.take(rows as usize);
+    while let Some(message) = messages.try_next().await? {
+        order.see(&message.payload);
+    }
+    order.check()
+}
+
+async fn rabbitmq(report: &mut Report, rows: u64) -> Result<()> {
+    let (url, [theirs, ours]) = (variable("TEST_AMQP_URL")?, [unique(), unique()]);
+    let connection = Connection::connect(&url, Default::default()).await?;
+    let channel = connection.create_channel().await?;
+    channel.confirm_select(Default::default()).await?;
+    for queue in [&theirs, &ours] {
+        channel
+            .queue_declare(queue.as_str().into(), QueueDeclareOptions::durable(), Default::default())
+            .await?;
+    }
+    let seconds = bare(rows, KEYS as usize, async |_| {
+        let (options, persistent) = (
+            BasicPublishOptions { mandatory: true, immediate: false },
+            BasicProperties::default().with_delivery_mode(2),
+        );
+        Ok(channel
+            .basic_publish("".into(), theirs.as_str().into(), options, BODY, persistent)
+            .await?
+            .await
+            .map(drop)?)
+    });
+    report.rate("RabbitMQ, bare client", rows, seconds.await?);
+    report.rate(
+        "RabbitMQ",
+        rows,
+        relay(&filled(&ours, rows, KEYS).await?, &format!("--publish {url}")).await?.0,
+    );
+    let (mut order, options) =
+        (Order::new(rows, KEYS), BasicConsumeOptions { no_ack: true, ..Default::default() });
+    let mut deliveries =
+        channel.basic_consume(ours.into(), "".into(), options, Default::default()).await?.take(rows as usize);
+    while let Some(delivery) = deliveries.try_next().await? {
+        order.see(&delivery.data);
+    }
+    order.check()
+}
+
+async fn sqs(report: &mut Report, rows: u64) -> Result<()> {
+    let config = aws_sdk_sqs::Config::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .http_client(txoutbox::sqs::http_client());
+    let config = config
+        .credentials_provider(Credentials::new("x", "x", None, None, "bench"))
+        .region(Region::new("us-east-1"));
+    let client = Client::from_conf(config.endpoint_url(variable("TEST_SQS_ENDPOINT")?).build());
+    let create = async |name: &str| {
+        anyhow::Ok(client.create_queue().queue_name(name).send().await?.queue_url.unwrap_or_default())
+    };
+    let (ours, theirs) = (unique(), create(&unique()).await?);
+    let seconds = bare(rows / 10, 64, async |_| {
+        let entries = (0..10).map(|n| {
+            SendMessageBatchRequestEntry::builder().id(n.to_string()).message_body("x".repeat(256)).build()
+        });
+        Ok(client
+            .send_message_batch()
+            .queue_url(&theirs)
+            .set_entries(Some(entries.collect::<Result<_, _>>()?))
+            .send()
+            .await
+            .map(drop)?)
+    });
+    report.rate("SQS, bare client", rows, seconds.await?);
+    let (url, mut order) = (create(&ours).await?, Order::new(rows, KEYS));
+    report.rate("SQS", rows, relay(&filled(&ours, rows, KEYS).await?, "--publish sqs://").await?.0);
+    for _ in 0..rows.div_ceil(10) {
+        let received = client
+            .receive_message()
+            .queue_url(&url)
+            .max_number_of_messages(10)
+            .visibility_timeout(3600)
+            .send()
+            .await?;
+        received
+            .messages()
+            .iter()
+            .for_each(|message| order.see(message.body().unwrap_or_default().as_bytes()));
+    }
+    order.check()
+}

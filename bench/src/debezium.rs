@@ -1,0 +1,123 @@
+//! Real Debezium and our CDC, on the same rows.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use txoutbox::kafka::rdkafka::message::{Headers, Message, OwnedMessage};
+use txoutbox::postgres::{Adoption, CdcStore, PgOutbox};
+
+use crate::brokers::{KafkaTopic, relay};
+use crate::load::{KEYS, PAYLOAD, Pg, drain, numbers_from, unique, variable};
+use crate::report::Report;
+
+const OUR_CDC: &str = "--source cdc --source-table outboxevent --preset debezium";
+
+/// Debezium's table, with a slot for each of us, and a topic for its rows.
+async fn prepared() -> Result<(Pg, String, KafkaTopic)> {
+    let (pg, aggregate) = (Pg::new().await?, unique().replace("bench", "Order"));
+    pg.sql(
+        "CREATE TABLE outboxevent (id uuid PRIMARY KEY, aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL,
+         type varchar(255) NOT NULL, payload jsonb); CREATE PUBLICATION debezium FOR TABLE outboxevent",
+    )
+    .await?;
+    pg.sql("SELECT pg_create_logical_replication_slot('debezium', 'pgoutput')").await?;
+    relay(&pg, &format!("{OUR_CDC} --publish stdout:")).await?;
+    let topic = KafkaTopic::new(format!("outbox.event.{aggregate}")).await?;
+    Ok((pg, aggregate, topic))
+}
+
+async fn engine(pg: &Pg, rows: u64, converter: &str, brokers: &str) -> Result<Vec<f64>> {
+    let (classpath, quiet) =
+        (variable("BENCH_DEBEZIUM_CLASSPATH")?, "-Dorg.slf4j.simpleLogger.defaultLogLevel=error");
+    numbers_from(
+        "java",
+        &[
+            quiet,
+            "-XX:+UseParallelGC",
+            "-cp",
+            &classpath,
+            "Engine",
+            &pg.url,
+            &rows.to_string(),
+            converter,
+            brokers,
+        ],
+    )
+    .await
+}
+
+pub(crate) async fn rates(report: &mut Report, rows: u64) -> Result<()> {
+    for to_kafka in [false, true] {
+        let (pg, aggregate, topic) = prepared().await?;
+        for from in (0..rows).step_by(1000) {
+            let select = format!(
+                "SELECT uuidv7(), '{aggregate}', 'k' || n % {KEYS}, 'Paid', {PAYLOAD}::jsonb FROM generate_series({from}, {from} + 999) n"
+            );
+            pg.sql(&format!("INSERT INTO outboxevent {select}")).await?;
+        }
+        if to_kafka {
+            let (seconds, peak) =
+                relay(&pg, &format!("{OUR_CDC} --publish kafka://{}", topic.brokers)).await?;
+            topic.check(rows, KEYS).await?;
+            report.rate("CDC to Kafka", rows, seconds);
+            report.add("CDC to Kafka, memory", "MiB", peak);
+            let measured = engine(&pg, rows, "string", &topic.brokers).await?;
+            topic.check(rows, KEYS).await?;
+            report.rate("Debezium Engine to Kafka", rows, measured[0]);
+            report.add("Debezium Engine to Kafka, memory", "MiB", measured[1]);
+        } else {
+            let store = CdcStore::new(&PgOutbox::default(), pg.pool.clone(), &pg.url)?
+                .source_table(Adoption::new("outboxevent"));
+            report.rate("CDC", rows, drain(store, rows, Duration::ZERO).await?);
+            report.rate("Debezium Engine", rows, engine(&pg, rows, "string", "-").await?[0]);
+        }
+    }
+    Ok(())
+}
+
+/// What a consumer of Debezium relies on: the `id` header, the partition, the key and the value.
+fn as_seen(messages: Vec<OwnedMessage>) -> Vec<(String, i32, String, String)> {
+    let text = |bytes: Option<&[u8]>| format!("{:?}", bytes.map(String::from_utf8_lossy));
+    let seen = messages.iter().map(|message| {
+        let id =
+            message.headers().and_then(|headers| headers.iter().find(|header| header.key == "id")?.value);
+        (text(id), message.partition(), text(message.key()), text(message.payload()))
+    });
+    let mut seen: Vec<_> = seen.collect();
+    seen.sort();
+    seen
+}
+
+/// Fails unless Debezium, our CDC and `adopt` all put the same bytes on the same partitions.
+pub(crate) async fn same_bytes() -> Result<()> {
+    const ROWS: u64 = 60;
+    for converter in ["string", "json", "json-with-schemas"] {
+        let (pg, aggregate, topic) = prepared().await?;
+        let rows = format!(
+            r#"INSERT INTO outboxevent SELECT md5(n::text)::uuid, '{aggregate}', (ARRAY['42', 'é😀 "', '', E'a\\\n\x1f\x7f'])[n % 4 + 1] || repeat('k', n / 8), 'Paid',
+               (ARRAY['{{"a":1}}', '{{"b": [], "a": null, "é": "\"\\/\u001f😀"}}', '"text"', '1.50', NULL])[n % 5 + 1]::jsonb
+               FROM generate_series(1, {ROWS}) n; DELETE FROM outboxevent"#
+        );
+        pg.sql(&rows).await?;
+        engine(&pg, ROWS, converter, &topic.brokers).await?;
+        let (theirs, publish) = (
+            as_seen(topic.read(ROWS).await?),
+            format!("--converter {converter} --publish kafka://{}", topic.brokers),
+        );
+        for source in [OUR_CDC, "--preset debezium"] {
+            if source != OUR_CDC {
+                PgOutbox::default().adopt(&pg.pool, &Adoption::new("outboxevent")).await?;
+                pg.sql(&rows).await?;
+            }
+            relay(&pg, &format!("{source} {publish}")).await?;
+            let ours = as_seen(topic.read(ROWS).await?);
+            let difference = ours.iter().zip(&theirs).find(|(ours, theirs)| ours != theirs);
+            ensure!(
+                difference.is_none(),
+                "with {converter} and {source}, we and Debezium differ: {difference:?}"
+            );
+        }
+        eprintln!("{converter}: the same as Debezium, by CDC and by adopt");
+    }
+    Ok(())
+}

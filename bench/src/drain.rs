@@ -1,0 +1,134 @@
+//! Draining a backlog into a publisher that does nothing.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use sqlx::{AssertSqlSafe, MySqlPool, SqlitePool};
+use txoutbox::mysql::MySqlOutbox;
+use txoutbox::postgres::AfterPublish;
+use txoutbox::sqlite::{SqliteOutbox, connect_options};
+use txoutbox::{Event, PublishError, Publisher, Relay, async_trait};
+
+use crate::baselines;
+use crate::load::{KEYS, Order, PAYLOAD, Pg, drain, variable};
+use crate::report::Report;
+
+pub(crate) async fn usual(report: &mut Report, rows: u64) -> Result<()> {
+    baselines::sql_alone(report, rows).await?;
+    for (name, after_publish, delay) in [
+        ("txoutbox, marking", AfterPublish::Mark, 0),
+        ("txoutbox, deleting", AfterPublish::Delete, 0),
+        ("txoutbox, 2 ms acknowledgement", AfterPublish::Mark, 2),
+    ] {
+        let pg = Pg::new().await?;
+        pg.fill("outbox", "t", rows, KEYS).await?;
+        report.rate(
+            name,
+            rows,
+            drain(pg.store().after_publish(after_publish), rows, Duration::from_millis(delay)).await?,
+        );
+    }
+    Ok(())
+}
+
+struct Down;
+
+#[async_trait]
+impl Publisher for Down {
+    async fn publish(&self, _: &Event) -> Result<(), PublishError> {
+        Err(PublishError::unavailable("down"))
+    }
+}
+
+pub(crate) async fn stressed(report: &mut Report, rows: u64) -> Result<()> {
+    let pg = Pg::new().await?;
+    let mut snapshot = pg.pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
+    sqlx::raw_sql("SELECT 1").execute(&mut *snapshot).await?;
+    pg.sql(&format!("INSERT INTO outbox (topic) SELECT 't' FROM generate_series(1, 3 * {rows}); UPDATE outbox SET published_at = now()")).await?;
+    pg.fill("outbox", "t", rows, KEYS).await?;
+    report.rate("under an old snapshot", rows, drain(pg.store(), rows, Duration::ZERO).await?);
+    drop(snapshot);
+
+    // As a relay leaves them: a dead row for each of 100 keys, and the rest parked behind.
+    let pg = Pg::new().await?;
+    pg.sql(&format!(
+        "INSERT INTO outbox (topic, message_key, held_key, state, last_error)
+         SELECT 't', 'h' || n % 100, 'h' || n % 100, 1 + (n < 100)::int, CASE WHEN n < 100 THEN 'dead' END FROM generate_series(0, 5 * {rows}) n"
+    ))
+    .await?;
+    pg.fill("outbox", "t", rows, KEYS).await?;
+    report.rate("beside held rows", rows, drain(pg.store(), rows, Duration::ZERO).await?);
+
+    let pg = Pg::new().await?;
+    pg.fill("outbox", "t", 10 * rows, KEYS).await?;
+    report.rate("ten times the backlog", 10 * rows, drain(pg.store(), 10 * rows, Duration::ZERO).await?);
+
+    let pg = Pg::new().await?;
+    pg.fill("outbox", "t", rows, KEYS).await?;
+    let all_parked = async {
+        let sql = "SELECT EXISTS (SELECT FROM outbox WHERE state = 0 AND published_at IS NULL)";
+        while sqlx::query_scalar(sql).fetch_one(&pg.pool).await.unwrap_or(true) {
+            tokio::time::sleep(Duration::from_millis(300)).await;
+        }
+    };
+    Relay::new(pg.store(), Down).run_until(all_parked).await?;
+    pg.sql("VACUUM ANALYZE outbox").await?;
+    report.rate("the backlog of an outage", rows, drain(pg.store(), rows, Duration::ZERO).await?);
+    Ok(())
+}
+
+/// The ceiling is on a table with only the public columns: read 1,000 rows, and mark them by id.
+macro_rules! measure {
+    ($report:expr, $name:literal, $rows:expr, $outbox:expr, $pool:expr, $textbook:expr, $payload:expr) => {{
+        let (pool, rows) = ($pool, $rows);
+        let run = async |sql: String| sqlx::raw_sql(AssertSqlSafe(sql)).execute(&pool).await.map(drop);
+        $outbox.migrate(&pool).await?;
+        run($textbook.to_owned()).await?;
+        let digits = "(SELECT 0 AS d UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4 UNION SELECT 5 UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9)";
+        let numbers = (0..=(rows - 1).ilog10()).fold("SELECT 0 AS n".to_owned(), |inner, _| format!("SELECT n * 10 + d AS n FROM ({inner}) a, {digits} b"));
+        let select = format!("SELECT 't', concat('k', n % {KEYS}), {} FROM ({numbers}) c WHERE n < {rows} ORDER BY n", $payload);
+        run(format!("INSERT INTO outbox (topic, message_key, payload) {select}")).await?;
+        run("INSERT INTO textbook (event_id, topic, message_key, payload) SELECT event_id, topic, message_key, payload FROM outbox ORDER BY id".into()).await?;
+
+        let (mut order, began) = (Order::new(rows, KEYS), Instant::now());
+        while order.left > 0 {
+            let select = "SELECT id, topic, message_key, payload FROM textbook WHERE published_at IS NULL ORDER BY published_at, id LIMIT 1000";
+            let batch: Vec<(i64, String, String, Vec<u8>)> = sqlx::query_as(select).fetch_all(&pool).await?;
+            batch.iter().for_each(|row| order.see(&row.3));
+            let ids: Vec<_> = batch.iter().map(|row| row.0.to_string()).collect();
+            run(format!("UPDATE textbook SET published_at = CURRENT_TIMESTAMP WHERE id IN ({})", ids.join(","))).await?;
+        }
+        order.check()?;
+        $report.rate(concat!($name, ", SQL ceiling"), rows, began.elapsed().as_secs_f64());
+        $report.rate($name, rows, drain($outbox.store(pool.clone()), rows, Duration::ZERO).await?);
+    }};
+}
+
+pub(crate) async fn other_databases(report: &mut Report, rows: u64) -> Result<()> {
+    let columns = "event_id CHAR(36) NOT NULL UNIQUE, topic TEXT, message_key TEXT, payload BLOB, published_at DATETIME";
+    let server = variable("TEST_MYSQL_URL")?;
+    sqlx::raw_sql("DROP DATABASE IF EXISTS bench; CREATE DATABASE bench")
+        .execute(&MySqlPool::connect(&server).await?)
+        .await?;
+    let pool = MySqlPool::connect(&format!("{}/bench", server.trim_end_matches("/mysql"))).await?;
+    let textbook = format!(
+        "CREATE TABLE textbook (id BIGINT AUTO_INCREMENT PRIMARY KEY, {columns}, KEY (published_at, id))"
+    );
+    measure!(report, "MySQL", rows, MySqlOutbox::default(), pool, textbook, PAYLOAD);
+
+    let folder = tempfile::tempdir()?;
+    let pool = SqlitePool::connect_with(connect_options(folder.path().join("bench.db"))).await?;
+    let textbook = format!(
+        "CREATE TABLE textbook (id INTEGER PRIMARY KEY, {columns}); CREATE INDEX pending ON textbook (published_at, id) WHERE published_at IS NULL"
+    );
+    measure!(
+        report,
+        "SQLite",
+        rows,
+        SqliteOutbox::default(),
+        pool,
+        textbook,
+        "CAST(printf('\"%010d%.244c\"', n, 'x') AS BLOB)"
+    );
+    Ok(())
+}
