@@ -26,7 +26,7 @@ pub(crate) async fn relay(pg: &Pg, options: &str) -> Result<(f64, f64)> {
     let mut command = tokio::process::Command::new("target/release/outbox");
     command
         .args(["relay", "--until-empty", "--database", &pg.url])
-        .args(options.split(' '))
+        .args(options.split_whitespace())
         .env("OUTBOX_LOG", "warn");
     command.envs([("AWS_ACCESS_KEY_ID", "x"), ("AWS_SECRET_ACCESS_KEY", "x"), ("AWS_REGION", "us-east-1")]);
     command.envs(variable("TEST_SQS_ENDPOINT").map(|endpoint| ("AWS_ENDPOINT_URL", endpoint)));
@@ -91,11 +91,14 @@ async fn filled(topic: &str, rows: u64, keys: u64) -> Result<Pg> {
 }
 
 pub(crate) async fn kafka(report: &mut Report, rows: u64) -> Result<()> {
-    for (name, rows, keys) in [("polling to Kafka", 2 * rows, KEYS), ("one key to Kafka", rows / 30, 1)] {
+    for (name, rows, keys, options) in [
+        ("polling to Kafka", 2 * rows, KEYS, ""),
+        ("one key to Kafka", rows / 30, 1, ""),
+        ("one key to Kafka, in transactions", 2 * rows, 1, "--hot-key-transactions"),
+    ] {
         let topic = KafkaTopic::new(unique()).await?;
-        let (seconds, peak) =
-            relay(&filled(&topic.name, rows, keys).await?, &format!("--publish kafka://{}", topic.brokers))
-                .await?;
+        let options = format!("--publish kafka://{} {options}", topic.brokers);
+        let (seconds, peak) = relay(&filled(&topic.name, rows, keys).await?, &options).await?;
         topic.check(rows, keys).await?;
         report.rate(name, rows, seconds);
         if keys == KEYS {

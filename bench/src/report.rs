@@ -19,7 +19,7 @@ const RATIOS: [(&str, &str, f64); 18] = [
     ("CDC", "Debezium Engine", 1.5),
     ("CDC to Kafka", "Debezium Engine to Kafka", 1.5),
     ("polling to Kafka", "Debezium Engine to Kafka", 1.5),
-    ("one key to Kafka", "polling to Kafka", 0.5),
+    ("one key to Kafka, in transactions", "polling to Kafka", 0.5),
     ("32 writers, enqueue", "32 writers, bare INSERT", 0.85),
     ("32 writers during cleanup", "32 writers before cleanup", 0.8),
 ];

@@ -68,6 +68,10 @@ pub(crate) struct Settings {
     /// With --preset debezium: the converter that its consumers expect [default: string]
     #[arg(long, env = "OUTBOX_CONVERTER", ignore_case = true)]
     pub converter: Option<Converter>,
+    /// Send a busy key to Kafka in transactions; every consumer must read only committed messages
+    #[arg(long, env = "OUTBOX_HOT_KEY_TRANSACTIONS", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "hot-key-transactions")]
+    pub hot_key_transactions: bool,
     /// The longest wait between polls [default: 25ms]
     #[arg(long, value_name = "D", env = "OUTBOX_POLL_INTERVAL", value_parser = values::duration)]
     #[serde(alias = "poll-interval", deserialize_with = "values::file_duration")]
@@ -226,6 +230,7 @@ impl Settings {
             ($($field:ident)*) => {
                 Self {
                     $($field: self.$field.or(other.$field),)*
+                    hot_key_transactions: self.hot_key_transactions || other.hot_key_transactions,
                     notify: self.notify || other.notify,
                     skip_existing: self.skip_existing || other.skip_existing,
                     until_empty: self.until_empty || other.until_empty,

@@ -127,8 +127,11 @@ fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
 
 #[cfg(feature = "nats")]
 async fn nats(url: &str, settings: crate::config::Nats) -> Result<txoutbox::nats::NatsPublisher> {
-    use txoutbox::nats::NatsPublisher;
-    let mut options = NatsPublisher::default_options()?;
+    use txoutbox::nats::{NatsPublisher, async_nats::ConnectOptions};
+    let mut options = match &settings.tls {
+        Some(tls) => ConnectOptions::new().require_tls(true).tls_client_config(rustls_config(tls)?),
+        None => NatsPublisher::default_options()?,
+    };
     if let Some(token) = reveal(settings.token.as_ref())? {
         options = options.token(token);
     }
@@ -137,9 +140,6 @@ async fn nats(url: &str, settings: crate::config::Nats) -> Result<txoutbox::nats
     }
     if let Some(credentials) = reveal(settings.credentials.as_ref())? {
         options = options.credentials(&(credentials + "\n"))?;
-    }
-    if let Some(tls) = &settings.tls {
-        options = options.require_tls(true).tls_client_config(rustls_config(tls)?);
     }
     Ok(NatsPublisher::connect_with(url, options).await?)
 }
@@ -191,7 +191,10 @@ mod kafka {
         if !brokers.is_empty() {
             config.set("bootstrap.servers", brokers);
         }
-        let publisher = KafkaPublisher::new(&config)?;
+        let mut publisher = KafkaPublisher::new(&config)?;
+        if settings.hot_key_transactions {
+            publisher = publisher.hot_key_transactions();
+        }
         Ok(match (settings.preset, settings.converter) {
             (None, _) => publisher,
             (_, Some(Converter::Json)) => publisher.debezium(kafka::Converter::Json),

@@ -18,9 +18,9 @@ pub type Outcomes<'a> = BoxStream<'a, (usize, Result<(), PublishError>)>;
 
 /// Sends events to a broker. Only [`publish`](Self::publish) is required.
 ///
-/// Order, retries and timeouts are the relay's business. It never has two messages of one key in
-/// flight, so a publisher may send what it is given in any order. It drops a future that takes too
-/// long, and treats the outcome as unknown.
+/// Order, retries and timeouts are the relay's business. It never has two calls for one key in flight,
+/// and a batch has one message of each key, so a publisher may send a batch in any order. It drops a
+/// future that takes too long, and treats the outcome as unknown.
 ///
 /// ```
 /// use txoutbox_core::{Event, PublishError, Publisher, async_trait};
@@ -60,6 +60,23 @@ pub trait Publisher: Send + Sync {
         usize::MAX
     }
 
+    /// The most events for one call of [`publish_run`](Self::publish_run). With the default of 1 the
+    /// relay never calls it, and a key gets one message per round trip.
+    fn max_run(&self, topic: &str) -> usize {
+        let _ = topic;
+        1
+    }
+
+    /// Sends the next events of one busy key, all on one topic. **Whatever happens, even after this
+    /// future is dropped, consumers must see none of them without all those before it.**
+    ///
+    /// It returns how many are durably acknowledged, which is at least one, or why the first is not.
+    /// The relay offers the rest again.
+    async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+        let Some(first) = events.first() else { return Ok(0) };
+        self.publish(first).await.map(|()| 1)
+    }
+
     /// Checks that the broker answers, without publishing. `None` means that there is no way to tell.
     async fn ping(&self) -> Option<Result<(), PublishError>> {
         None
@@ -78,6 +95,12 @@ macro_rules! forward {
             }
             fn max_in_flight(&self, topic: &str) -> usize {
                 (**self).max_in_flight(topic)
+            }
+            fn max_run(&self, topic: &str) -> usize {
+                (**self).max_run(topic)
+            }
+            async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+                (**self).publish_run(events).await
             }
             async fn ping(&self) -> Option<Result<(), PublishError>> {
                 (**self).ping().await

@@ -79,6 +79,15 @@ impl Publisher for Router {
         self.find(topic).map_or(usize::MAX, |route| self.routes[route].1.max_in_flight(topic))
     }
 
+    fn max_run(&self, topic: &str) -> usize {
+        self.find(topic).map_or(1, |route| self.routes[route].1.max_run(topic))
+    }
+
+    async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+        let Some(first) = events.first() else { return Ok(0) };
+        self.routes[self.find(first.topic())?].1.publish_run(events).await
+    }
+
     async fn ping(&self) -> Option<Result<(), PublishError>> {
         let pings = self.routes.iter().map(|(_, publisher)| publisher.ping());
         futures::future::join_all(pings).await.into_iter().flatten().reduce(Result::and)

@@ -44,7 +44,7 @@ pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
 
     let mut headers = HeaderMap::new();
     for (name, value) in writers.chain(ours.into_iter().filter_map(|(name, value)| Some((name, value?)))) {
-        match (name.parse::<HeaderName>(), HeaderValue::from_str(value)) {
+        match (name.parse::<HeaderName>(), HeaderValue::from_bytes(value.as_bytes())) {
             // A receiver would trim the spaces.
             (Ok(name), Ok(parsed)) if value.trim_ascii() == value => headers.append(name, parsed),
             _ => {

@@ -40,7 +40,9 @@ pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
         return Err(refusal("no Kafka broker is named; set bootstrap.servers to host:port".to_owned()));
     }
     if given.get("transactional.id").is_some() {
-        return Err(refusal("the Kafka publisher uses no transactions; remove transactional.id".to_owned()));
+        return Err(refusal(
+            "the Kafka publisher names its own transactions; remove transactional.id".to_owned(),
+        ));
     }
     for (names, safe) in REQUIRED {
         for (name, value) in names.iter().filter_map(|name| Some((name, given.get(name)?))) {

@@ -1,9 +1,11 @@
 #![doc = include_str!("../README.md")]
 
+mod client;
 mod config;
 mod consumer;
 mod debezium;
 mod publisher;
+mod transactions;
 
 pub use consumer::event_from;
 pub use debezium::Converter;

@@ -1,15 +1,14 @@
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::producer::Producer;
 use txoutbox_core::{Event, PublishError, Publisher, Result};
 
+use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
+use crate::transactions::Transactions;
 use crate::{Converter, config};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -19,6 +18,7 @@ pub struct KafkaPublisher {
     batching: Client,
     /// Sends one message per request, to find which one of a refused batch is at fault.
     single: Client,
+    transactions: Option<Transactions>,
     last_error: LastError,
     debezium: Option<Converter>,
 }
@@ -32,7 +32,7 @@ impl KafkaPublisher {
         single.set("batch.num.messages", "1");
         let (batching, last_error) = (Client::new(config), LastError::default());
         batching.producer(&last_error).map_err(config::creation_error)?;
-        Ok(Self { batching, single: Client::new(single), last_error, debezium: None })
+        Ok(Self { batching, single: Client::new(single), transactions: None, last_error, debezium: None })
     }
 
     /// A publisher for `host:port`, or several with commas between them.
@@ -46,20 +46,30 @@ impl KafkaPublisher {
         Self { debezium: Some(converter), ..self }
     }
 
+    /// Sends the backlog of a busy key in transactions, instead of one message per round trip.
+    ///
+    /// **Every consumer must set `isolation.level=read_committed`**, which is not the default of Java's
+    /// client. Others may see aborted messages, and so see the key out of order.
+    #[must_use]
+    pub fn hot_key_transactions(self) -> Self {
+        Self { transactions: Some(Transactions::new(&self.batching.config, self.last_error.clone())), ..self }
+    }
+
+    /// The event as Kafka gets it.
+    fn prepare(&self, event: &Event) -> Result<Event, PublishError> {
+        let topic = event.topic();
+        let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        if topic.len() > 249 || matches!(topic, "" | "." | "..") || !topic.bytes().all(legal) {
+            return Err(PublishError::rejected(
+                "a Kafka topic has 1 to 249 letters, digits, '.', '_' and '-'",
+            ));
+        }
+        self.debezium.map_or_else(|| Ok(event.clone()), |converter| converter.convert(event))
+    }
+
     async fn send(&self, client: &Client, event: &Event) -> Result<(), KafkaError> {
         let producer = client.producer(&self.last_error)?;
-        let headers =
-            event.wire_headers().fold(OwnedHeaders::new_with_capacity(2), |headers, (key, value)| {
-                headers.insert(Header { key, value: Some(value) })
-            });
-        let mut record = FutureRecord::<str, [u8]>::to(event.topic()).headers(headers);
-        (record.key, record.payload) = (event.key(), event.payload().map(|payload| &payload[..]));
-        let outcome = match producer.send_result(record).map_err(|(error, _)| error) {
-            Ok(delivery) => delivery
-                .await
-                .map_or(Err(KafkaError::Canceled), |sent| sent.map(drop).map_err(|(error, _)| error)),
-            Err(error) => Err(error),
-        };
+        let outcome = async { produce(&producer, event)?.await }.await;
         if outcome.is_err() && producer.client().fatal_error().is_some() {
             client.replace(&producer);
             return Err(KafkaError::MessageProduction(Code::Fatal));
@@ -86,7 +96,7 @@ impl KafkaPublisher {
     }
 
     fn unavailable(&self, error: &KafkaError) -> PublishError {
-        PublishError::unavailable(match &*lock(&self.last_error.0) {
+        PublishError::unavailable(match self.last_error.get() {
             Some(reason) => format!("{error}; the client last reported: {reason}"),
             None => error.to_string(),
         })
@@ -96,26 +106,31 @@ impl KafkaPublisher {
 #[async_trait]
 impl Publisher for KafkaPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        let topic = event.topic();
-        let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if topic.len() > 249 || matches!(topic, "" | "." | "..") || !topic.bytes().all(legal) {
-            return Err(PublishError::rejected(
-                "a Kafka topic has 1 to 249 letters, digits, '.', '_' and '-'",
-            ));
-        }
-        let converted = self.debezium.map(|converter| converter.convert(event)).transpose()?;
-        let event = converted.as_ref().unwrap_or(event);
+        let event = &self.prepare(event)?;
         let mut outcome = self.send(&self.batching, event).await;
-        if let Some(
-            Code::MessageSizeTooLarge
-            | Code::MessageBatchTooLarge
-            | Code::InvalidRecord
-            | Code::InvalidDifferentRecord,
-        ) = outcome.as_ref().err().and_then(KafkaError::rdkafka_error_code)
-        {
+        if outcome.as_ref().is_err_and(may_be_a_batch_mates) {
             outcome = self.send(&self.single, event).await;
         }
         outcome.map_err(|error| self.classify(error, event))
+    }
+
+    fn max_run(&self, _topic: &str) -> usize {
+        if self.transactions.is_some() { usize::MAX } else { 1 }
+    }
+
+    /// If Kafka refuses a message, it halves the run until that one is left out. Only a message that
+    /// went alone is ever blamed.
+    async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+        let Some(first) = events.first() else { return Ok(0) };
+        let mut run: Vec<_> = events.iter().map_while(|event| self.prepare(event).ok()).collect();
+        while let Some(transactions) = self.transactions.as_ref().filter(|_| run.len() > 1) {
+            match transactions.send(run.clone()).await {
+                Ok(()) => return Ok(run.len()),
+                Err(error) if may_be_a_batch_mates(&error) => run.truncate(run.len() / 2),
+                Err(_) => break,
+            }
+        }
+        self.publish(first).await.map(|()| 1)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {
@@ -130,70 +145,5 @@ impl Publisher for KafkaPublisher {
 impl fmt::Debug for KafkaPublisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KafkaPublisher").finish_non_exhaustive()
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A producer that is made when it is first needed, and again after a fatal error.
-struct Client {
-    config: ClientConfig,
-    current: Mutex<Option<Arc<FutureProducer<LastError>>>>,
-}
-
-impl Client {
-    fn new(config: ClientConfig) -> Self {
-        Self { config, current: Mutex::default() }
-    }
-
-    fn producer(&self, context: &LastError) -> Result<Arc<FutureProducer<LastError>>, KafkaError> {
-        let mut current = lock(&self.current);
-        match &*current {
-            Some(producer) => Ok(Arc::clone(producer)),
-            None => {
-                Ok(Arc::clone(current.insert(Arc::new(self.config.create_with_context(context.clone())?))))
-            }
-        }
-    }
-
-    fn replace(&self, broken: &Arc<FutureProducer<LastError>>) {
-        close(lock(&self.current).take_if(|current| Arc::ptr_eq(current, broken)));
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        close(lock(&self.current).take());
-    }
-}
-
-/// Dropping a producer blocks, so the last owner must not be a task.
-fn close(producer: Option<Arc<FutureProducer<LastError>>>) {
-    let Some(mut producer) = producer else { return };
-    let _ = std::thread::Builder::new().spawn(move || {
-        while let Err(shared) = Arc::try_unwrap(producer) {
-            producer = shared;
-            std::thread::sleep(Duration::from_millis(50));
-        }
-    });
-}
-
-/// A message that times out does not say why. The client's last complaint does.
-#[derive(Clone, Default)]
-struct LastError(Arc<Mutex<Option<String>>>);
-
-impl ClientContext for LastError {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(facility, message, "librdkafka");
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        if error.rdkafka_error_code() != Some(Code::AllBrokersDown)
-            && lock(&self.0).replace(reason.to_owned()).is_none()
-        {
-            tracing::warn!(reason, "Kafka is unavailable; waiting for it");
-        }
     }
 }

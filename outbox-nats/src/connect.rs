@@ -19,8 +19,8 @@ impl NatsPublisher {
         Self::connect_with(urls, Self::default_options()?).await
     }
 
-    /// The options that [`connect`](Self::connect) uses: TLS with the system's authorities, and no
-    /// need for a process-wide provider.
+    /// The options that [`connect`](Self::connect) uses: TLS where the URL or the server asks for it,
+    /// with the system's authorities, and no need for a process-wide provider.
     #[allow(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but the other clients already build it"
@@ -33,7 +33,7 @@ impl NatsPublisher {
                 .with_safe_default_protocol_versions()
                 .map_err(|cause| wrong("cannot set up TLS", cause))?;
         Ok(ConnectOptions::new()
-            .name("txoutbox")
+            .tls_optional()
             .tls_client_config(tls.with_root_certificates(roots).with_no_client_auth()))
     }
 
@@ -51,6 +51,7 @@ impl NatsPublisher {
         };
         let (complaints, last_complaint) = watch::channel(String::new());
         let options = options
+            .name("txoutbox")
             .retry_on_initial_connect()
             .max_reconnects(None)
             .reconnect_delay_callback(|attempts| {

@@ -70,15 +70,15 @@ async fn no_row_fails_its_writer_or_goes_missing(db: Db) {
     .await;
     let repeated = format!("('t', NULL, '{{\"eventId\": \"{ID}\", \"n\": N}}')");
     let odd = format!(
-        "INSERT INTO old (topic, message_key, payload) VALUES (NULL, NULL, 'no topic'), ('t', '{}N', 'long key'), ('t', NULL, NULL),
+        "INSERT INTO old (topic, message_key, payload) VALUES (NULL, NULL, 'no topic'), ('t', 'N{}', 'long key'), ('t', NULL, NULL),
          ('t', NULL, '{{'), ('t', NULL, '{{\"eventId\": \"nonsense\"}}'), ('t', NULL, '{{\"eventId\": 7}}'), {repeated}, {repeated}",
         "k".repeat(300)
     );
-    db.sql(&odd.replace(": N", ": 1").replace("N',", "1',")).await;
+    db.sql(&odd.replace(": N", ": 1").replace("'Nk", "'1k")).await;
     db.sql("INSERT INTO old (topic, payload, published_at) VALUES ('t', 'sent long ago', '2020-01-01')")
         .await;
     db.run("adopt OLD").await.ok();
-    db.sql(&odd.replace(": N", ": 2").replace("N',", "2',")).await;
+    db.sql(&odd.replace(": N", ": 2").replace("'Nk", "'2k")).await;
     let events = db.drain().await;
     assert_eq!(
         (

@@ -60,7 +60,7 @@ async fn write(db: &Db, topic: &str, writer: i64, cdc: bool, stop: &AtomicBool) 
     }
 }
 
-async fn chaos(kind: Kind, source: &str) {
+async fn chaos(kind: Kind, options: &str) {
     let (name, variable) =
         if kind == Kind::MySql { ("mysql", "TEST_MYSQL_URL") } else { ("postgres", "TEST_POSTGRES_URL") };
     let (server, kafka) = (PrivateServer::new(name), PrivateServer::new("kafka"));
@@ -70,7 +70,7 @@ async fn chaos(kind: Kind, source: &str) {
     );
     let topic = KafkaTopic::new(&brokers).await;
     db.sql("CREATE TABLE orders (n bigint PRIMARY KEY, k varchar(20))").await;
-    let relay = format!("relay --publish kafka://{brokers} --source {source} --lease 2s --max-attempts 1");
+    let relay = format!("relay --publish kafka://{brokers} {options} --lease 2s --max-attempts 1");
     db.run(&format!("{relay} --until-empty")).await.ok();
 
     let proxy = Proxy::start(&address_of(&db.url)).await.unwrap();
@@ -81,7 +81,8 @@ async fn chaos(kind: Kind, source: &str) {
     let mut relays = [0, 1, 2].map(start);
     let stop = std::sync::Arc::new(AtomicBool::new(false));
     let writers = (0..4).map(|writer| {
-        let (db, topic, cdc, stop) = (db.clone(), topic.name().to_owned(), source == "cdc", stop.clone());
+        let (db, topic, cdc, stop) =
+            (db.clone(), topic.name().to_owned(), options.contains("cdc"), stop.clone());
         tokio::spawn(async move { write(&db, &topic, writer, cdc, &stop).await })
     });
     let writers = join_all(writers);
@@ -147,7 +148,9 @@ async fn chaos(kind: Kind, source: &str) {
 }
 
 server_tests! {
-    async fn on_postgres() { chaos(Kind::Postgres, "poll").await }
-    async fn on_mysql() { chaos(Kind::MySql, "poll").await }
-    async fn with_cdc() { chaos(Kind::Postgres, "cdc").await }
+    async fn on_postgres() { chaos(Kind::Postgres, "").await }
+    async fn on_mysql() { chaos(Kind::MySql, "").await }
+    async fn with_cdc() { chaos(Kind::Postgres, "--source cdc").await }
+    // In so small a window, any key with two messages waiting is hot.
+    async fn with_hot_key_transactions() { chaos(Kind::Postgres, "--hot-key-transactions --window 64").await }
 }

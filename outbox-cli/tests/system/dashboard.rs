@@ -82,6 +82,7 @@ server_tests! {
         let relay = db.spawn(&format!("relay --publish {} --listen 127.0.0.1:0 --dashboard-token sesame", endpoint.url));
         db.enqueue(["first", "poison", "third", "fourth"].map(|payload| Message::new("orders", payload).key("order-42"))).await;
         eventually("the alert's metric rises", async || relay.metric("outbox_oldest_pending_seconds").await > 1.0).await;
+        eventually("the key is held", async || relay.metric("outbox_held").await == 2.0 && relay.metric("outbox_dead").await == 1.0).await;
 
         browser.open(&relay.url().await).await;
         assert_eq!(browser.text("#verdict").await, "1 dead, and 2 held behind a failure.");

@@ -10,9 +10,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tracing::Instrument;
 
 use super::membership::Membership;
-use super::scheduler::{Call, Reply, Scheduler};
+use super::scheduler::{Call, Reply, Scheduler, Sends};
 use super::sending::Batch;
 use super::telemetry::Outage;
+use super::topics::Limits;
 use super::{Health, Relay, RelayHandle, housekeeping};
 use crate::store::{Leases, Shards};
 use crate::{Error, ErrorKind, Result, Store};
@@ -64,7 +65,10 @@ impl<'a> Driver<'a> {
             relay,
             scheduler: Scheduler::new(
                 settings,
-                |topic| relay.publisher.max_in_flight(topic),
+                |topic| Limits {
+                    in_flight: relay.publisher.max_in_flight(topic),
+                    run: relay.publisher.max_run(topic),
+                },
                 until_empty,
                 now,
             ),
@@ -131,7 +135,7 @@ impl<'a> Driver<'a> {
         let active = if self.stopping.is_some() { Shards::NONE } else { self.membership.active(now) };
         self.scheduler.set_active(active, now);
 
-        let batch = self.scheduler.next_batch(now);
+        let Sends { batch, runs } = self.scheduler.next_sends(now);
         if self.started
             && let Some(call) = self.scheduler.next_call(now)
         {
@@ -144,6 +148,9 @@ impl<'a> Driver<'a> {
         }
         if !batch.is_empty() {
             self.sending.push(Batch::send(&*self.relay.publisher, batch, settings.publish_timeout));
+        }
+        for (lane, run) in runs {
+            self.sending.push(Batch::send_run(&*self.relay.publisher, lane, run, settings.publish_timeout));
         }
         self.health.report(Health {
             running: true,

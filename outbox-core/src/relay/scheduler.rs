@@ -8,8 +8,8 @@ use super::HashMap;
 use super::agenda::{Agenda, Turn};
 use super::policy::Settings;
 use super::telemetry::Telemetry;
-use super::topics::Topics;
-use super::window::{Changes, Front, Lane, LaneId, Load, Window};
+use super::topics::{Limits, Topics};
+use super::window::{Changes, Front, Lane, LaneId, Load, Slot, Window};
 use crate::publisher::FailureClass;
 use crate::store::{Change, Read, Readiness, Row, Scope, Shards};
 use crate::{Event, PublishError};
@@ -32,9 +32,16 @@ pub(super) struct Reply {
     pub drained: bool,
 }
 
+/// What to send. No key is in it twice.
+#[derive(Default)]
+pub(super) struct Sends {
+    pub batch: Vec<(LaneId, Event)>,
+    pub runs: Vec<(LaneId, Vec<Event>)>,
+}
+
 pub(super) struct Scheduler<'a> {
     settings: &'a Settings,
-    max_in_flight: Box<dyn Fn(&str) -> usize + Send + 'a>,
+    limits: Box<dyn Fn(&str) -> Limits + Send + 'a>,
     telemetry: Telemetry,
     window: Window,
     topics: Topics,
@@ -55,13 +62,13 @@ pub(super) struct Scheduler<'a> {
 impl<'a> Scheduler<'a> {
     pub(super) fn new(
         settings: &'a Settings,
-        max_in_flight: impl Fn(&str) -> usize + Send + 'a,
+        limits: impl Fn(&str) -> Limits + Send + 'a,
         until_empty: bool,
         now: Instant,
     ) -> Self {
         Self {
             settings,
-            max_in_flight: Box::new(max_in_flight),
+            limits: Box::new(limits),
             telemetry: Telemetry::new(&settings.name),
             window: Window::default(),
             topics: Topics::default(),
@@ -243,20 +250,20 @@ impl<'a> Scheduler<'a> {
         match lane.slots.front().map(|slot| &slot.event) {
             Some(Ok(event)) => {
                 self.last_ticket += 1;
-                self.topics.enqueue(event.topic(), (id, self.last_ticket), &self.max_in_flight, now);
+                self.topics.enqueue(event.topic(), (id, self.last_ticket), &self.limits, now);
                 lane.front = Front::Waiting(self.last_ticket);
             }
             Some(Err(reason)) => {
                 let error = PublishError::rejected(reason.clone());
-                self.published(id, Err(error), now);
+                self.conclude(id, Err(error), now);
             }
             None => {}
         }
     }
 
-    /// The events to send now: at most one of each key.
-    pub(super) fn next_batch(&mut self, now: Instant) -> Vec<(LaneId, Event)> {
-        let (capacity, mut batch) = (self.capacity(), Vec::new());
+    /// The events to send now.
+    pub(super) fn next_sends(&mut self, now: Instant) -> Sends {
+        let (capacity, hot, mut sends) = (self.capacity(), self.rows_per_key() / 2, Sends::default());
         for (name, topic) in self.topics.by_name.iter_mut().filter(|(_, topic)| !topic.waiting.is_empty()) {
             let paused = self.topics.paused_by_operator.contains(name);
             loop {
@@ -267,28 +274,67 @@ impl<'a> Scheduler<'a> {
                 let Some((id, ticket)) = topic.waiting.pop_front() else { break };
                 let waiting = self.window.lane_mut(id).filter(|lane| lane.front == Front::Waiting(ticket));
                 let Some(lane) = waiting else { continue };
-                match lane.slots.front().map(|slot| (&slot.event, slot.bytes)) {
-                    Some((Ok(event), bytes)) if !closed => {
-                        batch.push((id, event.clone()));
-                        lane.front = Front::InFlight(now);
-                        topic.sent(bytes, now);
-                        self.in_flight.add(bytes);
-                    }
-                    _ => self.window.spill(id),
+                let Some(Slot { event: Ok(event), reference, .. }) = lane.slots.front().filter(|_| !closed)
+                else {
+                    self.window.spill(id);
+                    continue;
+                };
+                // A message that has failed goes alone, so that the failure is known to be its own.
+                let mut run = Vec::new();
+                if topic.takes_runs() && lane.slots.len() >= hot && reference.version == 0 {
+                    let share = capacity.fraction(4);
+                    run = lane.run(name, Load { rows: share.rows.min(topic.limits.run), ..share });
+                }
+                let slots = run.len().max(1);
+                if slots == 1 {
+                    sends.batch.push((id, event.clone()))
+                } else {
+                    sends.runs.push((id, run))
+                }
+                lane.front = Front::InFlight(now, slots);
+                for slot in lane.slots.range(..slots) {
+                    topic.sent(slot.bytes, now);
+                    self.in_flight.add(slot.bytes);
                 }
             }
         }
-        batch
+        sends
     }
 
-    /// The front of a lane has its outcome.
-    pub(super) fn published(&mut self, id: LaneId, outcome: Result<(), PublishError>, now: Instant) {
+    /// A lane's send has ended: with how many of its slots are acknowledged, or why the first is not.
+    pub(super) fn published(&mut self, id: LaneId, outcome: Result<usize, PublishError>, now: Instant) {
+        let Some(lane) = self.window.lane(id) else { return };
+        let (sent, shard) = (lane.in_flight(), lane.shard);
+        let Some(Ok(event)) = lane.slots.front().map(|slot| &slot.event) else { return };
+        let Some(topic) = self.topics.by_name.get_mut(event.topic()) else { return };
+        for slot in lane.slots.range(..sent) {
+            topic.returned(slot.bytes, outcome.is_ok(), now);
+            self.in_flight.remove(slot.bytes);
+        }
+        if outcome.as_ref().is_err_and(|error| error.class() == FailureClass::Unavailable) {
+            if topic.unanswered(event.id(), now) {
+                self.telemetry.paused(event.topic(), now);
+            }
+        } else if topic.answered() {
+            self.telemetry.resumed(event.topic(), now);
+            self.agenda.hurry(Turn::Due, now);
+        }
+        match outcome {
+            Ok(count) => (0..count.min(sent)).for_each(|_| self.conclude(id, Ok(()), now)),
+            Err(error) => self.conclude(id, Err(error), now),
+        }
+        if sent > 1 && !self.active.contains(shard) {
+            // The rest of the run is for the shard's next owner.
+            self.window.unload(id);
+            self.read_is_stale = true;
+        }
+        self.offer(id, now);
+    }
+
+    /// Records what became of the front of a lane. After a failure, the lane is empty.
+    fn conclude(&mut self, id: LaneId, outcome: Result<(), PublishError>, now: Instant) {
         let Some(slot) = self.window.pop(id) else { return };
         let event = slot.event.as_ref().ok();
-        if let Some(event) = event {
-            self.in_flight.remove(slot.bytes);
-            self.note_outcome(event, slot.bytes, outcome.as_ref().err(), now);
-        }
         let change = match &outcome {
             Ok(()) => Change::Published,
             Err(error) => self.settings.verdict(error, slot.attempts, slot.reference.version),
@@ -298,20 +344,6 @@ impl<'a> Scheduler<'a> {
             Err(error) => self.telemetry.failed(event, error, matches!(change, Change::Dead { .. }), now),
         }
         self.window.finish(id, slot.reference, change);
-        self.offer(id, now);
-    }
-
-    fn note_outcome(&mut self, event: &Event, bytes: usize, error: Option<&PublishError>, now: Instant) {
-        let Some(topic) = self.topics.by_name.get_mut(event.topic()) else { return };
-        topic.returned(bytes, error.is_none(), now);
-        if error.is_some_and(|error| error.class() == FailureClass::Unavailable) {
-            if topic.unanswered(event.id(), now) {
-                self.telemetry.paused(event.topic(), now);
-            }
-        } else if topic.answered() {
-            self.telemetry.resumed(event.topic(), now);
-            self.agenda.hurry(Turn::Due, now);
-        }
     }
 
     /// When the window is full, parks the lanes that are going nowhere, so that other keys flow.
@@ -324,15 +356,16 @@ impl<'a> Scheduler<'a> {
         let in_the_way = |lane: &Lane| {
             let Some(front) = lane.slots.front().filter(|_| crowded || lane.from_due) else { return false };
             let stuck = match (lane.front, &front.event) {
-                (Front::InFlight(sent), _) => sent < since && lane.slots.len() > 1,
+                (Front::InFlight(sent, slots), _) => sent < since && lane.slots.len() > slots,
                 (_, Ok(event)) => {
                     self.topics.by_name.get(event.topic()).is_some_and(|topic| topic.is_stuck(free, since))
                 }
                 _ => false,
             };
             let hot = || {
-                let bytes: usize = lane.slots.iter().skip(1).map(|slot| slot.bytes).sum();
-                lane.slots.len() > share || bytes > self.settings.window_bytes / 4
+                let behind = lane.slots.iter().skip(lane.in_flight().max(1));
+                behind.len() >= share
+                    || behind.map(|slot| slot.bytes).sum::<usize>() > self.settings.window_bytes / 4
             };
             stuck || (!lane.from_due && front.read_at < since && hot())
         };

@@ -5,30 +5,58 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, stream};
 use tokio::time::Sleep;
 
 use super::window::LaneId;
-use crate::publisher::Outcomes;
 use crate::{Event, PublishError, Publisher, trace};
 
+/// How many of a lane's events are acknowledged, or why the first is not.
+type Outcome = Result<usize, PublishError>;
+type Finished = Vec<(LaneId, Outcome)>;
+
 pub(super) struct Batch<'a> {
-    outcomes: Outcomes<'a>,
+    outcomes: BoxStream<'a, (usize, Outcome)>,
     /// By position in the batch. `None` once it has its outcome.
-    open: Vec<Option<(LaneId, Option<tracing::Span>)>>,
+    open: Vec<Option<(LaneId, Vec<tracing::Span>)>>,
     open_count: usize,
     timeout: Duration,
     deadline: Pin<Box<Sleep>>,
 }
 
-type Finished = Vec<(LaneId, Result<(), PublishError>)>;
-
 impl<'a> Batch<'a> {
     pub(super) fn send(publisher: &'a dyn Publisher, batch: Vec<(LaneId, Event)>, timeout: Duration) -> Self {
-        let (open, events): (Vec<_>, Vec<_>) =
-            batch.into_iter().map(|(lane, event)| (Some((lane, trace::publish_span(&event))), event)).unzip();
+        let open =
+            batch.iter().map(|(lane, event)| Some((*lane, Vec::from_iter(trace::publish_span(event)))));
+        let (open, events) = (open.collect(), batch.into_iter().map(|(_, event)| event).collect());
         let outcomes = catch_unwind(AssertUnwindSafe(|| publisher.publish_batch(events)))
             .unwrap_or_else(|_| stream::empty().boxed());
+        Self::new(outcomes.map(|(position, outcome)| (position, outcome.map(|()| 1))).boxed(), open, timeout)
+    }
+
+    /// A batch of one run.
+    pub(super) fn send_run(
+        publisher: &'a dyn Publisher,
+        lane: LaneId,
+        run: Vec<Event>,
+        timeout: Duration,
+    ) -> Self {
+        let open = vec![Some((lane, run.iter().filter_map(trace::publish_span).collect()))];
+        let outcome = async move {
+            match publisher.publish_run(&run).await {
+                Ok(0) => (0, Err(PublishError::unavailable("the publisher acknowledged none of a run"))),
+                outcome => (0, outcome),
+            }
+        };
+        Self::new(stream::once(outcome).boxed(), open, timeout)
+    }
+
+    fn new(
+        outcomes: BoxStream<'a, (usize, Outcome)>,
+        open: Vec<Option<(LaneId, Vec<tracing::Span>)>>,
+        timeout: Duration,
+    ) -> Self {
         Self {
             outcomes,
             open_count: open.len(),
@@ -38,9 +66,9 @@ impl<'a> Batch<'a> {
         }
     }
 
-    fn finish(&mut self, position: usize, outcome: Result<(), PublishError>, finished: &mut Finished) {
-        let Some((lane, span)) = self.open.get_mut(position).and_then(Option::take) else { return };
-        if let (Some(span), Err(_)) = (span, &outcome) {
+    fn finish(&mut self, position: usize, outcome: Outcome, finished: &mut Finished) {
+        let Some((lane, spans)) = self.open.get_mut(position).and_then(Option::take) else { return };
+        for span in spans.iter().filter(|_| outcome.is_err()) {
             span.record("otel.status_code", "error");
         }
         self.open_count -= 1;

@@ -26,19 +26,32 @@ pub(super) struct Topic {
     unavailable: Vec<String>,
     /// While it is paused: when the next message may go, and how many have.
     probe: Option<(Instant, u32)>,
-    max_in_flight: usize,
+    pub limits: Limits,
+}
+
+/// What the publisher takes of one topic.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub in_flight: usize,
+    pub run: usize,
 }
 
 impl Topic {
     /// A topic gets no more of the window than it leaves `free`, so one that hangs cannot fill it.
     pub(super) fn has_room(&self, free: Load) -> bool {
         self.in_flight.rows == 0
-            || (self.in_flight.rows < self.max_in_flight.min(free.rows) && self.in_flight.bytes < free.bytes)
+            || (self.in_flight.rows < self.limits.in_flight.min(free.rows)
+                && self.in_flight.bytes < free.bytes)
     }
 
     /// Whether it is paused, and it is not yet time to probe it.
     pub(super) fn is_closed(&self, now: Instant) -> bool {
         self.probe.is_some_and(|(at, _)| now < at)
+    }
+
+    /// A probe goes alone.
+    pub(super) fn takes_runs(&self) -> bool {
+        self.limits.run > 1 && self.probe.is_none()
     }
 
     pub(super) fn is_stuck(&self, free: Load, since: Instant) -> bool {
@@ -95,7 +108,7 @@ impl Topics {
         &mut self,
         name: &str,
         entry: (LaneId, u64),
-        max_in_flight: impl FnOnce(&str) -> usize,
+        limits: impl FnOnce(&str) -> Limits,
         now: Instant,
     ) {
         if let Some(topic) = self.by_name.get_mut(name) {
@@ -108,7 +121,7 @@ impl Topics {
             last_used: now,
             unavailable: Vec::new(),
             probe: None,
-            max_in_flight: max_in_flight(name),
+            limits: limits(name),
         };
         self.by_name.insert(name.to_owned(), topic);
     }

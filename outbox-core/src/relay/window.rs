@@ -1,7 +1,7 @@
 //! The rows in memory, in one lane for each key, and the changes that are not yet written.
 //!
-//! Two rules keep a key in order. Only the front of a lane is ever sent. And no row is parked
-//! unless the fresh rows before it are parked first.
+//! Two rules keep a key in order. A lane has one send at a time, from its front. And no row is
+//! parked unless the fresh rows before it are parked first.
 
 use std::collections::VecDeque;
 
@@ -29,12 +29,13 @@ pub(super) enum Front {
     Idle,
     /// In its topic's queue, under this ticket.
     Waiting(u64),
-    InFlight(Instant),
+    /// Sent at this time, with this many slots: one, or a run.
+    InFlight(Instant, usize),
 }
 
 pub(super) struct Lane {
     key: Option<Key>,
-    shard: u8,
+    pub shard: u8,
     pub slots: VecDeque<Slot>,
     pub front: Front,
     /// The key has held rows, or will once our changes are written. No fresh row may join.
@@ -42,6 +43,23 @@ pub(super) struct Lane {
     /// Its slots came from `due`.
     pub from_due: bool,
     unwritten: usize,
+}
+
+impl Lane {
+    /// How many of its first slots are in flight.
+    pub(super) fn in_flight(&self) -> usize {
+        if let Front::InFlight(_, slots) = self.front { slots } else { 0 }
+    }
+
+    /// The first events, as far as they are on one topic and within `room`.
+    pub(super) fn run(&self, topic: &str, room: Load) -> Vec<Event> {
+        let mut load = Load::default();
+        let events = self.slots.iter().map_while(|slot| {
+            load.add(slot.bytes);
+            slot.event.as_ref().ok().filter(|event| event.topic() == topic && room.covers(load))
+        });
+        events.cloned().collect()
+    }
 }
 
 /// An amount of rows and of their bytes.
@@ -254,13 +272,13 @@ impl Window {
         self.changes.lanes.push(id);
     }
 
-    fn unload(&mut self, id: LaneId) {
+    pub(super) fn unload(&mut self, id: LaneId) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
-        let in_flight = matches!(lane.front, Front::InFlight(_));
-        for slot in lane.slots.drain(usize::from(in_flight)..) {
+        let in_flight = lane.in_flight();
+        for slot in lane.slots.drain(in_flight..) {
             self.loads[usize::from(lane.from_due)].remove(slot.bytes);
         }
-        if !in_flight {
+        if in_flight == 0 {
             lane.front = Front::Idle;
         }
         self.close_if_done(id);

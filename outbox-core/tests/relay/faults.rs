@@ -26,6 +26,7 @@ pub(crate) struct World {
     pub store: MemoryStore,
     pub max_attempts: Option<u32>,
     pub max_in_flight: usize,
+    pub max_run: usize,
     pub skips_dead: bool,
     pub ledger: Mutex<Ledger>,
     pub weather: Mutex<Weather>,
@@ -186,5 +187,21 @@ impl Publisher for Link {
 
     fn max_in_flight(&self, _: &str) -> usize {
         self.world.max_in_flight
+    }
+
+    fn max_run(&self, _: &str) -> usize {
+        self.world.max_run
+    }
+
+    /// It stops at the first failure, so the broker has a prefix.
+    async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+        for (sent, event) in events.iter().enumerate() {
+            if let Err(error) = self.publish(event).await {
+                self.world.ledger().note("part of a run");
+                return if sent == 0 { Err(error) } else { Ok(sent) };
+            }
+        }
+        self.world.ledger().note("a whole run");
+        Ok(events.len())
     }
 }

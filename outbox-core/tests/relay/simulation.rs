@@ -45,6 +45,7 @@ impl Simulation {
         let world = World {
             max_attempts: fastrand::choice([None, Some(1), Some(3)]).unwrap(),
             max_in_flight: fastrand::choice([2, usize::MAX]).unwrap(),
+            max_run: fastrand::choice([1, 1, 3, 100]).unwrap(),
             skips_dead: fastrand::u8(..4) == 0,
             ..World::default()
         };
@@ -264,7 +265,7 @@ fn every_guarantee_holds_under_random_faults() {
         }
     });
     println!("{seeds} seeds: {seen:?}");
-    assert_eq!(seen.len(), 22, "some kind of fault or outcome never happened");
+    assert_eq!(seen.len(), 24, "some kind of fault or outcome never happened");
 }
 
 #[test]

@@ -74,8 +74,8 @@ impl KafkaTopic {
         tokio::task::block_in_place(|| polled.flatten().map(|message| message.detach()).collect())
     }
 
-    /// Everything that the broker has stored and we have not read.
-    pub(crate) async fn read_to_end(&self) -> Vec<Event> {
+    /// Summed over the partitions.
+    pub(crate) async fn end_offsets(&self) -> i64 {
         let mut end = None;
         eventually("the broker answers", async || {
             let ends = (0..Self::PARTITIONS)
@@ -84,17 +84,21 @@ impl KafkaTopic {
             end.is_some()
         })
         .await;
-        let mut events = Vec::new();
+        end.unwrap()
+    }
+
+    /// Everything that the broker has stored and we have not read.
+    pub(crate) async fn read_to_end(&self) -> Vec<Event> {
+        let (end, mut events) = (self.end_offsets().await, Vec::new());
         eventually("the topic is read", async || {
             events.extend(self.messages().iter().map(|message| kafka::event_from(message, None).unwrap()));
             let positions = self.consumer.position().unwrap();
-            Some(
-                positions
-                    .elements()
-                    .iter()
-                    .map(|partition| partition.offset().to_raw().unwrap().max(0))
-                    .sum(),
-            ) >= end
+            positions
+                .elements()
+                .iter()
+                .map(|partition| partition.offset().to_raw().unwrap().max(0))
+                .sum::<i64>()
+                >= end
         })
         .await;
         events

@@ -1,0 +1,111 @@
+//! The life of one librdkafka producer.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::{ClientConfig, ClientContext};
+use txoutbox_core::Event;
+
+/// Queues the event at once, and returns the wait for its acknowledgement.
+pub(crate) fn produce(
+    producer: &FutureProducer<LastError>,
+    event: &Event,
+) -> Result<impl Future<Output = Result<(), KafkaError>> + use<>, KafkaError> {
+    let headers = event.wire_headers().fold(OwnedHeaders::new_with_capacity(2), |headers, (key, value)| {
+        headers.insert(Header { key, value: Some(value) })
+    });
+    let mut record = FutureRecord::<str, [u8]>::to(event.topic()).headers(headers);
+    (record.key, record.payload) = (event.key(), event.payload().map(|payload| &payload[..]));
+    let delivery = producer.send_result(record).map_err(|(error, _)| error)?;
+    Ok(async {
+        delivery.await.map_or(Err(KafkaError::Canceled), |sent| sent.map(drop).map_err(|(error, _)| error))
+    })
+}
+
+/// Kafka refuses a whole batch for one message.
+pub(crate) fn may_be_a_batch_mates(error: &KafkaError) -> bool {
+    matches!(
+        error.rdkafka_error_code(),
+        Some(
+            Code::MessageSizeTooLarge
+                | Code::MessageBatchTooLarge
+                | Code::InvalidRecord
+                | Code::InvalidDifferentRecord
+        )
+    )
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A producer that is made when it is first needed, and again after a fatal error.
+pub(crate) struct Client {
+    pub config: ClientConfig,
+    current: Mutex<Option<Arc<FutureProducer<LastError>>>>,
+}
+
+impl Client {
+    pub(crate) fn new(config: ClientConfig) -> Self {
+        Self { config, current: Mutex::default() }
+    }
+
+    pub(crate) fn producer(&self, context: &LastError) -> Result<Arc<FutureProducer<LastError>>, KafkaError> {
+        let mut current = lock(&self.current);
+        match &*current {
+            Some(producer) => Ok(Arc::clone(producer)),
+            None => {
+                Ok(Arc::clone(current.insert(Arc::new(self.config.create_with_context(context.clone())?))))
+            }
+        }
+    }
+
+    pub(crate) fn replace(&self, broken: &Arc<FutureProducer<LastError>>) {
+        close(lock(&self.current).take_if(|current| Arc::ptr_eq(current, broken)));
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        close(lock(&self.current).take());
+    }
+}
+
+/// Dropping a producer blocks, so the last owner must not be a task.
+fn close(producer: Option<Arc<FutureProducer<LastError>>>) {
+    let Some(mut producer) = producer else { return };
+    let _ = std::thread::Builder::new().spawn(move || {
+        while let Err(shared) = Arc::try_unwrap(producer) {
+            producer = shared;
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    });
+}
+
+/// A message that times out does not say why. The client's last complaint does.
+#[derive(Clone, Default)]
+pub(crate) struct LastError(Arc<Mutex<Option<String>>>);
+
+impl LastError {
+    pub(crate) fn get(&self) -> Option<String> {
+        lock(&self.0).clone()
+    }
+}
+
+impl ClientContext for LastError {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!(facility, message, "librdkafka");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(Code::AllBrokersDown)
+            && lock(&self.0).replace(reason.to_owned()).is_none()
+        {
+            tracing::warn!(reason, "Kafka is unavailable; waiting for it");
+        }
+    }
+}

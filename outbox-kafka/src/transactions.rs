@@ -1,0 +1,109 @@
+//! Sends a run of one key in a transaction, so that consumers see all of it or none.
+//!
+//! Nothing rests on fencing. A transaction that commits after its relay has been replaced holds only
+//! repeats, in their order. So each producer has a transactional id of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use rdkafka::ClientConfig;
+use rdkafka::error::KafkaError;
+use rdkafka::producer::{FutureProducer, Producer};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use txoutbox_core::{Event, Uuid};
+
+use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
+
+/// For each request to the transaction's coordinator.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the open transaction of a dead relay keeps consumers waiting.
+const TRANSACTION_TIMEOUT_MS: &str = "10000";
+/// After a failure that was not a message's, keys go one message at a time for this long.
+const REST: Duration = Duration::from_secs(5);
+
+pub(crate) struct Transactions(Arc<Mutex<State>>);
+
+struct State {
+    config: ClientConfig,
+    last_error: LastError,
+    /// Initialised, with no transaction open.
+    idle: Option<Client>,
+    resting_until: Instant,
+}
+
+impl Transactions {
+    pub(crate) fn new(config: &ClientConfig, last_error: LastError) -> Self {
+        let mut config = config.clone();
+        // The client refuses a message timeout above the transaction's.
+        config.remove("delivery.timeout.ms").set("message.timeout.ms", TRANSACTION_TIMEOUT_MS);
+        config.set("transaction.timeout.ms", TRANSACTION_TIMEOUT_MS);
+        // A transaction that follows another at once is asked to try again, and waits this long.
+        config.set("retry.backoff.ms", "2");
+        Self(Arc::new(Mutex::new(State { config, last_error, idle: None, resting_until: Instant::now() })))
+    }
+
+    /// In a task, so that a caller who gives up leaves no transaction open.
+    pub(crate) async fn send(&self, run: Vec<Event>) -> Result<(), KafkaError> {
+        let mut state = Arc::clone(&self.0).lock_owned().await;
+        if Instant::now() < state.resting_until {
+            return Err(KafkaError::Canceled);
+        }
+        let task = tokio::spawn(async move {
+            let sent = state.transact(&run).await;
+            if let Err(error) = &sent
+                && state.idle.is_none()
+            {
+                tracing::warn!(%error, "a Kafka transaction failed; sending one message at a time for a while");
+                state.resting_until = Instant::now() + REST;
+            }
+            sent
+        });
+        task.await.unwrap_or(Err(KafkaError::Canceled))
+    }
+}
+
+impl State {
+    async fn transact(&mut self, run: &[Event]) -> Result<(), KafkaError> {
+        let client = match self.idle.take() {
+            Some(client) => client,
+            None => self.connect().await?,
+        };
+        let producer = client.producer(&self.last_error)?;
+        blocking(&producer, |producer| producer.begin_transaction()).await?;
+        let sent = async {
+            let deliveries: Result<Vec<_>, _> = run.iter().map(|event| produce(&producer, event)).collect();
+            try_join_all(deliveries?).await.map(drop)
+        };
+        let sent = sent.await;
+        match &sent {
+            Ok(()) => blocking(&producer, |producer| producer.commit_transaction(REQUEST_TIMEOUT)).await?,
+            Err(error) => {
+                blocking(&producer, |producer| producer.abort_transaction(REQUEST_TIMEOUT)).await?;
+                if !may_be_a_batch_mates(error) {
+                    return sent;
+                }
+            }
+        }
+        self.idle = Some(client);
+        sent
+    }
+
+    async fn connect(&self) -> Result<Client, KafkaError> {
+        let mut config = self.config.clone();
+        let id = format!("{}-{}", config.get("client.id").unwrap_or_default(), Uuid::now_v7());
+        config.set("transactional.id", id);
+        let client = Client::new(config);
+        let producer = client.producer(&self.last_error)?;
+        blocking(&producer, |producer| producer.init_transactions(REQUEST_TIMEOUT)).await.map(|()| client)
+    }
+}
+
+async fn blocking(
+    producer: &Arc<FutureProducer<LastError>>,
+    call: fn(&FutureProducer<LastError>) -> Result<(), KafkaError>,
+) -> Result<(), KafkaError> {
+    let producer = Arc::clone(producer);
+    tokio::task::spawn_blocking(move || call(&producer)).await.unwrap_or(Err(KafkaError::Canceled))
+}
