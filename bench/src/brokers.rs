@@ -27,7 +27,8 @@ pub(crate) async fn relay(pg: &Pg, options: &str) -> Result<(f64, f64)> {
     command
         .args(["relay", "--until-empty", "--database", &pg.url])
         .args(options.split_whitespace())
-        .env("OUTBOX_LOG", "warn");
+        .env("OUTBOX_LOG", "warn")
+        .stdout(std::process::Stdio::null());
     command.envs([("AWS_ACCESS_KEY_ID", "x"), ("AWS_SECRET_ACCESS_KEY", "x"), ("AWS_REGION", "us-east-1")]);
     command.envs(variable("TEST_SQS_ENDPOINT").map(|endpoint| ("AWS_ENDPOINT_URL", endpoint)));
     let (began, mut child, mut peak) = (Instant::now(), command.kill_on_drop(true).spawn()?, 0.0);

@@ -1,13 +1,16 @@
 //! Real Debezium and our CDC, on the same rows.
 
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use txoutbox::kafka::event_from;
 use txoutbox::kafka::rdkafka::message::{Headers, Message, OwnedMessage};
-use txoutbox::postgres::{Adoption, CdcStore, PgOutbox};
+use txoutbox::postgres::{Adoption, CdcStore, PgOutbox, remove_slot};
 
 use crate::brokers::{KafkaTopic, relay};
-use crate::load::{KEYS, PAYLOAD, Pg, drain, numbers_from, unique, variable};
+use crate::load::{KEYS, Order, PAYLOAD, Pg, drain, numbers_from, unique, variable};
 use crate::report::Report;
 
 const OUR_CDC: &str = "--source cdc --source-table outboxevent --preset debezium";
@@ -118,6 +121,57 @@ pub(crate) async fn same_bytes() -> Result<()> {
             );
         }
         eprintln!("{converter}: the same as Debezium, by CDC and by adopt");
+    }
+    Ok(())
+}
+
+/// The manual's cutover, by both ways in, while a writer goes on.
+pub(crate) async fn cutover() -> Result<()> {
+    const WRITTEN_KEYS: u64 = 7;
+    for source in [OUR_CDC, "--preset debezium"] {
+        let (pg, aggregate, topic) = prepared().await?;
+        remove_slot(&PgOutbox::default(), &pg.pool, false).await?;
+        let (written, stop) = (AtomicU64::new(0), AtomicBool::new(false));
+        let writer = async {
+            while !stop.load(SeqCst) {
+                let n = written.load(SeqCst);
+                let row =
+                    format!("uuidv7(), '{aggregate}', 'k' || n % {WRITTEN_KEYS}, 'Paid', {PAYLOAD}::jsonb");
+                pg.sql(&format!("INSERT INTO outboxevent SELECT {row} FROM (SELECT {n} AS n) one")).await?;
+                written.store(n + 1, SeqCst);
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            anyhow::Ok(())
+        };
+        let publish = format!("{source} --publish kafka://{}", topic.brokers);
+        let operator = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            if source == OUR_CDC {
+                relay(&pg, &format!("{source} --skip-existing --publish stdout:")).await?;
+            } else {
+                PgOutbox::default().adopt(&pg.pool, &Adoption::new("outboxevent").skip_existing()).await?;
+            }
+            // Debezium starts far behind, and stops once it has passed that point.
+            engine(&pg, written.load(SeqCst) + 50, "string", &topic.brokers).await?;
+            relay(&pg, &publish).await?;
+            stop.store(true, SeqCst);
+            anyhow::Ok(())
+        };
+        tokio::try_join!(writer, operator)?;
+        relay(&pg, &publish).await?;
+
+        let (mut order, mut seen, mut repeats) =
+            (Order::new(written.into_inner(), WRITTEN_KEYS), HashSet::new(), 0);
+        while order.left > 0 {
+            let message = topic.read(1).await?.remove(0);
+            if seen.insert(event_from(&message, None)?.id().to_owned()) {
+                order.see(message.payload().unwrap_or_default());
+            } else {
+                repeats += 1;
+            }
+        }
+        order.check()?;
+        eprintln!("cutover with {source}: {} events in order, {repeats} of them twice", seen.len());
     }
     Ok(())
 }

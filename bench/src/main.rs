@@ -66,7 +66,7 @@ async fn main() -> Result<()> {
                 "brokers" => brokers::others(report, rows).await,
                 "latency" => live::latency(report).await,
                 "writers" => live::writers(report).await,
-                "debezium" if run == 0 => debezium::same_bytes().await,
+                "debezium" if run == 0 => debezium::same_bytes().await.and(debezium::cutover().await),
                 "large" if run == 0 => live::large_table(report, 100 * rows).await,
                 _ => Ok(()),
             };

@@ -1,7 +1,7 @@
 # Helpers for the files beside this one. `name` and `dir` say which server is meant.
 
 fail() {
-  echo "dev/services: $*" >&2
+  echo "$0: $*" >&2
   exit 1
 }
 

@@ -122,19 +122,20 @@ server_tests! {
 
     async fn kafka_transactions_carry_a_hot_key_up_to_a_message_that_is_refused() {
         let (db, brokers) = (Db::new(Kind::Sqlite).await, variable("TEST_KAFKA_BROKERS"));
-        let topic = KafkaTopic::named(&brokers, &unique("hot"), &[("max.message.bytes", "1100000")]).await;
+        let mut topic = KafkaTopic::named(&brokers, &unique("hot"), &[("max.message.bytes", "1100000")]).await;
         db.fill(topic.name(), 0..3000, 1).await;
         db.enqueue([Message::new(topic.name(), "x".repeat(2 << 20)).key("k0")]).await;
         db.fill(topic.name(), 3000..4000, 1).await;
         let relay = format!("relay --publish kafka://{brokers} --hot-key-transactions --until-empty");
         db.run(&relay).await.ok();
-        let mut events = topic.read_to_end().await;
+        let mut events = topic.receives(3000).await;
+        events.extend(topic.read_to_end().await);
         assert_complete_and_ordered(&events, 3000, 1);
         assert_eq!(db.count("outbox WHERE attempts > 0 AND last_error LIKE '%max.message.bytes%'").await, 1);
         assert!(topic.end_offsets().await > events.len() as i64, "no transaction has left its marker");
         db.run("discard --all").await.ok();
         db.run(&relay).await.ok();
-        events.extend(topic.read_to_end().await);
+        events.extend(topic.receives(1000).await);
         assert_complete_and_ordered(&events, 4000, 1);
     }
 

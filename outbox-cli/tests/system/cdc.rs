@@ -168,13 +168,13 @@ server_tests! {
         let relay = Process::spawn(crate::support::outbox(publish).envs(variables));
         eventually("it reads", async || db.count("pg_stat_replication").await == 1).await;
         db.sql("INSERT INTO old SELECT n, 't', n % 1000, NULL, 'payload' FROM generate_series(1, 1000000) n").await;
-        for quarter in 1..=4 {
-            eventually("they pass", async || relay.metric("outbox_published_total").await >= f64::from(quarter * 250_000)).await;
+        for passed in (50_000..=1_000_000).step_by(50_000) {
+            eventually("they pass", async || relay.metric("outbox_published_total").await >= f64::from(passed)).await;
         }
         assert!(relay.memory("VmHWM") < 96, "{} MiB", relay.memory("VmHWM"));
     }
 
-    // The expected bytes are what `bench debezium` saw real Debezium produce.
+    // The expected bytes are those that `dev/bench debezium` compares with real Debezium's.
     async fn debeziums_consumers_see_the_same_by_either_way_in() {
         let ((db, _, _server), brokers) = (database().await, variable("TEST_KAFKA_BROKERS"));
         db.sql("CREATE TABLE outboxevent (id uuid PRIMARY KEY, aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL, type varchar(255) NOT NULL, payload jsonb)").await;

@@ -83,7 +83,11 @@ server_tests! {
             topic.name()
         ))
         .await;
-        db.run(&format!("relay --publish kafka://{brokers} --until-empty")).await.ok();
+        let relay = db.spawn(&format!("relay --publish kafka://{brokers} --until-empty"));
+        for sent in (10_000..100_000).step_by(10_000) {
+            eventually("more have arrived", async || topic.end_offsets().await >= sent).await;
+        }
+        relay.wait().await.ok();
         let numbered = topic.read_to_end().await.into_iter().map(|event| {
             let (number, rest) = event.payload().unwrap().split_first_chunk().unwrap();
             assert_eq!(rest, [0, 0xff, 0x5c, 0x80].repeat(62));
