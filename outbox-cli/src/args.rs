@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use txoutbox::Uuid;
 use txoutbox::admin::{Filter, State};
-use txoutbox_sql::adopt::Field;
+use txoutbox_sql::Field;
 
 use crate::config::Settings;
 use crate::values::{self, Preset, Secret};

@@ -12,7 +12,7 @@ use crate::usage;
 use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Secret, Source};
 
 #[derive(Clone, Default, clap::Args, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Settings {
     #[arg(skip)]
     pub name: Option<String>,
@@ -58,10 +58,14 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "NAME", env = "OUTBOX_SOURCE_TABLE")]
     #[serde(alias = "source-table")]
     pub source_table: Option<String>,
+    /// With --source-table: take a field from a column, as `adopt` does
+    #[arg(long, value_name = "FIELD=COLUMN", env = "OUTBOX_MAP", value_delimiter = ',')]
+    pub map: Option<Vec<String>>,
     /// With --source-table: leave out the rows that are in it when the slot is made
     #[arg(long, env = "OUTBOX_SKIP_EXISTING", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
     #[serde(alias = "skip-existing")]
-    pub skip_existing: bool,
+    pub skip_existing: Option<bool>,
     /// Publish as this tool did
     #[arg(long, env = "OUTBOX_PRESET", ignore_case = true)]
     pub preset: Option<Preset>,
@@ -70,19 +74,21 @@ pub(crate) struct Settings {
     pub converter: Option<Converter>,
     /// Send a busy key to Kafka in transactions; every consumer must read only committed messages
     #[arg(long, env = "OUTBOX_HOT_KEY_TRANSACTIONS", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
     #[serde(alias = "hot-key-transactions")]
-    pub hot_key_transactions: bool,
+    pub hot_key_transactions: Option<bool>,
     /// The longest wait between polls [default: 25ms]
     #[arg(long, value_name = "D", env = "OUTBOX_POLL_INTERVAL", value_parser = values::duration)]
     #[serde(alias = "poll-interval", deserialize_with = "values::file_duration")]
     pub poll_interval: Option<Duration>,
     /// Also wake at PostgreSQL's notifications; see `outbox notify`
     #[arg(long, env = "OUTBOX_NOTIFY", value_parser = BoolishValueParser::new())]
-    pub notify: bool,
+    #[arg(num_args = 0, default_missing_value = "true")]
+    pub notify: Option<bool>,
     /// The most rows in memory [default: 8192]
     #[arg(long, value_name = "N", env = "OUTBOX_WINDOW")]
     pub window: Option<usize>,
-    /// The most payload bytes in memory [default: 16777216]
+    /// The most bytes of payloads and headers in memory [default: 16777216]
     #[arg(long, value_name = "N", env = "OUTBOX_WINDOW_BYTES")]
     #[serde(alias = "window-bytes")]
     pub window_bytes: Option<usize>,
@@ -92,8 +98,9 @@ pub(crate) struct Settings {
     pub shutdown_grace: Option<Duration>,
     /// Exit once only dead rows, rows held behind them and future rows remain
     #[arg(long, env = "OUTBOX_UNTIL_EMPTY", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
     #[serde(alias = "until-empty")]
-    pub until_empty: bool,
+    pub until_empty: Option<bool>,
     /// With --until-empty: stop after this long, and exit with 1
     #[arg(long, value_name = "D", env = "OUTBOX_MAX_RUNTIME", value_parser = values::duration)]
     #[serde(alias = "max-runtime", deserialize_with = "values::file_duration")]
@@ -121,7 +128,7 @@ pub(crate) struct Settings {
 
 /// A route's own broker settings replace the file's.
 #[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Route {
     pub topics: Vec<String>,
     pub publish: Secret,
@@ -132,7 +139,7 @@ pub(crate) struct Route {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Http {
     pub bearer_token: Option<Secret>,
     pub headers: BTreeMap<String, Secret>,
@@ -142,7 +149,7 @@ pub(crate) struct Http {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Nats {
     pub token: Option<Secret>,
     pub nkey: Option<Secret>,
@@ -151,7 +158,7 @@ pub(crate) struct Nats {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct RabbitMq {
     pub exchange: Option<String>,
     pub tls: Option<Tls>,
@@ -159,7 +166,7 @@ pub(crate) struct RabbitMq {
 
 /// Each is PEM.
 #[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Tls {
     pub ca: Secret,
     pub certificate: Option<Secret>,
@@ -186,11 +193,25 @@ impl Settings {
                     "each of [[outboxes]] needs its own `name`, of letters, digits, `_` and `-`",
                 ));
             }
-            let process_wide = outbox.listen.is_some() || outbox.until_empty || outbox.max_runtime.is_some();
+            let process_wide =
+                outbox.listen.is_some() || outbox.until_empty.is_some() || outbox.max_runtime.is_some();
             if process_wide || !outbox.outboxes.is_empty() {
                 return Err(usage(
                     "listen, until_empty, max_runtime and outboxes belong at the top of the config file",
                 ));
+            }
+        }
+        let several = outboxes.len() > 1 && only.is_none();
+        let has_own = |given: fn(&Self) -> bool| several && given(&self) && outboxes.iter().any(given);
+        for (option, clashes) in [
+            ("database", several && self.database.is_some()),
+            ("table", has_own(|settings| settings.table.is_some())),
+            ("publish", has_own(|settings| settings.publish.is_some())),
+        ] {
+            if clashes {
+                return Err(usage(format!(
+                    "--{option}, or its variable, would replace several outboxes' own; add --outbox NAME"
+                )));
             }
         }
         if outboxes.is_empty() {
@@ -201,13 +222,10 @@ impl Settings {
         let merged =
             outboxes.into_iter().map(|own| self.clone().or(own).or(file.clone()).or(fallback.clone()));
         let chosen: Vec<_> = merged.filter(|outbox| only.is_none_or(|name| outbox.name() == name)).collect();
-        match chosen.len() {
-            0 => Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default()))),
-            2.. if self.database.is_some() => {
-                Err(usage("--database would replace several outboxes' own; add --outbox NAME"))
-            }
-            _ => Ok(chosen),
+        if chosen.is_empty() {
+            return Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default())));
         }
+        Ok(chosen)
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -216,12 +234,12 @@ impl Settings {
         // The parser's full message shows the line, which may hold a password.
         toml::from_str(&text).map_err(|error: toml::de::Error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            usage(format!(
-                "{}, line {}: {}",
-                path.display(),
-                before.matches('\n').count() + 1,
-                error.message()
-            ))
+            // So does its message about a value of the wrong type.
+            let message = match error.message().rsplit_once(", expected ") {
+                Some((found, expected)) if found.starts_with("invalid ") => format!("expected {expected}"),
+                _ => error.message().to_owned(),
+            };
+            usage(format!("{}, line {}: {message}", path.display(), before.matches('\n').count() + 1))
         })
     }
 
@@ -230,10 +248,6 @@ impl Settings {
             ($($field:ident)*) => {
                 Self {
                     $($field: self.$field.or(other.$field),)*
-                    hot_key_transactions: self.hot_key_transactions || other.hot_key_transactions,
-                    notify: self.notify || other.notify,
-                    skip_existing: self.skip_existing || other.skip_existing,
-                    until_empty: self.until_empty || other.until_empty,
                     outboxes: Vec::new(),
                 }
             };
@@ -241,7 +255,8 @@ impl Settings {
         merge!(
             name database table publish lease publish_timeout max_attempts on_dead after_publish retention
             inbox_retention source source_table preset converter poll_interval window window_bytes shutdown_grace
-            max_runtime listen dashboard_token kafka http nats rabbitmq routes
+            max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
+            until_empty map
         )
     }
 }

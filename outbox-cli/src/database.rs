@@ -12,7 +12,7 @@ use txoutbox::mysql::MySqlOutbox;
 use txoutbox::postgres::PgOutbox;
 use txoutbox::sqlite::SqliteOutbox;
 use txoutbox::{Admin, ErrorKind};
-use txoutbox_sql::drivers::Pool;
+use txoutbox_sql::Pool;
 
 use crate::config::Settings;
 use crate::usage;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::http::StatusCode;
-use axum::response::Html;
+use axum::response::{Html, Redirect};
 use axum::routing::get;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
@@ -23,7 +23,7 @@ const LATENCY_BUCKETS: [f64; 14] =
 /// An outbox's current relay, which is replaced if it has to start again.
 pub(crate) type Current = watch::Sender<Option<RelayHandle>>;
 
-pub(crate) async fn start(address: &str, outboxes: &[(&Settings, &Database, Current)]) -> Result<()> {
+pub(crate) async fn start(address: &str, outboxes: &[(&Settings, Current)]) -> Result<()> {
     let address =
         if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.trim().to_owned() };
     let listener = TcpListener::bind(&address)
@@ -41,22 +41,27 @@ pub(crate) async fn start(address: &str, outboxes: &[(&Settings, &Database, Curr
     });
 
     let relays: Vec<_> =
-        outboxes.iter().map(|(settings, _, current)| (settings.name().to_owned(), current.clone())).collect();
+        outboxes.iter().map(|(settings, current)| (settings.name().to_owned(), current.clone())).collect();
     let mut router = Router::new()
         .route("/metrics", get(async move || metrics.render()))
         // The process ends when its last relay does.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async move || readiness(&relays)));
     let mut links = String::from("<!doctype html><title>outboxes</title><h1>Outboxes</h1><ul>");
-    for (settings, database, _) in outboxes {
+    for (settings, _) in outboxes {
         let (name, token) =
             (settings.name(), settings.dashboard_token.as_ref().map(Secret::reveal).transpose()?);
-        let dashboard = on!(database, |outbox, pool| Dashboard::new(outbox.store(pool.clone())));
+        // With its own pool, so that slow pages cannot starve the relay.
+        let dashboard =
+            on!(Database::open(settings, false)?, |outbox, pool| Dashboard::new(outbox.store(pool)));
         let dashboard = dashboard.name(name).token(token.unwrap_or_default()).into_router();
         router = if outboxes.len() == 1 {
             router.merge(dashboard)
         } else {
-            router.nest(&format!("/outboxes/{name}"), dashboard)
+            let without_slash = get(Redirect::permanent(&format!("../{name}")));
+            router
+                .nest(&format!("/outboxes/{name}"), dashboard)
+                .route(&format!("/outboxes/{name}/"), without_slash)
         };
         // The config file allows no character in a name that would need escaping.
         links += &format!("<li><a href=\"outboxes/{name}\">{name}</a>");

@@ -61,7 +61,7 @@ pub(crate) fn entry_json(entry: &Entry) -> Value {
         "payload_bytes": entry.payload_bytes,
         "attempts": entry.attempts,
         "last_error": entry.last_error,
-        "waiting": entry.waiting,
+        "held": entry.held,
         "created_at": time(entry.created_at),
         "due_at": entry.due_at.map(time),
         "published_at": entry.published_at.map(time),

@@ -23,14 +23,18 @@ pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<
         nats: None,
         rabbitmq: None,
     });
-    let mut routes = Vec::new();
+    let (mut routes, mut has_kafka) = (Vec::new(), false);
     for route in settings.routes.iter().flatten().cloned().chain(rest) {
         if route.topics.is_empty()
             || route.topics.iter().any(|topic| topic.trim_end_matches('*').contains('*'))
         {
             return Err(usage("a route needs `topics`: each a name, or a prefix followed by `*`"));
         }
+        has_kafka |= route.publish.url()?.1 == "kafka";
         routes.push((route.topics.clone(), connect(route, settings).await.map_err(usage)?));
+    }
+    if !has_kafka && (settings.hot_key_transactions == Some(true) || settings.converter.is_some()) {
+        return Err(usage("--hot-key-transactions and --converter apply only to kafka://"));
     }
     Ok(routes)
 }
@@ -109,7 +113,7 @@ fn rustls_config(tls: &Tls) -> Result<rustls::ClientConfig> {
 }
 
 fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
-    let mut publisher = HttpPublisher::new(url)?;
+    let mut publisher = HttpPublisher::connect(url)?;
     for (name, value) in &settings.headers {
         publisher = publisher.header(name, &value.reveal()?)?;
     }
@@ -192,7 +196,7 @@ mod kafka {
             config.set("bootstrap.servers", brokers);
         }
         let mut publisher = KafkaPublisher::new(&config)?;
-        if settings.hot_key_transactions {
+        if settings.hot_key_transactions == Some(true) {
             publisher = publisher.hot_key_transactions();
         }
         Ok(match (settings.preset, settings.converter) {

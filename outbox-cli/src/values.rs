@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use txoutbox::admin::State;
-use txoutbox_sql::adopt::Field;
+use txoutbox_sql::Field;
 
 use crate::usage;
 
@@ -93,8 +93,16 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
         .map_err(|cause| format!("{cause}; write it like 500ms, 60s or 7d"))
 }
 
+pub(crate) const FOREVER: Duration = Duration::MAX;
+
 pub(crate) fn retention(text: &str) -> Result<Duration, String> {
-    if text.trim().eq_ignore_ascii_case("forever") { Ok(Duration::MAX) } else { duration(text) }
+    match text.trim() {
+        "0" => {
+            Err("`0` is ambiguous; write `forever` to keep everything, or `0s` to keep nothing".to_owned())
+        }
+        word if word.eq_ignore_ascii_case("forever") => Ok(FOREVER),
+        _ => duration(text),
+    }
 }
 
 fn parsed<'de, D: Deserializer<'de>>(
@@ -123,7 +131,7 @@ pub(crate) fn time(text: &str) -> Result<SystemTime, String> {
 }
 
 pub(crate) fn states(text: &str) -> Result<&'static [State], String> {
-    if ["all", "any"].iter().any(|word| word.eq_ignore_ascii_case(text.trim())) {
+    if text.trim().eq_ignore_ascii_case("all") {
         return Ok(State::ALL);
     }
     let state: State = text.trim().parse().map_err(|error| format!("{error}, or all"))?;

@@ -113,7 +113,7 @@ impl FromStr for State {
 }
 
 /// Selects the rows that meet all of its conditions. The default selects every row.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 #[must_use]
 pub struct Filter {
@@ -156,6 +156,17 @@ impl Filter {
     }
 }
 
+// Keys often name a person.
+impl fmt::Debug for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Filter")
+            .field("event_ids", &self.event_ids)
+            .field("states", &self.states)
+            .field("topic", &self.topic)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Repair {
     /// The states of the rows that this repair may touch under `filter`. A row must also match the
     /// filter itself.
@@ -170,7 +181,7 @@ impl Repair {
 }
 
 /// A row, without its payload and headers.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Entry {
     /// Rises in enqueue order.
@@ -193,8 +204,8 @@ pub struct Entry {
     pub attempts: u32,
     /// Why its last publish did not succeed.
     pub last_error: Option<String>,
-    /// How many parked rows wait behind this one, if it is failing or dead.
-    pub waiting: u64,
+    /// How many rows are held behind this one, if it is failing or dead.
+    pub held: u64,
     /// When it was enqueued.
     pub created_at: SystemTime,
     /// When it is next due, if it waits for a time.
@@ -217,11 +228,23 @@ impl Entry {
             payload_bytes: None,
             attempts: 0,
             last_error: None,
-            waiting: 0,
+            held: 0,
             created_at,
             due_at: None,
             published_at: None,
         }
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Entry")
+            .field("event_id", &self.event_id)
+            .field("state", &self.state)
+            .field("topic", &self.topic)
+            .field("attempts", &self.attempts)
+            .field("last_error", &self.last_error)
+            .finish_non_exhaustive()
     }
 }
 

@@ -9,7 +9,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Event, Result};
+use crate::{Bytes, Error, Event, Result};
 
 const KEY: &str = "event-key";
 const EXTRA: &str = "outbox-extra";
@@ -96,6 +96,17 @@ pub fn open(
         event = event.with_event_type(event_type);
     }
     Ok((event, body))
+}
+
+/// Like [`open`], for a broker whose `body` is the payload as it is.
+pub fn open_with_body(
+    topic: &str,
+    headers: impl IntoIterator<Item = (String, String)>,
+    body: impl Into<Bytes>,
+    fallback_id: Option<&str>,
+) -> Result<Event> {
+    let (event, encoding) = open(topic, headers, fallback_id)?;
+    Ok(if encoding.as_deref() == Some(TOMBSTONE) { event } else { event.with_payload(body) })
 }
 
 #[cfg(test)]

@@ -103,6 +103,7 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
 
 /// Escapes control characters, so that a topic, key or error cannot forge a log line or drive a
 /// terminal.
+#[doc(hidden)]
 pub fn printable(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {

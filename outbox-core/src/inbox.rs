@@ -1,5 +1,6 @@
 //! Applying each event once.
 
+use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -91,7 +92,7 @@ forward!(Arc);
 forward!(Box);
 
 /// The record that a consumer has applied an event. Its texts are compared as bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Marker<'a> {
     /// Who applies the event.
@@ -115,7 +116,16 @@ impl<'a> Marker<'a> {
     }
 }
 
-/// What the inbox did with an event.
+impl fmt::Debug for Marker<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Marker")
+            .field("consumer", &self.consumer)
+            .field("event_id", &self.event_id)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What the inbox did with an event. There will be no third case: either way, acknowledge it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome<T> {
     /// The handler ran, returned this, and its work is committed.

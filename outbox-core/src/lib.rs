@@ -28,3 +28,4 @@ pub use store::Store;
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use uuid::Uuid;
+pub use {futures, metrics, tracing};

@@ -56,6 +56,7 @@ pub(crate) fn check_headers(headers: &BTreeMap<String, String>) -> Checked {
 }
 
 /// The reason to give for headers that a store found too large to load.
+#[doc(hidden)]
 pub fn too_many_headers() -> String {
     format!(
         "the headers are over the limit of {HEADER_BYTES} bytes or {HEADER_COUNT} entries; \

@@ -4,7 +4,7 @@ use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
 use subtle::ConstantTimeEq;
 
-const COOKIE: &str = "outbox_token";
+use crate::Dashboard;
 
 /// The page has no script, and loads nothing.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; \
@@ -39,26 +39,29 @@ pub(crate) fn same(given: &str, expected: &str) -> bool {
     given.as_bytes().ct_eq(expected.as_bytes()).into()
 }
 
-fn hex(token: &str) -> String {
-    token.bytes().map(|byte| format!("{byte:02x}")).collect()
+/// Dashboards on one host share their cookies, and may have different tokens.
+fn cookie_name(dashboard: &Dashboard) -> String {
+    format!("outbox_token_{}", const_hex::encode(&dashboard.name))
 }
 
-pub(crate) fn has_token(headers: &HeaderMap, token: Option<&str>) -> bool {
-    let Some(token) = token else { return false };
+pub(crate) fn has_token(dashboard: &Dashboard, headers: &HeaderMap) -> bool {
+    let Some(token) = dashboard.token.as_deref() else { return false };
     let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
     let cookies = headers.get_all(header::COOKIE).iter().filter_map(|value| value.to_str().ok());
     let mut cookies =
         cookies.flat_map(|line| line.split(';')).filter_map(|cookie| cookie.trim().split_once('='));
     bearer.is_some_and(|(scheme, given)| scheme.eq_ignore_ascii_case("bearer") && same(given, token))
-        || cookies.any(|(name, given)| name == COOKIE && same(given, &hex(token)))
+        || cookies
+            .any(|(name, given)| name == cookie_name(dashboard) && same(given, &const_hex::encode(token)))
 }
 
 /// The cookie that keeps a token, or that removes it.
-pub(crate) fn cookie(token: Option<&str>, headers: &HeaderMap) -> String {
+pub(crate) fn cookie(dashboard: &Dashboard, token: Option<&str>, headers: &HeaderMap) -> String {
     let secure = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
     format!(
-        "{COOKIE}={}; Max-Age={}; HttpOnly; SameSite=Strict{}",
-        token.map(hex).unwrap_or_default(),
+        "{}={}; Max-Age={}; HttpOnly; SameSite=Strict{}",
+        cookie_name(dashboard),
+        token.map(const_hex::encode).unwrap_or_default(),
         if token.is_some() { 8 * 3600 } else { 0 },
         if secure { "; Secure" } else { "" }
     )

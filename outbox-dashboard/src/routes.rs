@@ -22,7 +22,7 @@ pub(crate) async fn show(
     headers: HeaderMap,
     Query(search): Query<Search>,
 ) -> Response {
-    render(&dashboard, &search, access::has_token(&headers, dashboard.token.as_deref()), false).await
+    render(&dashboard, &search, access::has_token(&dashboard, &headers), false).await
 }
 
 #[derive(Deserialize)]
@@ -54,15 +54,17 @@ pub(crate) async fn act(
         return (StatusCode::FORBIDDEN, "This request came from another site.").into_response();
     }
     let token = dashboard.token.as_deref();
-    let with_cookie =
-        |token| ([(header::SET_COOKIE, access::cookie(token, &headers))], Redirect::to("?")).into_response();
+    let with_cookie = |token| {
+        ([(header::SET_COOKIE, access::cookie(&dashboard, token, &headers))], Redirect::to("?"))
+            .into_response()
+    };
     let (repair, done) = match form.action {
         Verb::Unlock if token.is_some_and(|token| access::same(form.token.trim(), token)) => {
             return with_cookie(token);
         }
         Verb::Unlock => return Redirect::to("?notice=wrong-token").into_response(),
         Verb::Lock => return with_cookie(None),
-        _ if !access::has_token(&headers, token) => {
+        _ if !access::has_token(&dashboard, &headers) => {
             return (StatusCode::FORBIDDEN, "This needs the dashboard's token.").into_response();
         }
         Verb::Reveal => {

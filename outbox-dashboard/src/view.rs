@@ -100,7 +100,7 @@ impl<'a> Page<'a> {
     fn verdict(&self) -> (&'static str, String) {
         let backlog = &self.status.backlog;
         if self.status.slot.as_ref().is_some_and(|slot| slot.lost) {
-            ("bad", "The replication slot is invalidated.".to_owned())
+            ("bad", "The replication slot is lost.".to_owned())
         } else if self.status.relays.is_empty() {
             ("bad", "No relay is running.".to_owned())
         } else if backlog.dead > 0 {

@@ -51,8 +51,9 @@ fn system_tls() -> Result<rustls::ClientConfig, BoxError> {
 }
 
 impl HttpPublisher {
-    /// A publisher for this endpoint, which trusts the system's certificate authorities.
-    pub fn new(url: &str) -> Result<Self> {
+    /// A publisher for this endpoint, which trusts the system's certificate authorities. It does not
+    /// wait for the endpoint.
+    pub fn connect(url: &str) -> Result<Self> {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.ok_or_else(|| wrong("the endpoint is not a URL like https://host/path"))?;
         let client = client(system_tls().map_err(|cause| wrong("cannot set up TLS").with_source(cause))?)?;

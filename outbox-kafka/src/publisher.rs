@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer;
-use txoutbox_core::{Event, PublishError, Publisher, Result};
+use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
 use crate::transactions::Transactions;
@@ -91,15 +91,14 @@ impl KafkaPublisher {
             Some(Code::TopicAuthorizationFailed | Code::PolicyViolation | Code::InvalidTimestamp) => {
                 PublishError::failed(error)
             }
-            _ => self.unavailable(&error),
+            _ => self.unavailable(error),
         }
     }
 
-    fn unavailable(&self, error: &KafkaError) -> PublishError {
-        PublishError::unavailable(match self.last_error.get() {
-            Some(reason) => format!("{error}; the client last reported: {reason}"),
-            None => error.to_string(),
-        })
+    fn unavailable(&self, error: KafkaError) -> PublishError {
+        let Some(reason) = self.last_error.get() else { return PublishError::unavailable(error) };
+        let message = format!("{error}; the client last reported: {reason}");
+        PublishError::unavailable(Error::new(ErrorKind::Unavailable, message).with_source(error))
     }
 }
 
@@ -138,7 +137,7 @@ impl Publisher for KafkaPublisher {
         let asked = tokio::task::spawn_blocking(move || {
             producer?.client().fetch_metadata(None, PING_TIMEOUT).map(drop)
         });
-        Some(asked.await.ok()?.map_err(|error| self.unavailable(&error)))
+        Some(asked.await.ok()?.map_err(|error| self.unavailable(error)))
     }
 }
 

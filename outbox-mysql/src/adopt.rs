@@ -1,6 +1,6 @@
 use txoutbox_sql::Table;
 use txoutbox_sql::adopt::{AdoptDialect, Shape, SourceColumn, Trigger};
-use txoutbox_sql::dialect::{join, qualified};
+use txoutbox_sql::dialect::{Dialect, join, qualified};
 
 use crate::MySql;
 use crate::dialect::is_table;
@@ -66,6 +66,14 @@ impl AdoptDialect for MySql {
         format!("CONCAT({first}, {second})")
     }
 
+    /// Nothing for the outbox's own database, which may be restored under another name.
+    fn distinguishing_schema(table: &Table, source: &Shape) -> String {
+        let [theirs, ours] = [source.schema.as_deref(), table.schema()].map(|schema| {
+            schema.map_or_else(|| "CAST(DATABASE() AS BINARY)".to_owned(), |name| Self::key(name.as_bytes()))
+        });
+        format!("SELECT NULLIF({theirs}, {ours})")
+    }
+
     /// A handler, because looking for the id first would lock a gap in the writer's transaction.
     fn create_trigger(Trigger { source, name, insert, on_repeat, .. }: &Trigger<'_>) -> String {
         let handler = on_repeat.iter().map(|again| format!("DECLARE CONTINUE HANDLER FOR 1062 {again}; "));
@@ -86,11 +94,14 @@ impl AdoptDialect for MySql {
         format!("SELECT 1 FROM information_schema.triggers WHERE {ours}")
     }
 
-    /// If it fails, the connection is closed, which undoes the setting and the locks.
+    /// Without autocommit, the script's writes up to its next DDL are atomic. If it fails, the
+    /// connection is closed, which undoes the settings and the locks.
     fn locked(source: &str, tables: &[String], script: &str) -> String {
         format!(
-            "SET @txoutbox_wait = @@lock_wait_timeout, lock_wait_timeout = 1;\nLOCK TABLES {source} WRITE, {};\n\
-             {script}UNLOCK TABLES;\nSET lock_wait_timeout = @txoutbox_wait, @txoutbox_wait = NULL;\n",
+            "SET @txoutbox_wait = @@lock_wait_timeout, @txoutbox_commit = @@autocommit, lock_wait_timeout = 1, autocommit = 0;\n\
+             LOCK TABLES {source} WRITE, {};\n\
+             {script}COMMIT;\nUNLOCK TABLES;\nSET lock_wait_timeout = @txoutbox_wait, autocommit = @txoutbox_commit, \
+             @txoutbox_wait = NULL, @txoutbox_commit = NULL;\n",
             join(tables.iter().map(|table| format!("{table} WRITE")))
         )
     }

@@ -12,8 +12,13 @@ pub use diesel_async;
 pub use sea_orm;
 #[cfg(feature = "sqlx")]
 pub use sqlx;
-pub use txoutbox_sql::AfterPublish;
-pub use txoutbox_sql::adopt::{Adoption, Field};
+#[cfg(feature = "diesel-async")]
+pub use txoutbox_sql::Lent;
+#[cfg(feature = "sqlx")]
+pub use txoutbox_sql::OwnedTransaction;
+pub use txoutbox_sql::{
+    Adoption, AfterPublish, Begin, Field, Finding, Pool, Severity, Shape, Table, Transaction,
+};
 
 /// An outbox table in MySQL or MariaDB.
 pub type MySqlOutbox = txoutbox_sql::Outbox<MySql>;

@@ -43,10 +43,5 @@ pub fn event_from(message: &async_nats::Message, fallback_id: Option<&str>) -> R
     let nats_id =
         message.headers.as_ref().and_then(|headers| headers.get(NATS_MESSAGE_ID)).map(HeaderValue::as_str);
     let headers = headers.filter(|(name, _)| !name.starts_with("Nats-"));
-    let (event, body) = envelope::open(&message.subject, headers, fallback_id.or(nats_id))?;
-    Ok(if body.as_deref() == Some(envelope::TOMBSTONE) {
-        event
-    } else {
-        event.with_payload(message.payload.clone())
-    })
+    envelope::open_with_body(&message.subject, headers, message.payload.clone(), fallback_id.or(nats_id))
 }

@@ -11,6 +11,7 @@ impl AdoptDialect for Postgres {
     const STAGING_COLUMNS: &str = "seq bigserial PRIMARY KEY, source_id bytea, event_id uuid, \
         topic text COLLATE \"C\", message_key text, order_key text, event_type text, headers jsonb, payload bytea, \
         UNIQUE (source_id, seq)";
+    const PHYSICAL_ORDER: Option<&str> = Some("age(a.xmin) DESC, a.cmin::text::bigint, a.ctid");
     const TRANSACTION: (&str, &str) = (DEFAULT_PLANS, "");
 
     fn to_text(value: &str, _: &SourceColumn) -> String {
@@ -41,6 +42,11 @@ impl AdoptDialect for Postgres {
 
     fn json_object(name: &str, value: &str) -> String {
         format!("jsonb_build_object('{name}', {value})")
+    }
+
+    fn distinguishing_schema(_: &Table, source: &Shape) -> String {
+        let source = Self::text(&source.quoted::<Self>());
+        format!("SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = {source}::regclass")
     }
 
     fn helpers(table: &Table) -> String {

@@ -160,7 +160,7 @@ impl Dialect for Postgres {
     }
 
     async fn slot(database: &Database<Self>) -> Result<Option<SlotStatus>> {
-        doctor::slot(database).await
+        doctor::expected_slot(database).await
     }
 
     async fn diagnose(database: &Database<Self>) -> Result<Vec<Finding>> {

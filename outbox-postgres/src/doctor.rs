@@ -26,6 +26,27 @@ pub(crate) async fn slot(database: &Database<Postgres>) -> Result<Option<SlotSta
     Ok(slots.await?.pop())
 }
 
+/// Like [`slot`], and a slot that someone has dropped is lost. A polling relay may lack the right to tell.
+pub(crate) async fn expected_slot(database: &Database<Postgres>) -> Result<Option<SlotStatus>> {
+    let (found, record) = (slot(database).await?, database.name("_cdc"));
+    let may_look =
+        format!("SELECT 1 WHERE has_table_privilege('{record}', 'SELECT') AND NOT pg_is_in_recovery()");
+    if found.is_some() || database.int(&may_look).await?.is_none() {
+        return Ok(found);
+    }
+    let sql = format!(
+        "SELECT name FROM (SELECT {} AS name FROM {record}) expected
+         WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = name)",
+        slot_name(&database.table)
+    );
+    let dropped = database.select(&sql, |mut record| {
+        let mut slot = SlotStatus::default();
+        (slot.name, slot.lost) = (record.text(), true);
+        slot
+    });
+    Ok(dropped.await?.pop())
+}
+
 pub(crate) async fn diagnose(database: &Database<Postgres>) -> Result<Vec<Finding>> {
     let (table, sequence) = (regclass(&database.table), sequence(&database.table));
     // Each query selects the fault and its fix, or nothing.
@@ -88,14 +109,14 @@ pub(crate) async fn diagnose(database: &Database<Postgres>) -> Result<Vec<Findin
         let fault = database.select(&sql, |mut record| record.text()).await?.into_iter().next();
         findings.push(Finding::new(check, severity, fault, fine));
     }
-    findings.extend(slot(database).await?.map(slot_finding));
+    findings.extend(expected_slot(database).await?.map(slot_finding));
     Ok(findings)
 }
 
 fn slot_finding(SlotStatus { name, active, lost, lag_bytes, retained_bytes, .. }: SlotStatus) -> Finding {
     let state = format!("{name} lags by {lag_bytes} bytes and retains {retained_bytes} bytes of log");
     let fault = if lost {
-        Some(format!("{name} is invalidated; run `outbox remove-slot`, then start the relay"))
+        Some(format!("{name} is lost; run `outbox remove-slot`, then start the relay"))
     } else if !active {
         Some(format!(
             "{state}, and nothing reads it; start `outbox relay --source cdc`, or run `outbox remove-slot`"

@@ -28,8 +28,13 @@ pub use sea_orm;
 pub use sqlx;
 #[cfg(feature = "tokio-postgres")]
 pub use tokio_postgres;
-pub use txoutbox_sql::AfterPublish;
-pub use txoutbox_sql::adopt::{Adoption, Field};
+#[cfg(feature = "diesel-async")]
+pub use txoutbox_sql::Lent;
+#[cfg(feature = "sqlx")]
+pub use txoutbox_sql::OwnedTransaction;
+pub use txoutbox_sql::{
+    Adoption, AfterPublish, Begin, Field, Finding, Pool, Severity, Shape, Table, Transaction,
+};
 
 /// An outbox table in PostgreSQL.
 pub type PgOutbox = txoutbox_sql::Outbox<Postgres>;

@@ -48,10 +48,10 @@ pub fn event_from(delivery: &Delivery, fallback_id: Option<&str>) -> Result<Even
         _ => None,
     });
     let message_id = delivery.properties.message_id().as_ref().map(ShortString::as_str);
-    let (event, body) = envelope::open(delivery.routing_key.as_str(), headers, fallback_id.or(message_id))?;
-    Ok(if body.as_deref() == Some(envelope::TOMBSTONE) {
-        event
-    } else {
-        event.with_payload(delivery.data.clone())
-    })
+    envelope::open_with_body(
+        delivery.routing_key.as_str(),
+        headers,
+        delivery.data.clone(),
+        fallback_id.or(message_id),
+    )
 }

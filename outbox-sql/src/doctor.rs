@@ -7,6 +7,7 @@ use crate::{SqlStore, schema};
 
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Severity {
     /// The check passed.
     Ok,
@@ -30,6 +31,7 @@ pub struct Finding {
 
 impl Finding {
     /// A check that passed, or that found `fault`, which names its fix.
+    #[doc(hidden)]
     pub fn new(check: &'static str, severity: Severity, fault: Option<String>, fine: &str) -> Self {
         match fault {
             Some(message) => Self { check, severity, message },

@@ -97,6 +97,9 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
     /// a deadlock. The savepoint exists only while the transaction that has the marker is healthy.
     async fn commit(&self, mut transaction: P::Transaction) -> Result<()> {
         transaction.run_unprepared("RELEASE SAVEPOINT txoutbox_marker").await.map_err(|cause| {
+            if cause.kind() == ErrorKind::Unavailable {
+                return cause;
+            }
             let message =
                 "the transaction failed or ended inside the handler; return database errors from it";
             Error::new(ErrorKind::Other, message).with_source(cause)

@@ -2,10 +2,7 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod admin;
-pub mod adopt;
-pub mod dialect;
 mod doctor;
-pub mod drivers;
 mod enqueue;
 mod inbox;
 mod list;
@@ -14,15 +11,33 @@ mod schema;
 mod store;
 mod table;
 
+// The hidden modules serve only our own adapters, which are released together with this crate.
+#[doc(hidden)]
+pub mod adopt;
+#[doc(hidden)]
+pub mod dialect;
+#[doc(hidden)]
+pub mod drivers;
+
+#[doc(inline)]
+pub use adopt::{Adoption, Field, Shape};
 pub use doctor::{Finding, Severity};
+#[cfg(feature = "diesel-async")]
+#[doc(inline)]
+pub use drivers::diesel_async::Lent;
+#[cfg(feature = "sqlx")]
+#[doc(inline)]
+pub use drivers::sqlx::OwnedTransaction;
+#[doc(inline)]
+pub use drivers::{Begin, Pool, Transaction};
 pub use inbox::SqlInbox;
 pub use outbox::Outbox;
 pub use store::{AfterPublish, SqlStore};
 pub use table::Table;
 
-/// What change data capture shares with polling. It is not part of the stable API.
+/// What change data capture shares with polling.
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::adopt::steps::copy_waiting_rows;
+    pub use crate::adopt::rows::copy_waiting_rows;
     pub use crate::store::load::{id_and_stamp, parse_headers, row_id};
 }

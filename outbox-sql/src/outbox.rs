@@ -91,7 +91,7 @@ impl<D: Dialect> Outbox<D> {
     }
 
     /// Checks the schema, the indexes, the grants and the database's health.
-    pub async fn diagnose(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<Finding>> {
+    pub async fn doctor(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<Finding>> {
         doctor::diagnose(self.database(pool.clone())).await
     }
 

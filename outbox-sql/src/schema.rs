@@ -64,6 +64,13 @@ pub(crate) fn check_version<D: Dialect>(table: &Table, found: usize) -> Result<(
     Err(Error::new(ErrorKind::Schema, message))
 }
 
+/// A newer schema that says we can still work with it reads as our own version. That allows a rolling
+/// upgrade, and a way back.
+pub(crate) fn version_column<D: Dialect>() -> String {
+    let latest = D::MIGRATIONS.len();
+    format!("CASE WHEN version > {latest} AND usable_from <= {latest} THEN {latest} ELSE version END")
+}
+
 /// The installed version, or 0. It fails for a foreign table and for a newer release's.
 async fn version<D: Dialect>(database: &Database<D>) -> Result<usize> {
     let table = &database.table;
@@ -96,7 +103,7 @@ async fn version<D: Dialect>(database: &Database<D>) -> Result<usize> {
         _ if !has(&record_columns, "shard_count") => return foreign("_schema"),
         _ => {}
     }
-    let sql = format!("SELECT version, shard_count FROM {}", database.name("_schema"));
+    let sql = format!("SELECT {}, shard_count FROM {}", version_column::<D>(), database.name("_schema"));
     let recorded = database.select(&sql, |mut record| (record.count::<usize>(), record.int())).await?;
     let Some(&(version, shards)) = recorded.first() else { return Ok(0) };
     if version > D::MIGRATIONS.len() {

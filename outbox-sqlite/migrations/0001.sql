@@ -3,7 +3,9 @@
 CREATE TABLE IF NOT EXISTS {table_schema} (
     one         INTEGER PRIMARY KEY CHECK (one = 1),
     version     INTEGER NOT NULL,
-    shard_count INTEGER NOT NULL
+    shard_count INTEGER NOT NULL,
+    -- A migration that older releases can work with names the oldest such version here.
+    usable_from INTEGER
 );
 
 CREATE TABLE IF NOT EXISTS {table} (

@@ -13,8 +13,11 @@ pub use driver::connect_options;
 pub use sea_orm;
 #[cfg(feature = "sqlx")]
 pub use sqlx;
-pub use txoutbox_sql::AfterPublish;
-pub use txoutbox_sql::adopt::{Adoption, Field};
+#[cfg(feature = "sqlx")]
+pub use txoutbox_sql::OwnedTransaction;
+pub use txoutbox_sql::{
+    Adoption, AfterPublish, Begin, Field, Finding, Pool, Severity, Shape, Table, Transaction,
+};
 
 /// An outbox table in SQLite.
 pub type SqliteOutbox = txoutbox_sql::Outbox<Sqlite>;

@@ -26,17 +26,17 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 ///
 /// # Panics
 /// If the store fails, or a row cannot be read.
-pub async fn unpublished(store: &impl Store) -> Vec<Event> {
+pub async fn enqueued(store: &impl Store) -> Vec<Event> {
     let rows = store.fresh(&Read::new(Shards::ALL, 100_000)).await.expect("the store can be read");
     rows.into_iter().map(|row| row.event.expect("the row can be read")).collect()
 }
 
-/// The first [`unpublished`] event on `topic` that `matches`.
+/// The first [`enqueued`] event on `topic` that `matches`.
 ///
 /// # Panics
 /// If there is none, with a list of those that there are.
 pub async fn assert_enqueued(store: &impl Store, topic: &str, matches: impl Fn(&Event) -> bool) -> Event {
-    let events = unpublished(store).await;
+    let events = enqueued(store).await;
     let found = events.iter().find(|event| event.topic() == topic && matches(event)).cloned();
     found.unwrap_or_else(|| panic!("no matching event is enqueued on {topic:?}; the outbox has {events:#?}"))
 }

@@ -2,7 +2,7 @@
 
 use txoutbox_core::memory::{MemoryInbox, MemoryPublisher, MemoryStore};
 use txoutbox_core::{Message, Router};
-use txoutbox_testkit::{assert_enqueued, check_inbox, check_publisher, check_store, drain, unpublished};
+use txoutbox_testkit::{assert_enqueued, check_inbox, check_publisher, check_store, drain, enqueued};
 
 #[tokio::test]
 async fn the_store_conforms() {
@@ -36,7 +36,7 @@ async fn the_helpers_see_and_drain_what_was_enqueued() {
     store.enqueue(Message::new("orders", "paid").key("42")).unwrap();
     let event = assert_enqueued(&store, "orders", |event| event.key() == Some("42")).await;
     assert_eq!(drain(store.clone()).await, [event]);
-    assert_eq!(unpublished(&store).await, []);
+    assert_eq!(enqueued(&store).await, []);
 }
 
 #[tokio::test]

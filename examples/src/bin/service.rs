@@ -48,7 +48,7 @@ async fn main() -> anyhow::Result<()> {
     outbox.migrate(&pool).await?;
     sqlx::raw_sql("CREATE TABLE IF NOT EXISTS paid_orders (id INTEGER PRIMARY KEY)").execute(&pool).await?;
 
-    let relay = Relay::new(outbox.store(pool.clone()), HttpPublisher::new(&argument(3)?)?);
+    let relay = Relay::new(outbox.store(pool.clone()), HttpPublisher::connect(&argument(3)?)?);
     let app = Router::new()
         .route("/orders/{id}/pay", post(pay))
         .nest("/outbox", Dashboard::new(outbox.store(pool.clone())).into_router())

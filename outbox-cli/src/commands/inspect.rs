@@ -34,7 +34,7 @@ pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
         )?;
         if let Some(slot) = &status.slot {
             let state = if slot.lost {
-                "invalidated"
+                "lost"
             } else if slot.active {
                 "active"
             } else {
@@ -69,8 +69,7 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
                 ))?;
             }
         } else {
-            let heading =
-                ["EVENT ID", "STATE", "CREATED", "TOPIC", "KEY", "ATTEMPTS", "WAITING", "LAST ERROR"];
+            let heading = ["EVENT ID", "STATE", "CREATED", "TOPIC", "KEY", "ATTEMPTS", "HELD", "LAST ERROR"];
             let rows = entries.iter().cloned().map(|entry| {
                 [
                     entry.event_id,
@@ -79,7 +78,7 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
                     entry.topic,
                     entry.order_key.or(entry.key).unwrap_or_default(),
                     entry.attempts.to_string(),
-                    entry.waiting.to_string(),
+                    entry.held.to_string(),
                     entry.last_error.unwrap_or_default(),
                 ]
             });

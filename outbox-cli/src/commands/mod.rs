@@ -40,7 +40,11 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             for settings in &outboxes {
                 // One that is down does not keep the others from being migrated.
                 let migrated = setup::migrate(settings, cli.wait).await;
-                result = result.and(migrated.with_context(|| format!("cannot migrate {}", settings.name())));
+                let migrated = migrated.with_context(|| format!("cannot migrate {}", settings.name()));
+                if let (Err(_), Err(error)) = (&result, &migrated) {
+                    tracing::error!(error = format!("{error:#}"), "another migration failed too");
+                }
+                result = result.and(migrated);
             }
             result
         }

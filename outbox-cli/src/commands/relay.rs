@@ -13,7 +13,7 @@ use txoutbox::{Publisher, Relay, Store};
 use crate::config::Settings;
 use crate::database::{Database, on};
 use crate::listen::{self, Current};
-use crate::values::{AfterPublish, OnDead, Source};
+use crate::values::{self, AfterPublish, OnDead, Source};
 use crate::{publishers, stdout, usage};
 
 /// One of several outboxes that cannot start is tried again this often.
@@ -28,7 +28,8 @@ struct Outbox {
 
 pub(super) async fn run(all: &[Settings]) -> Result<()> {
     let Some(process) = all.first() else { return Ok(()) };
-    if process.max_runtime.is_some() && !process.until_empty {
+    let until_empty = process.until_empty == Some(true);
+    if process.max_runtime.is_some() && !until_empty {
         return Err(usage("--max-runtime needs --until-empty"));
     }
     let terminated = termination()?;
@@ -40,20 +41,18 @@ pub(super) async fn run(all: &[Settings]) -> Result<()> {
         outboxes.push(outbox);
     }
     if let Some(address) = &process.listen {
-        let served: Vec<_> = outboxes
-            .iter()
-            .map(|outbox| (&outbox.settings, &outbox.database, outbox.current.clone()))
-            .collect();
+        let served: Vec<_> =
+            outboxes.iter().map(|outbox| (&outbox.settings, outbox.current.clone())).collect();
         listen::start(address, &served).await?;
     }
 
     let stop = watch::Sender::new(false);
-    let keep_trying = all.len() > 1 && !process.until_empty;
+    let keep_trying = all.len() > 1 && !until_empty;
     let tasks = outboxes.into_iter().map(|outbox| tokio::spawn(outbox.run(stop.subscribe(), keep_trying)));
     let mut finished = join_all(tasks);
     let (results, cause) = tokio::select! {
         results = &mut finished => (Some(results), None),
-        () = terminated => (None, None),
+        () = terminated => (None, until_empty.then(|| anyhow!("stopped before the outbox was empty"))),
         () = stdout::CLOSED.notified() => (None, Some(anyhow!("stdout was closed"))),
         () = tokio::time::sleep(process.max_runtime.unwrap_or(Duration::MAX)) => {
             (None, Some(anyhow!("--max-runtime is up, and messages remain")))
@@ -112,13 +111,13 @@ impl Outbox {
                 () = stop.wait_for(|stop| *stop).map(drop) => {}
                 () = async {
                     match self.database.postgres("") {
-                        Ok((outbox, pool)) if self.settings.notify => txoutbox::postgres::wake_on_notify(outbox, pool, handle).await,
+                        Ok((outbox, pool)) if self.settings.notify == Some(true) => txoutbox::postgres::wake_on_notify(outbox, pool, handle).await,
                         _ => std::future::pending().await,
                     }
                 } => {}
             }
         };
-        Ok(if self.settings.until_empty {
+        Ok(if self.settings.until_empty == Some(true) {
             relay.run_until_empty(stopped).await.map(drop)
         } else {
             relay.run_until(stopped).await
@@ -135,26 +134,36 @@ impl Outbox {
                 }
             )*};
         }
-        apply!(lease publish_timeout max_attempts retention inbox_retention poll_interval window window_bytes shutdown_grace);
+        apply!(lease publish_timeout max_attempts poll_interval window window_bytes shutdown_grace);
+        let finite =
+            |retention: Option<Duration>| retention.filter(|&retention| retention != values::FOREVER);
+        let relay = relay
+            .retention(finite(settings.retention.or(Some(Relay::DEFAULT_RETENTION))))
+            .inbox_retention(finite(settings.inbox_retention));
         Ok(if settings.on_dead == Some(OnDead::Skip) { relay.on_dead(txoutbox::OnDead::Skip) } else { relay })
     }
 
     fn store(&self) -> Result<Box<dyn Store>> {
         let settings = &self.settings;
-        if settings.notify {
+        if settings.notify == Some(true) {
             self.database.postgres("--notify")?;
         }
         ensure!(
             settings.converter.is_none() || settings.preset.is_some(),
             usage("--converter needs --preset debezium")
         );
+        ensure!(
+            settings.source_table.is_some()
+                || (settings.skip_existing != Some(true) && settings.map.is_none()),
+            usage("--skip-existing and --map need --source-table")
+        );
         let after_publish = match settings.after_publish {
             Some(AfterPublish::Archive) => self
                 .database
                 .postgres("--after-publish archive")
-                .map(|_| txoutbox_sql::AfterPublish::Archive)?,
-            Some(AfterPublish::Delete) => txoutbox_sql::AfterPublish::Delete,
-            Some(AfterPublish::Mark) | None => txoutbox_sql::AfterPublish::Mark,
+                .map(|_| txoutbox::postgres::AfterPublish::Archive)?,
+            Some(AfterPublish::Delete) => txoutbox::postgres::AfterPublish::Delete,
+            Some(AfterPublish::Mark) | None => txoutbox::postgres::AfterPublish::Mark,
         };
         if settings.source != Some(Source::Cdc) {
             ensure!(
@@ -171,9 +180,17 @@ impl Outbox {
         let Some(mut table) = settings.source_table.as_ref().map(Adoption::new) else {
             return Ok(Box::new(store));
         };
+        for text in settings.map.iter().flatten() {
+            let (field, column) = values::mapping(text).map_err(|cause| usage(format!("--map: {cause}")))?;
+            table = table.map(field, column);
+        }
         if settings.preset.is_some() {
             table = table.debezium();
         }
-        Ok(Box::new(store.source_table(if settings.skip_existing { table.skip_existing() } else { table })))
+        Ok(Box::new(store.source_table(if settings.skip_existing == Some(true) {
+            table.skip_existing()
+        } else {
+            table
+        })))
     }
 }

@@ -33,6 +33,13 @@ pub(super) async fn run(admin: &dyn Admin, repair: Repair, done: &str, args: Rep
 }
 
 pub(super) async fn set_paused(admin: &dyn Admin, topic: &str, paused: bool) -> Result<()> {
+    if !paused {
+        let status = admin.status().await?;
+        let all: Vec<_> = status.topics.iter().filter(|one| one.paused).map(|one| &*one.topic).collect();
+        if !all.contains(&topic) {
+            return line(format!("{} was not paused; the paused topics are {all:?}", printable(topic)));
+        }
+    }
     admin.set_paused(topic, paused).await?;
     line(format!("{} is {}", printable(topic), if paused { "paused" } else { "resumed" }))
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use txoutbox::{PublishError, printable};
-use txoutbox_sql::adopt::Adoption;
-use txoutbox_sql::{Finding, Severity};
+use txoutbox_sql::{Adoption, Finding, Severity};
 
 use crate::args::AdoptArgs;
 use crate::config::Settings;
@@ -52,7 +51,7 @@ pub(super) async fn adopt(database: &Database, args: AdoptArgs) -> Result<()> {
 }
 
 pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
-    let mut findings = on!(database, |outbox, pool| outbox.diagnose(pool).await)?;
+    let mut findings = on!(database, |outbox, pool| outbox.doctor(pool).await)?;
     for (topics, publisher) in publishers::routes(settings).await? {
         let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
         let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))

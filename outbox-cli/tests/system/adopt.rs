@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
-use crate::support::{Db, assert_complete_and_ordered, text, texts};
+use crate::support::{Db, Kind, SECOND, assert_complete_and_ordered, text, texts};
 
 const ID: &str = "0189ab00-0000-7000-8000-00000000000a";
 
@@ -108,7 +108,7 @@ async fn nothing_is_missed_or_reordered_under_writes(db: Db) {
         while !adopted.load(SeqCst) {
             let from = written.fetch_add(20, SeqCst);
             insert(from..from + 20).await;
-            tokio::time::sleep(crate::support::SECOND / 100).await;
+            tokio::time::sleep(SECOND / 100).await;
         }
     };
     tokio::join!(writer, async {
@@ -146,7 +146,62 @@ async fn it_can_be_printed_and_undone(db: Db) {
     );
 }
 
+async fn adopting_again_changes_the_mapping_and_repeats_nothing(db: Db) {
+    let db = db.migrated().await;
+    create(&db, "old", "id SERIAL PRIMARY KEY, topic text, account text, payload text").await;
+    for options in ["", "--map message_key=account"] {
+        db.run(&format!("adopt old {options}")).await.ok();
+        db.sql("INSERT INTO old (topic, account) VALUES ('t', 'a')").await;
+    }
+    let mut keys: Vec<_> = db.drain().await.iter().map(|event| event.key().map(str::to_owned)).collect();
+    keys.sort();
+    assert_eq!(keys, [None, Some("a".to_owned())]);
+}
+
+async fn an_adoption_that_is_killed_at_any_point_is_finished_by_the_next(db: Db) {
+    let db = db.migrated().await;
+    create(&db, "old", "id SERIAL PRIMARY KEY, topic text, message_key text, payload text").await;
+    let mut written = 0;
+    // Each try lives longer than the last, until one gets through.
+    for millis in (0..40).map(|step| (5.0 * 1.3f64.powi(step)) as u32) {
+        let rows = Db::numbers(written..written + 100);
+        db.sql(&format!("INSERT INTO old (topic, message_key, payload) SELECT 't', concat('k', n % 7), concat(n, '') FROM {rows} ORDER BY n")).await;
+        written += 100;
+        let tried = tokio::time::timeout(SECOND / 1000 * millis, db.run("adopt old")).await;
+        if tried.is_ok_and(|output| output.code == Some(0)) {
+            break;
+        }
+    }
+    let events = db.drain().await;
+    assert_complete_and_ordered(&events, written, 7);
+    assert_eq!(events.len() as i64, written);
+}
+
+server_tests! {
+    async fn waiting_rows_with_random_ids_keep_their_order_on_postgres() {
+        let db = Db::new(Kind::Postgres).await;
+        create(&db, "old", "id UUID PRIMARY KEY, aggregatetype text, aggregateid text, payload text").await;
+        for from in (0..100).step_by(10) {
+            db.sql(&format!("INSERT INTO old SELECT gen_random_uuid(), 't', 'k' || n % 2, n FROM generate_series({from}, {from} + 9) n")).await;
+        }
+        db.run("adopt old").await.ok();
+        assert_complete_and_ordered(&db.drain().await, 100, 2);
+    }
+
+    async fn tables_of_one_name_in_two_schemas_are_adopted_apart() {
+        let db = Db::new(Kind::Postgres).await;
+        db.sql("CREATE TABLE old (id serial, topic text, payload text); CREATE SCHEMA b; CREATE TABLE b.old (LIKE old INCLUDING ALL)").await;
+        for command in ["adopt old", "adopt b.old", "adopt public.old --undo"] {
+            db.run(command).await.ok();
+        }
+        db.sql("INSERT INTO old (topic, payload) VALUES ('t', 'undone'); INSERT INTO b.old (topic, payload) VALUES ('t', 'fed')").await;
+        assert_eq!(texts(&db.drain().await), ["fed"]);
+    }
+}
+
 on_every_database!(
+    adopting_again_changes_the_mapping_and_repeats_nothing,
+    an_adoption_that_is_killed_at_any_point_is_finished_by_the_next,
     the_usual_shapes_need_no_map,
     no_row_fails_its_writer_or_goes_missing,
     nothing_is_missed_or_reordered_under_writes,

@@ -56,6 +56,7 @@ server_tests! {
         db.fill("t", 1000..1500, 10).await;
         endpoint.receives(1500).await;
         eventually("the slot is in the metrics", async || relay.metric("outbox_slot_retained_bytes").await > 0.0).await;
+        assert!(relay.get("/metrics").await.1.contains("outbox_slot_lag_bytes{"));
         assert!(relay.get("/").await.1.contains("being read") && db.run("doctor").await.ok().contains("retains"));
         assert_eq!(db.run("status --json").await.json()["slot"]["active"], true);
         db.run("remove-slot").await.fails(1, "stop it first");
@@ -105,7 +106,7 @@ server_tests! {
                 for statement in statements {
                     db.sql(statement).await;
                 }
-                db.status().await.slot.is_none_or(|slot| slot.lost)
+                db.status().await.slot.is_some_and(|slot| slot.lost)
             })
             .await;
             db.sql("ALTER SYSTEM RESET max_slot_wal_keep_size").await;
@@ -129,13 +130,54 @@ server_tests! {
         let (db, endpoint, _server) = database().await;
         db.sql("ALTER ROLE postgres SET wal_sender_timeout = '3s'").await;
         endpoint.answer(|_| Endpoint::HANG);
-        let _relay = reading(&db, &format!("--publish {} --publish-timeout 8s --window 64", endpoint.url)).await;
+        let relay = reading(&db, &format!("--publish {} --publish-timeout 8s --window 64", endpoint.url)).await;
         let sender = db.int("SELECT pid FROM pg_stat_replication").await;
         insert_and_delete(&db, 0..12_000, 500).await;
+        // More than the relay may hold waits in the log behind them.
+        db.sql("INSERT INTO outbox (topic, payload, deliver_at) SELECT 't', repeat('x', 1000000)::bytea, now() FROM generate_series(1, 150); DELETE FROM outbox WHERE deliver_at IS NOT NULL").await;
         eventually("a publish has timed out", async || db.count("outbox WHERE last_error IS NOT NULL").await > 0).await;
         endpoint.answer(|_| 200);
         assert_complete_and_ordered(&endpoint.receives(12_000).await, 12_000, 500);
         assert_eq!(db.int("SELECT pid FROM pg_stat_replication").await, sender);
+        assert!(relay.memory("VmHWM") < 96, "{} MiB", relay.memory("VmHWM"));
+    }
+
+    async fn a_source_tables_row_has_one_id_whether_it_is_copied_or_logged() {
+        let (db, endpoint, _server) = database().await;
+        db.sql("CREATE TABLE old (id serial PRIMARY KEY, destination text, message_key text, payload text)").await;
+        let insert = async |n| db.sql(&format!("INSERT INTO old (destination, message_key, payload) VALUES ('t', 'k', '{n}')")).await;
+        let own = format!("relay --source cdc --publish {} --until-empty --after-publish delete", endpoint.url);
+        let relay = format!("{own} --source-table old --map topic=destination");
+        insert(0).await;
+        db.run(&own).await.ok();
+        db.run(&relay).await.fails(1, "made without the source table");
+        db.run("remove-slot").await.ok();
+        db.run(&relay).await.ok();
+        insert(1).await;
+        db.run(&relay).await.ok();
+        assert_eq!(texts(&endpoint.events()), ["0", "1"]);
+
+        db.run("remove-slot").await.ok();
+        db.run(&format!("{relay} --skip-existing")).await.ok();
+        db.run("remove-slot").await.ok();
+        db.run(&relay).await.ok();
+        let events = endpoint.events();
+        assert_eq!(events[..2], events[2..]);
+    }
+
+    async fn two_waiting_messages_under_one_id_are_both_kept() {
+        let (db, endpoint, _server) = database().await;
+        db.sql("CREATE TABLE old (id serial PRIMARY KEY, event_id uuid, topic text, message_key text, payload text)").await;
+        endpoint.refuse("0", 422);
+        let _relay = reading(&db, &format!("--source-table old --publish {} --after-publish archive", endpoint.url)).await;
+        for numbers in ["0, 2", "3, 5"] {
+            db.sql(&format!("INSERT INTO old SELECT n, md5((n % 2)::text)::uuid, 't', 'k0', n FROM generate_series({numbers}) n")).await;
+        }
+        db.backlog_becomes("all are parked", |backlog| (backlog.dead, backlog.held) == (1, 5)).await;
+        endpoint.answer(|_| 200);
+        db.run("retry --all").await.ok();
+        assert_complete_and_ordered(&endpoint.receives(6).await, 6, 1);
+        eventually("they are archived", async || db.count("outbox_archive").await == 6).await;
     }
 
     async fn an_event_in_the_log_before_it_is_visible_is_still_settled() {

@@ -149,7 +149,7 @@ async fn under_a_prefix_it_masks_escapes_and_refuses_strangers() {
         let strangers = [
             post("/admin/outbox", action),
             post("/admin/outbox", action).bearer_auth("guess"),
-            post("/open", action).header("cookie", "outbox_token="),
+            post("/open", action).header("cookie", "outbox_token_6f7574626f78="),
             with_token(action).header("sec-fetch-site", "same-site"),
             with_token(action).header("origin", "http://elsewhere.example"),
         ];

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use txoutbox::inbox::Outcome;
 use txoutbox::mysql::{MySql, MySqlOutbox};
 use txoutbox::postgres::diesel_async::pooled_connection::{
     AsyncDieselConnectionManager as Manager, bb8, deadpool,
@@ -12,7 +13,7 @@ use txoutbox::{BoxError, ErrorKind, Inbox, Message, Uuid};
 use txoutbox_sql::Outbox;
 use txoutbox_sql::dialect::Dialect;
 use txoutbox_sql::drivers::{Begin, Pool, Transaction};
-use txoutbox_testkit::{check_inbox, check_store, unpublished};
+use txoutbox_testkit::{check_inbox, check_store, enqueued};
 
 use crate::support::{Db, Kind, begin, texts};
 
@@ -21,7 +22,7 @@ async fn check_store_driver<D: Dialect, P: Pool<D> + Begin<D> + Clone>(db: &Db, 
     outbox.migrate(&pool).await.unwrap();
     check_writer(db, outbox, pool.clone()).await;
     check_store(outbox.store(pool.clone()), async |messages| commit(outbox, &pool, messages).await).await;
-    let findings = outbox.diagnose(&pool).await.unwrap();
+    let findings = outbox.doctor(&pool).await.unwrap();
     assert!(findings.iter().any(|finding| finding.message.starts_with("2 dead")), "{findings:?}");
 }
 
@@ -72,7 +73,7 @@ async fn check_writer<D: Dialect, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool
         .await
         .unwrap();
     P::commit(transaction).await.unwrap();
-    assert_eq!(texts(&unpublished(&db.store()).await), ["first", "second", "third", "fourth"]);
+    assert_eq!(texts(&enqueued(&db.store()).await), ["first", "second", "third", "fourth"]);
     db.sql("DELETE FROM outbox").await;
 
     // The same literal row, whichever driver wrote it.
@@ -98,6 +99,14 @@ async fn check_writer<D: Dialect, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool
         db.count(&format!("jobs WHERE name = '{name}'")).await as usize
     })
     .await;
+
+    // SQLite has one write lock, so there a handler does hold up the others.
+    if db.pick([true, true, false]) {
+        let slow = inbox.once_if_newer("c", "slow", "one key", 1, async |_| {
+            inbox.once_if_newer("c", "meanwhile", "another", 1, async |_| Ok::<_, BoxError>(())).await
+        });
+        assert!(matches!(slow.await.unwrap(), Outcome::Applied(Outcome::Applied(()))));
+    }
 
     let doomed = inbox.once("c", "doomed", async |transaction| {
         // PostgreSQL fails the transaction; the others end it, as a deadlock does.
@@ -241,7 +250,7 @@ mod futures_are_send {
                 )
                 .await?;
             outbox.adopt(&pool, &txoutbox::postgres::Adoption::new("old")).await?;
-            outbox.diagnose(&pool).await?;
+            outbox.doctor(&pool).await?;
             anyhow::Ok(())
         });
     }

@@ -18,13 +18,13 @@ use crate::support::{Db, Endpoint, Kind, Pools, Process, closed_address, outbox,
 async fn http_conforms() {
     let endpoint = Endpoint::start().await;
     endpoint.answer(|event| if event.topic() == "topic" { 204 } else { 404 });
-    let publisher = || HttpPublisher::new(&endpoint.url).unwrap();
+    let publisher = || HttpPublisher::connect(&endpoint.url).unwrap();
     check_publisher(publisher(), "topic", async || endpoint.take()).await;
     check_publisher_failures(
         publisher(),
         "topic",
         "missing",
-        HttpPublisher::new(&format!("http://{}", closed_address())).unwrap(),
+        HttpPublisher::connect(&format!("http://{}", closed_address())).unwrap(),
     )
     .await;
 }
@@ -38,7 +38,7 @@ async fn each_status_has_its_class_and_redirects_are_not_followed() {
             [("location", "/".to_owned()), ("retry-after", wait.to_owned())],
         )
     };
-    let publisher = HttpPublisher::new(&serve(Router::new().fallback(handler)).await).unwrap();
+    let publisher = HttpPublisher::connect(&serve(Router::new().fallback(handler)).await).unwrap();
     let table = [
         (None, &[200, 202, 299][..]),
         (Some(Rejected), &[400, 413, 415, 422]),
@@ -66,7 +66,8 @@ async fn concurrency_is_bounded() {
         }
         shared[0].fetch_sub(1, SeqCst);
     };
-    let publisher = HttpPublisher::new(&serve(Router::new().fallback(handler)).await).unwrap().concurrency(3);
+    let publisher =
+        HttpPublisher::connect(&serve(Router::new().fallback(handler)).await).unwrap().concurrency(3);
     assert_eq!(classes(&publisher, (0..50).map(|_| event("t", "")).collect()).await, [None; 50]);
     assert_eq!(counts[1].load(SeqCst), 3);
 }
@@ -116,7 +117,7 @@ async fn requests_are_signed_and_carry_the_configured_headers() {
 async fn the_http_consumer_example() {
     let db = Db::new(Kind::Sqlite).await;
     let Pools::Sqlite(outbox, pool) = &db.pools else { unreachable!() };
-    let publisher = HttpPublisher::new(
+    let publisher = HttpPublisher::connect(
         &serve(txoutbox_examples::consumers::http::router(outbox.inbox(pool.clone()))).await,
     )
     .unwrap();

@@ -42,7 +42,7 @@ async fn an_operator_finds_and_repairs_what_is_stuck(db: Db) {
     );
     let dead = db.run("list --state DEAD --topic t --since 1h --json").await.json();
     assert_eq!(
-        (column(dead.clone(), "waiting"), column(dead, "attempts")),
+        (column(dead.clone(), "held"), column(dead, "attempts")),
         (vec![json!(1); 2], vec![json!(2); 2])
     );
     assert_eq!(db.run("list --until 2020-01-01T00:00:00+01:00 --json").await.json(), json!([]));
@@ -89,6 +89,7 @@ async fn a_running_relay_heeds_pauses_deletes_and_skips(db: Db) {
     db.sql("DELETE FROM outbox WHERE attempts > 0").await;
     assert_eq!(texts(&endpoint.receives(2).await), ["free", "released"]);
     assert!(db.run("status").await.ok().contains("slow (paused)"));
+    assert!(db.run("resume Slow").await.ok().contains("was not paused"));
     db.run("resume slow").await.ok();
     assert_eq!(texts(&endpoint.receives(4).await[2..]), ["paused", "behind the pause"]);
     relay.stop().await.ok();
@@ -211,6 +212,7 @@ server_tests! {
         endpoint.receives(10).await;
         assert_eq!(relay.get("/readyz").await, (503, "down: the database is unavailable\nfirst: ready\nsecond: ready\n".to_owned()));
         assert!(relay.get("/").await.1.contains("outboxes/second") && relay.get("/outboxes/second").await.0 == 200);
+        assert_eq!(relay.get("/outboxes/second/").await.0, 308);
         relay.stop().await.ok();
     }
 }

@@ -50,6 +50,15 @@ async fn a_missing_foreign_or_newer_table_is_refused(db: Db) {
     );
 }
 
+async fn a_newer_schema_that_allows_this_release_is_used(db: Db) {
+    let db = db.migrated().await;
+    db.sql("UPDATE outbox_schema SET version = 99, usable_from = 1").await;
+    db.run("migrate").await.ok();
+    db.fill("t", 0..1, 1).await;
+    assert_eq!(texts(&db.drain().await), ["0"]);
+    assert_eq!(db.count("outbox_schema WHERE version = 99").await, 1);
+}
+
 /// Each file is a whole database as its schema version made it, and is never edited.
 async fn a_database_of_each_version_opens_and_drains(db: Db) {
     let versions = [db.pick([
@@ -60,6 +69,7 @@ async fn a_database_of_each_version_opens_and_drains(db: Db) {
     for dump in versions {
         db.sql(dump).await;
         db.run("migrate").await.ok();
+        db.sql("INSERT INTO outbox_relays VALUES ('long gone', 0, '2001-01-01 00:00:00')").await;
         let status = db.status().await;
         assert_eq!(
             (status.backlog.pending, status.backlog.held, status.backlog.scheduled, status.backlog.dead),
@@ -72,6 +82,7 @@ async fn a_database_of_each_version_opens_and_drains(db: Db) {
             texts(&events)
         };
         assert_eq!(drained().await, ["failing", "behind failing", "fresh", "paused", "replayed"]);
+        assert_eq!(db.count("outbox_relays WHERE id = 'long gone'").await, 0);
         db.run("retry --all").await.ok();
         assert_eq!(drained().await, ["dead", "behind dead", "skipped"]);
         db.run("replay --key published").await.ok();
@@ -97,6 +108,7 @@ on_every_database!(
     eight_processes_migrate_at_once,
     the_printed_sql_makes_the_same_schema,
     a_missing_foreign_or_newer_table_is_refused,
+    a_newer_schema_that_allows_this_release_is_used,
     a_database_of_each_version_opens_and_drains,
 );
 

@@ -1,4 +1,4 @@
-//! One trace from the enqueue, through the publish, to the consumer.
+//! One trace from the enqueue, through the publish, to the consumer; and the consumer's metric.
 
 use std::sync::{Arc, Mutex};
 
@@ -45,4 +45,15 @@ async fn the_publish_and_the_handler_join_the_writers_trace() {
         assert_eq!(span(child).span_context.trace_id(), span("checkout").span_context.trace_id());
         assert_eq!(span(child).parent_span_id, span(parent).span_context.span_id());
     }
+}
+
+#[tokio::test]
+async fn the_inbox_counts_duplicates() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let (_guard, inbox) =
+        (txoutbox::metrics::set_default_local_recorder(&recorder), MemoryInbox::<()>::new());
+    for id in ["1", "2", "1", "1"] {
+        inbox.once("c", id, async |_| Ok::<_, &str>(())).await.unwrap();
+    }
+    assert!(recorder.handle().render().contains("outbox_inbox_duplicates_total 2"));
 }

@@ -31,6 +31,17 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
         ("relay --publish stdout: --retention 5M".to_owned(), 2, "ambiguous"),
         ("relay --publish stdout: --after-publish archive".to_owned(), 2, "needs PostgreSQL"),
         ("relay --publish stdout: --source cdc".to_owned(), 2, "needs PostgreSQL"),
+        ("relay --publish stdout: --hot-key-transactions".to_owned(), 2, "only to kafka://"),
+        ("relay --publish stdout: --skip-existing".to_owned(), 2, "need --source-table"),
+        ("cleanup --inbox-retention 0".to_owned(), 2, "`forever`"),
+        (config("e", "rabbitmq = 'amqp://u:hunter2@127.0.0.1'"), 2, "line 1: expected a table"),
+        (config("f", "http.headers = 'Authorization: hunter2'"), 2, "line 1: expected a map"),
+        (
+            config("g", "outboxes = [{ name = 'a', publish = 'stdout:' }, { name = 'b' }]")
+                + " --publish stdout:",
+            2,
+            "--outbox NAME",
+        ),
         ("discard".to_owned(), 2, "--all"),
         ("list --since 2030-01-01".to_owned(), 2, "offset"),
         (config("a", "publish = 'stdout:'\npassword = 'hunter2'"), 2, "line 2: unknown field `password`"),
@@ -50,7 +61,7 @@ async fn flags_come_before_variables_and_those_before_the_file() {
     let db = Db::empty(Kind::Sqlite).await;
     // As Windows saves it.
     let text = format!(
-        "\u{feff}database = '{}'\r\ntable = 'from_file'\r\npublish = 'STDOUT:'\r\non-dead = 'Skip'\r\nlease = '10 S'\r\n",
+        "\u{feff}database = '{}'\r\ntable = 'from_file'\r\npublish = 'STDOUT:'\r\non-dead = 'Skip'\r\nlease = '10 S'\r\nnotify = true\r\n",
         db.url
     );
     let config = db.file("outbox.toml", &text);
@@ -64,6 +75,8 @@ async fn flags_come_before_variables_and_those_before_the_file() {
             command
                 .env("OUTBOX_CONFIG", &config)
                 .env("DATABASE_URL", "ignored")
+                // SQLite would refuse the file's `notify`.
+                .env("OUTBOX_NOTIFY", "No")
                 .envs(variable.map(|table| ("OUTBOX_TABLE", table)));
             Process::spawn(&mut command).wait().await.ok();
         }

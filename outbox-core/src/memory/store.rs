@@ -102,7 +102,7 @@ impl MemoryStore {
     }
 
     /// The events that are neither published nor dead, in enqueue order.
-    pub fn pending(&self) -> Vec<Event> {
+    pub fn unsent(&self) -> Vec<Event> {
         self.events(|stage| matches!(stage, Stage::Fresh | Stage::Parked(_)))
     }
 
@@ -113,7 +113,7 @@ impl MemoryStore {
 
     /// Sends a dead, failing or published event again, with its attempts reset. Returns whether there
     /// was one.
-    pub fn retry(&self, event_id: Uuid) -> bool {
+    pub fn send_again(&self, event_id: Uuid) -> bool {
         let mut contents = lock(&self.0);
         let Some(&id) = contents.ids.get(&event_id) else { return false };
         let Some(row) = contents.rows.get_mut(&id) else { return false };

@@ -123,8 +123,8 @@ impl Relay {
 
     /// How long inbox markers in the same database are kept. By default, for ever. An event that
     /// comes again after its marker has gone is applied again.
-    pub fn inbox_retention(mut self, retention: Duration) -> Self {
-        self.settings.inbox_retention = Some(retention);
+    pub fn inbox_retention(mut self, retention: impl Into<Option<Duration>>) -> Self {
+        self.settings.inbox_retention = retention.into();
         self
     }
 

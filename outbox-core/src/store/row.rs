@@ -83,7 +83,7 @@ impl Row {
     }
 }
 
-/// What became of a row.
+/// What became of a row. A store must handle every case, so none will be added.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// The broker acknowledged it. Mark it, or delete it.

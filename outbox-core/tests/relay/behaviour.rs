@@ -94,7 +94,7 @@ async fn relays_that_join_and_leave_under_load_send_nothing_twice() {
     let (store, broker) = (MemoryStore::new(), Broker::new(|_| (SECOND / 3, Ok(()))));
     fill(&store, "t", 6000, 200);
     let mut relays = std::collections::VecDeque::new();
-    while !store.pending().is_empty() {
+    while !store.unsent().is_empty() {
         relays.push_back(spawn(Relay::new(store.clone(), broker.clone())));
         sleep(SECOND).await;
         if relays.len() > 2 {
@@ -214,7 +214,7 @@ async fn a_stuck_broker_cannot_hold_the_exit_past_the_grace() {
     fill(&store, "slow", 2, 1);
     Relay::new(store.clone(), broker).run_until(sleep(SECOND)).await.unwrap();
     assert!(began.elapsed() < 7 * SECOND);
-    assert_eq!(store.pending().len(), 2, "what was in flight is settled, and nothing more is sent");
+    assert_eq!(store.unsent().len(), 2, "what was in flight is settled, and nothing more is sent");
 }
 
 #[tokio::test(start_paused = true)]

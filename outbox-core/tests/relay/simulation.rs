@@ -154,7 +154,7 @@ impl Simulation {
                 let down = TOPICS.into_iter().filter(|_| fastrand::u8(..4) == 0);
                 return world.weather().down_topics = down.map(str::to_owned).collect();
             }
-            (73..80, .., Some(number)) if world.store.retry(id(number)) => "retry or replay",
+            (73..80, .., Some(number)) if world.store.send_again(id(number)) => "retry or replay",
             (80..83, .., Some(number)) if world.store.discard(id(number)) => {
                 world.ledger().entries[number].excused = true;
                 "discard"
@@ -212,8 +212,8 @@ impl Simulation {
         (world.weather().flaws_mended, world.weather().down_topics) = (true, Vec::new());
         let unsent = || {
             let dead = world.store.dead();
-            dead.iter().for_each(|event| assert!(world.store.retry(event.id().parse().unwrap())));
-            let unsent = world.store.pending().first().map(number);
+            dead.iter().for_each(|event| assert!(world.store.send_again(event.id().parse().unwrap())));
+            let unsent = world.store.unsent().first().map(number);
             unsent.or(world.ledger().overdue(|_, _| false)).map(|number| format!("message {number}"))
         };
         self.within(120, "everything drains", unsent).await;

@@ -7,6 +7,8 @@ use txoutbox_core::{Event, Uuid, limits};
 use txoutbox_sql::adopt::{Field, Shape};
 use txoutbox_sql::internals::parse_headers;
 
+use super::ids;
+
 const BYTEA: u32 = 17;
 const JSON_TYPES: [u32; 2] = [114, 3802];
 /// From 1970 to 2000, where PostgreSQL's times start.
@@ -28,6 +30,11 @@ impl Origin {
     /// Rises through the log, and is the same each time that the log is read.
     pub(super) fn position(&self) -> u128 {
         u128::from(self.commit) << 48 | u128::from(self.ordinal)
+    }
+
+    /// An event id that no other insert has.
+    pub(super) fn unique_id(&self) -> Uuid {
+        Uuid::from_u128(self.position() ^ (self.time as u128) << 76)
     }
 
     pub(super) fn age(&self) -> Duration {
@@ -116,8 +123,14 @@ impl Layout {
             )
         };
         let given_id = if column(Field::EventId).is_some() { text(Field::EventId) } else { embedded() };
-        // Made from the position, so that it is the same if the log is read again.
-        let derived = || Uuid::from_u128(origin.position() ^ (origin.time as u128) << 76);
+        let payload = raw(Field::Payload).map(|payload| {
+            let hex = payload.strip_prefix(br"\x").filter(|_| payload_type == BYTEA);
+            hex.and_then(|hex| const_hex::decode(hex).ok()).unwrap_or_else(|| payload.to_vec())
+        });
+        let derived = || match raw(Field::Id) {
+            Some(id) => ids::derived(origin.xid, id, payload.as_deref().unwrap_or_default()),
+            None => origin.unique_id(),
+        };
         let event_id = given_id.as_deref().and_then(|id| id.parse().ok()).unwrap_or_else(derived);
 
         let prefix = if self.debezium { Shape::DEBEZIUM_TOPIC_PREFIX } else { "" };
@@ -141,11 +154,8 @@ impl Layout {
             }
             None => {}
         }
-        if let Some(payload) = raw(Field::Payload) {
-            let hex = payload.strip_prefix(br"\x").filter(|_| payload_type == BYTEA);
-            event = event.with_payload(
-                hex.and_then(|hex| const_hex::decode(hex).ok()).unwrap_or_else(|| payload.to_vec()),
-            );
+        if let Some(payload) = payload {
+            event = event.with_payload(payload);
         }
         if cut {
             let reason = format!(

@@ -1,6 +1,7 @@
 //! Change data capture: fresh messages come from the log, and everything else from the table.
 
 mod connection;
+mod ids;
 mod logged;
 mod pgoutput;
 mod reader;

@@ -142,8 +142,8 @@ impl Session {
         let rows =
             table::store(database, writer, &ids.iter().map(|id| &self.unsettled[id].0).collect::<Vec<_>>())
                 .await?;
-        for id in ids {
-            self.unsettled.entry(id).and_modify(|(logged, row)| *row = rows.get(logged.event.id()).copied());
+        for (id, stored) in ids.into_iter().zip(rows) {
+            self.unsettled.entry(id).and_modify(|(_, row)| *row = stored);
         }
         Ok(())
     }

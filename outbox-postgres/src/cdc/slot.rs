@@ -6,6 +6,7 @@ use txoutbox_sql::dialect::{Database, Dialect};
 use txoutbox_sql::drivers::Pool;
 use txoutbox_sql::internals::copy_waiting_rows;
 
+use super::ids;
 use crate::dialect::{DEFAULT_PLANS, regclass, sequence, slot_name};
 use crate::{PgOutbox, Postgres, doctor};
 
@@ -47,6 +48,16 @@ pub(super) async fn prepare(database: &Database<Postgres>, source: Option<&Adopt
     if database.int("SELECT 1 WHERE current_setting('wal_level') = 'logical'").await?.is_none() {
         return Err(fatal("change data capture needs wal_level = logical; set it, and restart PostgreSQL"));
     }
+    let to_copy = source.as_ref().filter(|(adoption, _)| !adoption.skips_existing()).map(|(_, shape)| shape);
+    // Only making a slot waits for open transactions, so a later copy could miss their rows.
+    if let Some(shape) = to_copy.filter(|_| backlog_to.is_some())
+        && !is_published(database, &name, &shape.quoted::<Postgres>()).await?
+    {
+        return Err(fatal(
+            "the slot was made without the source table; drain it and run `outbox remove-slot` to have that \
+             table's waiting rows sent, or give --skip-existing to leave them",
+        ));
+    }
     publish(database, &name, source.as_ref().map(|(_, shape)| shape)).await.map_err(refused)?;
     if slot.is_none() {
         // It waits for the transactions that are running.
@@ -56,10 +67,8 @@ pub(super) async fn prepare(database: &Database<Postgres>, source: Option<&Adopt
         database.pool.execute(&sql).await.map_err(refused)?;
     }
     if backlog_to.is_none() {
-        let copy = source
-            .as_ref()
-            .map(|(adoption, shape)| copy_waiting_rows(database, adoption, shape))
-            .unwrap_or_default();
+        let copy =
+            to_copy.map(|shape| copy_waiting_rows(database, shape, ids::derived_in_sql)).unwrap_or_default();
         let created = format!(
             "SELECT 1 FROM pg_replication_slots WHERE slot_name = '{name}' AND confirmed_flush_lsn IS NOT NULL"
         );
@@ -107,16 +116,20 @@ async fn publish(database: &Database<Postgres>, name: &str, source: Option<&Shap
         database.pool.execute(&sql).await?;
     }
     for table in source.map(Shape::quoted::<Postgres>).into_iter().chain([database.name("")]) {
-        let sql = format!(
-            "SELECT 1 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-             WHERE pubname = '{name}' AND prrelid = {}::regclass",
-            Postgres::text(&table)
-        );
-        if database.int(&sql).await?.is_none() {
+        if !is_published(database, name, &table).await? {
             database.pool.execute(&format!("ALTER PUBLICATION {name} ADD TABLE {table}")).await?;
         }
     }
     Ok(())
+}
+
+async fn is_published(database: &Database<Postgres>, name: &str, table: &str) -> Result<bool> {
+    let sql = format!(
+        "SELECT 1 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+         WHERE pubname = '{name}' AND prrelid = {}::regclass",
+        Postgres::text(table)
+    );
+    Ok(database.int(&sql).await?.is_some())
 }
 
 /// Drops an outbox's replication slot and publication, and returns whether there was a slot.

@@ -9,6 +9,7 @@ use txoutbox_sql::dialect::{Database, Dialect, held_rows, join};
 use txoutbox_sql::drivers::{Begin, Param, Record, Statement, Transaction};
 use txoutbox_sql::internals::row_id;
 
+use super::ids;
 use super::logged::Logged;
 use crate::Postgres;
 use crate::dialect::{SETTINGS, sequence};
@@ -103,23 +104,43 @@ impl<P: Begin<Postgres>> Writer for P {
     }
 }
 
-/// Inserts the messages that are not there already, in this order, and returns their rows by event id.
+/// The event id under which each message is stored: its own, unless another message has that.
+async fn free_ids(database: &Database<Postgres>, rows: &[&Logged]) -> Result<Vec<String>> {
+    let sql = format!(
+        "SELECT o.event_id, {} FROM {} o WHERE o.event_id = ANY('{{{}}}')",
+        ids::contents_in_sql(),
+        database.name(""),
+        join(rows.iter().map(|row| row.event.id()))
+    );
+    let taken = database.select(&sql, |mut record| (record.text(), record.text())).await?;
+    let mut taken = HashMap::<_, _>::from_iter(taken);
+    let free_id = |row: &&Logged| {
+        let Logged { event, origin, .. } = row;
+        let contents = ids::contents(event);
+        let is_own = *taken.entry(event.id().to_owned()).or_insert_with(|| contents.clone()) == contents;
+        if is_own { event.id().to_owned() } else { origin.unique_id().to_string() }
+    };
+    Ok(rows.iter().map(free_id).collect())
+}
+
+/// Inserts the messages that are not there already, in this order, and returns the row of each.
 /// Their version of 1 tells the log's reader that they are not new.
 pub(super) async fn store(
     database: &Database<Postgres>,
     writer: &dyn Writer,
     rows: &[&Logged],
-) -> Result<HashMap<String, RowRef>> {
-    let (table, mut references) = (database.name(""), HashMap::new());
+) -> Result<Vec<Option<RowRef>>> {
+    let (table, mut references) = (database.name(""), Vec::new());
     for rows in rows.chunks(ROWS_PER_INSERT) {
         let mut statement = Statement::new();
         let mut tuples = Vec::new();
-        for Logged { id, event, order_key, defect, .. } in rows {
+        let event_ids = free_ids(database, rows).await?;
+        for (Logged { id, event, order_key, defect, .. }, event_id) in rows.iter().zip(&event_ids) {
             let headers =
                 (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string());
             let headers = defect.as_ref().map(|(_, headers)| headers.as_str()).or(headers.as_deref());
             let [event_id, topic, key, order_key, event_type, headers] = [
-                Some(event.id()),
+                Some(event_id.as_str()),
                 Some(event.topic()),
                 event.key(),
                 order_key.as_deref(),
@@ -142,9 +163,11 @@ pub(super) async fn store(
         let sql = format!(
             "SELECT o.event_id, o.id, {}, o.version FROM {table} o WHERE o.event_id = ANY('{{{}}}')",
             Postgres::STAMP,
-            join(rows.iter().map(|row| row.event.id()))
+            join(&event_ids)
         );
-        references.extend(database.select(&sql, |mut record| (record.text(), reference(&mut record))).await?);
+        let found = database.select(&sql, |mut record| (record.text(), reference(&mut record))).await?;
+        let found = HashMap::<_, _>::from_iter(found);
+        references.extend(event_ids.iter().map(|id| found.get(id).copied()));
     }
     Ok(references)
 }

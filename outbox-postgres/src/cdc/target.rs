@@ -26,7 +26,13 @@ pub(super) struct Target {
 impl Target {
     pub(super) fn parse(url: &str) -> Result<Self, BoxError> {
         let url = url::Url::parse(url)?;
-        let query: HashMap<_, _> = url.query_pairs().collect();
+        // sqlx also takes these spellings, and both connections must be as strict.
+        let query = url.query_pairs().map(|(name, value)| match &*name {
+            "ssl-ca" => ("sslrootcert".to_owned(), value),
+            "hostaddr" => ("host".to_owned(), value),
+            name => (name.replace('-', ""), value),
+        });
+        let query: HashMap<_, _> = query.collect();
         let setting = |name: &str, part: &str, variable: &str| {
             let part = Some(percent_decode_str(part).decode_utf8_lossy()).filter(|part| !part.is_empty());
             query.get(name).cloned().or(part).map(Into::into).or_else(|| std::env::var(variable).ok())
@@ -131,5 +137,22 @@ impl ServerCertVerifier for Verifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn either_spelling_asks_for_verification() {
+        for query in [
+            "sslmode=verify-full&sslrootcert",
+            "ssl-mode=verify-full&ssl-root-cert",
+            "ssl-mode=verify-ca&ssl-ca",
+        ] {
+            assert!(Target::parse(&format!("postgres://u@h/d?{query}=missing.pem")).is_err(), "{query}");
+        }
+        assert!(Target::parse("postgres://u@h/d?ssl-mode=require").unwrap().tls_required);
     }
 }

@@ -15,7 +15,10 @@ use crate::Postgres;
 fn error(error: tokio_postgres::Error) -> Error {
     match error.as_db_error() {
         // The error's own text adds the detail, which can quote the row.
-        Some(refusal) => database_error(Postgres::classify(refusal.code().code()), refusal.message()),
+        Some(refusal) => {
+            let code = refusal.code().code();
+            database_error(Postgres::classify(code), format!("{} (SQLSTATE {code})", refusal.message()))
+        }
         None => database_error(ErrorKind::Unavailable, error),
     }
 }

@@ -60,11 +60,6 @@ pub(super) async fn published<D: Dialect>(
             done += dropped.unwrap_or(0).unsigned_abs();
         }
     }
-    let long_gone = D::from_now("-3600000000");
-    database
-        .pool
-        .execute(&format!("DELETE FROM {} WHERE expires_at < {long_gone}", database.name("_relays")))
-        .await?;
     Ok(done)
 }
 

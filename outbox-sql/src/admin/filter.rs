@@ -22,7 +22,8 @@ pub(super) fn in_state<D: Dialect>(database: &Database<D>, state: State) -> Stri
         State::Failing => "o.published_at IS NULL AND o.state = 1 AND o.last_error IS NOT NULL".to_owned(),
         State::Held => format!("{waiting} AND {}", is_held(database)),
         State::Scheduled => format!("{waiting} AND {future}"),
-        _ => format!("{waiting} AND NOT {future}"),
+        State::Pending => format!("{waiting} AND NOT {future}"),
+        _ => "1 = 0".to_owned(),
     }
 }
 

@@ -104,7 +104,7 @@ fn entry(mut record: Record) -> Entry {
     entry.last_error = record.optional_text();
     entry.due_at = record.optional_int().map(time);
     entry.published_at = record.optional_int().map(time);
-    entry.waiting = record.count();
+    entry.held = record.count();
     entry
 }
 

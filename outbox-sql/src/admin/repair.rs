@@ -1,8 +1,8 @@
 //! Retry, discard and replay.
 
-use txoutbox_core::Result;
 use txoutbox_core::admin::{Filter, Progress, Repair};
 use txoutbox_core::store::{Key, Scope};
+use txoutbox_core::{Error, ErrorKind, Result};
 
 use super::BATCH;
 use super::filter::{Selected, select};
@@ -49,7 +49,7 @@ pub(super) async fn run<D: Dialect>(
         if includes_archive {
             database.pool.execute(&restore(database, &list)).await?;
         }
-        database.pool.execute(&statement(database, repair, &list)).await?;
+        database.pool.execute(&statement(database, repair, &list)?).await?;
         done += rows.len() as u64;
         let mut keys: Vec<_> = rows.into_iter().filter_map(|(.., key)| key.map(Key::new)).collect();
         keys.sort_unstable();
@@ -70,20 +70,21 @@ fn restore<D: Dialect>(database: &Database<D>, list: &List<'_>) -> String {
 }
 
 /// A row with a key gets its due time from `unblock`, so that only a key's first row has one.
-fn statement<D: Dialect>(database: &Database<D>, repair: Repair, list: &List<'_>) -> String {
+fn statement<D: Dialect>(database: &Database<D>, repair: Repair, list: &List<'_>) -> Result<String> {
     let (table, now) = (database.name(""), D::NOW);
     let again = format!(
         "{}, due_at = CASE WHEN {} IS NULL THEN {now} END, attempts = 0, last_error = NULL, version = o.version + 1",
         parked::<D>(),
         order_key::<D>()
     );
-    match repair {
+    Ok(match repair {
         Repair::Retry => D::update(&table, list, &again, "o.published_at IS NULL AND o.state > 0"),
         Repair::Replay => {
             let set = format!("{again}, published_at = NULL, replays = o.replays + 1, replayed_at = {now}");
             D::update(&table, list, &set, "o.published_at IS NOT NULL AND o.version = c.c_version")
         }
         // A dead row that someone has retried meanwhile is spared.
-        _ => D::delete(&table, list, "(o.version = c.c_version OR o.last_error IS NOT NULL)"),
-    }
+        Repair::Discard => D::delete(&table, list, "(o.version = c.c_version OR o.last_error IS NOT NULL)"),
+        _ => return Err(Error::new(ErrorKind::InvalidInput, format!("this store cannot {repair:?}"))),
+    })
 }

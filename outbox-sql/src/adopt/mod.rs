@@ -4,8 +4,9 @@
 //! to the outbox. The staged rows follow. Then one short lock moves the last of them and points the
 //! trigger at the outbox. So every row arrives once, and in order.
 
+pub(crate) mod rows;
 mod shape;
-pub(crate) mod steps;
+mod steps;
 
 use std::fmt;
 
@@ -48,15 +49,21 @@ impl Adoption {
     pub fn skip_existing(self) -> Self {
         Self { skip_existing: true, ..self }
     }
+
+    #[doc(hidden)]
+    pub fn skips_existing(&self) -> bool {
+        self.skip_existing
+    }
 }
 
 impl<D: AdoptDialect> Outbox<D> {
     /// Adopts a table, and returns how its columns are read. If it is interrupted, run it again.
+    /// Running it on an adopted table changes the mapping of rows to come.
     pub async fn adopt(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<Shape> {
         let database = self.database(pool.clone());
         crate::schema::check(&database).await?;
         let shape = Shape::discover(&database, adoption).await?;
-        Steps::new(&database, &shape).run(adoption.skip_existing).await?;
+        Steps::new(&database, &shape).await?.run(adoption.skip_existing).await?;
         Ok(shape)
     }
 
@@ -64,14 +71,14 @@ impl<D: AdoptDialect> Outbox<D> {
     pub async fn adoption_sql(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<String> {
         let database = self.database(pool.clone());
         let shape = Shape::discover(&database, adoption).await?;
-        Ok(Steps::new(&database, &shape).as_one_script(adoption.skip_existing))
+        Ok(Steps::new(&database, &shape).await?.as_one_script(adoption.skip_existing))
     }
 
     /// Removes the trigger. Rows that were fed stay in the outbox.
     pub async fn undo_adoption(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<()> {
         let database = self.database(pool.clone());
         let (schema, name, _) = shape::find_table(&database, &adoption.table).await?;
-        Steps::new(&database, &Shape::unmapped(schema, name)).undo().await
+        Steps::new(&database, &Shape::unmapped(schema, name)).await?.undo().await
     }
 }
 
@@ -85,6 +92,8 @@ pub trait AdoptDialect: Dialect {
     /// A column that every table has and that rises with each insert, where one long statement would
     /// block writers.
     const ROW_CURSOR: Option<&str> = None;
+    /// Sorts rows `a` roughly as they were inserted, by what the database itself records.
+    const PHYSICAL_ORDER: Option<&str> = None;
     /// What begins and ends a transaction in a [`Pool::script`].
     const TRANSACTION: (&str, &str) = ("", "");
 
@@ -105,6 +114,10 @@ pub trait AdoptDialect: Dialect {
         format!("{first} || {second}")
     }
 
+    /// Selects what tells `source` from a table of the same name in another schema, however it was typed.
+    fn distinguishing_schema(_table: &Table, _source: &Shape) -> String {
+        "SELECT ''".to_owned()
+    }
     /// Creates what the expressions above call.
     fn helpers(_table: &Table) -> String {
         String::new()

@@ -89,20 +89,26 @@ impl SourceColumn {
 #[non_exhaustive]
 pub struct Shape {
     /// Its schema, if one was given.
+    #[doc(hidden)]
     pub schema: Option<String>,
     /// Its name, unquoted.
+    #[doc(hidden)]
     pub name: String,
     /// The column of each field that has one.
+    #[doc(hidden)]
     pub columns: BTreeMap<Field, SourceColumn>,
     /// Whether topics and the `id` header are as Debezium's outbox router makes them.
+    #[doc(hidden)]
     pub debezium: bool,
 }
 
 impl Shape {
     /// What Debezium's outbox router puts before the aggregate type.
+    #[doc(hidden)]
     pub const DEBEZIUM_TOPIC_PREFIX: &str = "outbox.event.";
 
     /// The table's quoted name.
+    #[doc(hidden)]
     pub fn quoted<D: Dialect>(&self) -> String {
         qualified::<D>(self.schema.as_deref(), &self.name)
     }

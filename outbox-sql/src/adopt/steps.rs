@@ -4,80 +4,82 @@ use std::time::Duration;
 
 use txoutbox_core::{ErrorKind, Result};
 
-use super::{AdoptDialect, Adoption, COLUMNS, Field, Shape, Trigger, exists};
-use crate::dialect::{Database, identifier, join, qualified};
+use super::rows::Rows;
+use super::{AdoptDialect, COLUMNS, Shape, Trigger, exists};
+use crate::dialect::{Database, join, qualified};
 
 const BATCH: i64 = 2000;
 /// Each try at the lock holds writers up for a second at most, and then lets them through.
 const LOCK_TRIES: usize = 60;
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// A script that copies the waiting rows at once, unless the adoption skips them.
-pub fn copy_waiting_rows<D: AdoptDialect>(
-    database: &Database<D>,
-    adoption: &Adoption,
-    shape: &Shape,
-) -> String {
-    if adoption.skip_existing {
-        String::new()
-    } else {
-        D::helpers(&database.table) + &Steps::new(database, shape).copy("1 = 1")
-    }
-}
-
 pub(super) struct Steps<'a, D> {
     database: &'a Database<D>,
     shape: &'a Shape,
+    rows: Rows<'a, D>,
     /// Starts the name of everything that this adoption creates.
     prefix: String,
 }
 
 impl<'a, D: AdoptDialect> Steps<'a, D> {
-    pub(super) fn new(database: &'a Database<D>, shape: &'a Shape) -> Self {
-        // A hash, because the two names together may be too long for one identifier.
-        let hash =
-            shape.name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-        Self { database, shape, prefix: format!("{}_adopt_{hash:08x}", database.table.name()) }
+    pub(super) async fn new(database: &'a Database<D>, shape: &'a Shape) -> Result<Self> {
+        let schema = D::distinguishing_schema(&database.table, shape);
+        let name = database.select(&schema, |mut record| record.text()).await?.concat() + "." + &shape.name;
+        // A hash, because the names together may be too long for one identifier.
+        let hash = name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+        let mut rows = Rows { database, shape, cursor: None, version: 0 };
+        // SQLite's tables have a row id unless they were made without one.
+        if let Some(cursor) = D::ROW_CURSOR {
+            let sql = format!("SELECT {cursor} FROM {} LIMIT 1", shape.quoted::<D>());
+            rows.cursor = database.pool.query(&sql).await.ok().map(|_| cursor);
+        }
+        Ok(Self { database, shape, rows, prefix: format!("{}_adopt_{hash:08x}", database.table.name()) })
     }
 
     pub(super) async fn run(&self, skip_existing: bool) -> Result<()> {
-        let (staging, progress) = (self.own("_rows"), self.own("_copied"));
-        if !self.has_trigger("_feed").await? {
-            let create = format!(
-                "{}CREATE TABLE IF NOT EXISTS {staging} ({});\nCREATE TABLE IF NOT EXISTS {progress} (upto BIGINT);\n",
-                D::helpers(&self.database.table),
-                D::STAGING_COLUMNS
-            );
-            self.database.pool.script(&create).await?;
-            if !self.has_trigger("_stage").await? {
-                self.locked(&self.staging_trigger()).await?;
-            }
-            if !skip_existing {
-                self.copy_waiting_rows().await?;
-            }
-            while self.move_staged_batch().await? {}
-            let switch = format!(
-                "{}{}{}",
-                self.move_staged("1 = 1"),
-                self.feeding_trigger(),
-                self.drop_trigger("_stage")
-            );
-            self.locked(&switch).await?;
-        }
+        let before_feeding = if self.has_trigger("_feed").await? {
+            // It is made again, since the mapping may have changed. Whatever is still staged was fed too.
+            self.drop_trigger("_feed")
+        } else {
+            self.catch_up(skip_existing).await?;
+            self.move_staged("1 = 1")
+        };
+        self.locked(&format!("{before_feeding}{}{}", self.feeding_trigger(), self.drop_trigger("_stage")))
+            .await?;
         self.drop_tables().await
+    }
+
+    /// Stages new rows, and copies until only a few staged ones are left.
+    async fn catch_up(&self, skip_existing: bool) -> Result<()> {
+        let create = format!(
+            "{}CREATE TABLE IF NOT EXISTS {} ({});\nCREATE TABLE IF NOT EXISTS {} (upto BIGINT);\n",
+            D::helpers(&self.database.table),
+            self.own("_rows"),
+            D::STAGING_COLUMNS,
+            self.own("_copied")
+        );
+        self.database.pool.script(&create).await?;
+        if !self.has_trigger("_stage").await? {
+            self.locked(&self.staging_trigger()).await?;
+        }
+        if !skip_existing {
+            self.copy_waiting_rows().await?;
+        }
+        while self.move_staged_batch().await? {}
+        Ok(())
     }
 
     /// An interrupted adoption's staged rows move to the outbox, since they may be nowhere else.
     pub(super) async fn undo(&self) -> Result<()> {
-        let staged =
-            if self.has_trigger("_stage").await? { self.move_staged("1 = 1") } else { String::new() };
+        let only_staged = self.has_trigger("_stage").await? && !self.has_trigger("_feed").await?;
+        let staged = if only_staged { self.move_staged("1 = 1") } else { String::new() };
         self.locked(&format!("{staged}{}{}", self.drop_trigger("_stage"), self.drop_trigger("_feed")))
             .await?;
         self.drop_tables().await
     }
 
     pub(super) fn as_one_script(&self, skip_existing: bool) -> String {
-        let copy = if skip_existing { String::new() } else { self.copy("1 = 1") };
+        let copy = if skip_existing { String::new() } else { self.rows.copy("1 = 1") };
         let tables = self.tables(false);
         let script = D::locked(&self.shape.quoted::<D>(), &tables, &(copy + &self.feeding_trigger()));
         format!(
@@ -91,7 +93,7 @@ impl<'a, D: AdoptDialect> Steps<'a, D> {
         let unstaged = format!(
             "NOT EXISTS (SELECT 1 FROM {} s WHERE s.source_id = {})",
             self.own("_rows"),
-            self.source_id("a")
+            self.rows.source_id("a")
         );
         loop {
             let done =
@@ -99,26 +101,22 @@ impl<'a, D: AdoptDialect> Steps<'a, D> {
             if done == i64::MAX {
                 return Ok(());
             }
-            let (mut upto, mut condition) = (i64::MAX, unstaged.clone());
-            if let Some(cursor) = self.row_cursor().await {
+            let not_copied = format!("NOT EXISTS (SELECT 1 FROM {progress} WHERE upto > {done})");
+            let (mut upto, mut condition) = (i64::MAX, format!("{unstaged} AND {not_copied}"));
+            if let Some(cursor) = self.rows.cursor {
                 let sql = format!(
                     "SELECT {cursor} FROM {source} WHERE {cursor} > {done} ORDER BY {cursor} LIMIT 1 OFFSET {BATCH}"
                 );
                 upto = database.int(&sql).await?.unwrap_or(i64::MAX);
                 condition += &format!(" AND a.{cursor} > {done} AND a.{cursor} <= {upto}");
             }
-            self.atomically(&format!("{}INSERT INTO {progress} VALUES ({upto});\n", self.copy(&condition)))
-                .await?;
+            let record = format!(
+                "INSERT INTO {progress} SELECT {upto} FROM (SELECT 1 AS n) one WHERE {not_copied};\n"
+            );
+            self.atomically(&(self.rows.copy(&condition) + &record)).await?;
             // Writers that poll for the lock need a gap.
             tokio::time::sleep(PAUSE / 20).await;
         }
-    }
-
-    /// SQLite's tables have a row id unless they were made without one.
-    async fn row_cursor(&self) -> Option<&'static str> {
-        let cursor = D::ROW_CURSOR?;
-        let sql = format!("SELECT {cursor} FROM {} LIMIT 1", self.shape.quoted::<D>());
-        self.database.pool.query(&sql).await.ok().map(|_| cursor)
     }
 
     /// Returns whether more may be staged than the final lock should move.
@@ -133,98 +131,21 @@ impl<'a, D: AdoptDialect> Steps<'a, D> {
 
     fn move_staged(&self, condition: &str) -> String {
         let staging = self.own("_rows");
-        let rows = format!("SELECT seq AS first, seq AS second, {COLUMNS} FROM {staging} WHERE {condition}");
-        format!("{}DELETE FROM {staging} WHERE {condition};\n", self.insert_in_order(&rows, "1 = 1"))
-    }
-
-    /// Copies the waiting rows, except those that an earlier adoption has fed.
-    fn copy(&self, condition: &str) -> String {
-        let column = |field| {
-            self.shape.columns.get(&field).map(|column| format!("a.{}", identifier::<D>(&column.name)))
-        };
-        let id = column(Field::Id).unwrap_or_default();
-        let first = column(Field::CreatedAt).filter(|_| !self.shape.columns[&Field::Id].is_integer());
-        let waiting =
-            column(Field::PublishedAt).map_or("1 = 1".to_owned(), |column| format!("{column} IS NULL"));
-        let names = COLUMNS.split(", ");
-        let values =
-            self.values("a").into_iter().zip(names).map(|(value, name)| format!("{value} AS {name}"));
-        let (first, second) =
-            match D::ROW_CURSOR.filter(|cursor| condition.contains(&format!("a.{cursor} >"))) {
-                Some(cursor) => (format!("a.{cursor}"), id),
-                None => (first.unwrap_or(id.clone()), id),
-            };
-        let rows = format!(
-            "SELECT {first} AS first, {second} AS second, {} FROM {} a WHERE {waiting} AND {condition}",
-            join(values),
-            self.shape.quoted::<D>()
-        );
-        let fed = format!(
-            "SELECT 1 FROM {} f WHERE f.event_id = r.event_id AND f.topic = r.topic AND f.payload = r.payload",
-            self.database.name("")
-        );
-        self.insert_in_order(&rows, &format!("NOT EXISTS ({fed})"))
-    }
-
-    fn insert_in_order(&self, rows: &str, condition: &str) -> String {
-        let outbox = self.database.name("");
-        format!(
-            "INSERT INTO {outbox} ({COLUMNS})
-SELECT CASE WHEN r.event_id IS NULL OR r.occurrence > 1 OR EXISTS (SELECT 1 FROM {outbox} e WHERE e.event_id = r.event_id)
-       THEN {} ELSE r.event_id END, r.topic, r.message_key, r.order_key, r.event_type, r.headers, r.payload
-FROM (SELECT q.*, row_number() OVER (PARTITION BY q.event_id ORDER BY q.first, q.second) AS occurrence FROM ({rows}) q) r
-WHERE {condition} ORDER BY r.first, r.second;\n",
-            D::NEW_UUID
-        )
-    }
-
-    /// The value of each of [`COLUMNS`] for `row`. The event id may be NULL.
-    fn values(&self, row: &str) -> [String; 7] {
-        let table = &self.database.table;
-        let read = |field, convert: &dyn Fn(&str, &super::SourceColumn) -> String| {
-            let column = self.shape.columns.get(&field)?;
-            Some(convert(&format!("{row}.{}", identifier::<D>(&column.name)), column))
-        };
-        let text = |field| read(field, &D::to_text);
-        let null = || D::cast("NULL".to_owned(), "topic");
-        let raw_id = text(Field::EventId)
-            .or_else(|| read(Field::Payload, &|value, column| D::embedded_event_id(table, value, column)))
-            .unwrap_or_else(null);
-        let mut topic = text(Field::Topic).unwrap_or_else(null);
-        let mut headers = read(Field::Headers, &|value, column| D::to_headers(table, value, column));
-        if self.shape.debezium {
-            topic = D::concat(&format!("'{}'", Shape::DEBEZIUM_TOPIC_PREFIX), &topic);
-            headers.get_or_insert_with(|| D::json_object("id", &format!("coalesce({raw_id}, '')")));
-        } else if self.shape.columns[&Field::Payload].kind.contains("json") {
-            headers.get_or_insert_with(|| D::json_object("content-type", "'application/json'"));
-        }
-        [
-            D::to_uuid(&raw_id),
-            format!("coalesce({topic}, '')"),
-            text(Field::Key).unwrap_or_else(null),
-            text(Field::OrderKey).unwrap_or_else(null),
-            text(Field::EventType).unwrap_or_else(null),
-            headers.unwrap_or_else(|| D::cast("NULL".to_owned(), "headers")),
-            read(Field::Payload, &D::to_bytes).unwrap_or_else(null),
-        ]
-    }
-
-    fn source_id(&self, row: &str) -> String {
-        let column = &self.shape.columns[&Field::Id];
-        D::to_bytes(&format!("{row}.{}", identifier::<D>(&column.name)), column)
+        let rows = format!("SELECT seq, {COLUMNS} FROM {staging} WHERE {condition}");
+        format!("{}DELETE FROM {staging} WHERE {condition};\n", self.rows.insert_in_order(&rows, "1 = 1"))
     }
 
     fn staging_trigger(&self) -> String {
-        let (staging, id) = (self.own("_rows"), self.source_id("NEW"));
+        let (staging, id) = (self.own("_rows"), self.rows.source_id("NEW"));
         let insert = format!(
             "INSERT INTO {staging} (source_id, {COLUMNS}) VALUES ({id}, {})",
-            join(self.values("NEW"))
+            join(self.rows.values("NEW"))
         );
         self.trigger("_stage", insert, None)
     }
 
     fn feeding_trigger(&self) -> String {
-        let [event_id, rest @ ..] = self.values("NEW");
+        let [event_id, rest @ ..] = self.rows.values("NEW");
         let insert = |id: &str| {
             format!("INSERT INTO {} ({COLUMNS}) VALUES ({id}, {})", self.database.name(""), join(&rest))
         };
@@ -274,8 +195,10 @@ WHERE {condition} ORDER BY r.first, r.second;\n",
         aliased.into_iter().chain([outbox]).chain(staging.then(|| self.own("_rows"))).collect()
     }
 
+    /// The server may still be running the last script of a command that was killed, so these take turns.
     async fn atomically(&self, script: &str) -> Result<()> {
-        self.database.pool.script(&format!("{}{script}{}", D::TRANSACTION.0, D::TRANSACTION.1)).await
+        let turn = format!("UPDATE {} SET version = version;\n", self.database.name("_schema"));
+        self.database.pool.script(&format!("{}{turn}{script}{}", D::TRANSACTION.0, D::TRANSACTION.1)).await
     }
 
     async fn locked(&self, script: &str) -> Result<()> {

@@ -15,6 +15,8 @@ use txoutbox_core::{BoxError, Bytes, Error, ErrorKind, Result};
 use crate::dialect::Dialect;
 
 /// A transaction that the caller has open. Enqueue needs this.
+///
+/// Use it as a bound. Only our drivers implement it, [`Begin`] and [`Pool`].
 #[async_trait]
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a transaction on `{D}`",
@@ -23,9 +25,11 @@ use crate::dialect::Dialect;
 pub trait Transaction<D>: Send {
     /// Runs a statement with parameters, and returns how many rows it matched. It fails with
     /// [`outside_transaction`] if no transaction is open.
+    #[doc(hidden)]
     async fn run(&mut self, statement: Statement) -> Result<u64>;
 
     /// Like [`run`](Self::run), for a statement that cannot be prepared.
+    #[doc(hidden)]
     async fn run_unprepared(&mut self, sql: &str) -> Result<()>;
 }
 
@@ -37,13 +41,15 @@ pub trait Begin<D>: Send + Sync {
 
     /// Begins a transaction that will write. If this is cancelled, no connection may return to the
     /// pool inside a transaction.
+    #[doc(hidden)]
     async fn begin_writing(&self) -> Result<Self::Transaction>;
 
     /// Commits it.
+    #[doc(hidden)]
     async fn commit(transaction: Self::Transaction) -> Result<()>;
 }
 
-/// A pool that runs single statements, each as [`Dialect::isolate`] describes. The store and the
+/// A pool that runs single statements, each in a transaction of its own. The store and the
 /// migrations need this.
 ///
 /// A connection whose statement failed or was cancelled is closed. It may be stalled, inside a
@@ -51,12 +57,15 @@ pub trait Begin<D>: Send + Sync {
 #[async_trait]
 pub trait Pool<D>: Send + Sync + 'static {
     /// Runs a query whose columns are integers, text and bytes.
+    #[doc(hidden)]
     async fn query(&self, sql: &str) -> Result<Vec<Record>>;
 
     /// Runs statements that return nothing.
+    #[doc(hidden)]
     async fn execute(&self, sql: &str) -> Result<()>;
 
     /// Runs a script, which is atomic where the database has transactional DDL.
+    #[doc(hidden)]
     async fn script(&self, sql: &str) -> Result<()> {
         self.execute(sql).await
     }

@@ -31,7 +31,16 @@ impl<D: Dialect> SqlStore<D> {
         let sql = format!(
             "INSERT INTO {relays} (id, shards, expires_at) VALUES ({id}, {shards}, {expiry}) {upsert}"
         );
-        self.database.pool.execute(&sql).await
+        self.database.pool.execute(&sql).await?;
+        // Every start adds a row, so every start removes those that are long gone.
+        if !self.memory.leases_pruned.swap(true, Ordering::Relaxed) {
+            let long_gone = D::from_now("-3600000000");
+            self.database
+                .pool
+                .execute(&format!("DELETE FROM {relays} WHERE expires_at < {long_gone}"))
+                .await?;
+        }
+        Ok(())
     }
 
     /// Reads the schema version too, so that a relay stops when a newer release migrates under it.
@@ -42,8 +51,9 @@ impl<D: Dialect> SqlStore<D> {
         let sql = format!(
             "SELECT 0, id, shards, {left} FROM {relays} WHERE expires_at > {}
              UNION ALL SELECT 1, topic, 0, 0 FROM {pauses}
-             UNION ALL SELECT 2, NULL, version, 0 FROM {record}",
-            D::NOW
+             UNION ALL SELECT 2, NULL, {}, 0 FROM {record}",
+            D::NOW,
+            schema::version_column::<D>()
         );
         let mut leases = Leases::default();
         for mut record in self.database.pool.query(&sql).await? {

@@ -46,6 +46,7 @@ pub struct SqlStore<D: Dialect> {
 #[derive(Default)]
 struct Memory<D: Dialect> {
     schema_checked: AtomicBool,
+    leases_pruned: AtomicBool,
     floor: Mutex<D::Floor>,
     last_read_was_empty: AtomicBool,
     due_reads: AtomicUsize,

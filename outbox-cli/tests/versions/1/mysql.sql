@@ -4,7 +4,9 @@
 CREATE TABLE IF NOT EXISTS `outbox_schema` (
     one         BOOLEAN NOT NULL DEFAULT TRUE PRIMARY KEY,
     version     INT NOT NULL,
-    shard_count INT NOT NULL
+    shard_count INT NOT NULL,
+    -- A migration that older releases can work with names the oldest such version here.
+    usable_from INT
 ) ENGINE = InnoDB;
 
 CREATE TABLE IF NOT EXISTS `outbox` (

@@ -3,7 +3,9 @@
 CREATE TABLE IF NOT EXISTS "outbox_schema" (
     one         boolean PRIMARY KEY DEFAULT true CHECK (one),
     version     integer NOT NULL,
-    shard_count integer NOT NULL
+    shard_count integer NOT NULL,
+    -- A migration that older releases can work with names the oldest such version here.
+    usable_from integer
 );
 
 CREATE TABLE IF NOT EXISTS "outbox" (
