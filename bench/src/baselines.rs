@@ -51,11 +51,11 @@ pub(crate) async fn peers(report: &mut Report, rows: u64) -> Result<()> {
     for (suffix, delay) in [("", "0"), (", 2 ms acknowledgement", "2")] {
         for (name, peer) in [("oxide-outbox", "oxide"), ("obix", "obix")] {
             let arguments =
-                [peer, &Pg::empty().await?.url, &variable("BENCH_PEER_SOURCES")?, &rows.to_string(), delay];
+                [&*Pg::empty().await?.url, &variable("BENCH_PEER_SOURCES")?, &rows.to_string(), delay];
             report.rate(
                 &format!("{name}{suffix}"),
                 rows,
-                numbers_from("target/peers/release/peers", &arguments).await?[0],
+                numbers_from(&format!("target/peers/{peer}"), &arguments).await?[0],
             );
         }
     }
