@@ -15,11 +15,12 @@ pub struct Postgres;
 /// timeout is below the usual `deadlock_timeout`, so that we give way before a writer is aborted.
 pub(crate) const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_hashjoin = off; \
-    SET LOCAL enable_mergejoin = off; SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0; \
-    SET LOCAL bytea_output = hex; SET LOCAL lock_timeout = 800;";
+    SET LOCAL enable_mergejoin = off; SET LOCAL enable_sort = off; SET LOCAL jit = off; \
+    SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL bytea_output = hex; SET LOCAL lock_timeout = 800;";
 
 /// For statements that read whole tables.
-pub(crate) const DEFAULT_PLANS: &str = "SET LOCAL enable_seqscan = on; SET LOCAL enable_hashjoin = on;\n";
+pub(crate) const DEFAULT_PLANS: &str =
+    "SET LOCAL enable_seqscan = on; SET LOCAL enable_hashjoin = on; SET LOCAL enable_sort = on;\n";
 
 #[async_trait]
 impl Dialect for Postgres {
@@ -105,8 +106,9 @@ impl Dialect for Postgres {
         format!("{column} BETWEEN {value} AND {value}")
     }
 
+    /// Wrapped, or the planner concludes that no row is left, and then sorts the whole backlog.
     fn not_in(number: &str, values: &[i64]) -> String {
-        format!("{number} <> ALL('{{{}}}'::bigint[])", join(values))
+        format!("coalesce({number} <> ALL('{{{}}}'::bigint[]), true)", join(values))
     }
 
     fn list(list: &List<'_>) -> String {

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, Fuse, FusedFuture};
-use futures::stream::SelectAll;
+use futures::stream::{FuturesUnordered, SelectAll};
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::Instrument;
@@ -44,7 +44,7 @@ struct Driver<'a> {
     scheduler: Scheduler<'a>,
     membership: Membership,
     leasing: Fuse<BoxFuture<'a, Result<Leases>>>,
-    calling: Fuse<BoxFuture<'a, (Call, Result<Reply>)>>,
+    calling: FuturesUnordered<BoxFuture<'a, (Call, Result<Reply>)>>,
     sending: SelectAll<Batch<'a>>,
     call_timeout: Duration,
     lease_outage: Outage,
@@ -74,7 +74,7 @@ impl<'a> Driver<'a> {
             ),
             membership: Membership::new(id, settings.lease, relay.store.shard_count(), now),
             leasing: Fuse::terminated(),
-            calling: Fuse::terminated(),
+            calling: FuturesUnordered::new(),
             sending: SelectAll::new(),
             call_timeout: CALL_TIMEOUT,
             lease_outage: Outage::default(),
@@ -104,7 +104,7 @@ impl<'a> Driver<'a> {
                 biased;
                 () = &mut shutdown, if self.stopping.is_none() => self.stop(Instant::now()),
                 result = &mut self.leasing => self.leased(result)?,
-                (call, result) = &mut self.calling => self.called(call, result)?,
+                Some((call, result)) = self.calling.next() => self.called(call, result)?,
                 Some(outcomes) = self.sending.next() => {
                     let now = Instant::now();
                     for (lane, outcome) in outcomes {
@@ -136,7 +136,7 @@ impl<'a> Driver<'a> {
         self.scheduler.set_active(active, now);
 
         let Sends { batch, runs } = self.scheduler.next_sends(now);
-        if self.started
+        while self.started
             && let Some(call) = self.scheduler.next_call(now)
         {
             let limit = self.call_timeout;
@@ -144,7 +144,7 @@ impl<'a> Driver<'a> {
                 let result = within(limit, make(store, &call)).await;
                 (call, result)
             };
-            self.calling = calling.boxed().fuse();
+            self.calling.push(calling.boxed());
         }
         if !batch.is_empty() {
             self.sending.push(Batch::send(&*self.relay.publisher, batch, settings.publish_timeout));
@@ -226,14 +226,14 @@ impl<'a> Driver<'a> {
             tracing::warn!("stopping with messages in flight; they will be sent again");
             self.sending.clear();
         }
-        let written = self.calling.is_terminated()
+        let written = self.calling.is_empty()
             && (self.scheduler.is_idle() || (now >= grace_end && !self.scheduler.has_changes()));
         // A renewal that landed after the farewell would hold the shards for a whole lease.
         !self.started || (written && self.leasing.is_terminated()) || now >= grace_end + LAST_WRITES.0
     }
 
     async fn leave(&mut self) {
-        (self.leasing, self.calling) = (Fuse::terminated(), Fuse::terminated());
+        (self.leasing, self.calling) = (Fuse::terminated(), FuturesUnordered::new());
         if self.started
             && let Err(error) =
                 within(LAST_WRITES.1, self.relay.store.lease(Some(&self.membership.farewell()))).await
@@ -247,7 +247,7 @@ impl<'a> Driver<'a> {
 async fn make(store: &dyn Store, call: &Call) -> Result<Reply> {
     let mut reply = Reply::default();
     match call {
-        Call::Settle(changes) => store.settle(&changes.list).await?,
+        Call::Settle(changes) | Call::SettleAside(changes) => store.settle(&changes.list).await?,
         Call::Unblock(scope) => store.unblock(scope).await?,
         Call::Due(read) => reply.rows = store.due(read).await?,
         Call::Fresh(read) => reply.rows = store.fresh(read).await?,

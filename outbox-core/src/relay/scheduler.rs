@@ -20,6 +20,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// A call to make to the store.
 pub(super) enum Call {
     Settle(Changes),
+    /// Runs beside the calls that take turns.
+    SettleAside(Changes),
     Unblock(Scope),
     Due(Read),
     Fresh(Read),
@@ -53,6 +55,8 @@ pub(super) struct Scheduler<'a> {
     calling: Option<(Turn, Instant)>,
     /// Rows that the read under way skips have left memory, so its result may have gaps.
     read_is_stale: bool,
+    /// While it is set, settling takes turns, so that nothing more is read.
+    settle_failed: bool,
     fresh_rows_wait: bool,
     next_relief: Instant,
     until_empty: bool,
@@ -78,6 +82,7 @@ impl<'a> Scheduler<'a> {
             last_ticket: 0,
             calling: None,
             read_is_stale: false,
+            settle_failed: false,
             fresh_rows_wait: false,
             next_relief: now,
             until_empty,
@@ -132,8 +137,11 @@ impl<'a> Scheduler<'a> {
         self.calling.is_none().then(|| self.agenda.next_opening(now)).flatten()
     }
 
-    /// The next call to the store, if none is under way.
+    /// The next call to the store that can start now.
     pub(super) fn next_call(&mut self, now: Instant) -> Option<Call> {
+        if !self.settle_failed && self.window.next_changes().is_some_and(|changes| !changes.affect_holds) {
+            return Some(Call::SettleAside(self.window.take_changes()));
+        }
         if self.calling.is_some() {
             return None;
         }
@@ -148,7 +156,9 @@ impl<'a> Scheduler<'a> {
 
     fn call_for(&mut self, turn: Turn, now: Instant) -> Option<Call> {
         match turn {
-            Turn::Settle => self.window.has_changes().then(|| Call::Settle(self.window.take_changes())),
+            Turn::Settle => {
+                self.window.next_changes().is_some().then(|| Call::Settle(self.window.take_changes()))
+            }
             Turn::Unblock => {
                 let keys = std::mem::take(&mut self.window.to_unblock);
                 (!keys.is_empty()).then_some(Call::Unblock(Scope::Keys(keys)))
@@ -175,11 +185,18 @@ impl<'a> Scheduler<'a> {
 
     /// The call has ended, with `None` if it failed.
     pub(super) fn called(&mut self, call: Call, reply: Option<Reply>, now: Instant) {
-        let Some((turn, began)) = self.calling.take() else { return };
+        let under_way = match call {
+            Call::SettleAside(_) => Some((Turn::Settle, now)),
+            _ => self.calling.take(),
+        };
+        let Some((turn, began)) = under_way else { return };
+        if turn == Turn::Settle {
+            self.settle_failed = reply.is_none();
+        }
         let Some(reply) = reply else {
             self.agenda.failed(turn, now);
             match call {
-                Call::Settle(changes) => self.window.restore(changes),
+                Call::Settle(changes) | Call::SettleAside(changes) => self.window.restore(changes),
                 // The sweep covers these keys, and keeps their list from growing.
                 Call::Unblock(_) => self.agenda.hurry(Turn::Sweep, now),
                 _ => {}
@@ -188,7 +205,7 @@ impl<'a> Scheduler<'a> {
         };
         self.agenda.succeeded(turn, now - began, now);
         match call {
-            Call::Settle(changes) => self.window.written(&changes),
+            Call::Settle(changes) | Call::SettleAside(changes) => self.window.written(&changes),
             Call::Unblock(_) => self.agenda.hurry(Turn::Due, now),
             Call::CheckDrained => self.drained = reply.drained,
             Call::Fresh(_) | Call::Due(_) if self.read_is_stale => self.agenda.hurry(turn, now),

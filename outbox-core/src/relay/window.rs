@@ -102,6 +102,8 @@ impl Load {
 pub(super) struct Changes {
     pub list: Vec<(RowRef, Change)>,
     lanes: Vec<LaneId>,
+    /// Whether any of them can change which keys are held. Only the others may overlap with a read.
+    pub affect_holds: bool,
 }
 
 #[derive(Default)]
@@ -112,6 +114,8 @@ pub(super) struct Window {
     /// The slots that came from `fresh`, and those from `due`.
     loads: [Load; 2],
     changes: Changes,
+    /// The rows of the changes that are being written.
+    being_written: Vec<RowId>,
     /// Keys whose first held row may now lack a due time.
     pub to_unblock: Vec<Key>,
 }
@@ -141,9 +145,15 @@ impl Window {
         !self.changes.list.is_empty()
     }
 
+    /// The changes to write next, unless earlier ones are still being written.
+    pub(super) fn next_changes(&self) -> Option<&Changes> {
+        (self.has_changes() && self.being_written.is_empty()).then_some(&self.changes)
+    }
+
     pub(super) fn load(&self) -> Load {
         let [fresh, due] = self.loads;
-        Load { rows: fresh.rows + due.rows + self.changes.list.len(), bytes: fresh.bytes + due.bytes }
+        let unwritten = self.changes.list.len() + self.being_written.len();
+        Load { rows: fresh.rows + due.rows + unwritten, bytes: fresh.bytes + due.bytes }
     }
 
     pub(super) fn due_load(&self) -> Load {
@@ -169,7 +179,11 @@ impl Window {
 
     fn with_unwritten<'a>(&'a self, slots: impl Iterator<Item = &'a Slot>) -> Vec<RowId> {
         let unwritten = self.changes.list.iter().map(|(reference, _)| reference.id);
-        slots.map(|slot| slot.reference.id).chain(unwritten).collect()
+        slots
+            .map(|slot| slot.reference.id)
+            .chain(unwritten)
+            .chain(self.being_written.iter().copied())
+            .collect()
     }
 
     /// The lane of the row's key, opened if need be.
@@ -262,12 +276,14 @@ impl Window {
             lane.unwritten += 1;
             self.changes.list.push((slot.reference, Change::Park { due: std::mem::take(&mut due) }));
             self.changes.lanes.push(id);
+            self.changes.affect_holds = true;
         }
     }
 
     fn record(&mut self, id: LaneId, reference: RowRef, change: Change) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
         lane.unwritten += 1;
+        self.changes.affect_holds |= lane.held || change != Change::Published;
         self.changes.list.push((reference, change));
         self.changes.lanes.push(id);
     }
@@ -285,6 +301,7 @@ impl Window {
     }
 
     pub(super) fn take_changes(&mut self) -> Changes {
+        self.being_written.extend(self.changes.list.iter().map(|(reference, _)| reference.id));
         std::mem::take(&mut self.changes)
     }
 
@@ -292,10 +309,13 @@ impl Window {
     pub(super) fn restore(&mut self, mut changes: Changes) {
         changes.list.append(&mut self.changes.list);
         changes.lanes.append(&mut self.changes.lanes);
+        changes.affect_holds |= self.changes.affect_holds;
         self.changes = changes;
+        self.being_written.clear();
     }
 
     pub(super) fn written(&mut self, changes: &Changes) {
+        self.being_written.clear();
         for &id in &changes.lanes {
             if let Some(lane) = self.lanes.get_mut(&id) {
                 lane.unwritten -= 1;

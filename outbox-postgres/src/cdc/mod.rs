@@ -151,11 +151,13 @@ impl Store for CdcStore {
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
         let mut session = self.session.lock().await;
         session.store_unpublished(self.table.database(), &*self.writer, changes).await?;
-        let in_table = changes
+        let in_table: Vec<_> = changes
             .iter()
-            .filter_map(|(reference, change)| Some((session.in_table(*reference)?, change.clone())));
-        self.table.settle(&in_table.collect::<Vec<_>>()).await?;
-        session.settled(changes);
+            .filter_map(|(reference, change)| Some((session.in_table(*reference)?, change.clone())))
+            .collect();
+        drop(session);
+        self.table.settle(&in_table).await?;
+        self.session.lock().await.settled(changes);
         Ok(())
     }
 

@@ -110,7 +110,7 @@ fn entry(mut record: Record) -> Entry {
 
 pub(super) async fn event<D: Dialect>(database: &Database<D>, event_id: Uuid) -> Result<Option<Event>> {
     let Selected { source, condition, .. } = select(database, &Filter::event(event_id), &[]);
-    let sql = format!("SELECT {} FROM {source} WHERE {condition} LIMIT 1", load::event_columns::<D>());
+    let sql = format!("SELECT {} FROM {source} WHERE {condition} LIMIT 1", load::event_columns::<D>("1 = 1"));
     let event = database.select(&sql, |mut record| load::event(&mut record)).await?.pop();
     event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
 }

@@ -1,6 +1,7 @@
 //! Loads rows within a byte budget, and never one that is past a limit.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use txoutbox_core::store::{Key, Readiness, Row, RowId, RowRef};
 use txoutbox_core::{Event, Result, Uuid, limits};
@@ -35,54 +36,96 @@ pub(super) fn shard<D: Dialect>() -> String {
 pub(super) struct Selection {
     /// `FROM … WHERE …`, with the table as `o`.
     pub from: String,
-    pub order: &'static str,
+    /// The columns of the index that it walks, or `None` if it selects at most `rows` rows by id.
+    pub index_order: Option<&'static str>,
     pub rows: usize,
     pub bytes: usize,
     pub key: String,
     pub readiness: String,
 }
 
-/// The columns that [`event`] reads.
-pub(crate) fn event_columns<D: Dialect>() -> String {
+/// The columns that [`event`] reads. The payload and the headers are NULL unless `wanted` holds.
+pub(crate) fn event_columns<D: Dialect>(wanted: &str) -> String {
     let (payload_bytes, (headers, headers_bytes)) = (D::PAYLOAD_BYTES, D::HEADERS);
     let [topic, key, event_type] = ["o.topic", "o.message_key", "o.event_type"].map(D::as_key);
     format!(
         "o.event_id, {topic}, {key}, {event_type}, o.replays,
          CASE WHEN {headers_bytes} > {HEADERS_JSON_BYTES} THEN -1 WHEN {payload_bytes} > {limit} THEN {payload_bytes} END,
-         CASE WHEN {headers_bytes} <= {HEADERS_JSON_BYTES} THEN {headers} END,
-         CASE WHEN {payload_bytes} <= {limit} THEN o.payload END",
+         CASE WHEN {headers_bytes} <= {HEADERS_JSON_BYTES} AND {wanted} THEN {headers} END,
+         CASE WHEN {payload_bytes} <= {limit} AND {wanted} THEN o.payload END",
         limit = limits::PAYLOAD_BYTES
     )
 }
 
-pub(super) async fn rows<D: Dialect>(database: &Database<D>, selection: Selection) -> Result<Vec<Row>> {
-    let Selection { from, order, rows, bytes, key, readiness } = selection;
-    let within = |bytes: &str, limit: usize| format!("CASE WHEN {bytes} <= {limit} THEN {bytes} ELSE 0 END");
-    let size =
-        within(D::PAYLOAD_BYTES, limits::PAYLOAD_BYTES) + " + " + &within(D::HEADERS.1, HEADERS_JSON_BYTES);
-    let carried = if D::ROWS_ARE_LAZY { "o.*" } else { "o.id, o.state" };
-    let sized = format!(
-        "SELECT o.*, sum(size) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - size AS bytes_before
-         FROM (SELECT {carried}, {size} AS size {from} ORDER BY {order} LIMIT {rows}) o"
-    );
-    let source = match D::ROWS_ARE_LAZY {
-        true => format!("({sized}) o"),
-        false => format!("({sized}) w {}", D::look_up(&database.name(""), "w.id")),
-    };
-    let sql = format!(
-        "SELECT o.id, {stamp}, o.version, o.attempts, {shard}, {key}, {readiness}, {now} - {since}, {event}
-         FROM {source} WHERE bytes_before < {budget}",
-        stamp = D::STAMP,
-        shard = shard::<D>(),
-        now = D::to_epoch(D::NOW),
-        since = D::to_epoch(&due_since::<D>()),
-        event = event_columns::<D>(),
-        budget = bytes.min(i64::MAX as usize),
-    );
-    let mut rows = database.select(&sql, row).await?;
-    // Sorted here, because MySQL and SQLite would carry the payloads through their sort.
-    rows.sort_unstable_by_key(|row| id_and_stamp(row.reference.id).0);
-    Ok(rows)
+/// Loads rows, and remembers whether they tend to be large.
+#[derive(Default)]
+pub(super) struct Loader {
+    saw_large: AtomicBool,
+}
+
+impl Loader {
+    /// A running total of the bytes doubles the cost of a read. So while every row is within its equal
+    /// share of the budget, none is kept.
+    pub(super) async fn rows<D: Dialect>(
+        &self,
+        database: &Database<D>,
+        selection: Selection,
+    ) -> Result<Vec<Row>> {
+        loop {
+            let with_total = self.saw_large.load(Ordering::Relaxed);
+            let sql = selection.sql(database, with_total);
+            let rows = database.select(&sql, |mut record| (record.int() == 1, row(record))).await?;
+            let any_large = rows.iter().any(|(large, _)| *large);
+            if !rows.is_empty() {
+                self.saw_large.store(any_large, Ordering::Relaxed);
+            }
+            if with_total || !any_large {
+                let mut rows: Vec<_> = rows.into_iter().map(|(_, row)| row).collect();
+                // Sorted here, because MySQL and SQLite would carry the payloads through their sort.
+                rows.sort_unstable_by_key(|row| id_and_stamp(row.reference.id).0);
+                return Ok(rows);
+            }
+        }
+    }
+}
+
+impl Selection {
+    /// Its first column says whether the row is over its share. Without the total, such a row is not loaded.
+    fn sql<D: Dialect>(&self, database: &Database<D>, with_total: bool) -> String {
+        let Self { from, index_order, rows, key, readiness, .. } = self;
+        let within =
+            |bytes: &str, limit: usize| format!("CASE WHEN {bytes} <= {limit} THEN {bytes} ELSE 0 END");
+        let size = within(D::PAYLOAD_BYTES, limits::PAYLOAD_BYTES)
+            + " + "
+            + &within(D::HEADERS.1, HEADERS_JSON_BYTES);
+        let budget = self.bytes.min(i64::MAX as usize);
+        let small = format!("{size} <= {}", budget / rows.max(&1));
+        let first_rows =
+            index_order.map_or_else(String::new, |order| format!("ORDER BY {order} LIMIT {rows}"));
+        let columns = format!(
+            "CASE WHEN {small} THEN 0 ELSE 1 END, o.id, {stamp}, o.version, o.attempts, {shard}, {key}, {readiness},
+             (SELECT {now}) - {since}, {event}",
+            stamp = D::STAMP,
+            shard = shard::<D>(),
+            now = D::to_epoch(D::NOW),
+            since = D::to_epoch(&due_since::<D>()),
+            event = event_columns::<D>(if with_total { "1 = 1" } else { &small }),
+        );
+        if !with_total {
+            return format!("SELECT {columns} {from} {first_rows}");
+        }
+        let (order, carried) =
+            (index_order.unwrap_or("o.id"), if D::ROWS_ARE_LAZY { "o.*" } else { "o.id, o.state" });
+        let sized = format!(
+            "SELECT o.*, sum(size) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - size AS bytes_before
+             FROM (SELECT {carried}, {size} AS size {from} {first_rows}) o"
+        );
+        let source = match D::ROWS_ARE_LAZY {
+            true => format!("({sized}) o"),
+            false => format!("({sized}) w {}", D::look_up(&database.name(""), "w.id")),
+        };
+        format!("SELECT {columns} FROM {source} WHERE bytes_before < {budget}")
+    }
 }
 
 fn row(mut record: Record) -> Row {

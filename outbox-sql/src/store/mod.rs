@@ -50,6 +50,7 @@ struct Memory<D: Dialect> {
     floor: Mutex<D::Floor>,
     last_read_was_empty: AtomicBool,
     due_reads: AtomicUsize,
+    loader: load::Loader,
     archive_extended: Mutex<Option<Instant>>,
 }
 

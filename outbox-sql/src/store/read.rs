@@ -67,16 +67,28 @@ impl<D: Dialect> SqlStore<D> {
 
     /// A delayed row is parked even when its time has come, so that `due` alone guards `cancel`.
     async fn load_fresh(&self, from: String, read: &Read) -> Result<Vec<Row>> {
-        let key = order_key::<D>();
+        let (key, table) = (order_key::<D>(), &self.database.table);
+        // Asked once, it usually saves a look-up for each row.
+        let any_held = format!(
+            "SELECT 1 FROM {} h {} WHERE h.held_key IS NOT NULL ORDER BY h.held_key LIMIT 1",
+            self.database.name(""),
+            D::use_index(table, "_held")
+        );
         let readiness = format!(
-            "CASE WHEN o.deliver_at IS NULL THEN coalesce(({}), {READY})
+            "CASE WHEN o.deliver_at IS NULL THEN coalesce(CASE WHEN ({any_held}) = 1 THEN ({}) END, {READY})
                   WHEN {} IS NULL THEN {UNREADABLE_TIME} ELSE {NOT_DUE} END",
-            held_rows::<D>(&self.database.table, &HELD.to_string(), &key, 1),
+            held_rows::<D>(table, &HELD.to_string(), &key, 1),
             D::deliver_at()
         );
-        let selection =
-            Selection { from, order: "o.state, o.id", rows: read.rows, bytes: read.bytes, key, readiness };
-        load::rows(&self.database, selection).await
+        let selection = Selection {
+            from,
+            index_order: Some("o.state, o.id"),
+            rows: read.rows,
+            bytes: read.bytes,
+            key,
+            readiness,
+        };
+        self.memory.loader.rows(&self.database, selection).await
     }
 
     /// The steps have separate snapshots. That is safe because a key's earlier rows are always parked
@@ -114,7 +126,7 @@ impl<D: Dialect> SqlStore<D> {
                 D::list(&List::new(ids)),
                 D::look_up(&database.name(""), "c_id")
             ),
-            order: "o.id",
+            index_order: None,
             rows: read.rows,
             bytes: read.bytes,
             key: "o.held_key".to_owned(),
@@ -124,7 +136,7 @@ impl<D: Dialect> SqlStore<D> {
                 D::deliver_at()
             ),
         };
-        load::rows(database, selection).await
+        self.memory.loader.rows(database, selection).await
     }
 
     /// The index leads with the topic, so a paused topic's backlog is never scanned. Each read starts
