@@ -79,7 +79,7 @@ pub(crate) async fn stressed(report: &mut Report, rows: u64) -> Result<()> {
 
 /// The ceiling is on a table with only the public columns: read 1,000 rows, and mark them by id.
 macro_rules! measure {
-    ($report:expr, $name:literal, $rows:expr, $outbox:expr, $pool:expr, $textbook:expr, $payload:expr) => {{
+    ($report:expr, $name:literal, $rows:expr, $outbox:expr, $pool:expr, $textbook:expr, $hint:literal, $payload:expr) => {{
         let (pool, rows) = ($pool, $rows);
         let run = async |sql: String| sqlx::raw_sql(AssertSqlSafe(sql)).execute(&pool).await.map(drop);
         $outbox.migrate(&pool).await?;
@@ -92,7 +92,7 @@ macro_rules! measure {
 
         let (mut order, began) = (Order::new(rows, KEYS), Instant::now());
         while order.left > 0 {
-            let select = "SELECT id, topic, message_key, payload FROM textbook WHERE published_at IS NULL ORDER BY published_at, id LIMIT 1000";
+            let select = concat!("SELECT id, topic, message_key, payload FROM textbook ", $hint, " WHERE published_at IS NULL ORDER BY id LIMIT 1000");
             let batch: Vec<(i64, String, String, Vec<u8>)> = sqlx::query_as(select).fetch_all(&pool).await?;
             batch.iter().for_each(|row| order.see(&row.3));
             let ids: Vec<_> = batch.iter().map(|row| row.0.to_string()).collect();
@@ -112,14 +112,14 @@ pub(crate) async fn other_databases(report: &mut Report, rows: u64) -> Result<()
         .await?;
     let pool = MySqlPool::connect(&format!("{}/bench", server.trim_end_matches("/mysql"))).await?;
     let textbook = format!(
-        "CREATE TABLE textbook (id BIGINT AUTO_INCREMENT PRIMARY KEY, {columns}, KEY (published_at, id))"
+        "CREATE TABLE textbook (id BIGINT AUTO_INCREMENT PRIMARY KEY, {columns}, KEY pending (published_at, id))"
     );
-    measure!(report, "MySQL", rows, MySqlOutbox::default(), pool, textbook, PAYLOAD);
+    measure!(report, "MySQL", rows, MySqlOutbox::default(), pool, textbook, "FORCE INDEX (pending)", PAYLOAD);
 
     let folder = tempfile::tempdir()?;
     let pool = SqlitePool::connect_with(connect_options(folder.path().join("bench.db"))).await?;
     let textbook = format!(
-        "CREATE TABLE textbook (id INTEGER PRIMARY KEY, {columns}); CREATE INDEX pending ON textbook (published_at, id) WHERE published_at IS NULL"
+        "CREATE TABLE textbook (id INTEGER PRIMARY KEY, {columns}); CREATE INDEX pending ON textbook (id) WHERE published_at IS NULL"
     );
     measure!(
         report,
@@ -128,6 +128,7 @@ pub(crate) async fn other_databases(report: &mut Report, rows: u64) -> Result<()
         SqliteOutbox::default(),
         pool,
         textbook,
+        "INDEXED BY pending",
         "CAST(printf('\"%010d%.244c\"', n, 'x') AS BLOB)"
     );
     Ok(())

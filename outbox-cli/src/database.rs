@@ -79,7 +79,10 @@ impl Database {
                 if create {
                     options = options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
                 }
-                Self::Sqlite(SqliteOutbox::new(table)?, pool(options.busy_timeout(Duration::from_secs(30))))
+                Self::Sqlite(
+                    SqliteOutbox::new(table)?,
+                    pool(options.busy_timeout(Duration::from_secs(30)).row_buffer_size(1024)),
+                )
             }
             _ => return Err(usage("the database URL must start with postgres://, mysql:// or sqlite://")),
         })

@@ -21,6 +21,7 @@ impl Dialect for MySql {
     const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001.sql")];
     const QUOTE: char = '`';
     const NOW: &str = "UTC_TIMESTAMP(6)";
+    const INTEGER: &str = "SIGNED";
     const PAYLOAD_BYTES: &str = "o.payload_bytes";
     const HEADERS: (&str, &str) =
         ("CAST(CAST(o.headers AS CHAR CHARACTER SET utf8mb4) AS BINARY)", "o.headers_bytes");

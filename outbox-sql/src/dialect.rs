@@ -31,6 +31,8 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     const QUOTE: char = '"';
     /// The database's clock.
     const NOW: &str;
+    /// The type of a 64-bit integer in a `CAST`.
+    const INTEGER: &str = "bigint";
     /// The length of `o.payload`, without loading it.
     const PAYLOAD_BYTES: &str;
     /// `o.headers` as text, and its length.
@@ -247,6 +249,15 @@ pub fn held_rows<D: Dialect>(table: &Table, columns: &str, key: &str, rows: usiz
         quoted::<D>(table, ""),
         D::use_index(table, "_held"),
         D::leading_equals("h.held_key", key)
+    )
+}
+
+/// Whether any key is held. It is asked once for a statement, and usually saves a look-up for each row.
+pub(crate) fn any_held<D: Dialect>(table: &Table) -> String {
+    format!(
+        "(SELECT 1 FROM {} h {} WHERE h.held_key IS NOT NULL ORDER BY h.held_key LIMIT 1) = 1",
+        quoted::<D>(table, ""),
+        D::use_index(table, "_held")
     )
 }
 

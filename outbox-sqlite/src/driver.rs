@@ -17,6 +17,8 @@ pub fn connect_options(file: impl AsRef<std::path::Path>) -> SqliteConnectOption
         .create_if_missing(true)
         .journal_mode(SqliteJournalMode::Wal)
         .busy_timeout(Duration::from_secs(30))
+        // With the usual 50, a large read is mostly two threads waking each other.
+        .row_buffer_size(1024)
 }
 
 impl SqlxDialect for Sqlite {

@@ -13,7 +13,7 @@ const SWEEP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::
 const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
 /// The calls take turns in this order, one at a time, so that each read sees every earlier write
-/// that holds or releases a key.
+/// that holds a key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Turn {
     Settle,

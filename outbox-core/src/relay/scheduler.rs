@@ -139,7 +139,7 @@ impl<'a> Scheduler<'a> {
 
     /// The next call to the store that can start now.
     pub(super) fn next_call(&mut self, now: Instant) -> Option<Call> {
-        if !self.settle_failed && self.window.next_changes().is_some_and(|changes| !changes.affect_holds) {
+        if !self.settle_failed && self.window.next_changes().is_some_and(|changes| !changes.hold_keys) {
             return Some(Call::SettleAside(self.window.take_changes()));
         }
         if self.calling.is_some() {

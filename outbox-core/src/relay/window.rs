@@ -102,8 +102,9 @@ impl Load {
 pub(super) struct Changes {
     pub list: Vec<(RowRef, Change)>,
     lanes: Vec<LaneId>,
-    /// Whether any of them can change which keys are held. Only the others may overlap with a read.
-    pub affect_holds: bool,
+    /// Whether any of them holds a key. A read that overlapped with those could miss the hold. One that
+    /// misses a release only parks a row for a moment.
+    pub hold_keys: bool,
 }
 
 #[derive(Default)]
@@ -276,14 +277,14 @@ impl Window {
             lane.unwritten += 1;
             self.changes.list.push((slot.reference, Change::Park { due: std::mem::take(&mut due) }));
             self.changes.lanes.push(id);
-            self.changes.affect_holds = true;
+            self.changes.hold_keys = true;
         }
     }
 
     fn record(&mut self, id: LaneId, reference: RowRef, change: Change) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
         lane.unwritten += 1;
-        self.changes.affect_holds |= lane.held || change != Change::Published;
+        self.changes.hold_keys |= change != Change::Published;
         self.changes.list.push((reference, change));
         self.changes.lanes.push(id);
     }
@@ -309,7 +310,7 @@ impl Window {
     pub(super) fn restore(&mut self, mut changes: Changes) {
         changes.list.append(&mut self.changes.list);
         changes.lanes.append(&mut self.changes.lanes);
-        changes.affect_holds |= self.changes.affect_holds;
+        changes.hold_keys |= self.changes.hold_keys;
         self.changes = changes;
         self.being_written.clear();
     }

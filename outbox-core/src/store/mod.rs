@@ -23,6 +23,9 @@ use crate::{Admin, Result};
 /// [`Read::skip`] asks. In particular, do not resume from the last id seen, because a transaction
 /// that commits late would be passed over.
 ///
+/// A relay makes one call at a time, except that `lease`, and a `settle` of only published rows, run
+/// beside the others.
+///
 /// The relay may drop any of these futures, and repeats a call that failed or that it dropped. So
 /// every write is idempotent, and none may leave a lock behind if the process freezes.
 #[async_trait]

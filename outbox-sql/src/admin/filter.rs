@@ -9,7 +9,7 @@ pub(super) fn is_future<D: Dialect>() -> String {
 }
 
 /// Whether the first held row of the key is another row, which is failing or dead.
-pub(super) fn is_held<D: Dialect>(database: &Database<D>) -> String {
+fn is_held<D: Dialect>(database: &Database<D>) -> String {
     let fails = "CASE WHEN h.id <> o.id AND h.last_error IS NOT NULL THEN 1 ELSE 0 END";
     format!("coalesce(({}), 0) = 1", held_rows::<D>(&database.table, fails, &order_key::<D>(), 1))
 }

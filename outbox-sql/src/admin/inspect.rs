@@ -7,38 +7,54 @@ use txoutbox_core::admin::{Entry, Filter, RelayStatus, State, Status, TopicStatu
 use txoutbox_core::store::Leases;
 use txoutbox_core::{Error, ErrorKind, Event, Result, Uuid};
 
-use super::filter::{Selected, in_state, is_future, is_held, select};
-use crate::dialect::{Database, Dialect, due_since, duration};
+use super::filter::{Selected, in_state, is_future, select};
+use crate::dialect::{Database, Dialect, any_held, due_since, duration, held_rows, order_key};
 use crate::drivers::Record;
 use crate::store::load;
 
 /// The first of these that a row is in names its state.
 const STATES: [State; 5] = [State::Published, State::Dead, State::Scheduled, State::Failing, State::Held];
 
-pub(super) async fn status<D: Dialect>(database: &Database<D>, leases: Leases) -> Result<Status> {
-    let sql = format!(
-        "SELECT {topic}, CASE WHEN o.state = 2 THEN 0 WHEN {future} THEN 1 WHEN {held} THEN 2 ELSE 3 END,
-                count(*), {now} - {oldest}
-         FROM {table} o {index} WHERE o.published_at IS NULL GROUP BY 1, 2",
+/// For each topic and kind of row (0 dead, 1 scheduled, else pending): how many, how many are held, and
+/// the age of the oldest. Rows are grouped by key first, so that each key's head is looked up once.
+fn backlog_sql<D: Dialect>(database: &Database<D>) -> String {
+    let by_key = format!(
+        "SELECT {topic} AS topic, CASE WHEN o.state = 2 THEN 0 WHEN {future} THEN 1 ELSE 2 + o.state END AS kind,
+                CASE WHEN {any_held} THEN {key} END AS name, count(*) AS total, min(o.id) AS first_id, min({since}) AS since
+         FROM {table} o {index} WHERE o.published_at IS NULL GROUP BY 1, 2, 3",
         topic = D::as_key("o.topic"),
         future = is_future::<D>(),
-        held = is_held(database),
-        now = D::to_epoch(D::NOW),
-        oldest = D::to_epoch(&format!("min({})", due_since::<D>())),
+        any_held = any_held::<D>(&database.table),
+        key = order_key::<D>(),
+        since = due_since::<D>(),
         table = database.name(""),
         index = D::use_index(&database.table, "_unpublished"),
     );
+    let behind =
+        "CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END";
+    format!(
+        "SELECT topic, kind, CAST(sum(total) AS {integer}), CAST(sum(({held})) AS {integer}), {now} - {oldest}
+         FROM ({by_key}) g GROUP BY topic, kind",
+        integer = D::INTEGER,
+        held = held_rows::<D>(&database.table, behind, "g.name", 1),
+        now = D::to_epoch(D::NOW),
+        oldest = D::to_epoch("min(since)"),
+    )
+}
+
+pub(super) async fn status<D: Dialect>(database: &Database<D>, leases: Leases) -> Result<Status> {
     let (mut status, mut topics) = (Status::default(), BTreeMap::<String, TopicStatus>::new());
-    for mut record in database.pool.query(&sql).await? {
+    for mut record in database.pool.query(&backlog_sql(database)).await? {
         let topic = topics.entry(record.text()).or_default();
-        let (kind, count, age) = (record.int(), record.count::<u64>(), duration(record.int()).as_secs_f64());
+        let (kind, count, held) = (record.int(), record.count::<u64>(), record.count::<u64>());
+        let age = duration(record.int()).as_secs_f64();
         for backlog in [&mut topic.backlog, &mut status.backlog] {
             match kind {
                 0 => backlog.dead += count,
                 1 => backlog.scheduled += count,
                 _ => {
                     backlog.pending += count;
-                    backlog.held += if kind == 2 { count } else { 0 };
+                    backlog.held += held;
                     backlog.oldest_pending_seconds = backlog.oldest_pending_seconds.max(age);
                 }
             }

@@ -50,6 +50,8 @@ struct Memory<D: Dialect> {
     floor: Mutex<D::Floor>,
     last_read_was_empty: AtomicBool,
     due_reads: AtomicUsize,
+    /// How many rows each due key is expected to have.
+    due_run: AtomicUsize,
     loader: load::Loader,
     archive_extended: Mutex<Option<Instant>>,
 }

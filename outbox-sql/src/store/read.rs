@@ -7,7 +7,11 @@ use txoutbox_core::store::{Read, Row, Shards};
 
 use super::SqlStore;
 use super::load::{self, HELD, NOT_DUE, READY, Selection, UNREADABLE_TIME, id_and_stamp};
-use crate::dialect::{Dialect, Floor, List, held_rows, join, order_key};
+use crate::dialect::{Dialect, Floor, List, any_held, held_rows, join, order_key};
+
+/// Each key of a read costs about as much as two rows. So while keys have this many rows waiting, a
+/// read takes fewer keys, with longer runs.
+const LONG_RUN: usize = 8;
 
 /// The first held row of a key, or a keyless row, that is due.
 struct Head {
@@ -68,14 +72,9 @@ impl<D: Dialect> SqlStore<D> {
     /// A delayed row is parked even when its time has come, so that `due` alone guards `cancel`.
     async fn load_fresh(&self, from: String, read: &Read) -> Result<Vec<Row>> {
         let (key, table) = (order_key::<D>(), &self.database.table);
-        // Asked once, it usually saves a look-up for each row.
-        let any_held = format!(
-            "SELECT 1 FROM {} h {} WHERE h.held_key IS NOT NULL ORDER BY h.held_key LIMIT 1",
-            self.database.name(""),
-            D::use_index(table, "_held")
-        );
+        let any_held = any_held::<D>(table);
         let readiness = format!(
-            "CASE WHEN o.deliver_at IS NULL THEN coalesce(CASE WHEN ({any_held}) = 1 THEN ({}) END, {READY})
+            "CASE WHEN o.deliver_at IS NULL THEN coalesce(CASE WHEN {any_held} THEN ({}) END, {READY})
                   WHEN {} IS NULL THEN {UNREADABLE_TIME} ELSE {NOT_DUE} END",
             held_rows::<D>(table, &HELD.to_string(), &key, 1),
             D::deliver_at()
@@ -95,7 +94,8 @@ impl<D: Dialect> SqlStore<D> {
     /// before its later ones, so a row can leave a run between steps but cannot appear ahead of it.
     pub(super) async fn read_due(&self, read: &Read) -> Result<Vec<Row>> {
         let (database, now) = (&self.database, D::NOW);
-        let heads = self.due_heads(read).await?;
+        let limit = read.rows.div_ceil(self.memory.due_run.load(Ordering::Relaxed).clamp(1, LONG_RUN));
+        let heads = self.due_heads(read, limit).await?;
         if heads.is_empty() {
             return Ok(Vec::new());
         }
@@ -117,6 +117,8 @@ impl<D: Dialect> SqlStore<D> {
                     .await?,
             );
         }
+        let (found, runs_were_full) = (ids.len() / heads.len(), ids.len() == heads.len() * run);
+        self.memory.due_run.store(found * (1 + usize::from(runs_were_full)), Ordering::Relaxed);
         if ids.is_empty() {
             return Ok(Vec::new());
         }
@@ -141,7 +143,7 @@ impl<D: Dialect> SqlStore<D> {
 
     /// The index leads with the topic, so a paused topic's backlog is never scanned. Each read starts
     /// at another topic, so that one cannot starve the rest.
-    async fn due_heads(&self, read: &Read) -> Result<Vec<Head>> {
+    async fn due_heads(&self, read: &Read, limit: usize) -> Result<Vec<Head>> {
         let database = &self.database;
         let mut topics =
             database.select(&D::due_topics(&database.table), |mut record| record.bytes()).await?;
@@ -152,7 +154,7 @@ impl<D: Dialect> SqlStore<D> {
 
         let mut heads = Vec::new();
         for topics in [&topics[start..], &topics[..start]] {
-            if topics.is_empty() || heads.len() >= read.rows {
+            if topics.is_empty() || heads.len() >= limit {
                 continue;
             }
             let sql = format!(
@@ -165,7 +167,7 @@ impl<D: Dialect> SqlStore<D> {
                 D::NOW,
                 wanted::<D>(read),
                 self.is_head(),
-                read.rows - heads.len()
+                limit - heads.len()
             );
             let head = |mut record: crate::drivers::Record| Head {
                 id: record.int(),
