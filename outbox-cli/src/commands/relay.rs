@@ -139,7 +139,8 @@ impl Outbox {
             |retention: Option<Duration>| retention.filter(|&retention| retention != values::FOREVER);
         let relay = relay
             .retention(finite(settings.retention.or(Some(Relay::DEFAULT_RETENTION))))
-            .inbox_retention(finite(settings.inbox_retention));
+            .inbox_retention(finite(settings.inbox_retention))
+            .backlog_metrics(settings.listen.is_some());
         Ok(if settings.on_dead == Some(OnDead::Skip) { relay.on_dead(txoutbox::OnDead::Skip) } else { relay })
     }
 

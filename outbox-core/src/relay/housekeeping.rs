@@ -20,7 +20,7 @@ pub(super) async fn run(relay: &Relay) -> Infallible {
     tokio::select! {
         biased;
         never = clean(relay, admin) => never,
-        never = sample(relay, admin) => never,
+        never = sample(relay, admin), if relay.settings.backlog_metrics => never,
     }
 }
 

@@ -128,6 +128,13 @@ impl Relay {
         self
     }
 
+    /// Whether it counts the unpublished rows for the backlog's gauges. Default: yes. Turn it off if
+    /// nothing records metrics.
+    pub fn backlog_metrics(mut self, wanted: bool) -> Self {
+        self.settings.backlog_metrics = wanted;
+        self
+    }
+
     /// Checks the settings now. Running the relay does so too.
     pub fn check(&self) -> Result<()> {
         self.settings.check()

@@ -35,6 +35,7 @@ pub(super) struct Settings {
     pub shutdown_grace: Duration,
     pub retention: Option<Duration>,
     pub inbox_retention: Option<Duration>,
+    pub backlog_metrics: bool,
 }
 
 impl Default for Settings {
@@ -52,6 +53,7 @@ impl Default for Settings {
             shutdown_grace: Duration::from_secs(5),
             retention: Some(super::Relay::DEFAULT_RETENTION),
             inbox_retention: None,
+            backlog_metrics: true,
         }
     }
 }

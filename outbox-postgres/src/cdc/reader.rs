@@ -16,7 +16,7 @@ use super::pgoutput::{self, Message};
 
 /// A batch ends at this many rows or bytes, and this many bytes may wait for the relay.
 const BATCH: (usize, usize) = (1024, 512 << 10);
-const WAITING_BATCHES: usize = 8;
+const WAITING_BATCHES: usize = 4;
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 /// Well within any sensible `wal_sender_timeout`.
 const PING_INTERVAL: Duration = Duration::from_millis(500);
