@@ -10,15 +10,19 @@ use txoutbox::kafka::rdkafka::message::OwnedMessage;
 use txoutbox::kafka::rdkafka::{ClientConfig, Message};
 use txoutbox::nats::async_nats::{self, jetstream};
 use txoutbox::rabbitmq::lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueDeclareOptions};
+use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldTable};
 use txoutbox::rabbitmq::lapin::{BasicProperties, Connection};
 use txoutbox::sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
-use txoutbox::sqs::aws_sdk_sqs::types::SendMessageBatchRequestEntry;
+use txoutbox::sqs::aws_sdk_sqs::types::{MessageAttributeValue, SendMessageBatchRequestEntry};
 use txoutbox::sqs::aws_sdk_sqs::{self, Client};
 
 use crate::load::{KEYS, Order, Pg, unique, variable};
 use crate::report::Report;
 
 const BODY: &[u8] = &[b'x'; 256];
+/// Bare clients send the headers that we do.
+const HEADERS: [(&str, &str); 2] =
+    [("event-id", "0189ab00-0000-7000-8000-00000000000a"), ("event-key", "k500")];
 
 /// Runs the binary until the outbox is empty. Returns the seconds from its start to its exit, and its
 /// peak memory in MiB.
@@ -122,8 +126,8 @@ async fn bare<F: Future<Output = Result<()>>>(
 
 pub(crate) async fn others(report: &mut Report, rows: u64) -> Result<()> {
     nats(report, rows).await?;
-    rabbitmq(report, rows / 4).await?;
-    sqs(report, rows / 10).await
+    rabbitmq(report, rows / 2).await?;
+    sqs(report, rows / 5).await
 }
 
 async fn nats(report: &mut Report, rows: u64) -> Result<()> {
@@ -133,6 +137,7 @@ async fn nats(report: &mut Report, rows: u64) -> Result<()> {
     let seconds = bare(rows, KEYS as usize, async |n| {
         let message =
             jetstream::message::PublishMessage::build().payload(BODY.into()).message_id(n.to_string());
+        let message = HEADERS.into_iter().fold(message, |message, (name, value)| message.header(name, value));
         Ok(context.send_publish(theirs.clone(), message).await?.await.map(drop)?)
     });
     report.rate("NATS, bare client", rows, seconds.await?);
@@ -160,10 +165,15 @@ async fn rabbitmq(report: &mut Report, rows: u64) -> Result<()> {
             .await?;
     }
     let seconds = bare(rows, KEYS as usize, async |_| {
-        let (options, persistent) = (
-            BasicPublishOptions { mandatory: true, immediate: false },
-            BasicProperties::default().with_delivery_mode(2),
-        );
+        let mut headers = FieldTable::default();
+        for (name, value) in HEADERS {
+            headers.insert(name.into(), AMQPValue::LongString(value.into()));
+        }
+        let options = BasicPublishOptions { mandatory: true, immediate: false };
+        let persistent = BasicProperties::default()
+            .with_delivery_mode(2)
+            .with_message_id(HEADERS[0].1.into())
+            .with_headers(headers);
         Ok(channel
             .basic_publish("".into(), theirs.as_str().into(), options, BODY, persistent)
             .await?
@@ -200,7 +210,15 @@ async fn sqs(report: &mut Report, rows: u64) -> Result<()> {
     let (ours, theirs) = (unique(), create(&unique()).await?);
     let seconds = bare(rows / 10, 64, async |_| {
         let entries = (0..10).map(|n| {
-            SendMessageBatchRequestEntry::builder().id(n.to_string()).message_body("x".repeat(256)).build()
+            let mut entry =
+                SendMessageBatchRequestEntry::builder().id(n.to_string()).message_body("x".repeat(256));
+            for (name, value) in HEADERS {
+                entry = entry.message_attributes(
+                    name,
+                    MessageAttributeValue::builder().data_type("String").string_value(value).build()?,
+                );
+            }
+            entry.build()
         });
         Ok(client
             .send_message_batch()

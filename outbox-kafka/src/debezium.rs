@@ -52,7 +52,9 @@ fn json(text: Option<&str>) -> String {
             '\u{8}' => json.write_str(r"\b"),
             '\u{c}' => json.write_str(r"\f"),
             ' '..='\u{ffff}' => json.write_char(character),
-            _ => character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(json, r"\u{unit:04X}")),
+            _ => {
+                character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(json, r"\u{unit:04X}"))
+            }
         };
     }
     json + "\""

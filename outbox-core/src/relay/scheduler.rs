@@ -17,6 +17,9 @@ use crate::{Event, PublishError};
 /// How long rows may stand in the way of others before they are parked.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// While acknowledgements trickle in, they are written this often, or when enough have gathered.
+const SETTLE_INTERVAL: Duration = Duration::from_millis(50);
+
 /// A call to make to the store.
 pub(super) enum Call {
     Settle(Changes),
@@ -57,6 +60,7 @@ pub(super) struct Scheduler<'a> {
     read_is_stale: bool,
     /// While it is set, settling takes turns, so that nothing more is read.
     settle_failed: bool,
+    next_settle: Instant,
     fresh_rows_wait: bool,
     next_relief: Instant,
     until_empty: bool,
@@ -83,6 +87,7 @@ impl<'a> Scheduler<'a> {
             calling: None,
             read_is_stale: false,
             settle_failed: false,
+            next_settle: now,
             fresh_rows_wait: false,
             next_relief: now,
             until_empty,
@@ -134,13 +139,19 @@ impl<'a> Scheduler<'a> {
     }
 
     pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        self.calling.is_none().then(|| self.agenda.next_opening(now)).flatten()
+        let turn = self.calling.is_none().then(|| self.agenda.next_opening(now)).flatten();
+        let settle = (self.has_changes() && self.next_settle > now).then_some(self.next_settle);
+        turn.into_iter().chain(settle).min()
     }
 
     /// The next call to the store that can start now.
     pub(super) fn next_call(&mut self, now: Instant) -> Option<Call> {
-        if !self.settle_failed && self.window.next_changes().is_some_and(|changes| !changes.hold_keys) {
-            return Some(Call::SettleAside(self.window.take_changes()));
+        if let Some(changes) = self.window.next_changes().filter(|changes| !self.must_take_turn(changes)) {
+            let enough = changes.list.len() >= self.settings.window_rows / 4;
+            if enough || self.in_flight.rows == 0 || now >= self.next_settle {
+                self.next_settle = now + SETTLE_INTERVAL;
+                return Some(Call::SettleAside(self.window.take_changes()));
+            }
         }
         if self.calling.is_some() {
             return None;
@@ -154,10 +165,15 @@ impl<'a> Scheduler<'a> {
         Some(call)
     }
 
+    fn must_take_turn(&self, changes: &Changes) -> bool {
+        changes.hold_keys || self.settle_failed
+    }
+
     fn call_for(&mut self, turn: Turn, now: Instant) -> Option<Call> {
         match turn {
             Turn::Settle => {
-                self.window.next_changes().is_some().then(|| Call::Settle(self.window.take_changes()))
+                self.window.next_changes().filter(|changes| self.must_take_turn(changes))?;
+                Some(Call::Settle(self.window.take_changes()))
             }
             Turn::Unblock => {
                 let keys = std::mem::take(&mut self.window.to_unblock);
@@ -421,7 +437,7 @@ impl<'a> Scheduler<'a> {
     fn worth_reading(&self, room: Load) -> Option<Load> {
         let capacity = self.capacity();
         // Messages that hang keep their room until they time out, so less will do beside them.
-        let least = self.free_to_send().fraction(8).min(capacity);
+        let least = self.free_to_send().fraction(4);
         (room.rows > 0 && room.bytes > 0 && room.covers(least)).then(|| room.min(capacity.fraction(2)))
     }
 
