@@ -11,7 +11,7 @@ mysql_init() {
 mysql_start() {
   launch pid "$mysql_home/bin/mysqld" --no-defaults --user="$(id -un)" --datadir="$dir/data" \
     --bind-address=127.0.0.1 --port="$(port)" --socket="$dir/socket" --mysqlx=OFF \
-    --max-connections=500 --innodb-buffer-pool-size=1G --innodb-redo-log-capacity=1G
+    --max-connections=500 --innodb-buffer-pool-size=1G --loose-innodb-redo-log-capacity=1G
 }
 
 # The server speaks first, and only once it takes clients.
