@@ -47,6 +47,7 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
         (config("a", "publish = 'stdout:'\npassword = 'hunter2'"), 2, "line 2: unknown field `password`"),
         (config("b", "database = \"postgres://u:hunter2@127.0.0.1"), 2, "line 1"),
         (config("c", "lease = 10"), 2, "with a unit"),
+        (config("h", "max_attempts = '20'"), 2, "line 1: expected a positive whole number"),
         (config("d", "publish = { env = 'UNSET' }"), 2, "UNSET is not set"),
     ];
     for (arguments, code, message) in cases {
