@@ -3,12 +3,12 @@ mariadb_variable=TEST_MARIADB_URL
 mariadb_install() { need mariadbd; }
 
 mariadb_init() {
-  mariadb-install-db --no-defaults --user="$(id -un)" --datadir="$dir/data" \
+  mariadb-install-db --no-defaults --user="$(id -un)" --datadir="$dir/data" --tmpdir="$dir" \
     --auth-root-authentication-method=normal --skip-test-db
 }
 
 mariadb_start() {
-  launch pid mariadbd --no-defaults --user="$(id -un)" --datadir="$dir/data" \
+  launch pid mariadbd --no-defaults --user="$(id -un)" --datadir="$dir/data" --tmpdir="$dir" \
     --bind-address=127.0.0.1 --port="$(port)" --socket="$dir/socket" \
     --max-connections=500 --innodb-buffer-pool-size=512M
 }

@@ -4,12 +4,14 @@ mysql_home=$cache/mysql-$mysql_version
 
 mysql_install() { conda_install "$mysql_home" "mysql-server=$mysql_version"; }
 
+# A server that starts deletes the temporary tables that it finds, so each has its own --tmpdir.
 mysql_init() {
-  "$mysql_home/bin/mysqld" --no-defaults --initialize-insecure --user="$(id -un)" --datadir="$dir/data"
+  "$mysql_home/bin/mysqld" --no-defaults --initialize-insecure --user="$(id -un)" --datadir="$dir/data" \
+    --tmpdir="$dir"
 }
 
 mysql_start() {
-  launch pid "$mysql_home/bin/mysqld" --no-defaults --user="$(id -un)" --datadir="$dir/data" \
+  launch pid "$mysql_home/bin/mysqld" --no-defaults --user="$(id -un)" --datadir="$dir/data" --tmpdir="$dir" \
     --bind-address=127.0.0.1 --port="$(port)" --socket="$dir/socket" --mysqlx=OFF \
     --max-connections=500 --innodb-buffer-pool-size=1G --loose-innodb-redo-log-capacity=1G
 }
