@@ -1,12 +1,13 @@
 //! The life of one librdkafka producer.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, ClientContext};
 use txoutbox_core::Event;
 
@@ -43,15 +44,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A producer that is made when it is first needed, and again after a fatal error.
+/// A producer that is made when it is first needed, and again when it has stopped working.
 pub(crate) struct Client {
     pub config: ClientConfig,
     current: Mutex<Option<Arc<FutureProducer<LastError>>>>,
+    acknowledged: AtomicU64,
 }
 
 impl Client {
     pub(crate) fn new(config: ClientConfig) -> Self {
-        Self { config, current: Mutex::default() }
+        Self { config, current: Mutex::default(), acknowledged: AtomicU64::new(0) }
     }
 
     pub(crate) fn producer(&self, context: &LastError) -> Result<Arc<FutureProducer<LastError>>, KafkaError> {
@@ -64,7 +66,27 @@ impl Client {
         }
     }
 
-    pub(crate) fn replace(&self, broken: &Arc<FutureProducer<LastError>>) {
+    pub(crate) async fn send(&self, context: &LastError, event: &Event) -> Result<(), KafkaError> {
+        let (producer, before) = (self.producer(context)?, self.acknowledged.load(Relaxed));
+        let Err(error) = async { produce(&producer, event)?.await }.await else {
+            self.acknowledged.fetch_add(1, Relaxed);
+            return Ok(());
+        };
+        if producer.client().fatal_error().is_some() {
+            self.replace(&producer);
+            return Err(KafkaError::MessageProduction(Code::Fatal));
+        }
+        // A cluster that is stopping can list no broker. The client then forgets every address, and
+        // does not always go back to the ones that it was given.
+        if error.rdkafka_error_code() == Some(Code::MessageTimedOut)
+            && self.acknowledged.load(Relaxed) == before
+        {
+            self.replace(&producer);
+        }
+        Err(error)
+    }
+
+    fn replace(&self, broken: &Arc<FutureProducer<LastError>>) {
         close(lock(&self.current).take_if(|current| Arc::ptr_eq(current, broken)));
     }
 }

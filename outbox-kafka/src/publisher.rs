@@ -7,7 +7,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
-use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
+use crate::client::{Client, LastError, may_be_a_batch_mates};
 use crate::transactions::Transactions;
 use crate::{Converter, config};
 
@@ -67,26 +67,19 @@ impl KafkaPublisher {
         self.debezium.map_or_else(|| Ok(event.clone()), |converter| converter.convert(event))
     }
 
-    async fn send(&self, client: &Client, event: &Event) -> Result<(), KafkaError> {
-        let producer = client.producer(&self.last_error)?;
-        let outcome = async { produce(&producer, event)?.await }.await;
-        if outcome.is_err() && producer.client().fatal_error().is_some() {
-            client.replace(&producer);
-            return Err(KafkaError::MessageProduction(Code::Fatal));
-        }
-        outcome
-    }
-
     fn classify(&self, error: KafkaError, event: &Event) -> PublishError {
+        let explain = |message| Error::new(ErrorKind::Other, message).with_source(error.clone());
         match error.rdkafka_error_code() {
-            Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => PublishError::rejected(format!(
-                "the message, with {} bytes of payload, is over Kafka's size limit (max.message.bytes of the topic, \
+            Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
+                PublishError::rejected(explain(format!(
+                    "the message, with {} bytes of payload, is over Kafka's size limit (max.message.bytes of the topic, \
                  or message.max.bytes of the client)",
-                event.payload().map_or(0, |payload| payload.len())
-            )),
+                    event.payload().map_or(0, |payload| payload.len())
+                )))
+            }
             Some(Code::InvalidRecord | Code::InvalidTopic) => PublishError::rejected(error),
             Some(Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition) => {
-                PublishError::failed(format!("Kafka has no topic {:?}; create it", event.topic()))
+                PublishError::failed(explain(format!("Kafka has no topic {:?}; create it", event.topic())))
             }
             Some(Code::TopicAuthorizationFailed | Code::PolicyViolation | Code::InvalidTimestamp) => {
                 PublishError::failed(error)
@@ -106,9 +99,9 @@ impl KafkaPublisher {
 impl Publisher for KafkaPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
         let event = &self.prepare(event)?;
-        let mut outcome = self.send(&self.batching, event).await;
+        let mut outcome = self.batching.send(&self.last_error, event).await;
         if outcome.as_ref().is_err_and(may_be_a_batch_mates) {
-            outcome = self.send(&self.single, event).await;
+            outcome = self.single.send(&self.last_error, event).await;
         }
         outcome.map_err(|error| self.classify(error, event))
     }

@@ -1,21 +1,19 @@
-//! Kafka, NATS and RabbitMQ: conformance, restarts, TLS, and each one's traps.
+//! What the brokers' tests share, and NATS and RabbitMQ: conformance, restarts, TLS, and each one's traps.
 
 use futures::StreamExt;
-use txoutbox::kafka::KafkaPublisher;
-use txoutbox::kafka::rdkafka::ClientConfig;
 use txoutbox::nats::{NatsPublisher, async_nats};
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::RabbitMqPublisher;
 use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
 use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldTable};
-use txoutbox::{Event, Message, Publisher, Uuid};
+use txoutbox::{Event, Publisher, Uuid};
 use txoutbox_examples::consumers;
 use txoutbox_testkit::{check_publisher, check_publisher_failures};
 
-use crate::support::brokers::{KafkaTopic, NatsTopic, RabbitQueue, Topic, rabbit_channel};
+use crate::support::brokers::{NatsTopic, RabbitQueue, Topic, rabbit_channel};
 use crate::support::{
-    Db, Endpoint, Kind, PrivateServer, assert_complete_and_ordered, closed_address, eventually, texts,
-    unique, variable,
+    Db, Endpoint, Kind, PrivateServer, assert_complete_and_ordered, closed_address, eventually, unique,
+    variable,
 };
 
 pub(crate) fn event(topic: &str, payload: impl Into<txoutbox::Bytes>) -> Event {
@@ -90,7 +88,7 @@ pub(crate) async fn example_applies_once(
     assert_eq!(db.count("jobs").await, 2);
 }
 
-async fn sends_with_config(topic: &mut impl Topic, config: &str) {
+pub(crate) async fn sends_with_config(topic: &mut impl Topic, config: &str) {
     let db = Db::new(Kind::Sqlite).await;
     db.fill(topic.name(), 0..3, 1).await;
     let config =
@@ -101,77 +99,6 @@ async fn sends_with_config(topic: &mut impl Topic, config: &str) {
 }
 
 server_tests! {
-    async fn kafka_conforms() {
-        let brokers = variable("TEST_KAFKA_BROKERS");
-        let unreachable = KafkaPublisher::connect(&closed_address()).unwrap();
-        conforms(KafkaTopic::new(&brokers).await, async || KafkaPublisher::connect(&brokers).unwrap(), unreachable).await;
-    }
-
-    async fn kafka_stores_nothing_of_a_key_after_a_message_that_it_refused() {
-        let (db, brokers) = (Db::new(Kind::Sqlite).await, variable("TEST_KAFKA_BROKERS"));
-        let topic = KafkaTopic::named(&brokers, &unique("small"), &[("max.message.bytes", "2000")]).await;
-        let keyed = |payload: String| Message::new(topic.name(), payload).key("key");
-        db.enqueue([keyed("first".into()), keyed("x".repeat(3000)), keyed("third".into())]).await;
-        db.fill(topic.name(), 0..600, 300).await;
-        db.run(&format!("relay --publish kafka://{brokers} --until-empty")).await.ok();
-        let (of_the_key, others): (Vec<_>, Vec<_>) = topic.read_to_end().await.into_iter().partition(|event| event.key() == Some("key"));
-        assert_eq!(texts(&of_the_key), ["first"]);
-        assert_complete_and_ordered(&others, 600, 300);
-        assert_eq!(db.count("outbox WHERE attempts > 0 AND last_error LIKE '%max.message.bytes%'").await, 1);
-    }
-
-    async fn kafka_transactions_carry_a_hot_key_up_to_a_message_that_is_refused() {
-        let (db, brokers) = (Db::new(Kind::Sqlite).await, variable("TEST_KAFKA_BROKERS"));
-        let mut topic = KafkaTopic::named(&brokers, &unique("hot"), &[("max.message.bytes", "1100000")]).await;
-        db.fill(topic.name(), 0..3000, 1).await;
-        db.enqueue([Message::new(topic.name(), "x".repeat(2 << 20)).key("k0")]).await;
-        db.fill(topic.name(), 3000..4000, 1).await;
-        let relay = format!("relay --publish kafka://{brokers} --hot-key-transactions --until-empty");
-        db.run(&relay).await.ok();
-        let mut events = topic.receives(3000).await;
-        events.extend(topic.read_to_end().await);
-        assert_complete_and_ordered(&events, 3000, 1);
-        assert_eq!(db.count("outbox WHERE attempts > 0 AND last_error LIKE '%max.message.bytes%'").await, 1);
-        assert!(topic.end_offsets().await > events.len() as i64, "no transaction has left its marker");
-        db.run("discard --all").await.ok();
-        db.run(&relay).await.ok();
-        events.extend(topic.receives(1000).await);
-        assert_complete_and_ordered(&events, 4000, 1);
-    }
-
-    async fn kafka_keys_are_partitioned_as_by_javas_client() {
-        let brokers = variable("TEST_KAFKA_BROKERS");
-        let (topic, publisher) = (KafkaTopic::new(&brokers).await, KafkaPublisher::connect(&brokers).unwrap());
-        // What Java's murmur2 gives for these keys.
-        let hashes: [(&str, i32); 3] = [("21", -973932308), ("abc", 479470107), ("foobar", -790332482)];
-        classes(&publisher, hashes.iter().map(|(key, _)| event(topic.name(), "").with_key(*key)).collect()).await;
-        assert_eq!(topic.partitions_by_key(3).await, hashes.map(|(key, hash)| (key.to_owned(), (hash & i32::MAX) % KafkaTopic::PARTITIONS)));
-    }
-
-    async fn kafka_takes_a_topic_that_is_created_later() {
-        let (db, brokers, name) = (Db::new(Kind::Sqlite).await, variable("TEST_KAFKA_BROKERS"), unique("later"));
-        db.fill(&name, 0..4, 2).await;
-        let _relay = db.spawn(&format!("relay --publish kafka://{brokers}"));
-        eventually("it has failed", async || db.count("outbox WHERE attempts > 0 AND last_error LIKE '%create it%'").await == 2).await;
-        assert_complete_and_ordered(&KafkaTopic::named(&brokers, &name, &[]).await.receives(4).await, 4, 2);
-    }
-
-    async fn kafka_with_tls_and_sasl() {
-        let config = format!(
-            "publish = 'kafka://{}'\n[kafka]\n'security.protocol' = 'SASL_SSL'\nssl.ca.location = 'CA'\nsasl.mechanism = 'PLAIN'\n\
-             sasl.username = 'relay'\nsasl.password = 'secret'\nlinger.ms = 1",
-            variable("TEST_KAFKA_TLS_BROKERS")
-        );
-        sends_with_config(&mut KafkaTopic::new(&variable("TEST_KAFKA_BROKERS")).await, &config).await;
-    }
-
-    async fn the_kafka_consumer_example() {
-        let brokers = variable("TEST_KAFKA_BROKERS");
-        let topic = KafkaTopic::new(&brokers).await;
-        let consumer = async |inbox| consumers::kafka::consume(&brokers, topic.name(), inbox).await;
-        example_applies_once(KafkaPublisher::connect(&brokers).unwrap(), topic.name(), consumer).await;
-    }
-
     async fn nats_conforms() {
         let url = variable("TEST_NATS_URL");
         let unreachable = NatsPublisher::connect(&closed_address()).await.unwrap();
@@ -277,21 +204,5 @@ server_tests! {
         assert_complete_and_ordered(&nats.receives(500).await, 500, 10);
         eventually("the unrouted one has failed", async || db.count("outbox WHERE attempts > 0 AND last_error LIKE 'no route%'").await == 1).await;
         assert_eq!(db.count("outbox WHERE attempts > 0").await, 1);
-    }
-}
-
-#[tokio::test]
-async fn kafka_settings_that_void_a_guarantee_are_refused_without_showing_secrets() {
-    for (name, value) in [
-        ("acks", "0"),
-        ("request.required.acks", "1"),
-        ("enable.idempotence", "false"),
-        ("sasl.pasword", "hunter2"),
-    ] {
-        let error = KafkaPublisher::new(
-            ClientConfig::new().set("bootstrap.servers", closed_address()).set(name, value),
-        )
-        .unwrap_err();
-        assert!(error.to_string().contains(name) && !format!("{error:?}").contains("hunter2"), "{error:?}");
     }
 }

@@ -13,6 +13,7 @@ mod dashboard;
 mod drivers;
 mod enqueue;
 mod http;
+mod kafka;
 mod mysql;
 mod operations;
 mod postgres;

@@ -1,5 +1,7 @@
 //! A topic of one test's own on each broker, and a consumer of it.
 
+use std::sync::OnceLock;
+
 use futures::StreamExt;
 use tokio::time::timeout;
 use txoutbox::kafka::rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
@@ -36,7 +38,8 @@ pub(crate) trait Topic {
 
 pub(crate) struct KafkaTopic {
     name: String,
-    consumer: BaseConsumer,
+    config: ClientConfig,
+    consumer: OnceLock<BaseConsumer>,
 }
 
 impl KafkaTopic {
@@ -55,22 +58,29 @@ impl KafkaTopic {
             ..NewTopic::new(name, Self::PARTITIONS, TopicReplication::Fixed(1))
         };
         admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
-        config.set("group.id", name).set("enable.auto.commit", "false").set("fetch.wait.max.ms", "50");
-        let consumer: BaseConsumer =
-            config.set("auto.offset.reset", "earliest").set("fetch.queue.backoff.ms", "20").create().unwrap();
         eventually("the topic is served", async || {
-            (0..Self::PARTITIONS).all(|n| consumer.fetch_watermarks(name, n, SECOND).is_ok())
+            (0..Self::PARTITIONS).all(|n| admin.inner().fetch_watermarks(name, n, SECOND).is_ok())
         })
         .await;
-        let mut partitions = TopicPartitionList::new();
-        partitions.add_partition_range(name, 0, Self::PARTITIONS - 1);
-        partitions.set_all_offsets(Offset::Beginning).unwrap();
-        consumer.assign(&partitions).unwrap();
-        Self { name: name.to_owned(), consumer }
+        config.set("group.id", name).set("enable.auto.commit", "false").set("fetch.wait.max.ms", "50");
+        config.set("auto.offset.reset", "earliest").set("fetch.queue.backoff.ms", "20");
+        Self { name: name.to_owned(), config, consumer: OnceLock::new() }
+    }
+
+    /// Made at the first read, because a client that sees the broker stop may never find it again.
+    fn consumer(&self) -> &BaseConsumer {
+        self.consumer.get_or_init(|| {
+            let consumer: BaseConsumer = self.config.create().unwrap();
+            let mut partitions = TopicPartitionList::new();
+            partitions.add_partition_range(&self.name, 0, Self::PARTITIONS - 1);
+            partitions.set_all_offsets(Offset::Beginning).unwrap();
+            consumer.assign(&partitions).unwrap();
+            consumer
+        })
     }
 
     pub(crate) fn messages(&self) -> Vec<OwnedMessage> {
-        let polled = std::iter::from_fn(|| self.consumer.poll(SECOND / 10));
+        let polled = std::iter::from_fn(|| self.consumer().poll(SECOND / 10));
         tokio::task::block_in_place(|| polled.flatten().map(|message| message.detach()).collect())
     }
 
@@ -79,7 +89,7 @@ impl KafkaTopic {
         let mut end = None;
         eventually("the broker answers", async || {
             let ends = (0..Self::PARTITIONS)
-                .map(|n| Some(self.consumer.fetch_watermarks(&self.name, n, SECOND).ok()?.1));
+                .map(|n| Some(self.consumer().fetch_watermarks(&self.name, n, SECOND).ok()?.1));
             end = ends.sum::<Option<i64>>();
             end.is_some()
         })
@@ -92,7 +102,7 @@ impl KafkaTopic {
         let (end, mut events) = (self.end_offsets().await, Vec::new());
         eventually("the topic is read", async || {
             events.extend(self.messages().iter().map(|message| kafka::event_from(message, None).unwrap()));
-            let positions = self.consumer.position().unwrap();
+            let positions = self.consumer().position().unwrap();
             positions
                 .elements()
                 .iter()
