@@ -54,8 +54,11 @@ impl HttpPublisher {
     /// A publisher for this endpoint, which trusts the system's certificate authorities. It does not
     /// wait for the endpoint.
     pub fn connect(url: &str) -> Result<Self> {
-        let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.ok_or_else(|| wrong("the endpoint is not a URL like https://host/path"))?;
+        let not_http = || wrong("the endpoint is not a URL like https://host/path");
+        let url = Url::parse(url).map_err(|cause| not_http().with_source(cause))?;
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(not_http());
+        }
         let client = client(system_tls().map_err(|cause| wrong("cannot set up TLS").with_source(cause))?)?;
         let (fixed_headers, permits) = (HeaderMap::new(), Semaphore::new(0));
         Ok(Self { client, url, fixed_headers, signer: None, concurrency: 0, permits }.concurrency(64))
@@ -98,6 +101,10 @@ impl Publisher for HttpPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
         let (mut headers, body) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
         let _permit = self.permits.acquire().await;
+        if !self.url.username().is_empty() || self.url.password().is_some() {
+            // It would replace the URL's credentials.
+            headers.remove(AUTHORIZATION);
+        }
         headers.extend(self.fixed_headers.clone());
         for (name, value) in self.signer.iter().flat_map(|signer| signer.headers(event.id(), &body)) {
             headers.insert(name, value.try_into().map_err(PublishError::rejected)?);

@@ -37,8 +37,8 @@ impl NatsPublisher {
             .tls_client_config(tls.with_root_certificates(roots).with_no_client_auth()))
     }
 
-    /// Like [`connect`](Self::connect), with more options: credentials, say. It replaces their event
-    /// callback and their rules for reconnecting.
+    /// Like [`connect`](Self::connect), with more options: credentials, say. It replaces their name,
+    /// ping interval, event callback and rules for reconnecting.
     pub async fn connect_with(urls: &str, mut options: ConnectOptions) -> Result<Self> {
         let servers: Result<Vec<ServerAddr>, _> = urls.split(',').map(str::parse).collect();
         let servers = servers

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::error::Error as _;
 use std::fmt;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use async_nats::jetstream::context::{self, ContextBuilder, GetStreamByNameErrorK
 use async_nats::jetstream::{self, Context, ErrorCode};
 use async_trait::async_trait;
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
-use txoutbox_core::{Event, PublishError, Publisher};
+use tokio::time::{Instant, sleep, timeout};
+use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
 use crate::wire;
 
@@ -25,7 +25,13 @@ pub struct NatsPublisher {
     jetstream: Context,
     /// The server reports a missing permission only as an event of the connection.
     pub(crate) last_complaint: watch::Receiver<String>,
-    durable_streams: Mutex<HashSet<String>>,
+    streams: Mutex<HashMap<String, Durability>>,
+}
+
+enum Durability {
+    Confirmed,
+    /// The server did not say. It is asked again at this time, after this long a wait.
+    Assumed(Instant, Duration),
 }
 
 impl NatsPublisher {
@@ -36,7 +42,7 @@ impl NatsPublisher {
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
         let last_complaint = watch::channel(String::new()).1;
-        Self { client, jetstream, last_complaint, durable_streams: Mutex::default() }
+        Self { client, jetstream, last_complaint, streams: Mutex::default() }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
@@ -54,21 +60,27 @@ impl NatsPublisher {
     }
 
     /// A stream that persists asynchronously acknowledges what it may still lose. A client that may
-    /// not look at streams has to trust them.
+    /// not look at streams has to trust them, and asks ever more rarely.
     async fn check_durable(&self, stream: String) -> Result<(), PublishError> {
-        let mut durable = self.durable_streams.lock().await;
-        if !durable.contains(&stream) {
-            let asked =
-                self.jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
-            if let Ok(Ok(info)) = timeout(CONNECT_WAIT, asked).await
-                && info["config"]["persist_mode"] == "async"
-            {
-                return Err(PublishError::failed(format!(
-                    "the stream {stream} has persist_mode async; use the default"
-                )));
-            }
-            durable.insert(stream);
+        let mut streams = self.streams.lock().await;
+        let wait = match streams.get(&stream) {
+            None => CONNECT_WAIT,
+            Some(&Durability::Assumed(until, waited)) if Instant::now() >= until => waited * 10,
+            Some(_) => return Ok(()),
+        };
+        let asked = self.jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
+        let info = timeout(CONNECT_WAIT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
+        if info["config"]["persist_mode"] == "async" {
+            streams.remove(&stream);
+            return Err(PublishError::failed(format!(
+                "the stream {stream} has persist_mode async; use the default"
+            )));
         }
+        let known = info["config"].is_object();
+        streams.insert(
+            stream,
+            if known { Durability::Confirmed } else { Durability::Assumed(Instant::now() + wait, wait) },
+        );
         Ok(())
     }
 
@@ -91,8 +103,10 @@ impl NatsPublisher {
                 Err(absent) if absent.kind() == GetStreamByNameErrorKind::NotFound => PublishError::failed(
                     format!("no JetStream stream has the subject {subject:?}; create one"),
                 ),
-                _ => {
-                    PublishError::unavailable("JetStream does not answer; it may be starting, or not enabled")
+                asked => {
+                    let cause: BoxError = asked.err().map_or_else(|| error.into(), Into::into);
+                    let message = "JetStream does not answer; it may be starting, or not enabled";
+                    PublishError::unavailable(Error::new(ErrorKind::Unavailable, message).with_source(cause))
                 }
             },
             (PublishErrorKind::TimedOut, _)

@@ -2,7 +2,7 @@
 
 use aws_sdk_sqs::config::http::HttpResponse;
 use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
-use txoutbox_core::PublishError;
+use txoutbox_core::{Error, ErrorKind, PublishError};
 
 /// Errors of the account or the service, which say nothing about a queue or a message.
 const OUTAGES: [&str; 9] = [
@@ -36,7 +36,10 @@ where
 {
     match (error.code(), error.raw_response().map(|response| response.status().as_u16())) {
         (Some(code), Some(status)) => {
-            refusal(code, error.message().unwrap_or_default(), status < 500 && !matches!(status, 408 | 429))
+            let senders_fault = status < 500 && !matches!(status, 408 | 429);
+            let refused = refusal(code, error.message().unwrap_or_default(), senders_fault);
+            let explained = Error::new(ErrorKind::Other, refused.to_string());
+            PublishError::new(refused.class(), explained.with_source(error))
         }
         _ => PublishError::unavailable(error),
     }
