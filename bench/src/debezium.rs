@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use txoutbox::kafka::event_from;
 use txoutbox::kafka::rdkafka::message::{Headers, Message, OwnedMessage};
-use txoutbox::postgres::{Adoption, CdcStore, PgOutbox, remove_slot};
+use txoutbox::postgres::{Adoption, CdcStore, PgOutbox, create_slot, remove_slot};
 
 use crate::brokers::{KafkaTopic, relay};
 use crate::load::{KEYS, Order, PAYLOAD, Pg, drain, numbers_from, unique, variable};
@@ -24,7 +24,7 @@ async fn prepared() -> Result<(Pg, String, KafkaTopic)> {
     )
     .await?;
     pg.sql("SELECT pg_create_logical_replication_slot('debezium', 'pgoutput')").await?;
-    relay(&pg, &format!("{OUR_CDC} --publish stdout:")).await?;
+    create_slot(&PgOutbox::default(), &pg.pool, Some(&Adoption::new("outboxevent"))).await?;
     let topic = KafkaTopic::new(format!("outbox.event.{aggregate}")).await?;
     Ok((pg, aggregate, topic))
 }

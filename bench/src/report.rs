@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 /// Each measure, what it is compared with, and the ratio that we aim for.
-const RATIOS: [(&str, &str, f64); 18] = [
+const RATIOS: [(&str, &str, f64); 19] = [
     ("txoutbox, marking", "textbook loop", 1.5),
     ("txoutbox, marking", "SQL ceiling, marking", 0.8),
     ("txoutbox, deleting", "textbook loop", 3.0),
@@ -22,6 +22,7 @@ const RATIOS: [(&str, &str, f64); 18] = [
     ("one key to Kafka, in transactions", "polling to Kafka", 0.5),
     ("32 writers, enqueue", "32 writers, bare INSERT", 0.85),
     ("32 writers during cleanup", "32 writers before cleanup", 0.8),
+    ("marking during cleanup", "marking before cleanup", 0.8),
 ];
 const CHARTED: [&str; 12] = [
     "oxide-outbox",

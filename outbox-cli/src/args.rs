@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use txoutbox::Uuid;
 use txoutbox::admin::{Filter, State};
-use txoutbox_sql::Field;
 
 use crate::config::Settings;
 use crate::values::{self, Preset, Secret};
@@ -111,8 +111,16 @@ pub(crate) enum Command {
     },
     /// Add or remove the trigger that `relay --notify` listens to (PostgreSQL)
     Notify {
-        #[arg(value_parser = clap::builder::BoolishValueParser::new(), value_name = "on|off", action = clap::ArgAction::Set)]
+        #[arg(value_parser = BoolishValueParser::new(), value_name = "on|off", action = clap::ArgAction::Set)]
         on: bool,
+    },
+    /// Start capturing for `--source cdc` without sending anything, as a cutover needs
+    CreateSlot {
+        /// Also capture this table of another shape
+        #[arg(long, value_name = "NAME", env = "OUTBOX_SOURCE_TABLE")]
+        source_table: Option<String>,
+        #[command(flatten)]
+        shape: ShapeArgs,
     },
     /// Drop the replication slot and publication of `--source cdc`
     RemoveSlot {
@@ -184,18 +192,36 @@ pub(crate) struct RepairArgs {
 }
 
 #[derive(Args)]
-pub(crate) struct AdoptArgs {
-    pub old_table: String,
+pub(crate) struct ShapeArgs {
     /// Take a field from a column: topic, message_key, order_key, event_id, event_type, headers,
     /// payload, id, created_at or published_at
-    #[arg(long, value_name = "FIELD=COLUMN", value_parser = values::mapping)]
-    pub map: Vec<(Field, String)>,
+    #[arg(long, value_name = "FIELD=COLUMN", env = "OUTBOX_MAP", value_delimiter = ',')]
+    map: Option<Vec<String>>,
     /// Route as this tool did
-    #[arg(long, ignore_case = true)]
-    pub preset: Option<Preset>,
+    #[arg(long, env = "OUTBOX_PRESET", ignore_case = true)]
+    preset: Option<Preset>,
     /// Feed only new rows, because the existing ones have been sent
-    #[arg(long)]
-    pub skip_existing: bool,
+    #[arg(long, env = "OUTBOX_SKIP_EXISTING", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
+    skip_existing: Option<bool>,
+}
+
+impl ShapeArgs {
+    pub(crate) fn settings(&self) -> Settings {
+        Settings {
+            map: self.map.clone(),
+            preset: self.preset,
+            skip_existing: self.skip_existing,
+            ..Settings::default()
+        }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct AdoptArgs {
+    pub old_table: String,
+    #[command(flatten)]
+    pub shape: ShapeArgs,
     /// Print the SQL, and change nothing
     #[arg(long)]
     pub print: bool,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use serde::Deserialize;
+use txoutbox_sql::Adoption;
 
 use crate::usage;
 use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Secret, Source};
@@ -176,6 +177,19 @@ pub(crate) struct Tls {
 impl Settings {
     pub(crate) fn name(&self) -> &str {
         self.name.as_deref().or(self.table.as_deref()).unwrap_or("outbox")
+    }
+
+    /// How to read a table of another shape.
+    pub(crate) fn adoption(&self, table: &str) -> Result<Adoption> {
+        let mut adoption = Adoption::new(table);
+        for text in self.map.iter().flatten() {
+            let (field, column) = values::mapping(text).map_err(|cause| usage(format!("--map: {cause}")))?;
+            adoption = adoption.map(field, column);
+        }
+        if self.preset.is_some() {
+            adoption = adoption.debezium();
+        }
+        Ok(if self.skip_existing == Some(true) { adoption.skip_existing() } else { adoption })
     }
 
     /// The settings of each outbox: these, then the outbox's own, then the file's.

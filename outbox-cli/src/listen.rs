@@ -26,9 +26,12 @@ pub(crate) type Current = watch::Sender<Option<RelayHandle>>;
 pub(crate) async fn start(address: &str, outboxes: &[(&Settings, Current)]) -> Result<()> {
     let address =
         if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.trim().to_owned() };
-    let listener = TcpListener::bind(&address)
-        .await
-        .with_context(|| format!("cannot listen on {address}; give a free host:port"))?;
+    let listener = match TcpListener::bind(&address).await {
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
+            Err(crate::usage("--listen takes host:port, like 127.0.0.1:9090"))
+        }
+        bound => bound.with_context(|| format!("cannot listen on {address}; give a free host:port")),
+    }?;
     tracing::info!(address = %listener.local_addr()?, "listening");
 
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;

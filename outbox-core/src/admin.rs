@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -41,6 +42,40 @@ pub trait Admin: Send + Sync {
     /// after its marker has gone is applied again.
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64>;
 }
+
+macro_rules! forward {
+    ($pointer:ident) => {
+        #[async_trait]
+        impl<A: Admin + ?Sized> Admin for $pointer<A> {
+            async fn status(&self) -> Result<Status> {
+                (**self).status().await
+            }
+            async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>> {
+                (**self).list(filter, before, limit).await
+            }
+            async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
+                (**self).event(event_id).await
+            }
+            async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
+                (**self).preview(repair, filter).await
+            }
+            async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
+                (**self).repair(repair, filter, progress).await
+            }
+            async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
+                (**self).set_paused(topic, paused).await
+            }
+            async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+                (**self).cleanup(retention, progress).await
+            }
+            async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+                (**self).cleanup_inbox(retention, progress).await
+            }
+        }
+    };
+}
+forward!(Arc);
+forward!(Box);
 
 /// Hears how many rows a long operation has done so far. Pass `&|_| ()` to ignore that.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
@@ -153,6 +188,16 @@ impl Filter {
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());
         self
+    }
+
+    /// Narrows it to rows enqueued at or after this time.
+    pub fn since(self, time: SystemTime) -> Self {
+        Self { since: Some(time), ..self }
+    }
+
+    /// Narrows it to rows enqueued before this time.
+    pub fn until(self, time: SystemTime) -> Self {
+        Self { until: Some(time), ..self }
     }
 }
 
@@ -297,7 +342,7 @@ pub struct TopicStatus {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct RelayStatus {
-    /// Its host, process id and a random part.
+    /// Its `HOSTNAME` variable or else `relay`, its process id, and a random part.
     pub id: String,
     /// How many shards it claims.
     pub shards: usize,

@@ -156,11 +156,6 @@ impl Event {
         self.edit(|fields| fields.id = id.into())
     }
 
-    /// Replaces the topic.
-    pub fn with_topic(self, topic: impl Into<String>) -> Self {
-        self.edit(|fields| fields.topic = topic.into())
-    }
-
     /// Sets the broker's key.
     pub fn with_key(self, key: impl Into<String>) -> Self {
         self.edit(|fields| fields.key = Some(key.into()))

@@ -28,6 +28,8 @@ pub trait Inbox: Send + Sync {
     ///
     /// Acknowledge the broker's message after either [`Outcome`]. After an error, a panic or a
     /// cancellation, let the message come again: the work and the marker stand or fall together.
+    ///
+    /// In code that is generic over the inbox, call it on an `Arc<I>` to get a future that is `Send`.
     fn once<T, E: Into<BoxError>>(
         &self,
         consumer: &str,
@@ -138,5 +140,20 @@ impl<T> Outcome<T> {
     /// Whether the handler ran.
     pub fn is_applied(&self) -> bool {
         matches!(self, Self::Applied(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::MemoryInbox;
+
+    #[tokio::test]
+    async fn a_consumer_that_is_generic_over_its_inbox_can_be_spawned() {
+        async fn spawned<I: Inbox + 'static>(inbox: Arc<I>) -> Outcome<()> {
+            let consumer = async move { inbox.once("c", "e", async |_| Ok::<_, BoxError>(())).await };
+            tokio::spawn(consumer).await.unwrap().unwrap()
+        }
+        assert!(spawned(Arc::new(MemoryInbox::<()>::new())).await.is_applied());
     }
 }

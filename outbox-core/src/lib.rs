@@ -29,3 +29,5 @@ pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use uuid::Uuid;
 pub use {futures, metrics, tracing};
+#[cfg(feature = "opentelemetry")]
+pub use {opentelemetry, tracing_opentelemetry};

@@ -34,7 +34,7 @@ pub(crate) fn check_name(what: &str, name: &str) -> Checked {
 }
 
 /// Checks a payload by its length, for a store that must not load one that is too large.
-pub fn check_payload(bytes: usize) -> Checked {
+pub fn check_payload(bytes: usize) -> Result<(), String> {
     if bytes > PAYLOAD_BYTES {
         return Err(format!(
             "the payload has {bytes} bytes, over the limit of {PAYLOAD_BYTES} (10 MiB); \
@@ -56,7 +56,6 @@ pub(crate) fn check_headers(headers: &BTreeMap<String, String>) -> Checked {
 }
 
 /// The reason to give for headers that a store found too large to load.
-#[doc(hidden)]
 pub fn too_many_headers() -> String {
     format!(
         "the headers are over the limit of {HEADER_BYTES} bytes or {HEADER_COUNT} entries; \

@@ -111,7 +111,7 @@ macro_rules! forward {
 forward!(Arc);
 forward!(Box);
 
-/// What a failure means for the message.
+/// What a failure means for the message. There will be no fourth class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FailureClass {
     /// It can never go as it is. The relay marks it dead.

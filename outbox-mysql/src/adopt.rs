@@ -1,6 +1,6 @@
 use txoutbox_sql::Table;
 use txoutbox_sql::adopt::{AdoptDialect, Shape, SourceColumn, Trigger};
-use txoutbox_sql::dialect::{Dialect, join, qualified};
+use txoutbox_sql::dialect::{Dialect, identifier, join, qualified};
 
 use crate::MySql;
 use crate::dialect::is_table;
@@ -20,6 +20,11 @@ impl AdoptDialect for MySql {
         message_key TEXT CHARACTER SET utf8mb4, order_key TEXT CHARACTER SET utf8mb4, \
         event_type TEXT CHARACTER SET utf8mb4, headers JSON, payload LONGBLOB, KEY (source_id)";
     const TRANSACTION: (&str, &str) = ("START TRANSACTION;\n", "COMMIT");
+
+    /// MariaDB locks the outbox's counter for the whole of an `INSERT … SELECT`.
+    fn row_cursor(source: &Shape) -> Option<String> {
+        source.integer_id().map(|column| identifier::<Self>(&column.name))
+    }
 
     /// Bytes that are not UTF-8 would fail the insert, so binary columns become hex.
     fn to_text(value: &str, column: &SourceColumn) -> String {

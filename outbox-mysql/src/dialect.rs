@@ -19,6 +19,7 @@ impl Dialect for MySql {
     type Floor = ();
 
     const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001.sql")];
+    const INDEXES: &[&str] = &["_unpublished", "_held", "_due"];
     const QUOTE: char = '`';
     const NOW: &str = "UTC_TIMESTAMP(6)";
     const INTEGER: &str = "SIGNED";
@@ -106,8 +107,8 @@ impl Dialect for MySql {
     }
 
     fn delete_markers(table: &Table, time: &str) -> String {
-        let (inbox, index) = (quoted::<Self>(table, "_inbox"), Self::use_index(table, "_inbox_processed"));
-        format!("DELETE i FROM {inbox} i {index} WHERE i.processed_at < {time}")
+        let (inbox, index) = (quoted::<Self>(table, "_inbox"), Self::use_index(table, "_inbox_applied"));
+        format!("DELETE i FROM {inbox} i {index} WHERE i.applied_at < {time}")
     }
 
     fn upsert(_key: &str, set: &str) -> String {

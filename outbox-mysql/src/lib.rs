@@ -13,16 +13,18 @@ pub use sea_orm;
 #[cfg(feature = "sqlx")]
 pub use sqlx;
 #[cfg(feature = "diesel-async")]
-pub use txoutbox_sql::Lent;
+pub use txoutbox_sql::DieselTransaction;
 #[cfg(feature = "sqlx")]
 pub use txoutbox_sql::OwnedTransaction;
+#[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AfterPublish, Begin, Field, Finding, Pool, Severity, Shape, Table, Transaction,
+    Adoption, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox, SqlStore, Table,
+    Transaction,
 };
 
 /// An outbox table in MySQL or MariaDB.
-pub type MySqlOutbox = txoutbox_sql::Outbox<MySql>;
+pub type MySqlOutbox = Outbox<MySql>;
 /// What [`MySqlOutbox::store`] returns.
-pub type MySqlStore = txoutbox_sql::SqlStore<MySql>;
+pub type MySqlStore = SqlStore<MySql>;
 /// What [`MySqlOutbox::inbox`] returns, for a pool of type `P`.
-pub type MySqlInbox<P> = txoutbox_sql::SqlInbox<MySql, P>;
+pub type MySqlInbox<P> = SqlInbox<MySql, P>;

@@ -60,10 +60,10 @@ CREATE TABLE IF NOT EXISTS {table_cdc} (
 CREATE TABLE IF NOT EXISTS {table_inbox} (
     consumer     text COLLATE "C" NOT NULL,
     event_id     text COLLATE "C" NOT NULL,
-    processed_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    applied_at   timestamptz NOT NULL DEFAULT clock_timestamp(),
     PRIMARY KEY (consumer, event_id)
 );
-CREATE INDEX IF NOT EXISTS {name}_inbox_processed ON {table_inbox} (processed_at);
+CREATE INDEX IF NOT EXISTS {name}_inbox_applied ON {table_inbox} (applied_at);
 
 CREATE TABLE IF NOT EXISTS {table_inbox_versions} (
     consumer  text COLLATE "C" NOT NULL,

@@ -11,7 +11,7 @@ mod floor;
 mod notify;
 
 #[cfg(feature = "cdc")]
-pub use cdc::{CdcStore, remove_slot};
+pub use cdc::{CdcStore, create_slot, remove_slot};
 #[cfg(feature = "tokio-postgres")]
 pub use deadpool_postgres;
 pub use dialect::Postgres;
@@ -29,16 +29,18 @@ pub use sqlx;
 #[cfg(feature = "tokio-postgres")]
 pub use tokio_postgres;
 #[cfg(feature = "diesel-async")]
-pub use txoutbox_sql::Lent;
+pub use txoutbox_sql::DieselTransaction;
 #[cfg(feature = "sqlx")]
 pub use txoutbox_sql::OwnedTransaction;
+#[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AfterPublish, Begin, Field, Finding, Pool, Severity, Shape, Table, Transaction,
+    Adoption, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox, SqlStore, Table,
+    Transaction,
 };
 
 /// An outbox table in PostgreSQL.
-pub type PgOutbox = txoutbox_sql::Outbox<Postgres>;
+pub type PgOutbox = Outbox<Postgres>;
 /// What [`PgOutbox::store`] returns.
-pub type PgStore = txoutbox_sql::SqlStore<Postgres>;
+pub type PgStore = SqlStore<Postgres>;
 /// What [`PgOutbox::inbox`] returns, for a pool of type `P`.
-pub type PgInbox<P> = txoutbox_sql::SqlInbox<Postgres, P>;
+pub type PgInbox<P> = SqlInbox<Postgres, P>;

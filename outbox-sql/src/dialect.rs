@@ -27,6 +27,8 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     /// companion with the suffix `_x`, `{name}` its bare name and `{schema}` its quoted schema and a
     /// dot, if it has one.
     const MIGRATIONS: &[&str];
+    /// The suffixes of the outbox table's indexes.
+    const INDEXES: &[&str] = &["_unpublished", "_published", "_held", "_due"];
     /// What quotes an identifier.
     const QUOTE: char = '"';
     /// The database's clock.
@@ -131,7 +133,7 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
 
     /// Deletes the markers from before `time`.
     fn delete_markers(table: &Table, time: &str) -> String {
-        format!("DELETE FROM {} WHERE processed_at < {time}", quoted::<Self>(table, "_inbox"))
+        format!("DELETE FROM {} WHERE applied_at < {time}", quoted::<Self>(table, "_inbox"))
     }
 
     /// Ends an `INSERT` so that it updates the row that already has these key columns.

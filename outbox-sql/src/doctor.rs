@@ -55,8 +55,8 @@ pub(crate) async fn diagnose<D: Dialect>(database: Database<D>) -> Result<Vec<Fi
     }
 
     let present = database.select(&D::indexes(&database.table), |mut record| record.text()).await?;
-    let wanted = ["_unpublished", "_held", "_due"].map(|suffix| format!("{}{suffix}", database.table.name()));
-    let missing: Vec<_> = wanted.into_iter().filter(|index| !present.contains(index)).collect();
+    let wanted = D::INDEXES.iter().map(|suffix| format!("{}{suffix}", database.table.name()));
+    let missing: Vec<_> = wanted.filter(|index| !present.contains(index)).collect();
     let fault = (!missing.is_empty()).then(|| {
         format!("{} missing or invalid; create it as `outbox migrate --print` shows", missing.join(", "))
     });

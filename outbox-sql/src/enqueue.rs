@@ -21,7 +21,7 @@ pub(crate) async fn lock_keys<D: Dialect>(
     transaction: &mut impl Transaction<D>,
     rows: &[NewRow],
 ) -> Result<()> {
-    let keys = Vec::from_iter(rows.iter().filter_map(NewRow::key).collect::<BTreeSet<_>>());
+    let keys = Vec::from_iter(rows.iter().filter_map(NewRow::effective_order_key).collect::<BTreeSet<_>>());
     match D::lock_keys(table, &keys).filter(|_| !keys.is_empty()) {
         Some(sql) => transaction.run_unprepared(&sql).await,
         None => Ok(()),

@@ -24,7 +24,7 @@ pub use adopt::{Adoption, Field, Shape};
 pub use doctor::{Finding, Severity};
 #[cfg(feature = "diesel-async")]
 #[doc(inline)]
-pub use drivers::diesel_async::Lent;
+pub use drivers::diesel_async::DieselTransaction;
 #[cfg(feature = "sqlx")]
 #[doc(inline)]
 pub use drivers::sqlx::OwnedTransaction;

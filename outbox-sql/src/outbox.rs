@@ -36,6 +36,10 @@ impl<D: Dialect> Outbox<D> {
 
     /// Creates or upgrades the outbox and inbox tables. Many processes may call it at once, and when
     /// there is nothing to do it only reads.
+    ///
+    /// # Errors
+    /// Of kind [`Schema`](txoutbox_core::ErrorKind::Schema) if a table of that name is not ours, or is
+    /// too new for this release.
     pub async fn migrate(&self, pool: &(impl Pool<D> + Clone)) -> Result<()> {
         schema::migrate(&self.database(pool.clone())).await
     }

@@ -80,7 +80,7 @@ async fn version<D: Dialect>(database: &Database<D>) -> Result<usize> {
     };
     let foreign = |suffix: &str| {
         let message = format!(
-            "the table {table}{suffix} exists and is not ours; choose another name with --table, and if it is an \
+            "the table {table}{suffix} exists and is not ours; choose another name (--table, or the outbox's `new`), and if it is an \
              outbox, feed ours from it with `outbox adopt`"
         );
         Err(Error::new(ErrorKind::Schema, message))

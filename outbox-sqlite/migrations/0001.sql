@@ -52,10 +52,10 @@ CREATE TABLE IF NOT EXISTS {table_pauses} (topic BLOB PRIMARY KEY) WITHOUT ROWID
 CREATE TABLE IF NOT EXISTS {table_inbox} (
     consumer     TEXT NOT NULL,
     event_id     TEXT NOT NULL,
-    processed_at DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
+    applied_at   DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
     PRIMARY KEY (consumer, event_id)
 ) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS {schema}{name}_inbox_processed ON {name}_inbox (processed_at);
+CREATE INDEX IF NOT EXISTS {schema}{name}_inbox_applied ON {name}_inbox (applied_at);
 
 CREATE TABLE IF NOT EXISTS {table_inbox_versions} (
     consumer  TEXT NOT NULL,

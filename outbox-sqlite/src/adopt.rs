@@ -10,7 +10,10 @@ impl AdoptDialect for Sqlite {
         random() & 4095, random() & 16383 | 32768, random() & 281474976710655)";
     const STAGING_COLUMNS: &str = "seq INTEGER PRIMARY KEY AUTOINCREMENT, source_id BLOB, event_id TEXT, topic TEXT, \
         message_key TEXT, order_key TEXT, event_type TEXT, headers TEXT, payload BLOB, UNIQUE (source_id, seq)";
-    const ROW_CURSOR: Option<&str> = Some("_rowid_");
+
+    fn row_cursor(_: &Shape) -> Option<String> {
+        Some("_rowid_".to_owned())
+    }
 
     fn to_text(value: &str, _: &SourceColumn) -> String {
         let hex = |from, length| format!("substr(hex({value}), {from}, {length})");

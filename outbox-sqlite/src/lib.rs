@@ -15,13 +15,15 @@ pub use sea_orm;
 pub use sqlx;
 #[cfg(feature = "sqlx")]
 pub use txoutbox_sql::OwnedTransaction;
+#[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AfterPublish, Begin, Field, Finding, Pool, Severity, Shape, Table, Transaction,
+    Adoption, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox, SqlStore, Table,
+    Transaction,
 };
 
 /// An outbox table in SQLite.
-pub type SqliteOutbox = txoutbox_sql::Outbox<Sqlite>;
+pub type SqliteOutbox = Outbox<Sqlite>;
 /// What [`SqliteOutbox::store`] returns.
-pub type SqliteStore = txoutbox_sql::SqlStore<Sqlite>;
+pub type SqliteStore = SqlStore<Sqlite>;
 /// What [`SqliteOutbox::inbox`] returns, for a pool of type `P`.
-pub type SqliteInbox<P> = txoutbox_sql::SqlInbox<Sqlite, P>;
+pub type SqliteInbox<P> = SqlInbox<Sqlite, P>;

@@ -57,7 +57,9 @@ pub async fn check_inbox<I: Inbox>(
         work(transaction, "undone").await;
         Err::<(), _>("no")
     });
-    assert_eq!(failed.await.unwrap_err().kind(), ErrorKind::Handler);
+    let error = failed.await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Handler);
+    assert_eq!(error.into_source().unwrap().to_string(), "no");
     let panicked = inbox.once("c", "undone", async |transaction| -> Result<(), BoxError> {
         work(transaction, "undone").await;
         std::panic::resume_unwind(Box::new("the handler panics"))

@@ -114,8 +114,8 @@ impl<S: Store + 'static, E: AsyncFn(Vec<Message>)> Suite<S, E> {
                 let row = rows.iter().find(|row| row.event.as_ref() == Ok(&expected.event));
                 let row = row.unwrap_or_else(|| panic!("{expected:?} came back changed: {rows:#?}"));
                 assert_eq!(
-                    (&row.key, row.readiness, row.attempts),
-                    (&expected.key().map(Key::new), Readiness::Ready, 0)
+                    (&row.order_key, row.readiness, row.attempts),
+                    (&expected.effective_order_key().map(Key::new), Readiness::Ready, 0)
                 );
                 assert!(row.age < HOUR / 2 && row.shard < self.store.shard_count());
             }
@@ -251,7 +251,10 @@ impl<S: Store + 'static, E: AsyncFn(Vec<Message>)> Suite<S, E> {
     async fn delayed_rows_wait_and_hold_nothing(&self) {
         let soon = keyed("d", "soon").deliver_after(Duration::from_millis(200));
         let rows = self.add(vec![keyed("d", "late").deliver_after(HOUR), soon, keyed("d", "now")], 3).await;
-        assert_eq!((rows[0].readiness, &rows[0].key, &rows[1].key), (Readiness::NotDue, &None, &None));
+        assert_eq!(
+            (rows[0].readiness, &rows[0].order_key, &rows[1].order_key),
+            (Readiness::NotDue, &None, &None)
+        );
         self.settle(&rows[..2], Change::Park { due: true }).await;
         let fresh = self.fresh(&all()).await;
         assert_eq!(fresh[0].readiness, Readiness::Ready);

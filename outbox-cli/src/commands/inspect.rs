@@ -69,7 +69,8 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
                 ))?;
             }
         } else {
-            let heading = ["EVENT ID", "STATE", "CREATED", "TOPIC", "KEY", "ATTEMPTS", "HELD", "LAST ERROR"];
+            let heading =
+                ["EVENT ID", "STATE", "CREATED", "TOPIC", "ORDER KEY", "ATTEMPTS", "HELD", "LAST ERROR"];
             let rows = entries.iter().cloned().map(|entry| {
                 [
                     entry.event_id,

@@ -24,6 +24,10 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         &Command::Cleanup { retention, inbox_retention, .. } => {
             Settings { retention, inbox_retention, ..Settings::default() }
         }
+        Command::Adopt(args) => args.shape.settings(),
+        Command::CreateSlot { source_table, shape } => {
+            Settings { source_table: source_table.clone(), ..shape.settings() }
+        }
         _ => Settings::default(),
     };
     let flags = Settings { database: cli.database, table: cli.table, ..flags };
@@ -74,7 +78,8 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         Command::Pause { topic } => repair::set_paused(admin, &topic, true).await,
         Command::Resume { topic } => repair::set_paused(admin, &topic, false).await,
         Command::Cleanup { json, .. } => repair::cleanup(admin, settings, json).await,
-        Command::Adopt(args) => setup::adopt(database, args).await,
+        Command::Adopt(args) => setup::adopt(database, settings, args).await,
+        Command::CreateSlot { .. } => setup::create_slot(database, settings).await,
         Command::Doctor { json, .. } => setup::doctor(database, settings, json).await,
         Command::Notify { on } => {
             let (outbox, pool) = database.postgres("notify")?;

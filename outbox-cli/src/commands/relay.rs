@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::FutureExt;
 use futures::future::join_all;
 use tokio::sync::watch;
-use txoutbox::postgres::{Adoption, CdcStore};
+use txoutbox::postgres::CdcStore;
 use txoutbox::{Publisher, Relay, Store};
 
 use crate::config::Settings;
@@ -178,20 +178,9 @@ impl Outbox {
         let (outbox, pool) = self.database.postgres("--source cdc")?;
         let url = settings.database.as_ref().map(|url| url.url()).transpose()?.unwrap_or_default().0;
         let store = CdcStore::new(outbox, pool.clone(), &url).map_err(usage)?.after_publish(after_publish);
-        let Some(mut table) = settings.source_table.as_ref().map(Adoption::new) else {
-            return Ok(Box::new(store));
-        };
-        for text in settings.map.iter().flatten() {
-            let (field, column) = values::mapping(text).map_err(|cause| usage(format!("--map: {cause}")))?;
-            table = table.map(field, column);
-        }
-        if settings.preset.is_some() {
-            table = table.debezium();
-        }
-        Ok(Box::new(store.source_table(if settings.skip_existing == Some(true) {
-            table.skip_existing()
-        } else {
-            table
-        })))
+        Ok(Box::new(match &settings.source_table {
+            Some(table) => store.source_table(settings.adoption(table)?),
+            None => store,
+        }))
     }
 }

@@ -1,11 +1,11 @@
-//! `migrate`, `adopt` and `doctor`.
+//! `migrate`, `adopt`, `create-slot` and `doctor`.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use txoutbox::{PublishError, printable};
-use txoutbox_sql::{Adoption, Finding, Severity};
+use txoutbox_sql::{Finding, Severity};
 
 use crate::args::AdoptArgs;
 use crate::config::Settings;
@@ -24,16 +24,16 @@ pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<(
     Ok(())
 }
 
-pub(super) async fn adopt(database: &Database, args: AdoptArgs) -> Result<()> {
-    let mapped = args.map.into_iter();
-    let mut adoption =
-        mapped.fold(Adoption::new(&args.old_table), |adoption, (field, column)| adoption.map(field, column));
-    if args.preset.is_some() {
-        adoption = adoption.debezium();
-    }
-    if args.skip_existing {
-        adoption = adoption.skip_existing();
-    }
+pub(super) async fn create_slot(database: &Database, settings: &Settings) -> Result<()> {
+    let (outbox, pool) = database.postgres("create-slot")?;
+    let source = settings.source_table.as_deref().map(|table| settings.adoption(table)).transpose()?;
+    outbox.migrate(pool).await?;
+    txoutbox::postgres::create_slot(outbox, pool, source.as_ref()).await?;
+    line("the slot keeps the log from now on; read it with `outbox relay --source cdc`")
+}
+
+pub(super) async fn adopt(database: &Database, settings: &Settings, args: AdoptArgs) -> Result<()> {
+    let adoption = settings.adoption(&args.old_table)?;
     if args.print {
         return line(on!(database, |outbox, pool| outbox.adoption_sql(pool, &adoption).await)?);
     }

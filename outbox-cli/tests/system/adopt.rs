@@ -99,10 +99,10 @@ async fn nothing_is_missed_or_reordered_under_writes(db: Db) {
     };
     insert(0..6000).await;
     db.run("adopt old").await.fails(2, "--map topic=COLUMN");
-    let (relay, adopt) = (
-        db.spawn("relay --publish stdout:"),
-        "adopt old --map topic=destination --map KEY=account --map payload=body",
-    );
+    let relay = db.spawn("relay --publish stdout:");
+    let adopt = "adopt old --map topic=destination --map KEY=account --map payload=body";
+    let config = db.file("outbox.toml", "map = ['topic=destination', 'key=account', 'payload=body']");
+    let again = format!("adopt old --config {config}");
     let (written, adopted) = (AtomicI64::new(6000), AtomicBool::new(false));
     let writer = async {
         while !adopted.load(SeqCst) {
@@ -112,8 +112,13 @@ async fn nothing_is_missed_or_reordered_under_writes(db: Db) {
         }
     };
     tokio::join!(writer, async {
-        (db.run(adopt).await.ok(), db.run(adopt).await.ok(), adopted.store(true, SeqCst))
+        (db.run(adopt).await.ok(), db.run(&again).await.ok(), adopted.store(true, SeqCst))
     });
+    // Rows of one statement have one time, except on PostgreSQL, where a long one blocks nobody.
+    assert!(
+        db.int("SELECT max(n) FROM (SELECT count(*) AS n FROM outbox GROUP BY created_at) batches").await
+            < 5000
+    );
     db.drained().await;
     let lines = relay.stop().await.ok();
     let events = lines.lines().map(|line| {

@@ -4,6 +4,7 @@ use futures::StreamExt;
 use txoutbox::nats::{NatsPublisher, async_nats};
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::RabbitMqPublisher;
+use txoutbox::rabbitmq::lapin::BasicProperties;
 use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
 use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldTable};
 use txoutbox::{Event, Publisher, Uuid};
@@ -33,6 +34,12 @@ pub(crate) async fn conforms<P: Publisher + 'static>(
 ) {
     let name = topic.name().to_owned();
     check_publisher(connect().await, &name, async || topic.receive().await).await;
+    for odd in ["a.*", ">"].into_iter().filter(|_| !topic.takes_any_name()) {
+        assert_eq!(classes(&connect().await, vec![event(odd, "x")]).await, [Some(FailureClass::Rejected)]);
+    }
+    let sent = event(&name, "x").with_key("k").with_event_type("T").with_header("tenant", "north");
+    connect().await.publish(&sent).await.unwrap();
+    eventually("it has arrived, with nothing added", async || topic.receive().await.contains(&sent)).await;
     check_publisher_failures(connect().await, &name, &unique("missing"), unreachable).await;
 }
 
@@ -135,6 +142,35 @@ server_tests! {
         assert_eq!(classes(&publisher, events.into()).await, [Some(FailureClass::Failed); 3]);
     }
 
+    async fn nats_asks_again_about_a_stream_that_it_could_not_look_at() {
+        let (url, [subject, stream]) = (variable("TEST_NATS_URL"), ["subject", "late"].map(unique));
+        let client = async_nats::connect(&url).await.unwrap();
+        let (mut requests, publisher) = (client.subscribe(subject.clone()).await.unwrap(), NatsPublisher::new(client.clone()));
+        // It acknowledges in the name of a stream that JetStream does not know yet.
+        let (replier, acknowledgement) = (client.clone(), serde_json::json!({"stream": stream, "seq": 1}).to_string());
+        tokio::spawn(async move {
+            while let Some(request) = requests.next().await {
+                replier.publish(request.reply.unwrap(), acknowledgement.clone().into()).await.unwrap();
+            }
+        });
+        publisher.publish(&event(&subject, "x")).await.unwrap();
+        let config = serde_json::json!({"name": stream, "persist_mode": "async"});
+        let _: serde_json::Value = async_nats::jetstream::new(client).request(format!("STREAM.CREATE.{stream}"), &config).await.unwrap();
+        eventually("it is refused", async || classes(&publisher, vec![event(&subject, "x")]).await == [Some(FailureClass::Failed)]).await;
+    }
+
+    async fn another_producers_message_has_the_brokers_id_on_nats_and_rabbitmq() {
+        let (nats, amqp) = (variable("TEST_NATS_URL"), variable("TEST_AMQP_URL"));
+        let (mut topic, mut queue) = (NatsTopic::new(&nats).await, RabbitQueue::new(&amqp).await);
+        let message = async_nats::jetstream::message::PublishMessage::build().payload("x".into()).message_id("theirs");
+        let context = async_nats::jetstream::new(async_nats::connect(&nats).await.unwrap());
+        context.send_publish(topic.name().to_owned(), message).await.unwrap().await.unwrap();
+        assert_eq!(topic.receives(1).await, [Event::new("theirs", topic.name()).with_payload("x")]);
+        let ((_connection, channel), properties) = (rabbit_channel(&amqp).await, BasicProperties::default().with_message_id("theirs".into()));
+        channel.basic_publish("".into(), queue.name().into(), Default::default(), b"x", properties).await.unwrap();
+        assert_eq!(queue.receives(1).await, [Event::new("theirs", queue.name()).with_payload("x")]);
+    }
+
     async fn nats_with_tls_and_a_password() {
         let url = variable("TEST_NATS_URL");
         let config = format!("publish = '{}'\n[nats.tls]\nca = {{ file = 'CA' }}", url.replace("nats://", "tls://relay:secret@"));
@@ -179,9 +215,17 @@ server_tests! {
         assert_eq!((count(None), count(Some(FailureClass::Failed))), (100, 50));
     }
 
-    async fn rabbitmq_with_tls() {
-        let config = format!("publish = '{}/'\n[rabbitmq.tls]\nca = {{ file = 'CA' }}", variable("TEST_AMQPS_URL"));
-        sends_with_config(&mut RabbitQueue::new(&variable("TEST_AMQP_URL")).await, &config).await;
+    async fn rabbitmq_with_tls_and_an_exchange() {
+        let url = variable("TEST_AMQP_URL");
+        let (mut queue, (_connection, channel), exchange) = (RabbitQueue::new(&url).await, rabbit_channel(&url).await, unique("exchange"));
+        let mut copy = RabbitQueue::new(&url).await;
+        channel.exchange_declare(exchange.as_str().into(), txoutbox::rabbitmq::lapin::ExchangeKind::Fanout, Default::default(), Default::default()).await.unwrap();
+        for name in [queue.name(), copy.name()] {
+            channel.queue_bind(name.into(), exchange.as_str().into(), "".into(), Default::default(), Default::default()).await.unwrap();
+        }
+        let config = format!("publish = '{}/'\n[rabbitmq]\nexchange = '{exchange}'\ntls.ca = {{ file = 'CA' }}", variable("TEST_AMQPS_URL"));
+        sends_with_config(&mut queue, &config).await;
+        assert_complete_and_ordered(&copy.receives(3).await, 3, 1);
     }
 
     async fn the_rabbitmq_consumer_example() {

@@ -72,6 +72,43 @@ server_tests! {
         assert_eq!((endpoint.events().len(), db.count("pg_replication_slots").await, db.count("pg_publication").await), (2000, 0, 0));
     }
 
+    async fn making_the_slot_sends_nothing_and_what_it_changes_is_warned_of() {
+        let (db, endpoint, _server) = database().await;
+        db.fill("t", 0..5, 1).await;
+        for _ in 0..2 {
+            db.run("create-slot").await.ok();
+        }
+        assert_eq!(db.status().await.backlog.pending, 5);
+        assert!(db.run("doctor").await.stdout.contains("nothing reads it"));
+        assert!(db.run("discard --key other --state all").await.stderr.contains("unread in the log"));
+        let relay = format!("relay --publish {} --until-empty", endpoint.url);
+        assert!(db.run(&relay).await.stderr.contains("polling beside a replication slot"));
+        insert_and_delete(&db, 5..10, 1).await;
+        assert!(!db.run(&format!("{relay} --source cdc")).await.stderr.contains("polling beside"));
+        assert_complete_and_ordered(&endpoint.events(), 10, 1);
+        insert_and_delete(&db, 10..11, 1).await;
+        db.run("remove-slot --force").await.ok();
+        assert_eq!(db.count("pg_replication_slots").await, 0);
+    }
+
+    async fn a_restarted_sequence_loses_no_message_and_fails_no_writer() {
+        let (db, endpoint, _server) = database().await;
+        db.run("create-slot").await.ok();
+        // Each read takes a message or two, and the old ones have to wait.
+        let relay = format!("relay --source cdc --publish {} --until-empty --window 2", endpoint.url);
+        endpoint.refuse("1", 422);
+        insert_and_delete(&db, 0..8, 1).await;
+        db.sql("TRUNCATE outbox RESTART IDENTITY; SELECT outbox_enqueue('t', 'new') FROM generate_series(1, 3)").await;
+        db.run(&relay).await.ok();
+        db.sql("SELECT outbox_enqueue('t', 'new') FROM generate_series(1, 9)").await;
+        endpoint.answer(|_| 200);
+        db.run("retry --all").await.ok();
+        db.run(&relay).await.ok();
+        let (old, new): (Vec<_>, Vec<_>) = endpoint.events().into_iter().partition(|event| event.key().is_some());
+        assert_complete_and_ordered(&old, 8, 1);
+        assert_eq!(crate::support::distinct(&new), 12);
+    }
+
     async fn a_poison_message_from_the_log_holds_only_its_key_across_a_takeover() {
         let (db, endpoint, _server) = database().await;
         endpoint.refuse("10", 422);
@@ -112,6 +149,7 @@ server_tests! {
             db.sql("ALTER SYSTEM RESET max_slot_wal_keep_size").await;
             db.sql("SELECT pg_reload_conf()").await;
             db.run(&relay).await.fails(1, "outbox remove-slot");
+            assert!(db.run("doctor").await.stdout.contains("is lost"));
             db.run("remove-slot").await.ok();
         }
         db.run(&relay).await.ok();
@@ -231,7 +269,7 @@ server_tests! {
         ];
         let aggregate = unique("Order");
         let mut topic = KafkaTopic::named(&brokers, &format!("outbox.event.{aggregate}"), &[]).await;
-        for (source, set_up) in [("--source cdc --source-table outboxevent", "relay --publish stdout: --until-empty --source cdc --source-table outboxevent"), ("", "adopt outboxevent --preset debezium")] {
+        for (source, set_up) in [("--source cdc --source-table outboxevent", "create-slot --source-table outboxevent"), ("", "adopt outboxevent --preset debezium")] {
             db.run(set_up).await.ok();
             for (converter, key, value) in converters {
                 let id = Uuid::now_v7().to_string();

@@ -107,6 +107,19 @@ server_tests! {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_hook_masks_errors_and_the_charts_show_the_backlog() {
+    let db = Db::new(Kind::Sqlite).await;
+    db.sql("INSERT INTO outbox (topic, headers) VALUES ('t', '[]')").await;
+    db.drain().await;
+    db.fill("t", 0..7, 1).await;
+    let dashboard = Dashboard::new(db.admin()).mask(|kind, _| format!("a masked {kind:?}"));
+    let page =
+        http_client().get(serve(dashboard.into_router()).await).send().await.unwrap().text().await.unwrap();
+    assert!(page.contains("a masked Error") && !page.contains("object of strings"), "{page}");
+    assert!(page.contains("Pending messages, peak 7"), "{page}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn under_a_prefix_it_masks_escapes_and_refuses_strangers() {
     let db = Db::new(Kind::Sqlite).await;
     let message =

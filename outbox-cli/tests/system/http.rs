@@ -6,13 +6,18 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
 use txoutbox::http::HttpPublisher;
 use txoutbox::publisher::FailureClass::{Failed, Rejected, Unavailable};
 use txoutbox::{Bytes, Publisher};
 use txoutbox_testkit::{check_publisher, check_publisher_failures};
 
 use crate::brokers::{classes, event};
-use crate::support::{Db, Endpoint, Kind, Pools, Process, closed_address, outbox, serve};
+use crate::support::{
+    Db, Endpoint, Kind, Pools, Process, address_of, closed_address, outbox, serve, variable,
+};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn http_conforms() {
@@ -111,6 +116,66 @@ async fn requests_are_signed_and_carry_the_configured_headers() {
         [&id, "t", "a%20b%2F%C3%A9", "T", "Bearer real", "7", &url[7..]]
     );
     assert_eq!(txoutbox::http::event_from(&headers, body, None).unwrap().header("authorization"), None);
+}
+
+#[tokio::test]
+async fn a_writer_cannot_replace_the_credentials_in_the_url() {
+    let handler = async |headers: HeaderMap| match headers["authorization"] == "Basic YTpi" {
+        true => StatusCode::OK,
+        false => StatusCode::UNAUTHORIZED,
+    };
+    let url = serve(Router::new().fallback(handler)).await.replace("://", "://a:b@");
+    let forged = event("t", "").with_header("Authorization", "forged");
+    HttpPublisher::connect(&url).unwrap().publish(&forged).await.unwrap();
+}
+
+#[test]
+fn another_senders_webhook_has_its_own_id() {
+    let headers = HeaderMap::from_iter([("webhook-id".parse().unwrap(), "theirs".parse().unwrap())]);
+    assert_eq!(txoutbox::http::event_from(&headers, "x".into(), None).unwrap().id(), "theirs");
+}
+
+/// Puts TLS in front of `url`, for clients with a certificate from the tests' authority.
+#[allow(deprecated, reason = "the provider that the product uses")]
+async fn behind_tls(url: &str, folder: &str) -> String {
+    let certificate = |name| CertificateDer::from_pem_file(format!("{folder}/{name}")).unwrap();
+    let (provider, mut roots) =
+        (Arc::new(rustls::crypto::ring::default_provider()), rustls::RootCertStore::empty());
+    roots.add(certificate("ca.crt")).unwrap();
+    let clients =
+        WebPkiClientVerifier::builder_with_provider(roots.into(), Arc::clone(&provider)).build().unwrap();
+    let key = PrivateKeyDer::from_pem_file(format!("{folder}/server.key")).unwrap();
+    let config =
+        rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+    let config =
+        config.with_client_cert_verifier(clients).with_single_cert(vec![certificate("server.crt")], key);
+    let (acceptor, plain) = (tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap())), address_of(url));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let (client, server) = (acceptor.accept(client), tokio::net::TcpStream::connect(plain.clone()));
+            tokio::spawn(async {
+                tokio::io::copy_bidirectional(&mut client.await?, &mut server.await?).await
+            });
+        }
+    });
+    url
+}
+
+server_tests! {
+    async fn https_verifies_the_server_and_presents_a_certificate() {
+        let (db, endpoint, folder) = (Db::new(Kind::Sqlite).await, Endpoint::start().await, variable("TEST_TLS_DIR"));
+        let url = behind_tls(&endpoint.url, &folder).await;
+        let error = HttpPublisher::connect(&url).unwrap().publish(&event("t", "")).await.unwrap_err();
+        assert!(error.to_string().contains("invalid peer certificate"), "{error}");
+        let files = [("ca", "ca.crt"), ("certificate", "server.crt"), ("key", "server.key")];
+        let files = files.map(|(name, file)| format!("{name} = {{ file = '{folder}/{file}' }}\n")).concat();
+        let config = db.file("outbox.toml", &format!("publish = '{url}'\n[http.tls]\n{files}"));
+        db.fill("t", 0..3, 1).await;
+        db.run(&format!("relay --config {config} --until-empty --max-runtime 60s")).await.ok();
+        assert_eq!(endpoint.events().len(), 3);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

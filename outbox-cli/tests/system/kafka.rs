@@ -5,8 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use txoutbox::kafka::KafkaPublisher;
 use txoutbox::kafka::rdkafka::ClientConfig;
+use txoutbox::kafka::rdkafka::message::{Header, OwnedHeaders};
+use txoutbox::kafka::rdkafka::producer::{FutureProducer, FutureRecord};
+use txoutbox::kafka::{KafkaPublisher, event_from};
 use txoutbox::{Message, Publisher};
 use txoutbox_examples::consumers;
 
@@ -120,6 +122,20 @@ server_tests! {
         let _relay = db.spawn(&format!("relay --publish kafka://{brokers}"));
         eventually("it has failed", async || db.count("outbox WHERE attempts > 0 AND last_error LIKE '%create it%'").await == 2).await;
         assert_complete_and_ordered(&KafkaTopic::named(&brokers, &name, &[]).await.receives(4).await, 4, 2);
+    }
+
+    async fn another_producers_message_on_kafka_needs_an_id() {
+        let brokers = variable("TEST_KAFKA_BROKERS");
+        let topic = KafkaTopic::new(&brokers).await;
+        let producer: FutureProducer = ClientConfig::new().set("bootstrap.servers", &brokers).create().unwrap();
+        for key in ["id", "other"] {
+            let headers = OwnedHeaders::new().insert(Header { key, value: Some("theirs") });
+            producer.send(FutureRecord::to(topic.name()).key("k").payload("x").headers(headers), None).await.unwrap();
+        }
+        let mut messages = Vec::new();
+        eventually("both have arrived", async || (messages.extend(topic.messages()), messages.len() == 2).1).await;
+        let id = |n: usize, fallback| event_from(&messages[n], fallback).ok().map(|event| event.id().to_owned());
+        assert_eq!([id(0, None), id(1, None), id(1, Some("given"))], [Some("theirs".into()), None, Some("given".into())]);
     }
 
     async fn kafka_with_tls_and_sasl() {

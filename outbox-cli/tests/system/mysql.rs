@@ -6,7 +6,7 @@ use sqlx::{Executor, MySqlPool};
 use txoutbox::Message;
 use txoutbox::mysql::MySqlOutbox;
 
-use crate::support::{Db, Endpoint, Kind, eventually, unique};
+use crate::support::{Db, Endpoint, Kind, PrivateServer, eventually, unique};
 
 async fn writers_never_wait(kind: Kind) {
     for history in [0, 100_000] {
@@ -134,6 +134,18 @@ async fn the_documented_grants_are_enough(kind: Kind) {
 }
 
 server_tests! {
+    async fn a_read_only_mysql_is_waited_for() {
+        let (server, endpoint) = (PrivateServer::new("mysql"), Endpoint::start().await);
+        let db = Db::on_server(Kind::MySql, &server.variable("TEST_MYSQL_URL")).await.migrated().await;
+        db.fill("t", 0..5, 1).await;
+        db.sql("SET GLOBAL super_read_only = ON").await;
+        let relay = db.spawn(&format!("relay --publish {}", endpoint.url));
+        relay.logs("read-only").await;
+        db.sql("SET GLOBAL read_only = OFF").await;
+        db.drained().await;
+        assert_eq!(endpoint.events().len(), 5);
+    }
+
     async fn writers_never_wait_on_mysql() { writers_never_wait(Kind::MySql).await }
     async fn writers_never_wait_on_mariadb() { writers_never_wait(Kind::MariaDb).await }
     async fn the_session_on_mysql() { the_session_is_left_as_it_was_and_does_not_matter(Kind::MySql).await }

@@ -71,6 +71,25 @@ async fn an_operator_finds_and_repairs_what_is_stuck(db: Db) {
     assert_eq!(relayed().await, ["another's"]);
 }
 
+async fn a_repair_takes_only_the_rows_that_its_filters_name(db: Db) {
+    let db = db.migrated().await;
+    db.sql(
+        "INSERT INTO outbox (topic, headers) VALUES ('a', NULL), ('a', NULL), ('b', NULL), ('a', '[]'), ('a', '[]'), ('b', '[]');
+         UPDATE outbox SET created_at = '2020-01-01 00:00:00' WHERE id IN (1, 4)",
+    )
+    .await;
+    db.drain().await;
+    let states = async || column(db.run("list --json").await.json(), "state");
+    for command in ["retry", "replay"] {
+        assert_eq!(db.run(&format!("{command} --all --dry-run --json")).await.json()["rows"], 3);
+    }
+    assert_eq!(states().await, ["dead", "dead", "dead", "published", "published", "published"]);
+    db.run("replay --topic a --since 1h").await.ok();
+    db.run("retry --until 1h").await.ok();
+    db.run("discard --topic b").await.ok();
+    assert_eq!(states().await, ["dead", "pending", "published", "pending", "published"]);
+}
+
 async fn a_running_relay_heeds_pauses_deletes_and_skips(db: Db) {
     let (db, endpoint) = (db.migrated().await, Endpoint::start().await);
     endpoint.refuse("poison", 422);
@@ -118,7 +137,7 @@ async fn cleanup_removes_only_what_was_published_long_ago(db: Db) {
     });
     db.sql(
         "UPDATE outbox SET created_at = '2020-01-01 00:00:00'; UPDATE outbox SET published_at = created_at WHERE id <= 3500;
-         UPDATE outbox_inbox SET processed_at = '2020-01-01 00:00:00' WHERE event_id = 'old'",
+         UPDATE outbox_inbox SET applied_at = '2020-01-01 00:00:00' WHERE event_id = 'old'",
     )
     .await;
     let batches = std::sync::Mutex::new(Vec::new());
@@ -141,10 +160,18 @@ async fn doctor_names_each_fix(db: Db) {
     let _relay = db.spawn("relay --publish stdout:");
     eventually("it runs", async || !db.status().await.relays.is_empty()).await;
     assert!(!column(db.run("doctor --json").await.json(), "severity").contains(&json!("problem")));
+    db.sql(db.pick([
+        "DROP INDEX outbox_published",
+        "DROP INDEX outbox_due ON outbox",
+        "DROP INDEX outbox_published",
+    ]))
+    .await;
+    assert!(db.run("doctor").await.fails(1, "problem").stdout.contains("missing or invalid"));
 }
 
 on_every_database!(
     an_operator_finds_and_repairs_what_is_stuck,
+    a_repair_takes_only_the_rows_that_its_filters_name,
     a_running_relay_heeds_pauses_deletes_and_skips,
     cleanup_removes_only_what_was_published_long_ago,
     doctor_names_each_fix,
@@ -194,6 +221,25 @@ server_tests! {
         let mut lock = db.pg().begin().await.unwrap();
         sqlx::raw_sql("LOCK TABLE outbox").execute(&mut *lock).await.unwrap();
         assert_eq!(relay.metric("outbox_pending").await, 0.0);
+    }
+
+    async fn doctor_finds_a_cached_sequence_and_transactions_that_stay_open() {
+        let (postgres, mysql) = (Db::new(Kind::Postgres).await, Db::new(Kind::MySql).await);
+        let mut snapshot = postgres.pg().begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
+        sqlx::raw_sql("SELECT 1").execute(&mut *snapshot).await.unwrap();
+        let pool = sqlx::MySqlPool::connect(&mysql.url).await.unwrap();
+        let mut open = pool.begin().await.unwrap();
+        sqlx::raw_sql("INSERT INTO outbox (topic) VALUES ('t')").execute(&mut *open).await.unwrap();
+        postgres.sql("ALTER SEQUENCE outbox_id_seq CACHE 20").await;
+        let report = postgres.run("doctor").await.stdout;
+        assert!(report.contains("outbox_id_seq CACHE 1") && report.contains("none open"), "{report}");
+        for (db, fix) in [(&postgres, "pg_terminate_backend("), (&mysql, "KILL ")] {
+            eventually(fix, async || {
+                let findings = with_pool!(db, |outbox, pool| outbox.doctor(pool).await.unwrap());
+                findings.iter().any(|finding| finding.message.contains(fix))
+            })
+            .await;
+        }
     }
 
     async fn one_outbox_that_is_down_does_not_disturb_the_others() {

@@ -166,6 +166,22 @@ server_tests! {
         assert_eq!((db.count("outbox_archive").await, db.count("pg_class WHERE relname = 'outbox_archive_20200101'").await), (10, 0));
     }
 
+    async fn an_archived_row_is_not_taken_for_a_live_one_with_its_id() {
+        let db = Db::new(Kind::Postgres).await;
+        db.fill("old", 0..3, 1).await;
+        db.run("relay --publish stdout: --until-empty --after-publish archive").await.ok();
+        db.sql(
+            "TRUNCATE outbox RESTART IDENTITY;
+             INSERT INTO outbox (topic, event_id) SELECT 'new', event_id FROM outbox_archive WHERE id = 2",
+        )
+        .await;
+        // The first has the live row's id, and the second its event id.
+        assert_eq!(db.run("replay --topic old").await.ok(), "1 replayed\n");
+        assert_eq!(db.count("outbox_archive").await, 2);
+        assert_eq!(db.run("discard --topic old --state all").await.ok(), "3 discarded\n");
+        assert_eq!((db.count("outbox_archive").await, db.count("outbox WHERE topic = 'new'").await), (0, 1));
+    }
+
     async fn tls_is_verified_and_a_wrong_password_is_not_shown() {
         let db = Db::new(Kind::Postgres).await;
         let verified = db.url.replace("sslmode=disable", "sslmode=verify-full");

@@ -47,6 +47,14 @@ server_tests! {
         assert_eq!(received.messages().iter().map(|message| message.body()).collect::<Vec<_>>(), [Some("{\"é\": 1}\n"); 2]);
     }
 
+    async fn another_producers_message_on_sqs_needs_an_id() {
+        let SqsQueue { url, client, .. } = SqsQueue::new(&variable("TEST_SQS_ENDPOINT"), false).await;
+        client.send_message().queue_url(&url).message_body("x").send().await.unwrap();
+        let received = client.receive_message().queue_url(&url).message_attribute_names("All").send().await.unwrap();
+        let read = |fallback| txoutbox::sqs::event_from("q", &received.messages()[0], fallback).ok();
+        assert_eq!([read(None), read(Some("given"))], [None, Some(txoutbox::Event::new("given", "q").with_payload("x"))]);
+    }
+
     async fn the_sqs_consumer_example() {
         let endpoint = variable("TEST_SQS_ENDPOINT");
         let queue = SqsQueue::new(&endpoint, true).await;

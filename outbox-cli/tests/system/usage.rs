@@ -33,6 +33,7 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
         ("relay --publish stdout: --source cdc".to_owned(), 2, "needs PostgreSQL"),
         ("relay --publish stdout: --hot-key-transactions".to_owned(), 2, "only to kafka://"),
         ("relay --publish stdout: --skip-existing".to_owned(), 2, "need --source-table"),
+        ("relay --publish stdout: --listen nonsense".to_owned(), 2, "host:port"),
         ("cleanup --inbox-retention 0".to_owned(), 2, "`forever`"),
         (config("e", "rabbitmq = 'amqp://u:hunter2@127.0.0.1'"), 2, "line 1: expected a table"),
         (config("f", "http.headers = 'Authorization: hunter2'"), 2, "line 1: expected a map"),

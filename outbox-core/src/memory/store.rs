@@ -141,7 +141,7 @@ impl MemoryStore {
 
 impl Contents {
     fn insert(&mut self, id: u128, row: NewRow) {
-        let lane = row.key().map(Key::new).ok_or(id);
+        let lane = row.effective_order_key().map(Key::new).ok_or(id);
         let delay = match row.delivery {
             Some(Delivery::After(delay)) => delay,
             Some(Delivery::At(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),

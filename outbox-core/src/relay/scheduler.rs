@@ -242,19 +242,19 @@ impl<'a> Scheduler<'a> {
                 self.window.push(id, row, now);
                 self.offer(id, now);
             } else {
-                self.window.park_newcomer(id, row.reference, row.key.is_none());
+                self.window.park_newcomer(id, row.reference, row.order_key.is_none());
             }
         }
     }
 
     fn admit_due(&mut self, mut rows: Vec<Row>, now: Instant) {
         // A key that is in memory is not also started from the store.
-        rows.retain(|row| !row.key.as_ref().is_some_and(|key| self.window.has_key(key)));
+        rows.retain(|row| !row.order_key.as_ref().is_some_and(|key| self.window.has_key(key)));
         let mut stopped = HashMap::default();
         let mut opened = Vec::new();
         for row in rows {
             let ready = row.readiness == Readiness::Ready;
-            let stop = match &row.key {
+            let stop = match &row.order_key {
                 Some(key) if !ready => *stopped.entry(key.clone()).or_insert(true),
                 Some(key) => stopped.contains_key(key),
                 None => !ready,

@@ -132,13 +132,17 @@ impl Telemetry {
 
     pub(super) fn paused(&mut self, topic: &str, now: Instant) {
         if let Some(suppressed) = self.paused.pass(now) {
-            tracing::warn!(topic, suppressed, "topic paused until the broker answers a probe");
+            tracing::warn!(
+                topic,
+                suppressed,
+                "the topic is unavailable; probing it until the broker answers"
+            );
         }
     }
 
     pub(super) fn resumed(&mut self, topic: &str, now: Instant) {
         if let Some(suppressed) = self.resumed.pass(now) {
-            tracing::info!(topic, suppressed, "the broker answers again; topic resumed");
+            tracing::info!(topic, suppressed, "the topic is available again");
         }
     }
 }

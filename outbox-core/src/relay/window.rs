@@ -189,12 +189,12 @@ impl Window {
 
     /// The lane of the row's key, opened if need be.
     pub(super) fn lane_for(&mut self, row: &Row, from_due: bool) -> LaneId {
-        if let Some(&id) = row.key.as_ref().and_then(|key| self.by_key.get(key)) {
+        if let Some(&id) = row.order_key.as_ref().and_then(|key| self.by_key.get(key)) {
             return id;
         }
         self.last_lane += 1;
         let lane = Lane {
-            key: row.key.clone(),
+            key: row.order_key.clone(),
             shard: row.shard,
             slots: VecDeque::with_capacity(1),
             front: Front::Idle,
@@ -203,7 +203,7 @@ impl Window {
             unwritten: 0,
         };
         self.lanes.insert(self.last_lane, lane);
-        if let Some(key) = &row.key {
+        if let Some(key) = &row.order_key {
             self.by_key.insert(key.clone(), self.last_lane);
         }
         self.last_lane
@@ -211,7 +211,7 @@ impl Window {
 
     pub(super) fn push(&mut self, id: LaneId, row: Row, now: Instant) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
-        let key = row.key.as_ref().map_or(&[][..], Key::as_bytes);
+        let key = row.order_key.as_ref().map_or(&[][..], Key::as_bytes);
         let event = row.event.and_then(|event| {
             event.check_limits()?;
             crate::limits::check_text("order key", key)?;

@@ -98,7 +98,7 @@ impl Read {
     }
 }
 
-/// Which keys to unblock.
+/// Which keys to unblock. A store must handle both cases, so none will be added.
 #[derive(Clone, Debug)]
 pub enum Scope {
     /// These keys.

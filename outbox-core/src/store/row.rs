@@ -47,6 +47,7 @@ impl fmt::Debug for Key {
 
 /// Whether a row that was read may be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Readiness {
     /// Yes, once the rows before it have been.
     Ready,
@@ -64,22 +65,30 @@ pub struct Row {
     pub reference: RowRef,
     /// Its shard.
     pub shard: u8,
-    /// [`NewRow::key`].
-    pub key: Option<Key>,
+    /// [`NewRow::effective_order_key`], which need not be the event's key.
+    pub order_key: Option<Key>,
     /// What to publish, or why the row cannot be read. Such a row must not fail the whole read.
     pub event: Result<Event, String>,
     /// Whether it may be sent.
     pub readiness: Readiness,
     /// How many attempts have been counted.
     pub attempts: u32,
-    /// The time since it was enqueued or, if it was delayed, since its delivery time.
+    /// The time since it became due: its enqueue, its delivery time or its replay.
     pub age: Duration,
 }
 
 impl Row {
     /// A row that is ready, with no attempts and no age.
-    pub fn new(reference: RowRef, shard: u8, key: Option<Key>, event: Result<Event, String>) -> Self {
-        Self { reference, shard, key, event, readiness: Readiness::Ready, attempts: 0, age: Duration::ZERO }
+    pub fn new(reference: RowRef, shard: u8, order_key: Option<Key>, event: Result<Event, String>) -> Self {
+        Self {
+            reference,
+            shard,
+            order_key,
+            event,
+            readiness: Readiness::Ready,
+            attempts: 0,
+            age: Duration::ZERO,
+        }
     }
 }
 
@@ -112,7 +121,7 @@ pub enum Change {
     },
 }
 
-/// When a delayed message may go.
+/// When a delayed message may go. A store must handle both cases, so none will be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     /// At this time, between the years 1970 and 9000.
@@ -153,7 +162,7 @@ pub struct NewRow {
 
 impl NewRow {
     /// The key that orders the row: the order key, else the broker's. A delayed row has none.
-    pub fn key(&self) -> Option<&str> {
+    pub fn effective_order_key(&self) -> Option<&str> {
         self.order_key.as_deref().or(self.event.key()).filter(|_| self.delivery.is_none())
     }
 }

@@ -26,7 +26,7 @@ use txoutbox_sql::internals::id_and_stamp;
 use self::connection::Connection;
 use self::reader::Reader;
 use self::session::{Session, is_from_log};
-pub use self::slot::remove_slot;
+pub use self::slot::{create_slot, remove_slot};
 use self::target::Target;
 use crate::dialect::slot_name;
 use crate::{PgOutbox, PgStore, Postgres};
@@ -58,7 +58,7 @@ impl CdcStore {
         let wrong =
             |cause| Error::new(ErrorKind::Config, "the replication URL cannot be used").with_source(cause);
         Ok(Self {
-            table: outbox.store(pool.clone()),
+            table: outbox.store(pool.clone()).beside_the_log(),
             writer: Box::new(pool),
             target: Target::parse(url).map_err(wrong)?,
             source: None,
@@ -81,6 +81,7 @@ impl CdcStore {
 
     async fn connect(&self, session: &mut Session) -> Result<()> {
         let slot = slot::prepare(self.table.database(), self.source.as_ref()).await?;
+        slot::evict(self.table.database(), &slot).await?;
         if session.is_new() {
             slot::remove_half_parked(self.table.database(), &slot).await?;
         }

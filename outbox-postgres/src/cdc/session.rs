@@ -64,8 +64,8 @@ impl Session {
         let mut fresh = Vec::new();
         for id in rows.into_iter().map(|(id, _)| id).collect::<Vec<_>>() {
             let Some((logged, reference)) = self.unsettled.get_mut(&id) else { continue };
-            match logged.id.and_then(|id| stored.get(&id)) {
-                Some(Some(row)) => *reference = Some(*row),
+            match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
+                Some(Some(row)) => *reference = Some(row),
                 None if !logged.delayed => {}
                 // It was settled before, or it was delayed and has been cancelled.
                 _ => {
@@ -81,7 +81,7 @@ impl Session {
             row.age = logged.origin.age();
             if logged.delayed {
                 row.readiness = Readiness::NotDue;
-            } else if row.key.as_ref().is_some_and(|key| held.contains(key)) {
+            } else if row.order_key.as_ref().is_some_and(|key| held.contains(key)) {
                 row.readiness = Readiness::Held;
             }
             fresh.push(row);
@@ -143,7 +143,7 @@ impl Session {
             table::store(database, writer, &ids.iter().map(|id| &self.unsettled[id].0).collect::<Vec<_>>())
                 .await?;
         for (id, stored) in ids.into_iter().zip(rows) {
-            self.unsettled.entry(id).and_modify(|(_, row)| *row = stored);
+            self.unsettled.entry(id).and_modify(|(_, row)| *row = Some(stored));
         }
         Ok(())
     }

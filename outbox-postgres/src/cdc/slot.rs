@@ -30,7 +30,7 @@ fn fatal(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Schema, message)
 }
 
-/// Sets up whatever is missing, and takes the slot from a relay that has lost its lease.
+/// Sets up whatever is missing.
 pub(super) async fn prepare(database: &Database<Postgres>, source: Option<&Adoption>) -> Result<Slot> {
     let (name, record) = (name(database).await?, database.name("_cdc"));
     let recorded = async || database.int(&format!("SELECT backlog_to FROM {record}")).await;
@@ -84,11 +84,15 @@ pub(super) async fn prepare(database: &Database<Postgres>, source: Option<&Adopt
             .execute(&format!("{DEFAULT_PLANS}{copy} INSERT INTO {record} (backlog_to) VALUES ({last_id})"))
             .await?;
     }
-    let evict = format!(
+    Ok(Slot { name, backlog_to: recorded().await?.unwrap_or(0), source: source.map(|(_, shape)| shape) })
+}
+
+/// Takes the slot from a relay that has lost its lease.
+pub(super) async fn evict(database: &Database<Postgres>, Slot { name, .. }: &Slot) -> Result<()> {
+    let sql = format!(
         "SELECT pg_terminate_backend(active_pid, 2000) FROM pg_replication_slots WHERE slot_name = '{name}' AND active"
     );
-    database.pool.execute(&evict).await?;
-    Ok(Slot { name, backlog_to: recorded().await?.unwrap_or(0), source: source.map(|(_, shape)| shape) })
+    database.pool.execute(&sql).await
 }
 
 fn refused(error: Error) -> Error {
@@ -130,6 +134,16 @@ async fn is_published(database: &Database<Postgres>, name: &str, table: &str) ->
         Postgres::text(table)
     );
     Ok(database.int(&sql).await?.is_some())
+}
+
+/// Starts capturing without sending anything, as a cutover needs. Otherwise the first
+/// [`CdcStore`](super::CdcStore) does this. It waits for open transactions, and can be repeated.
+pub async fn create_slot(
+    outbox: &PgOutbox,
+    pool: &(impl Pool<Postgres> + Clone),
+    source_table: Option<&Adoption>,
+) -> Result<()> {
+    prepare(&outbox.database(pool.clone()), source_table).await.map(drop)
 }
 
 /// Drops an outbox's replication slot and publication, and returns whether there was a slot.

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
-use txoutbox_core::Result;
 use txoutbox_core::store::{Key, RowRef};
+use txoutbox_core::{Error, ErrorKind, Result};
 use txoutbox_sql::dialect::{Database, Dialect, held_rows, join};
 use txoutbox_sql::drivers::{Begin, Param, Record, Statement, Transaction};
 use txoutbox_sql::internals::row_id;
@@ -67,22 +67,37 @@ fn reference(record: &mut Record) -> RowRef {
     RowRef { id: row_id(record.int(), record.int()), version: record.count() }
 }
 
-/// For each of these ids that is in the table: its row if that is fresh.
-pub(super) async fn stored(
-    database: &Database<Postgres>,
-    ids: Vec<i64>,
-) -> Result<HashMap<i64, Option<RowRef>>> {
+pub(super) struct Stored {
+    event_id: String,
+    /// The row, if it is fresh.
+    pub fresh: Option<RowRef>,
+}
+
+impl Stored {
+    /// A sequence that was restarted gives a message's id to another.
+    pub(super) fn is(&self, logged: &Logged) -> bool {
+        self.event_id == logged.event.id() || self.event_id == logged.origin.unique_id().to_string()
+    }
+}
+
+/// What the table has under these ids.
+pub(super) async fn stored(database: &Database<Postgres>, ids: Vec<i64>) -> Result<HashMap<i64, Stored>> {
     if ids.is_empty() {
         return Ok(HashMap::new());
     }
     let sql = format!(
-        "SELECT o.id, (o.state = 0 AND o.published_at IS NULL)::int, o.id, {}, o.version FROM {} o WHERE o.id = ANY('{{{}}}')",
+        "SELECT o.id, o.event_id, (o.state = 0 AND o.published_at IS NULL)::int, o.id, {}, o.version
+         FROM {} o WHERE o.id = ANY('{{{}}}')",
         Postgres::STAMP,
         database.name(""),
         join(ids)
     );
-    let rows = database
-        .select(&sql, |mut record| (record.int(), (record.int() == 1).then(|| reference(&mut record))));
+    let rows = database.select(&sql, |mut record| {
+        (
+            record.int(),
+            Stored { event_id: record.text(), fresh: (record.int() == 1).then(|| reference(&mut record)) },
+        )
+    });
     Ok(rows.await?.into_iter().collect())
 }
 
@@ -129,8 +144,8 @@ pub(super) async fn store(
     database: &Database<Postgres>,
     writer: &dyn Writer,
     rows: &[&Logged],
-) -> Result<Vec<Option<RowRef>>> {
-    let (table, mut references) = (database.name(""), Vec::new());
+) -> Result<Vec<RowRef>> {
+    let (table, sequence, mut references) = (database.name(""), sequence(&database.table), Vec::new());
     for rows in rows.chunks(ROWS_PER_INSERT) {
         let mut statement = Statement::new();
         let mut tuples = Vec::new();
@@ -149,14 +164,18 @@ pub(super) async fn store(
             ]
             .map(|text| statement.bind::<Postgres>(text));
             let payload = statement.bind::<Postgres>(Param::Bytes(event.payload().cloned()));
-            let id =
-                id.map_or_else(|| format!("nextval({})", sequence(&database.table)), |id| id.to_string());
-            tuples.push(format!("({id}, {event_id}::uuid, {topic}, {key}, {order_key}, {event_type}, {headers}::jsonb, {payload}, 1)"));
+            let id = id.map_or_else(|| "NULL".to_owned(), |id| id.to_string());
+            tuples.push(format!("({id}::bigint, {event_id}::uuid, {topic}, {key}, {order_key}, {event_type}, {headers}::jsonb, {payload}::bytea)"));
         }
         statement.recurs = false;
+        // A message keeps its id, unless the sequence has given that to another row or has yet to.
+        let columns = "event_id, topic, message_key, order_key, event_type, headers, payload";
         let sql = format!(
-            "INSERT INTO {table} (id, event_id, topic, message_key, order_key, event_type, headers, payload, version)
-             OVERRIDING SYSTEM VALUE VALUES {} ON CONFLICT DO NOTHING",
+            "INSERT INTO {table} (id, {columns}, version) OVERRIDING SYSTEM VALUE
+             SELECT CASE WHEN v.id <= (SELECT pg_sequence_last_value({sequence}))
+                          AND (SELECT 1 FROM {table} o WHERE o.id = v.id) IS NULL
+                         THEN v.id ELSE nextval((SELECT {sequence})) END, {columns}, 1
+             FROM (VALUES {}) v(id, {columns}) ON CONFLICT DO NOTHING",
             join(tuples)
         );
         writer.write(statement.with_sql(sql)).await?;
@@ -167,7 +186,11 @@ pub(super) async fn store(
         );
         let found = database.select(&sql, |mut record| (record.text(), reference(&mut record))).await?;
         let found = HashMap::<_, _>::from_iter(found);
-        references.extend(event_ids.iter().map(|id| found.get(id).copied()));
+        for event_id in &event_ids {
+            let raced =
+                || Error::new(ErrorKind::Conflict, "another row took the id of a message from the log");
+            references.push(*found.get(event_id).ok_or_else(raced)?);
+        }
     }
     Ok(references)
 }

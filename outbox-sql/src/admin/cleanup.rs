@@ -72,11 +72,11 @@ pub(super) async fn markers<D: Dialect>(
     loop {
         let began = Instant::now();
         let sql = format!(
-            "SELECT {} FROM {inbox} ORDER BY processed_at LIMIT 1 OFFSET {BATCH}",
-            D::to_epoch("processed_at")
+            "SELECT {} FROM {inbox} ORDER BY applied_at LIMIT 1 OFFSET {BATCH}",
+            D::to_epoch("applied_at")
         );
         let until = database.int(&sql).await?.map_or(cutoff, |time| (time + 2000).min(cutoff));
-        let sql = format!("SELECT count(*) FROM {inbox} WHERE processed_at < {}", time::<D>(until));
+        let sql = format!("SELECT count(*) FROM {inbox} WHERE applied_at < {}", time::<D>(until));
         let count = database.int(&sql).await?.unwrap_or(0);
         if count == 0 {
             return Ok(done);

@@ -89,13 +89,15 @@ pub trait AdoptDialect: Dialect {
     /// The column definitions of the staging table: `seq`, which counts up, then `source_id` with an
     /// index, then [`COLUMNS`].
     const STAGING_COLUMNS: &str;
-    /// A column that every table has and that rises with each insert, where one long statement would
-    /// block writers.
-    const ROW_CURSOR: Option<&str> = None;
     /// Sorts rows `a` roughly as they were inserted, by what the database itself records.
     const PHYSICAL_ORDER: Option<&str> = None;
     /// What begins and ends a transaction in a [`Pool::script`].
     const TRANSACTION: (&str, &str) = ("", "");
+
+    /// An integer column that rises with each insert, where one long statement would block writers.
+    fn row_cursor(_source: &Shape) -> Option<String> {
+        None
+    }
 
     /// A value of any type as text, of a length that the outbox's columns take.
     fn to_text(value: &str, column: &SourceColumn) -> String;

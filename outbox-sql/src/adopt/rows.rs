@@ -19,8 +19,8 @@ pub fn copy_waiting_rows<D: AdoptDialect>(
 pub(super) struct Rows<'a, D> {
     pub database: &'a Database<D>,
     pub shape: &'a Shape,
-    /// [`AdoptDialect::ROW_CURSOR`], if the table has it.
-    pub cursor: Option<&'static str>,
+    /// [`AdoptDialect::row_cursor`], if the table has it.
+    pub cursor: Option<String>,
     /// Of the rows that it inserts. The log's reader passes over all but 0.
     pub version: u8,
 }
@@ -31,9 +31,13 @@ impl<D: AdoptDialect> Rows<'_, D> {
         self.copy_values(self.values("a"), condition)
     }
 
+    /// Whether row `a` is still to be sent.
+    pub(super) fn waiting(&self) -> String {
+        self.column(Field::PublishedAt).map_or("1 = 1".to_owned(), |column| format!("{column} IS NULL"))
+    }
+
     fn copy_values(&self, values: [String; 7], condition: &str) -> String {
-        let waiting =
-            self.column(Field::PublishedAt).map_or("1 = 1".to_owned(), |column| format!("{column} IS NULL"));
+        let waiting = self.waiting();
         let values =
             values.into_iter().zip(COLUMNS.split(", ")).map(|(value, name)| format!("{value} AS {name}"));
         let rows = format!(
@@ -57,9 +61,9 @@ impl<D: AdoptDialect> Rows<'_, D> {
     /// The best that the table can tell.
     fn insertion_order(&self) -> String {
         let id = self.column(Field::Id);
-        match self.cursor {
+        match &self.cursor {
             Some(cursor) => format!("a.{cursor}"),
-            None if self.shape.columns[&Field::Id].is_integer() => join(id),
+            None if self.shape.integer_id().is_some() => join(id),
             None => {
                 let physical = D::PHYSICAL_ORDER.map(str::to_owned);
                 join([self.column(Field::CreatedAt), physical, id].into_iter().flatten())

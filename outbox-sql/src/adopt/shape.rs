@@ -80,7 +80,8 @@ pub struct SourceColumn {
 
 impl SourceColumn {
     pub(super) fn is_integer(&self) -> bool {
-        self.kind.contains("int") || self.kind.contains("serial")
+        (self.kind.contains("int") || self.kind.contains("serial"))
+            && !["point", "interval"].iter().any(|other| self.kind.contains(other))
     }
 }
 
@@ -103,6 +104,11 @@ pub struct Shape {
 }
 
 impl Shape {
+    #[doc(hidden)]
+    pub fn integer_id(&self) -> Option<&SourceColumn> {
+        self.columns.get(&Field::Id).filter(|column| column.is_integer())
+    }
+
     /// What Debezium's outbox router puts before the aggregate type.
     #[doc(hidden)]
     pub const DEBEZIUM_TOPIC_PREFIX: &str = "outbox.event.";
@@ -142,7 +148,7 @@ impl Shape {
             [Field::Topic, Field::Payload, Field::Id].iter().find(|field| !shape.columns.contains_key(field))
         {
             return Err(invalid(format!(
-                "cannot tell which of {listed} is the {field}; add --map {field}=COLUMN"
+                "cannot tell which of {listed} is the {field}; add --map {field}=COLUMN, or call `Adoption::map`"
             )));
         }
         let id = shape.columns[&Field::Id].clone();

@@ -9,6 +9,7 @@ use super::{AdoptDialect, COLUMNS, Shape, Trigger, exists};
 use crate::dialect::{Database, join, qualified};
 
 const BATCH: i64 = 2000;
+const NOTHING_COPIED: i64 = i64::MIN + 1;
 /// Each try at the lock holds writers up for a second at most, and then lets them through.
 const LOCK_TRIES: usize = 60;
 const PAUSE: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ impl<'a, D: AdoptDialect> Steps<'a, D> {
         let hash = name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
         let mut rows = Rows { database, shape, cursor: None, version: 0 };
         // SQLite's tables have a row id unless they were made without one.
-        if let Some(cursor) = D::ROW_CURSOR {
+        if let Some(cursor) = D::row_cursor(shape) {
             let sql = format!("SELECT {cursor} FROM {} LIMIT 1", shape.quoted::<D>());
             rows.cursor = database.pool.query(&sql).await.ok().map(|_| cursor);
         }
@@ -97,18 +98,25 @@ impl<'a, D: AdoptDialect> Steps<'a, D> {
         );
         loop {
             let done =
-                database.int(&format!("SELECT max(upto) FROM {progress}")).await?.unwrap_or(i64::MIN + 1);
+                database.int(&format!("SELECT max(upto) FROM {progress}")).await?.unwrap_or(NOTHING_COPIED);
             if done == i64::MAX {
                 return Ok(());
             }
             let not_copied = format!("NOT EXISTS (SELECT 1 FROM {progress} WHERE upto > {done})");
             let (mut upto, mut condition) = (i64::MAX, format!("{unstaged} AND {not_copied}"));
-            if let Some(cursor) = self.rows.cursor {
+            if let Some(cursor) = &self.rows.cursor {
                 let sql = format!(
-                    "SELECT {cursor} FROM {source} WHERE {cursor} > {done} ORDER BY {cursor} LIMIT 1 OFFSET {BATCH}"
+                    "SELECT a.{cursor} FROM {source} a WHERE a.{cursor} > {done} AND {} ORDER BY 1 LIMIT 1 OFFSET {BATCH}",
+                    self.rows.waiting()
                 );
                 upto = database.int(&sql).await?.unwrap_or(i64::MAX);
-                condition += &format!(" AND a.{cursor} > {done} AND a.{cursor} <= {upto}");
+                // The first batch and the last are open-ended, so that no value is left out.
+                if done > NOTHING_COPIED {
+                    condition += &format!(" AND a.{cursor} > {done}");
+                }
+                if upto < i64::MAX {
+                    condition += &format!(" AND (a.{cursor} <= {upto} OR a.{cursor} IS NULL)");
+                }
             }
             let record = format!(
                 "INSERT INTO {progress} SELECT {upto} FROM (SELECT 1 AS n) one WHERE {not_copied};\n"

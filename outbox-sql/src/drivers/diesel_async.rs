@@ -74,7 +74,7 @@ pub async fn run_unprepared<D: DieselDialect>(connection: &mut D::Connection, sq
 }
 
 /// A pooled connection in use. Dropped before its work has ended, it is closed, which rolls back.
-pub struct Lent<C>(Box<dyn Loan<C>>);
+pub struct DieselTransaction<C>(Box<dyn Loan<C>>);
 
 trait Loan<C>: Send {
     fn get(&self) -> &C;
@@ -107,28 +107,28 @@ impl<P> Drop for Pooled<P> {
     }
 }
 
-impl<C> Deref for Lent<C> {
+impl<C> Deref for DieselTransaction<C> {
     type Target = C;
     fn deref(&self) -> &C {
         self.0.get()
     }
 }
 
-impl<C> DerefMut for Lent<C> {
+impl<C> DerefMut for DieselTransaction<C> {
     fn deref_mut(&mut self) -> &mut C {
         self.0.get_mut()
     }
 }
 
-impl<C> fmt::Debug for Lent<C> {
+impl<C> fmt::Debug for DieselTransaction<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lent").finish_non_exhaustive()
+        f.debug_struct("DieselTransaction").finish_non_exhaustive()
     }
 }
 
 /// What [`diesel_connection!`](crate::diesel_connection) expands to.
 #[doc(hidden)]
-impl<C: AsyncConnection + 'static> Lent<C> {
+impl<C: AsyncConnection + 'static> DieselTransaction<C> {
     pub fn new<P: DerefMut<Target = C> + Send + 'static>(
         got: Result<P, impl Into<BoxError>>,
         close: fn(P),
@@ -189,15 +189,15 @@ macro_rules! diesel_connection {
         const _: () = {
             use diesel_async::pooled_connection::{bb8, deadpool};
             use txoutbox_core::Result;
-            use $crate::drivers::diesel_async::{Lent, run, run_unprepared};
+            use $crate::drivers::diesel_async::{DieselTransaction, run, run_unprepared};
             use $crate::drivers::{Begin, Pool, Record, Statement, Transaction};
 
-            $crate::diesel_connection!(@transaction $dialect: $connection, Lent<$connection>,
+            $crate::diesel_connection!(@transaction $dialect: $connection, DieselTransaction<$connection>,
                 deadpool::Object<$connection>, bb8::PooledConnection<'_, $connection>);
             $crate::diesel_connection!(@pool $dialect, $connection, deadpool::Pool<$connection>, get,
                 |object| drop(deadpool::Object::take(object)));
             $crate::diesel_connection!(@pool $dialect, $connection, bb8::Pool<$connection>, get_owned,
-                Lent::mark_broken);
+                DieselTransaction::mark_broken);
         };
     };
     (@transaction $dialect:ty: $($holder:ty),*) => {$(
@@ -215,19 +215,19 @@ macro_rules! diesel_connection {
         #[async_trait::async_trait]
         impl Pool<$dialect> for $pool {
             async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-                Lent::new(self.$get().await, $close)?.select::<$dialect>(sql).await
+                DieselTransaction::new(self.$get().await, $close)?.select::<$dialect>(sql).await
             }
             async fn execute(&self, sql: &str) -> Result<()> {
                 let sql = <$dialect as $crate::dialect::Dialect>::isolate(sql);
-                Lent::new(self.$get().await, $close)?.end_with::<$dialect>(&sql).await
+                DieselTransaction::new(self.$get().await, $close)?.end_with::<$dialect>(&sql).await
             }
         }
 
         #[async_trait::async_trait]
         impl Begin<$dialect> for $pool {
-            type Transaction = Lent<$connection>;
+            type Transaction = DieselTransaction<$connection>;
             async fn begin_writing(&self) -> Result<Self::Transaction> {
-                Lent::new(self.$get().await, $close)?.start::<$dialect>().await
+                DieselTransaction::new(self.$get().await, $close)?.start::<$dialect>().await
             }
             async fn commit(transaction: Self::Transaction) -> Result<()> {
                 transaction.finish::<$dialect>().await

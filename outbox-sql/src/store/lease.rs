@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use txoutbox_core::store::{Lease, Leases, Shards};
-use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_core::{Error, ErrorKind, Result, tracing};
 
 use super::{AfterPublish, SqlStore};
 use crate::dialect::{Dialect, duration, micros};
@@ -21,6 +21,22 @@ impl<D: Dialect> SqlStore<D> {
             schema::check(&self.database).await?;
             self.memory.schema_checked.store(true, Ordering::Relaxed);
         }
+        Ok(())
+    }
+
+    /// Not an error, because polling is the way back when the slot cannot be read.
+    pub(super) async fn warn_of_slot_once(&self) -> Result<()> {
+        if self.memory.slot_checked.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        if let Some(slot) = D::slot(&self.database).await? {
+            tracing::warn!(
+                slot = slot.name,
+                "polling beside a replication slot, whose log may hold messages that are not in the table; \
+                 stop, run `outbox relay --source cdc --until-empty`, then `outbox remove-slot`"
+            );
+        }
+        self.memory.slot_checked.store(true, Ordering::Relaxed);
         Ok(())
     }
 

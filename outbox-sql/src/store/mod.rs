@@ -11,7 +11,7 @@ mod settle;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use async_trait::async_trait;
 use tokio::sync::Mutex;
@@ -46,6 +46,7 @@ pub struct SqlStore<D: Dialect> {
 #[derive(Default)]
 struct Memory<D: Dialect> {
     schema_checked: AtomicBool,
+    slot_checked: AtomicBool,
     leases_pruned: AtomicBool,
     floor: Mutex<D::Floor>,
     last_read_was_empty: AtomicBool,
@@ -67,6 +68,14 @@ impl<D: Dialect> SqlStore<D> {
         Self { after_publish, ..self }
     }
 
+    /// For a store that reads the log too, so that its slot is no cause for a warning.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn beside_the_log(self) -> Self {
+        self.memory.slot_checked.store(true, Ordering::Relaxed);
+        self
+    }
+
     /// The table and its pool, for an adapter's own statements.
     #[doc(hidden)]
     pub fn database(&self) -> &Database<D> {
@@ -79,6 +88,7 @@ impl<D: Dialect> Store for SqlStore<D> {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
         self.check_once().await?;
         if let Some(claim) = claim {
+            self.warn_of_slot_once().await?;
             self.write_lease(claim).await?;
         }
         self.read_leases().await

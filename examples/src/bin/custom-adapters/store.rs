@@ -56,7 +56,7 @@ impl RedbStore {
                 Some(Delivery::After(delay)) => SystemTime::now() + delay,
                 None => SystemTime::now(),
             };
-            let (event, key) = ((&row.event).into(), row.key().map(Into::into));
+            let (event, key) = ((&row.event).into(), row.effective_order_key().map(Into::into));
             save(
                 transaction,
                 id,

@@ -22,6 +22,10 @@ use super::{SECOND, distinct, eventually, unique};
 pub(crate) trait Topic {
     fn name(&self) -> &str;
 
+    fn takes_any_name(&self) -> bool {
+        false
+    }
+
     /// What has arrived since the last call.
     async fn receive(&mut self) -> Vec<Event>;
 
@@ -88,8 +92,15 @@ impl KafkaTopic {
     pub(crate) async fn end_offsets(&self) -> i64 {
         let mut end = None;
         eventually("the broker answers", async || {
-            let ends = (0..Self::PARTITIONS)
-                .map(|n| Some(self.consumer().fetch_watermarks(&self.name, n, SECOND).ok()?.1));
+            let ends = (0..Self::PARTITIONS).map(|n| {
+                Some(
+                    self.consumer()
+                        .fetch_watermarks(&self.name, n, SECOND)
+                        .map_err(|error| println!("{error}"))
+                        .ok()?
+                        .1,
+                )
+            });
             end = ends.sum::<Option<i64>>();
             end.is_some()
         })
@@ -199,6 +210,10 @@ impl RabbitQueue {
 }
 
 impl Topic for RabbitQueue {
+    fn takes_any_name(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         &self.name
     }

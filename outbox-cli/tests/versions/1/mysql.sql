@@ -53,9 +53,9 @@ CREATE TABLE IF NOT EXISTS `outbox_key_locks` (slot INT NOT NULL PRIMARY KEY) EN
 CREATE TABLE IF NOT EXISTS `outbox_inbox` (
     consumer     VARBINARY(255) NOT NULL,
     event_id     VARBINARY(255) NOT NULL,
-    processed_at DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    applied_at   DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     PRIMARY KEY (consumer, event_id),
-    KEY outbox_inbox_processed (processed_at)
+    KEY outbox_inbox_applied (applied_at)
 ) ENGINE = InnoDB;
 
 CREATE TABLE IF NOT EXISTS `outbox_inbox_versions` (

@@ -60,10 +60,10 @@ CREATE TABLE IF NOT EXISTS "outbox_cdc" (
 CREATE TABLE IF NOT EXISTS "outbox_inbox" (
     consumer     text COLLATE "C" NOT NULL,
     event_id     text COLLATE "C" NOT NULL,
-    processed_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    applied_at   timestamptz NOT NULL DEFAULT clock_timestamp(),
     PRIMARY KEY (consumer, event_id)
 );
-CREATE INDEX IF NOT EXISTS outbox_inbox_processed ON "outbox_inbox" (processed_at);
+CREATE INDEX IF NOT EXISTS outbox_inbox_applied ON "outbox_inbox" (applied_at);
 
 CREATE TABLE IF NOT EXISTS "outbox_inbox_versions" (
     consumer  text COLLATE "C" NOT NULL,

@@ -52,10 +52,10 @@ CREATE TABLE IF NOT EXISTS "outbox_pauses" (topic BLOB PRIMARY KEY) WITHOUT ROWI
 CREATE TABLE IF NOT EXISTS "outbox_inbox" (
     consumer     TEXT NOT NULL,
     event_id     TEXT NOT NULL,
-    processed_at DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
+    applied_at   DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
     PRIMARY KEY (consumer, event_id)
 ) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS outbox_inbox_processed ON outbox_inbox (processed_at);
+CREATE INDEX IF NOT EXISTS outbox_inbox_applied ON outbox_inbox (applied_at);
 
 CREATE TABLE IF NOT EXISTS "outbox_inbox_versions" (
     consumer  TEXT NOT NULL,
