@@ -68,6 +68,7 @@ fn service() {
     let id = delivered.and_then(|mut lines| {
         lines.find_map(|line| Some(line.strip_prefix("idempotency-key: ")?.to_owned()))
     });
-    service.kill().and_then(|()| service.wait()).unwrap();
+    Command::new("kill").arg(service.id().to_string()).status().unwrap();
+    assert!(service.wait().unwrap().success(), "SIGTERM stops it cleanly");
     assert!(id.is_some_and(|id| paid.ends_with(&id)) && dashboard.contains("Relays"), "{paid}");
 }

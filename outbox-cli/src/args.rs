@@ -11,27 +11,29 @@ use txoutbox::admin::{Filter, State};
 use crate::config::Settings;
 use crate::values::{self, Preset, Secret};
 
+const GLOBAL: &str = "Options of every command";
+
 /// Relays a transactional outbox to a broker, and inspects and repairs it.
 #[derive(Parser)]
 #[command(name = "outbox", version)]
 pub(crate) struct Cli {
     /// postgres://, mysql:// or sqlite:// [default: DATABASE_URL]
-    #[arg(long, global = true, value_name = "URL", env = "OUTBOX_DATABASE", hide_env_values = true)]
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "URL", env = "OUTBOX_DATABASE", hide_env_values = true)]
     pub database: Option<Secret>,
     /// The outbox table, as name or schema.name [default: outbox]
-    #[arg(long, global = true, value_name = "NAME", env = "OUTBOX_TABLE")]
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_TABLE")]
     pub table: Option<String>,
     /// A TOML file with options, routes and broker settings
-    #[arg(long, global = true, value_name = "FILE", env = "OUTBOX_CONFIG")]
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "FILE", env = "OUTBOX_CONFIG")]
     pub config: Option<PathBuf>,
     /// Only this one of the config file's outboxes
-    #[arg(long, global = true, value_name = "NAME", env = "OUTBOX_NAME")]
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_NAME")]
     pub outbox: Option<String>,
     /// How long to wait for the database; a relay waits for ever
-    #[arg(long, global = true, value_name = "D", env = "OUTBOX_WAIT", default_value = "5s", value_parser = values::duration)]
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "D", env = "OUTBOX_WAIT", default_value = "5s", value_parser = values::duration)]
     pub wait: Duration,
     /// How to write logs, which go to stderr
-    #[arg(long, global = true, env = "OUTBOX_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    #[arg(long, global = true, help_heading = GLOBAL, env = "OUTBOX_LOG_FORMAT", default_value = "text", ignore_case = true)]
     pub log_format: LogFormat,
     #[command(subcommand)]
     pub command: Command,
@@ -71,6 +73,7 @@ pub(crate) enum Command {
     },
     /// Show one row, with its headers and payload
     Show {
+        #[arg(value_parser = values::event_id)]
         event_id: Uuid,
         /// Print JSON
         #[arg(long)]
@@ -149,6 +152,7 @@ pub(crate) struct StatusArgs {
 #[group(id = "selection", multiple = true)]
 pub(crate) struct Selection {
     /// Only these events
+    #[arg(value_parser = values::event_id)]
     event_ids: Vec<Uuid>,
     /// Only this topic
     #[arg(long)]

@@ -138,6 +138,10 @@ pub(crate) fn states(text: &str) -> Result<&'static [State], String> {
     Ok(State::ALL.chunks(1).find(|one| one[0] == state).unwrap_or_default())
 }
 
+pub(crate) fn event_id(text: &str) -> Result<txoutbox::Uuid, &'static str> {
+    text.trim().parse().map_err(|_| "an event id is a UUID, as in the first column of `outbox list`")
+}
+
 pub(crate) fn mapping(text: &str) -> Result<(Field, String), String> {
     let (field, column) = text.split_once('=').ok_or("write it as FIELD=COLUMN")?;
     Ok((field.trim().parse().map_err(|error| format!("{error}"))?, column.trim().to_owned()))

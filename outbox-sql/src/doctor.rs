@@ -71,7 +71,10 @@ pub(crate) async fn diagnose<D: Dialect>(database: Database<D>) -> Result<Vec<Fi
     }
 
     let status = SqlStore::new(database).status().await?;
-    let fault = status.relays.is_empty().then(|| "no relay is running; start `outbox relay`".to_owned());
+    let fault = status
+        .relays
+        .is_empty()
+        .then(|| "no relay is running; start `outbox relay`, or the service that embeds one".to_owned());
     findings.push(problem("relays", fault, &format!("{} running", status.relays.len())));
     let dead = status.backlog.dead;
     let fault =

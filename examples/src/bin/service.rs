@@ -10,6 +10,7 @@ use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::post;
+use tokio::signal::unix::{SignalKind, signal};
 use txoutbox::dashboard::Dashboard;
 use txoutbox::http::HttpPublisher;
 use txoutbox::sqlite::sqlx::{self, SqlitePool};
@@ -54,10 +55,13 @@ async fn main() -> anyhow::Result<()> {
         .nest("/outbox", Dashboard::new(outbox.store(pool.clone())).into_router())
         .with_state(Shop { pool, outbox, relay: relay.handle() });
     let listener = tokio::net::TcpListener::bind(argument(2)?).await?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = async move {
+        tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} }
+    };
     println!("listening on {}", listener.local_addr()?);
 
     // The relay stops after the server has, and a relay that cannot run stops the service.
-    let server =
-        axum::serve(listener, app).with_graceful_shutdown(async { drop(tokio::signal::ctrl_c().await) });
+    let server = axum::serve(listener, app).with_graceful_shutdown(stop);
     Ok(relay.run_until(async { drop(server.await) }).await?)
 }

@@ -11,7 +11,7 @@ use super::{Shipping, ship};
 pub fn router(inbox: Shipping) -> Router {
     let receive = async move |headers: HeaderMap, body: Bytes| {
         let applied = async { ship(&inbox, &txoutbox::http::event_from(&headers, body, None)?).await };
-        match applied.await.map_err(|error| error.kind()) {
+        match applied.await.inspect_err(|error| eprintln!("{error:#}")).map_err(|error| error.kind()) {
             Ok(()) => StatusCode::NO_CONTENT,
             Err(ErrorKind::InvalidInput) => StatusCode::UNPROCESSABLE_ENTITY,
             Err(ErrorKind::Unavailable) => StatusCode::SERVICE_UNAVAILABLE,

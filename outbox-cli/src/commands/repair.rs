@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use txoutbox::admin::Repair;
+use txoutbox::admin::{Repair, State};
 use txoutbox::{Admin, Relay, printable};
 
 use crate::args::RepairArgs;
@@ -24,6 +24,9 @@ pub(super) async fn run(admin: &dyn Admin, repair: Repair, done: &str, args: Rep
     if repair == Repair::Discard && states.len() == 1 && filter.key.is_some() {
         tracing::info!("only dead rows are discarded; to erase the key in every state, add --state all");
     }
+    if rows == 0 && filter.event_ids.is_empty() && states.len() < State::ALL.len() {
+        tracing::warn!("no {} row matches; see `outbox list`", states.join(" or "));
+    }
     ensure!(
         rows > 0 || filter.event_ids.is_empty(),
         "no such event is {}; see `outbox show`",
@@ -41,7 +44,12 @@ pub(super) async fn set_paused(admin: &dyn Admin, topic: &str, paused: bool) -> 
         }
     }
     admin.set_paused(topic, paused).await?;
-    line(format!("{} is {}", printable(topic), if paused { "paused" } else { "resumed" }))
+    line(format!("{} is {}", printable(topic), if paused { "paused" } else { "resumed" }))?;
+    if paused && !admin.status().await?.topics.iter().any(|one| one.topic == topic && one.backlog.pending > 0)
+    {
+        tracing::warn!("no pending row has this topic just now; check its spelling");
+    }
+    Ok(())
 }
 
 pub(super) async fn cleanup(admin: &dyn Admin, settings: &Settings, json: bool) -> Result<()> {

@@ -68,7 +68,7 @@ pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool)
             "broker",
             Severity::Problem,
             fault,
-            &format!("answers for topics {topics}"),
+            &format!("answers for topics {topics}; nothing was published to check its rights or routes"),
         ));
     }
     let rows = findings.iter().map(|finding| {

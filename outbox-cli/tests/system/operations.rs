@@ -84,6 +84,8 @@ async fn a_repair_takes_only_the_rows_that_its_filters_name(db: Db) {
         assert_eq!(db.run(&format!("{command} --all --dry-run --json")).await.json()["rows"], 3);
     }
     assert_eq!(states().await, ["dead", "dead", "dead", "published", "published", "published"]);
+    assert!(db.run("replay --state dead").await.stderr.contains("no published row matches"));
+    assert!(db.run("pause A").await.stderr.contains("check its spelling"));
     db.run("replay --topic a --since 1h").await.ok();
     db.run("retry --until 1h").await.ok();
     db.run("discard --topic b").await.ok();

@@ -43,6 +43,7 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
             2,
             "--outbox NAME",
         ),
+        ("retry 3".to_owned(), 2, "is a UUID"),
         ("discard".to_owned(), 2, "--all"),
         ("list --since 2030-01-01".to_owned(), 2, "offset"),
         (config("a", "publish = 'stdout:'\npassword = 'hunter2'"), 2, "line 2: unknown field `password`"),
