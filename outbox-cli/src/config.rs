@@ -130,6 +130,10 @@ pub(crate) struct Settings {
 /// A route's own broker settings replace the file's.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table")]
+#[cfg_attr(
+    not(all(feature = "kafka", feature = "nats", feature = "rabbitmq")),
+    allow(dead_code, reason = "one file suits builds with fewer brokers")
+)]
 pub(crate) struct Route {
     pub topics: Vec<String>,
     pub publish: Secret,
