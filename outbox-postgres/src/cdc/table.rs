@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use async_trait::async_trait;
 use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_sql::adopt::COLUMNS;
 use txoutbox_sql::dialect::{Database, Dialect, held_rows, join};
 use txoutbox_sql::drivers::{Begin, Param, Record, Statement, Transaction};
 use txoutbox_sql::internals::row_id;
@@ -169,13 +170,12 @@ pub(super) async fn store(
         }
         statement.recurs = false;
         // A message keeps its id, unless the sequence has given that to another row or has yet to.
-        let columns = "event_id, topic, message_key, order_key, event_type, headers, payload";
         let sql = format!(
-            "INSERT INTO {table} (id, {columns}, version) OVERRIDING SYSTEM VALUE
+            "INSERT INTO {table} (id, {COLUMNS}, version) OVERRIDING SYSTEM VALUE
              SELECT CASE WHEN v.id <= (SELECT pg_sequence_last_value({sequence}))
                           AND (SELECT 1 FROM {table} o WHERE o.id = v.id) IS NULL
-                         THEN v.id ELSE nextval((SELECT {sequence})) END, {columns}, 1
-             FROM (VALUES {}) v(id, {columns}) ON CONFLICT DO NOTHING",
+                         THEN v.id ELSE nextval((SELECT {sequence})) END, {COLUMNS}, 1
+             FROM (VALUES {}) v(id, {COLUMNS}) ON CONFLICT DO NOTHING",
             join(tuples)
         );
         writer.write(statement.with_sql(sql)).await?;
