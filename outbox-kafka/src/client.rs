@@ -1,15 +1,19 @@
 //! The life of one librdkafka producer.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::{ClientConfig, ClientContext, Offset};
 use txoutbox_core::Event;
+
+use crate::config;
+
+/// Stands for a delivery that the client reports and the broker has not confirmed.
+pub(crate) const UNCONFIRMED: Code = Code::Inconsistent;
 
 /// Queues the event at once, and returns the wait for its acknowledgement.
 pub(crate) fn produce(
@@ -23,7 +27,13 @@ pub(crate) fn produce(
     (record.key, record.payload) = (event.key(), event.payload().map(|payload| &payload[..]));
     let delivery = producer.send_result(record).map_err(|(error, _)| error)?;
     Ok(async {
-        delivery.await.map_or(Err(KafkaError::Canceled), |sent| sent.map(drop).map_err(|(error, _)| error))
+        let delivery = delivery.await.map_err(|_| KafkaError::Canceled)?.map_err(|(error, _)| error)?;
+        // When a write succeeds, the client concludes that its earlier ones to that partition did too.
+        // But a broker that has refused a producer's first write accepts its second.
+        match Offset::from_raw(delivery.offset) {
+            Offset::Invalid => Err(KafkaError::MessageProduction(UNCONFIRMED)),
+            _ => Ok(()),
+        }
     })
 }
 
@@ -47,13 +57,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// A producer that is made when it is first needed, and again when it has stopped working.
 pub(crate) struct Client {
     pub config: ClientConfig,
+    message_timeout: Duration,
     current: Mutex<Option<Arc<FutureProducer<LastError>>>>,
-    acknowledged: AtomicU64,
+    /// When the first send since the last acknowledgement began.
+    unanswered_since: Mutex<Option<Instant>>,
 }
 
 impl Client {
     pub(crate) fn new(config: ClientConfig) -> Self {
-        Self { config, current: Mutex::default(), acknowledged: AtomicU64::new(0) }
+        let message_timeout = config::message_timeout(&config);
+        Self { config, message_timeout, current: Mutex::default(), unanswered_since: Mutex::default() }
     }
 
     pub(crate) fn producer(&self, context: &LastError) -> Result<Arc<FutureProducer<LastError>>, KafkaError> {
@@ -67,27 +80,28 @@ impl Client {
     }
 
     pub(crate) async fn send(&self, context: &LastError, event: &Event) -> Result<(), KafkaError> {
-        let (producer, before) = (self.producer(context)?, self.acknowledged.load(Relaxed));
+        self.replace_if_silent();
+        let producer = self.producer(context)?;
         let Err(error) = async { produce(&producer, event)?.await }.await else {
-            self.acknowledged.fetch_add(1, Relaxed);
+            *lock(&self.unanswered_since) = None;
             return Ok(());
         };
         if producer.client().fatal_error().is_some() {
-            self.replace(&producer);
+            close(lock(&self.current).take_if(|current| Arc::ptr_eq(current, &producer)));
             return Err(KafkaError::MessageProduction(Code::Fatal));
-        }
-        // A cluster that is stopping can list no broker. The client then forgets every address, and
-        // does not always go back to the ones that it was given.
-        if error.rdkafka_error_code() == Some(Code::MessageTimedOut)
-            && self.acknowledged.load(Relaxed) == before
-        {
-            self.replace(&producer);
         }
         Err(error)
     }
 
-    fn replace(&self, broken: &Arc<FutureProducer<LastError>>) {
-        close(lock(&self.current).take_if(|current| Arc::ptr_eq(current, broken)));
+    /// A cluster that is stopping can list no broker. The client then forgets every address, and does
+    /// not always go back to the ones that it was given. This is checked before a send, because the
+    /// caller may never wait for one to end.
+    fn replace_if_silent(&self) {
+        let (mut since, now) = (lock(&self.unanswered_since), Instant::now());
+        if now - *since.get_or_insert(now) >= self.message_timeout {
+            *since = Some(now);
+            close(lock(&self.current).take());
+        }
     }
 }
 

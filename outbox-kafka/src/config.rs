@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use txoutbox_core::{Error, ErrorKind, Result};
@@ -9,12 +11,14 @@ const REQUIRED: [(&[&str], &[&str]); 3] = [
     (&["delivery.report.only.error"], &["false", "f", "0"]),
 ];
 
+const MESSAGE_TIMEOUT: &[&str] = &["message.timeout.ms", "delivery.timeout.ms"];
+
 /// Each property, its other names, and our default.
 const DEFAULTS: [(&[&str], &str); 9] = [
     // As Java's client does, so that a key keeps its partition whoever produces it.
     (&["partitioner"], "murmur2_random"),
     // Under the relay's timeout, so that the client does not keep what the relay has given up.
-    (&["message.timeout.ms", "delivery.timeout.ms"], "10000"),
+    (MESSAGE_TIMEOUT, "10000"),
     // Under that, or a missing topic would look like an outage.
     (&["topic.metadata.propagation.max.ms"], "1500"),
     // Above our own limit, so that the broker's limit decides.
@@ -61,6 +65,12 @@ pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
         }
     }
     Ok(config)
+}
+
+/// To the client, zero means no limit.
+pub(crate) fn message_timeout(config: &ClientConfig) -> Duration {
+    let millis = MESSAGE_TIMEOUT.iter().find_map(|name| config.get(name)?.trim().parse().ok());
+    millis.filter(|&millis| millis > 0).map_or(Duration::MAX, Duration::from_millis)
 }
 
 /// The client's own error is not kept, because it quotes the value, which may be a password.

@@ -7,7 +7,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
-use crate::client::{Client, LastError, may_be_a_batch_mates};
+use crate::client::{Client, LastError, UNCONFIRMED, may_be_a_batch_mates};
 use crate::transactions::Transactions;
 use crate::{Converter, config};
 
@@ -83,6 +83,9 @@ impl KafkaPublisher {
             }
             Some(Code::TopicAuthorizationFailed | Code::PolicyViolation | Code::InvalidTimestamp) => {
                 PublishError::failed(error)
+            }
+            Some(UNCONFIRMED) => {
+                PublishError::unavailable("Kafka did not confirm that it stored the message")
             }
             _ => self.unavailable(error),
         }

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use rdkafka::ClientConfig;
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, Producer};
 use tokio::sync::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use txoutbox_core::{Event, Uuid};
 
 use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
@@ -19,7 +19,7 @@ use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
 /// For each request to the transaction's coordinator.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the open transaction of a dead relay keeps consumers waiting.
-const TRANSACTION_TIMEOUT_MS: &str = "10000";
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// After a failure that was not a message's, keys go one message at a time for this long.
 const REST: Duration = Duration::from_secs(5);
 
@@ -35,10 +35,10 @@ struct State {
 
 impl Transactions {
     pub(crate) fn new(config: &ClientConfig, last_error: LastError) -> Self {
-        let mut config = config.clone();
+        let (mut config, millis) = (config.clone(), TRANSACTION_TIMEOUT.as_millis().to_string());
         // The client refuses a message timeout above the transaction's.
-        config.remove("delivery.timeout.ms").set("message.timeout.ms", TRANSACTION_TIMEOUT_MS);
-        config.set("transaction.timeout.ms", TRANSACTION_TIMEOUT_MS);
+        config.remove("delivery.timeout.ms").set("message.timeout.ms", &millis);
+        config.set("transaction.timeout.ms", millis);
         // A transaction that follows another at once is asked to try again, and waits this long.
         config.set("retry.backoff.ms", "2");
         Self(Arc::new(Mutex::new(State { config, last_error, idle: None, resting_until: Instant::now() })))
@@ -76,9 +76,11 @@ impl State {
             let deliveries: Result<Vec<_>, _> = run.iter().map(|event| produce(&producer, event)).collect();
             try_join_all(deliveries?).await.map(drop)
         };
-        let sent = sent.await;
+        // The client times out no message of a partition that is left without a broker.
+        let sent = timeout(TRANSACTION_TIMEOUT, sent).await;
+        let sent = sent.unwrap_or(Err(KafkaError::MessageProduction(Code::MessageTimedOut)));
         match &sent {
-            Ok(()) => blocking(&producer, |producer| producer.commit_transaction(REQUEST_TIMEOUT)).await?,
+            Ok(()) => blocking(&producer, commit).await?,
             Err(error) => {
                 blocking(&producer, |producer| producer.abort_transaction(REQUEST_TIMEOUT)).await?;
                 if !may_be_a_batch_mates(error) {
@@ -98,6 +100,13 @@ impl State {
         let producer = client.producer(&self.last_error)?;
         blocking(&producer, |producer| producer.init_transactions(REQUEST_TIMEOUT)).await.map(|()| client)
     }
+}
+
+/// rdkafka flushes before it commits, and pauses for 100 ms if its other thread still holds the last
+/// delivery report. On a busy machine it mostly does, so wait for that in shorter steps.
+fn commit(producer: &FutureProducer<LastError>) -> Result<(), KafkaError> {
+    let _ = (0..100).any(|_| producer.flush(Duration::from_millis(1)).is_ok());
+    producer.commit_transaction(REQUEST_TIMEOUT)
 }
 
 async fn blocking(

@@ -1,71 +1,34 @@
 //! Kafka: conformance, TLS, transactions, and its client's traps.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use futures::future::join_all;
+use tokio::time::timeout;
 use txoutbox::kafka::rdkafka::ClientConfig;
 use txoutbox::kafka::rdkafka::message::{Header, OwnedHeaders};
 use txoutbox::kafka::rdkafka::producer::{FutureProducer, FutureRecord};
 use txoutbox::kafka::{KafkaPublisher, event_from};
+use txoutbox::publisher::FailureClass;
 use txoutbox::{Message, Publisher};
 use txoutbox_examples::consumers;
 
 use crate::brokers::{classes, conforms, event, example_applies_once, sends_with_config};
 use crate::support::brokers::{KafkaTopic, Topic};
 use crate::support::{
-    Db, Kind, assert_complete_and_ordered, closed_address, eventually, texts, unique, variable,
+    Db, KafkaProxy, Kind, SECOND, assert_complete_and_ordered, closed_address, eventually, text, texts,
+    unique, variable,
 };
 
-/// Stands in for a one-node cluster, and can leave the node out of its metadata, as Kafka does while
-/// that node is stopping.
-#[derive(Default)]
-struct Unlisting {
-    on: AtomicBool,
-    replies: AtomicUsize,
-}
-
-impl Unlisting {
-    async fn start(self: Arc<Self>, broker: String) -> String {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = listener.local_addr().unwrap().to_string();
-        let lists = [&broker, &address].map(|address| {
-            let port: u32 = address.rsplit(':').next().unwrap().parse().unwrap();
-            // A compact array of node 1, with no rack and no tags.
-            [&b"\x02\0\0\0\x01\x0a127.0.0.1"[..], &port.to_be_bytes(), b"\0\0"].concat()
-        });
-        tokio::spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
-                let server = TcpStream::connect(&broker).await.unwrap();
-                tokio::spawn(Arc::clone(&self).forward(client, server, lists.clone()));
-            }
-        });
-        address
+/// A topic, a proxy to its broker, and a publisher that goes through the proxy.
+async fn through_a_proxy(settings: &[(&str, &str)]) -> (KafkaTopic, Arc<KafkaProxy>, KafkaPublisher) {
+    let (brokers, mut config) = (variable("TEST_KAFKA_BROKERS"), ClientConfig::new());
+    let topic = KafkaTopic::new(&brokers).await;
+    let (proxy, address) = KafkaProxy::start(brokers).await;
+    for (name, value) in settings {
+        config.set(*name, *value);
     }
-
-    async fn forward(self: Arc<Self>, client: TcpStream, server: TcpStream, [real, ours]: [Vec<u8>; 2]) {
-        let ((mut requests, mut client), (mut replies, mut server)) =
-            (client.into_split(), server.into_split());
-        let rewrite = async {
-            while let Ok(length) = replies.read_u32().await {
-                let mut reply = vec![0; length as usize];
-                replies.read_exact(&mut reply).await?;
-                let (list, unlist) =
-                    (reply.windows(real.len()).position(|bytes| bytes == real), self.on.load(SeqCst));
-                if let Some(at) = list {
-                    reply.splice(at..at + real.len(), if unlist { vec![1] } else { ours.clone() });
-                }
-                client.write_all(&[&(reply.len() as u32).to_be_bytes()[..], &reply].concat()).await?;
-                self.replies.fetch_add(usize::from(unlist && list.is_some()), SeqCst);
-            }
-            std::io::Result::Ok(())
-        };
-        tokio::select! {
-            _ = tokio::io::copy(&mut requests, &mut server) => {}
-            _ = rewrite => {}
-        }
-    }
+    (topic, proxy, KafkaPublisher::new(config.set("bootstrap.servers", address)).unwrap())
 }
 
 server_tests! {
@@ -155,19 +118,52 @@ server_tests! {
     }
 
     async fn kafka_is_found_again_after_it_has_listed_no_broker() {
-        let (brokers, fault) = (variable("TEST_KAFKA_BROKERS"), Arc::new(Unlisting::default()));
-        let (topic, mut config) = (KafkaTopic::new(&brokers).await, ClientConfig::new());
-        config.set("bootstrap.servers", Arc::clone(&fault).start(brokers).await);
-        config.set("topic.metadata.refresh.interval.ms", "200").set("message.timeout.ms", "3000");
-        // The client's own recovery usually works, and depends on the order of its threads.
-        config.set("metadata.recovery.strategy", "none");
-        let publisher = KafkaPublisher::new(&config).unwrap();
-        let publishes = async || publisher.publish(&event(topic.name(), "x")).await.is_ok();
+        let (topic, proxy, publisher) = through_a_proxy(&[
+            ("topic.metadata.refresh.interval.ms", "200"),
+            ("message.timeout.ms", "3000"),
+            // The client's own recovery usually works, and depends on the order of its threads.
+            ("metadata.recovery.strategy", "none"),
+        ])
+        .await;
+        // As a relay whose publish timeout is the shorter one, it never sees the client's own.
+        let publishes = async || matches!(timeout(2 * SECOND, publisher.publish(&event(topic.name(), "x"))).await, Ok(Ok(())));
         eventually("it has connected", publishes).await;
-        fault.on.store(true, SeqCst);
-        eventually("it has lost the broker", async || fault.replies.load(SeqCst) > 0 && !publishes().await).await;
-        fault.on.store(false, SeqCst);
+        proxy.unlist.store(true, SeqCst);
+        eventually("it has lost the broker", async || proxy.unlisted_replies.load(SeqCst) > 0 && !publishes().await).await;
+        proxy.unlist.store(false, SeqCst);
         eventually("it publishes again", publishes).await;
+    }
+
+    async fn kafka_acknowledges_no_refused_message_for_the_sake_of_a_later_one() {
+        let (topic, proxy, publisher) = through_a_proxy(&[("message.timeout.ms", "100000")]).await;
+        *proxy.refuse_once.lock().unwrap() = Some(topic.name().to_owned());
+        let events = ["1", "2", "3", "4"].map(|text| event(topic.name(), text).with_key("one partition"));
+        let publish = async |event| publisher.publish(event).await.map_err(|error| error.class());
+        let later = async {
+            eventually("the first is on its way", async || proxy.holds_a_write.load(SeqCst)).await;
+            publish(&events[3]).await
+        };
+        let (earlier, later) = tokio::join!(join_all(events[..3].iter().map(publish)), later);
+        let stored = texts(&topic.read_to_end().await);
+        for (outcome, event) in earlier.into_iter().chain([later]).zip(&events) {
+            let expected = if stored.contains(&text(event)) { Ok(()) } else { Err(FailureClass::Unavailable) };
+            assert_eq!(outcome, expected, "{} with {stored:?} stored", text(event));
+        }
+    }
+
+    async fn kafka_commits_no_run_whose_first_message_was_refused() {
+        let (mut topic, proxy, publisher) = through_a_proxy(&[("batch.num.messages", "1")]).await;
+        let publisher = publisher.hot_key_transactions();
+        *proxy.refuse_once.lock().unwrap() = Some(topic.name().to_owned());
+        let events = ["0", "1", "2"].map(|text| event(topic.name(), text).with_key("k0"));
+        let mut acknowledged = 0;
+        eventually("the run is acknowledged", async || {
+            acknowledged += publisher.publish_run(&events[acknowledged..]).await.unwrap_or(0);
+            acknowledged == events.len()
+        })
+        .await;
+        assert!(proxy.holds_a_write.load(SeqCst));
+        assert_complete_and_ordered(&topic.receives(3).await, 3, 1);
     }
 }
 

@@ -5,6 +5,7 @@ pub(crate) mod brokers;
 mod command;
 mod database;
 mod endpoint;
+mod kafka_proxy;
 mod servers;
 
 use std::collections::{BTreeMap, HashSet};
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub(crate) use command::{Output, Process, outbox};
 pub(crate) use database::{Db, Kind, Pools, begin, commit};
 pub(crate) use endpoint::{Endpoint, http_client, serve};
+pub(crate) use kafka_proxy::KafkaProxy;
 pub(crate) use servers::{PrivateServer, address_of, closed_address, variable, with_address};
 use txoutbox::Event;
 pub(crate) use txoutbox_testkit::{Proxy, eventually};
