@@ -82,7 +82,8 @@ hand_over() {
 
 # Empty once the process has ended. With the id, it tells our process from a later one.
 started_at() {
-  ps -o stat=,lstart= -p "$1" | sed -n 's/^ *[^Z ][^ ]* *//p' || true
+  # In ticks since boot, which setting the clock does not change.
+  sed -n 's/.*) \([^Z] \)/\1/p' "/proc/$1/stat" 2>/dev/null | cut -d ' ' -f 20 || true
 }
 
 # launch PID_FILE COMMAND...
@@ -106,7 +107,7 @@ end_process() {
   read -r pid _ <"$dir/$1"
   kill -s "$2" "$pid"
   while running "$1"; do
-    if [ $SECONDS -gt $deadline ]; then kill -s KILL -- "-$pid"; fi
+    if [ $SECONDS -gt $deadline ]; then kill -s KILL -- "-$pid" || true; fi
     sleep 0.05
   done
 }

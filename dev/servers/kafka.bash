@@ -35,11 +35,13 @@ CONF
 
 kafka_start() { launch pid "${kafka_java[@]}" kafka.Kafka server.properties; }
 
-# The port opens before the broker serves it, so ask for its API versions and wait for a reply.
+# The port opens before the broker serves it, and a client that is told of no broker does not ask
+# again. So ask for the metadata, whose 16th byte counts the brokers.
 kafka_ready() {
   (
     exec 3<>"/dev/tcp/127.0.0.1/$(port)" &&
-      printf '\0\0\0\x0a\0\x12\0\0\0\0\0\x01\0\0' >&3 && read -r -t 2 -n 1 <&3
+      printf '\0\0\0\x0f\0\x03\0\x04\0\0\0\x01\0\0\0\0\0\0\0' >&3 &&
+      [ "$(timeout 2 od -An -tu1 -j15 -N1 <&3)" -eq 1 ]
   )
 }
 

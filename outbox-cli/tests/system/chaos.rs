@@ -12,8 +12,8 @@ use txoutbox::Message;
 
 use crate::support::brokers::{KafkaTopic, Topic};
 use crate::support::{
-    Db, Kind, PrivateServer, Process, Proxy, SECOND, address_of, eventually, first_arrivals, outbox,
-    with_address,
+    Db, Kind, PrivateServer, Process, Proxy, SECOND, address_of, distinct, eventually, first_arrivals,
+    outbox, with_address,
 };
 
 fn seconds(name: &str, default: u32) -> std::time::Duration {
@@ -124,27 +124,41 @@ async fn chaos(kind: Kind, options: &str) {
         }
         watch(&relays);
     }
+    eventually("enough has committed", async || db.count("orders").await > 1000).await;
     stop.store(true, SeqCst);
     timeout(120 * SECOND, writers).await.unwrap().into_iter().for_each(Result::unwrap);
 
+    check(&db, &topic).await;
+    let peak = relays[0].memory("VmHWM");
+    println!("peak {peak} MiB");
+    assert!(peak < 96, "a relay took {peak} MiB");
+}
+
+/// The outbox drains, and the topic has each committed event and no other, each key in order.
+async fn check(db: &Db, topic: &KafkaTopic) {
     let mut committed = BTreeMap::<_, Vec<_>>::new();
     for mut order in db.records("SELECT k, n FROM orders ORDER BY n").await {
         committed.entry(order.text()).or_default().push(order.int());
     }
     let (total, mut events) = (committed.values().map(Vec::len).sum::<usize>(), Vec::new());
-    eventually("everything has arrived", async || {
-        events.extend(topic.read_to_end().await);
-        crate::support::distinct(&events) >= total
-    })
-    .await;
+    // The pace depends on the machine, so only a standstill fails.
+    while distinct(&events) < total {
+        let (before, backlog) = (distinct(&events), db.status().await.backlog);
+        eventually(&format!("more than {before} of {total} have arrived, with {backlog:?}"), async || {
+            events.extend(topic.read_to_end().await);
+            distinct(&events) > before
+        })
+        .await;
+    }
     db.drained().await;
     events.extend(topic.read_to_end().await);
-    println!("{total} committed, {} delivered, peak {} MiB", events.len(), relays[0].memory("VmHWM"));
-    assert!(
-        total > 1000 && first_arrivals(&events) == committed,
-        "an event was lost, invented or out of order"
-    );
-    assert!(db.count("outbox WHERE attempts > 0").await == 0 && relays[0].memory("VmHWM") < 96);
+    println!("{total} committed, {} delivered", events.len());
+
+    let arrived = first_arrivals(&events);
+    for key in committed.keys().chain(arrived.keys()) {
+        assert_eq!(arrived.get(key), committed.get(key), "{key} has an event lost, invented or out of order");
+    }
+    assert_eq!(db.count("outbox WHERE attempts > 0").await, 0, "an outage was charged as an attempt");
 }
 
 server_tests! {

@@ -7,7 +7,9 @@ use tokio::time::timeout;
 use txoutbox::kafka::rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use txoutbox::kafka::rdkafka::client::DefaultClientContext;
 use txoutbox::kafka::rdkafka::consumer::{BaseConsumer, Consumer};
+use txoutbox::kafka::rdkafka::error::KafkaResult;
 use txoutbox::kafka::rdkafka::message::{Message, OwnedMessage};
+use txoutbox::kafka::rdkafka::producer::{BaseProducer, Producer};
 use txoutbox::kafka::rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use txoutbox::nats::async_nats::{self, jetstream};
 use txoutbox::rabbitmq::lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
@@ -62,19 +64,21 @@ impl KafkaTopic {
             ..NewTopic::new(name, Self::PARTITIONS, TopicReplication::Fixed(1))
         };
         admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
-        eventually("the topic is served", async || {
-            (0..Self::PARTITIONS).all(|n| admin.inner().fetch_watermarks(name, n, SECOND).is_ok())
-        })
-        .await;
-        config.set("group.id", name).set("enable.auto.commit", "false").set("fetch.wait.max.ms", "50");
-        config.set("auto.offset.reset", "earliest").set("fetch.queue.backoff.ms", "20");
-        Self { name: name.to_owned(), config, consumer: OnceLock::new() }
+        let topic = Self { name: name.to_owned(), config, consumer: OnceLock::new() };
+        topic.end_offsets().await;
+        topic
     }
 
     /// Made at the first read, because a client that sees the broker stop may never find it again.
     fn consumer(&self) -> &BaseConsumer {
         self.consumer.get_or_init(|| {
-            let consumer: BaseConsumer = self.config.create().unwrap();
+            let mut config = self.config.clone();
+            config
+                .set("group.id", &self.name)
+                .set("enable.auto.commit", "false")
+                .set("fetch.wait.max.ms", "50");
+            config.set("auto.offset.reset", "earliest").set("fetch.queue.backoff.ms", "20");
+            let consumer: BaseConsumer = config.create().unwrap();
             let mut partitions = TopicPartitionList::new();
             partitions.add_partition_range(&self.name, 0, Self::PARTITIONS - 1);
             partitions.set_all_offsets(Offset::Beginning).unwrap();
@@ -90,18 +94,15 @@ impl KafkaTopic {
 
     /// Summed over the partitions.
     pub(crate) async fn end_offsets(&self) -> i64 {
+        // A new client for each try, because one that is told of no leader does not ask again.
+        let ask = || {
+            let producer: BaseProducer = self.config.create()?;
+            let end = |n| Ok(producer.client().fetch_watermarks(&self.name, n, 5 * SECOND)?.1);
+            (0..Self::PARTITIONS).map(end).sum::<KafkaResult<i64>>()
+        };
         let mut end = None;
-        eventually("the broker answers", async || {
-            let ends = (0..Self::PARTITIONS).map(|n| {
-                Some(
-                    self.consumer()
-                        .fetch_watermarks(&self.name, n, SECOND)
-                        .map_err(|error| println!("{error}"))
-                        .ok()?
-                        .1,
-                )
-            });
-            end = ends.sum::<Option<i64>>();
+        eventually("the broker serves the topic", async || {
+            end = tokio::task::block_in_place(ask).ok();
             end.is_some()
         })
         .await;

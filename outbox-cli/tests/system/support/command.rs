@@ -81,7 +81,7 @@ impl Process {
     /// A line of `/proc/PID/status`, in MiB.
     pub(crate) fn memory(&self, field: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id().unwrap())).unwrap();
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).expect("the process has ended");
         line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() / 1024
     }
 
