@@ -103,7 +103,7 @@ impl State {
 }
 
 /// rdkafka flushes before it commits, and pauses for 100 ms if its other thread still holds the last
-/// delivery report. On a busy machine it mostly does, so wait for that in shorter steps.
+/// delivery report. On a busy machine it often does, so wait for that in shorter steps.
 fn commit(producer: &FutureProducer<LastError>) -> Result<(), KafkaError> {
     let _ = (0..100).any(|_| producer.flush(Duration::from_millis(1)).is_ok());
     producer.commit_transaction(REQUEST_TIMEOUT)
