@@ -19,7 +19,7 @@ no_auth_user: anonymous
 authorization {
   users: [
     { user: anonymous, password: unused }
-    { user: relay, password: secret, permissions: { publish: { deny: "forbidden.>" } } }
+    { user: relay, password: secret, permissions: { publish: { deny: ["forbidden.>", "*.API.STREAM.INFO.hidden"] } } }
   ]
 }
 CONF

@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 use std::error::Error as _;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::Client;
@@ -25,7 +26,7 @@ pub struct NatsPublisher {
     jetstream: Context,
     /// The server reports a missing permission only as an event of the connection.
     pub(crate) last_complaint: watch::Receiver<String>,
-    streams: Mutex<HashMap<String, Durability>>,
+    streams: Arc<Mutex<HashMap<String, Durability>>>,
 }
 
 enum Durability {
@@ -42,7 +43,7 @@ impl NatsPublisher {
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
         let last_complaint = watch::channel(String::new()).1;
-        Self { client, jetstream, last_complaint, streams: Mutex::default() }
+        Self { client, jetstream, last_complaint, streams: Arc::default() }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
@@ -62,26 +63,31 @@ impl NatsPublisher {
     /// A stream that persists asynchronously acknowledges what it may still lose. A client that may
     /// not look at streams has to trust them, and asks ever more rarely.
     async fn check_durable(&self, stream: String) -> Result<(), PublishError> {
-        let mut streams = self.streams.lock().await;
+        let mut streams = Arc::clone(&self.streams).lock_owned().await;
         let wait = match streams.get(&stream) {
             None => CONNECT_WAIT,
             Some(&Durability::Assumed(until, waited)) if Instant::now() >= until => waited * 10,
             Some(_) => return Ok(()),
         };
-        let asked = self.jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
-        let info = timeout(CONNECT_WAIT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
-        if info["config"]["persist_mode"] == "async" {
-            streams.remove(&stream);
-            return Err(PublishError::failed(format!(
-                "the stream {stream} has persist_mode async; use the default"
-            )));
-        }
-        let known = info["config"].is_object();
-        streams.insert(
-            stream,
-            if known { Durability::Confirmed } else { Durability::Assumed(Instant::now() + wait, wait) },
-        );
-        Ok(())
+        let jetstream = self.jetstream.clone();
+        // In a task, so that the silence is remembered even if every caller gives up before it ends.
+        let check = tokio::spawn(async move {
+            let asked = jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
+            let info = timeout(CONNECT_WAIT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
+            if info["config"]["persist_mode"] == "async" {
+                streams.remove(&stream);
+                return Err(PublishError::failed(format!(
+                    "the stream {stream} has persist_mode async; use the default"
+                )));
+            }
+            let known = info["config"].is_object();
+            streams.insert(
+                stream,
+                if known { Durability::Confirmed } else { Durability::Assumed(Instant::now() + wait, wait) },
+            );
+            Ok(())
+        });
+        check.await.map_err(PublishError::unavailable)?
     }
 
     async fn classify(&self, error: context::PublishError, subject: &str) -> PublishError {
@@ -130,6 +136,10 @@ impl Publisher for NatsPublisher {
             self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await
         };
         match sent.await {
+            // Older servers call a repeat a duplicate while the first is not yet stored, and may never be.
+            Ok(acknowledgement) if acknowledgement.sequence == 0 => {
+                Err(PublishError::unavailable("JetStream did not confirm that it stored the message"))
+            }
             Ok(acknowledgement) => Box::pin(self.check_durable(acknowledgement.stream)).await,
             Err(error) => Err(Box::pin(self.classify(error, event.topic())).await),
         }

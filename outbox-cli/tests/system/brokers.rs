@@ -105,6 +105,21 @@ pub(crate) async fn sends_with_config(topic: &mut impl Topic, config: &str) {
     assert!(db.run(&format!("doctor --config {config}")).await.stdout.contains("answers for topics"));
 }
 
+/// A publisher whose messages on `subject` get this in place of a stream's acknowledgement.
+async fn answered_with(
+    client: &async_nats::Client,
+    subject: &str,
+    reply: serde_json::Value,
+) -> NatsPublisher {
+    let (mut requests, replier) = (client.subscribe(subject.to_owned()).await.unwrap(), client.clone());
+    tokio::spawn(async move {
+        while let Some(request) = requests.next().await {
+            replier.publish(request.reply.unwrap(), reply.to_string().into()).await.unwrap();
+        }
+    });
+    NatsPublisher::new(client.clone())
+}
+
 server_tests! {
     async fn nats_conforms() {
         let url = variable("TEST_NATS_URL");
@@ -145,18 +160,26 @@ server_tests! {
     async fn nats_asks_again_about_a_stream_that_it_could_not_look_at() {
         let (url, [subject, stream]) = (variable("TEST_NATS_URL"), ["subject", "late"].map(unique));
         let client = async_nats::connect(&url).await.unwrap();
-        let (mut requests, publisher) = (client.subscribe(subject.clone()).await.unwrap(), NatsPublisher::new(client.clone()));
         // It acknowledges in the name of a stream that JetStream does not know yet.
-        let (replier, acknowledgement) = (client.clone(), serde_json::json!({"stream": stream, "seq": 1}).to_string());
-        tokio::spawn(async move {
-            while let Some(request) = requests.next().await {
-                replier.publish(request.reply.unwrap(), acknowledgement.clone().into()).await.unwrap();
-            }
-        });
+        let publisher = answered_with(&client, &subject, serde_json::json!({"stream": stream, "seq": 1})).await;
         publisher.publish(&event(&subject, "x")).await.unwrap();
         let config = serde_json::json!({"name": stream, "persist_mode": "async"});
         let _: serde_json::Value = async_nats::jetstream::new(client).request(format!("STREAM.CREATE.{stream}"), &config).await.unwrap();
         eventually("it is refused", async || classes(&publisher, vec![event(&subject, "x")]).await == [Some(FailureClass::Failed)]).await;
+    }
+
+    async fn nats_trusts_a_stream_that_it_may_not_look_at_under_a_short_timeout() {
+        let (db, url) = (Db::new(Kind::Sqlite).await, variable("TEST_NATS_URL"));
+        async_nats::jetstream::new(async_nats::connect(&url).await.unwrap()).create_stream("hidden").await.unwrap();
+        db.fill("hidden", 0..3, 1).await;
+        let _relay = db.spawn(&format!("relay --publish {} --publish-timeout 1s", url.replace("://", "://relay:secret@")));
+        db.drained().await;
+    }
+
+    async fn nats_takes_no_acknowledgement_without_a_place_in_the_stream() {
+        let (client, subject) = (async_nats::connect(variable("TEST_NATS_URL")).await.unwrap(), unique("subject"));
+        let publisher = answered_with(&client, &subject, serde_json::json!({"stream": "s", "seq": 0, "duplicate": true})).await;
+        assert_eq!(classes(&publisher, vec![event(&subject, "x")]).await, [Some(FailureClass::Unavailable)]);
     }
 
     async fn another_producers_message_has_the_brokers_id_on_nats_and_rabbitmq() {
