@@ -11,7 +11,8 @@ const REQUIRED: [(&[&str], &[&str]); 3] = [
     (&["delivery.report.only.error"], &["false", "f", "0"]),
 ];
 
-const MESSAGE_TIMEOUT: &[&str] = &["message.timeout.ms", "delivery.timeout.ms"];
+pub(crate) const MESSAGE_TIMEOUT: &[&str] =
+    &["message.timeout.ms", "delivery.timeout.ms", "topic.message.timeout.ms", "topic.delivery.timeout.ms"];
 
 /// Each property, its other names, and our default.
 const DEFAULTS: [(&[&str], &str); 9] = [
@@ -67,10 +68,10 @@ pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
     Ok(config)
 }
 
-/// To the client, zero means no limit.
+/// As the client reads it, to which zero means no limit.
 pub(crate) fn message_timeout(config: &ClientConfig) -> Duration {
-    let millis = MESSAGE_TIMEOUT.iter().find_map(|name| config.get(name)?.trim().parse().ok());
-    millis.filter(|&millis| millis > 0).map_or(Duration::MAX, Duration::from_millis)
+    let millis = || config.create_native_config().ok()?.get(MESSAGE_TIMEOUT[0]).ok()?.parse().ok();
+    millis().filter(|&millis| millis > 0).map_or(Duration::MAX, Duration::from_millis)
 }
 
 /// The client's own error is not kept, because it quotes the value, which may be a password.
@@ -81,4 +82,21 @@ pub(crate) fn creation_error(error: KafkaError) -> Error {
         }
         error => format!("the Kafka settings are wrong: {error}"),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_message_timeout_is_found_however_it_is_written() {
+        let timeout = |name, value| {
+            let given = ClientConfig::new().set("bootstrap.servers", "kafka").set(name, value).clone();
+            message_timeout(&for_producer(&given).unwrap())
+        };
+        assert_eq!(timeout("client.id", "x"), Duration::from_secs(10));
+        assert_eq!(timeout("delivery.timeout.ms", "3000ms"), Duration::from_secs(3));
+        assert_eq!(timeout("topic.message.timeout.ms", "3000"), Duration::from_secs(3));
+        assert_eq!(timeout("message.timeout.ms", "0"), Duration::MAX);
+    }
 }

@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use txoutbox_core::{Event, Uuid};
 
 use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
+use crate::config::MESSAGE_TIMEOUT;
 
 /// For each request to the transaction's coordinator.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,7 +38,9 @@ impl Transactions {
     pub(crate) fn new(config: &ClientConfig, last_error: LastError) -> Self {
         let (mut config, millis) = (config.clone(), TRANSACTION_TIMEOUT.as_millis().to_string());
         // The client refuses a message timeout above the transaction's.
-        config.remove("delivery.timeout.ms").set("message.timeout.ms", &millis);
+        for name in MESSAGE_TIMEOUT {
+            config.set(*name, &millis);
+        }
         config.set("transaction.timeout.ms", millis);
         // A transaction that follows another at once is asked to try again, and waits this long.
         config.set("retry.backoff.ms", "2");
@@ -53,7 +56,7 @@ impl Transactions {
         let task = tokio::spawn(async move {
             let sent = state.transact(&run).await;
             if let Err(error) = &sent
-                && state.idle.is_none()
+                && !may_be_a_batch_mates(error)
             {
                 tracing::warn!(%error, "a Kafka transaction failed; sending one message at a time for a while");
                 state.resting_until = Instant::now() + REST;
@@ -79,17 +82,14 @@ impl State {
         // The client times out no message of a partition that is left without a broker.
         let sent = timeout(TRANSACTION_TIMEOUT, sent).await;
         let sent = sent.unwrap_or(Err(KafkaError::MessageProduction(Code::MessageTimedOut)));
-        match &sent {
-            Ok(()) => blocking(&producer, commit).await?,
-            Err(error) => {
-                blocking(&producer, |producer| producer.abort_transaction(REQUEST_TIMEOUT)).await?;
-                if !may_be_a_batch_mates(error) {
-                    return sent;
-                }
-            }
+        if let Err(error) = sent {
+            // It is not used again, because an abort rewinds sequence numbers that the broker may have seen.
+            blocking(&producer, |producer| producer.abort_transaction(REQUEST_TIMEOUT)).await?;
+            return Err(error);
         }
+        blocking(&producer, commit).await?;
         self.idle = Some(client);
-        sent
+        Ok(())
     }
 
     async fn connect(&self) -> Result<Client, KafkaError> {

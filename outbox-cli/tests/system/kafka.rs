@@ -153,7 +153,10 @@ server_tests! {
 
     async fn kafka_commits_no_run_whose_first_message_was_refused() {
         let (mut topic, proxy, publisher) = through_a_proxy(&[("batch.num.messages", "1")]).await;
-        let publisher = publisher.hot_key_transactions();
+        let (publisher, other) = (publisher.hot_key_transactions(), KafkaTopic::new(&variable("TEST_KAFKA_BROKERS")).await);
+        // Elsewhere, so that the producer is still new to our topic.
+        let trial = [event(other.name(), "x"), event(other.name(), "y")];
+        eventually("transactions work", async || matches!(publisher.publish_run(&trial).await, Ok(2))).await;
         *proxy.refuse_once.lock().unwrap() = Some(topic.name().to_owned());
         let events = ["0", "1", "2"].map(|text| event(topic.name(), text).with_key("k0"));
         let mut acknowledged = 0;
