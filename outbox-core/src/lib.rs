@@ -9,6 +9,7 @@ pub mod inbox;
 pub mod limits;
 pub mod memory;
 mod message;
+mod permits;
 pub mod publisher;
 mod relay;
 mod router;

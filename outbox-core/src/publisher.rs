@@ -11,6 +11,7 @@ use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 
 use crate::error::describe;
+pub use crate::permits::{Permit, Permits};
 use crate::{BoxError, Event};
 
 /// The outcomes of a batch as they arrive, each with its event's position in the batch.

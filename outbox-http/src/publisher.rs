@@ -6,8 +6,7 @@ use async_trait::async_trait;
 use http::StatusCode;
 use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, Url, redirect};
-use tokio::sync::Semaphore;
-use txoutbox_core::publisher::FailureClass;
+use txoutbox_core::publisher::{FailureClass, Permits};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::signing::Signer;
@@ -24,8 +23,7 @@ pub struct HttpPublisher {
     url: Url,
     fixed_headers: HeaderMap,
     signer: Option<Signer>,
-    concurrency: usize,
-    permits: Semaphore,
+    permits: Permits,
 }
 
 fn wrong(message: &str) -> Error {
@@ -60,8 +58,7 @@ impl HttpPublisher {
             return Err(not_http());
         }
         let client = client(system_tls().map_err(|cause| wrong("cannot set up TLS").with_source(cause))?)?;
-        let (fixed_headers, permits) = (HeaderMap::new(), Semaphore::new(0));
-        Ok(Self { client, url, fixed_headers, signer: None, concurrency: 0, permits }.concurrency(64))
+        Ok(Self { client, url, fixed_headers: HeaderMap::new(), signer: None, permits: Permits::new(64) })
     }
 
     /// Uses these TLS settings: a private authority, say, or a client certificate.
@@ -91,8 +88,7 @@ impl HttpPublisher {
 
     /// The most requests at once, from 1 to 10,000. Default: 64. One topic gets three quarters of them.
     pub fn concurrency(self, requests: usize) -> Self {
-        let concurrency = requests.clamp(1, 10_000);
-        Self { concurrency, permits: Semaphore::new(concurrency), ..self }
+        Self { permits: Permits::new(requests.min(10_000)), ..self }
     }
 }
 
@@ -100,7 +96,7 @@ impl HttpPublisher {
 impl Publisher for HttpPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
         let (mut headers, body) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
-        let _permit = self.permits.acquire().await;
+        let _permit = self.permits.acquire(event.topic()).await;
         if !self.url.username().is_empty() || self.url.password().is_some() {
             // It would replace the URL's credentials.
             headers.remove(AUTHORIZATION);
@@ -119,7 +115,7 @@ impl Publisher for HttpPublisher {
     }
 
     fn max_in_flight(&self, _topic: &str) -> usize {
-        (self.concurrency * 3).div_ceil(4)
+        self.permits.per_topic()
     }
 
     /// Any answer to `HEAD` will do.

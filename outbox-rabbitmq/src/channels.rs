@@ -6,8 +6,9 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use lapin::options::ConfirmSelectOptions;
 use lapin::{Channel, Connection};
-use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
+use txoutbox_core::publisher::{Permit, Permits};
 use txoutbox_core::{BoxError, PublishError};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -18,7 +19,7 @@ pub(crate) type Connector = Box<dyn Fn() -> BoxFuture<'static, lapin::Result<Con
 pub(crate) struct Channels {
     connector: Connector,
     state: Mutex<State>,
-    permits: Semaphore,
+    permits: Permits,
 }
 
 #[derive(Default)]
@@ -32,16 +33,16 @@ struct State {
 pub(crate) struct Lent<'a> {
     pub channel: Channel,
     pub frame_bytes: usize,
-    _permit: Option<SemaphorePermit<'a>>,
+    _permit: Permit<'a>,
 }
 
 impl Channels {
     pub(crate) fn new(connector: Connector) -> Self {
-        Self { connector, state: Mutex::default(), permits: Semaphore::new(MAX_CHANNELS) }
+        Self { connector, state: Mutex::default(), permits: Permits::new(MAX_CHANNELS) }
     }
 
-    pub(crate) async fn lend(&self) -> Result<Lent<'_>, PublishError> {
-        let (asked, _permit) = (Instant::now(), self.permits.acquire().await.ok());
+    pub(crate) async fn lend(&self, topic: &str) -> Result<Lent<'_>, PublishError> {
+        let (asked, _permit) = (Instant::now(), self.permits.acquire(topic).await);
         let mut state = self.state.lock().await;
         // Those who queued behind a failed attempt share its result.
         if let Some((_, error)) = state.last_failure.as_ref().filter(|(at, _)| *at > asked) {

@@ -81,7 +81,8 @@ impl RabbitMqPublisher {
     async fn send(&self, run: Run) -> Settled {
         let (mut settled, mut runs) = (Vec::new(), vec![run]);
         while let Some(mut run) = runs.pop() {
-            let error = match self.channels.lend().await {
+            let topic = run.first().map_or("", |(_, event)| event.topic());
+            let error = match self.channels.lend(topic).await {
                 Err(error) => error,
                 Ok(lent) => match self.send_once(&lent, &mut run, &mut settled).await {
                     Ok(()) => {
@@ -184,7 +185,7 @@ impl Publisher for RabbitMqPublisher {
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {
-        Some(self.channels.lend().await.map(drop))
+        Some(self.channels.lend("").await.map(drop))
     }
 }
 

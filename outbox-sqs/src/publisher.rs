@@ -12,8 +12,8 @@ use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
-use tokio::sync::{OnceCell, Semaphore};
-use txoutbox_core::publisher::{FailureClass, Outcomes};
+use tokio::sync::OnceCell;
+use txoutbox_core::publisher::{FailureClass, Outcomes, Permits};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::errors::{refusal, request_error};
@@ -30,7 +30,7 @@ type Settled = Vec<(usize, Result<(), PublishError>)>;
 pub struct SqsPublisher {
     client: Client,
     queue_urls: Mutex<HashMap<String, Arc<OnceCell<String>>>>,
-    requests: Semaphore,
+    requests: Permits,
 }
 
 /// An HTTPS client for the AWS SDK, which this crate builds without its default one.
@@ -46,7 +46,7 @@ impl SqsPublisher {
             .retry_config(RetryConfig::disabled())
             .timeout_config(TimeoutConfig::builder().operation_timeout(REQUEST_TIMEOUT).build());
         let client = Client::from_conf(config.build());
-        Self { client, queue_urls: Mutex::default(), requests: Semaphore::new(MAX_REQUESTS) }
+        Self { client, queue_urls: Mutex::default(), requests: Permits::new(MAX_REQUESTS) }
     }
 
     /// A publisher with the usual `AWS_*` variables, profiles and roles.
@@ -90,7 +90,7 @@ impl SqsPublisher {
 
     async fn request(&self, queue: &str, entries: &[Entry]) -> Result<Settled, PublishError> {
         let url = self.queue_url(queue).await?;
-        let _permit = self.requests.acquire().await;
+        let _permit = self.requests.acquire(queue).await;
         let requests = entries.iter().map(|entry| entry.request.clone()).collect();
         let request = self.client.send_message_batch().queue_url(url).set_entries(Some(requests));
         let reply = request.send().await.map_err(request_error)?;
@@ -140,7 +140,7 @@ impl Publisher for SqsPublisher {
     }
 
     fn max_in_flight(&self, _topic: &str) -> usize {
-        MAX_ENTRIES * MAX_REQUESTS * 3 / 4
+        MAX_ENTRIES * self.requests.per_topic()
     }
 
     /// Asks for a queue that need not exist, because a relay may not have the right to list them.
