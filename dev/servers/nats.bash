@@ -1,4 +1,4 @@
-# JetStream. One port takes anonymous plain clients, and TLS clients with a password.
+# JetStream. One port takes anonymous plain clients, and TLS clients with a password or an NKey.
 nats_variable=TEST_NATS_URL
 nats_version=2.15.3
 nats_home=$cache/nats-$nats_version
@@ -20,6 +20,7 @@ authorization {
   users: [
     { user: anonymous, password: unused }
     { user: relay, password: secret, permissions: { publish: { deny: ["forbidden.>", "*.API.STREAM.INFO.hidden"] } } }
+    { nkey: UDGBIRP5P4A5DD6PL3CFXZO3H56DPJL27L33Q6HF7JYTX44P7SHHECMQ, permissions: { publish: { deny: ["forbidden.>"] } } }
   ]
 }
 CONF

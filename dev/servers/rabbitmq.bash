@@ -17,14 +17,26 @@ max_message_size = 4194304
 CONF
 }
 
-rabbitmq_start() {
-  local variables=(
+rabbitmq_set_variables() {
+  variables=(
     "PATH=$rabbitmq_home/bin:$PATH" "HOME=$dir"
     ERL_EPMD_ADDRESS=127.0.0.1 "ERL_EPMD_PORT=$(port epmd)"
     RABBITMQ_NODENAME=txoutbox@localhost "RABBITMQ_DIST_PORT=$(port distribution)"
     "RABBITMQ_CONFIG_FILE=$dir/rabbitmq.conf" "RABBITMQ_ENABLED_PLUGINS_FILE=$dir/plugins"
     "RABBITMQ_MNESIA_BASE=$dir/data" "RABBITMQ_LOG_BASE=$dir/logs" "RABBITMQ_PID_FILE=$dir/beam"
+    "RABBITMQ_CTL_ERL_ARGS=-kernel inet_dist_use_interface {127,0,0,1}"
   )
+}
+
+rabbitmq_control() {
+  local variables
+  rabbitmq_set_variables
+  env "${variables[@]}" "$rabbitmq_home/lib/rabbitmq/sbin/rabbitmqctl" "$@"
+}
+
+rabbitmq_start() {
+  local variables
+  rabbitmq_set_variables
   # Left to Erlang, the port mapper would detach and outlive the broker.
   running helper.pid || launch helper.pid env "${variables[@]}" epmd
   until listening "$(port epmd)"; do

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
 use crate::NatsPublisher;
+use crate::complaints::Complaints;
 
 fn wrong(message: &str, cause: impl Into<BoxError>) -> Error {
     Error::new(ErrorKind::Config, message).with_source(cause)
@@ -49,7 +50,7 @@ impl NatsPublisher {
             Some((Some(token), None)) => options.token(decode(token)),
             _ => options,
         };
-        let (complaints, last_complaint) = watch::channel(String::new());
+        let (heard, complaints) = watch::channel(Complaints::default());
         let options = options
             .name("txoutbox")
             .retry_on_initial_connect()
@@ -60,14 +61,14 @@ impl NatsPublisher {
             .ping_interval(Duration::from_secs(5))
             .event_callback(move |event| {
                 if let Event::ServerError(_) | Event::ClientError(_) = event {
-                    complaints.send_replace(event.to_string());
+                    heard.send_modify(|complaints| complaints.note(event.to_string()));
                 }
                 std::future::ready(())
             });
         let client =
             options.connect(servers).await.map_err(|cause| wrong("the NATS settings are wrong", cause))?;
         let mut publisher = Self::new(client);
-        publisher.last_complaint = last_complaint;
+        publisher.complaints = complaints;
         Ok(publisher)
     }
 }

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod complaints;
 mod connect;
 mod publisher;
 mod wire;

@@ -13,6 +13,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
+use crate::complaints::Complaints;
 use crate::wire;
 
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,8 +25,7 @@ const MAX_IN_FLIGHT: usize = 4096;
 pub struct NatsPublisher {
     client: Client,
     jetstream: Context,
-    /// The server reports a missing permission only as an event of the connection.
-    pub(crate) last_complaint: watch::Receiver<String>,
+    pub(crate) complaints: watch::Receiver<Complaints>,
     streams: Arc<Mutex<HashMap<String, Durability>>>,
 }
 
@@ -33,6 +33,8 @@ enum Durability {
     Confirmed,
     /// The server did not say. It is asked again at this time, after this long a wait.
     Assumed(Instant, Duration),
+    /// It is asked again at this time.
+    Lacking(Instant),
 }
 
 impl NatsPublisher {
@@ -42,8 +44,8 @@ impl NatsPublisher {
             .timeout(ACK_TIMEOUT)
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
-        let last_complaint = watch::channel(String::new()).1;
-        Self { client, jetstream, last_complaint, streams: Arc::default() }
+        let complaints = watch::channel(Complaints::default()).1;
+        Self { client, jetstream, complaints, streams: Arc::default() }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
@@ -55,7 +57,7 @@ impl NatsPublisher {
         };
         timeout(CONNECT_WAIT, wait).await.map_err(|_| {
             PublishError::unavailable(
-                format!("not connected to NATS {}", &*self.last_complaint.borrow()).trim_end(),
+                format!("not connected to NATS {}", self.complaints.borrow().last).trim_end(),
             )
         })
     }
@@ -65,7 +67,8 @@ impl NatsPublisher {
     async fn check_durable(&self, stream: String) -> Result<(), PublishError> {
         let mut streams = Arc::clone(&self.streams).lock_owned().await;
         let wait = match streams.get(&stream) {
-            None => CONNECT_WAIT,
+            Some(&Durability::Lacking(until)) if Instant::now() < until => return Err(not_durable(&stream)),
+            None | Some(Durability::Lacking(_)) => CONNECT_WAIT,
             Some(&Durability::Assumed(until, waited)) if Instant::now() >= until => waited * 10,
             Some(_) => return Ok(()),
         };
@@ -75,10 +78,9 @@ impl NatsPublisher {
             let asked = jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
             let info = timeout(CONNECT_WAIT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
             if info["config"]["persist_mode"] == "async" {
-                streams.remove(&stream);
-                return Err(PublishError::failed(format!(
-                    "the stream {stream} has persist_mode async; use the default"
-                )));
+                let refusal = not_durable(&stream);
+                streams.insert(stream, Durability::Lacking(Instant::now() + CONNECT_WAIT));
+                return Err(refusal);
             }
             let known = info["config"].is_object();
             streams.insert(
@@ -90,7 +92,14 @@ impl NatsPublisher {
         check.await.map_err(PublishError::unavailable)?
     }
 
-    async fn classify(&self, error: context::PublishError, subject: &str) -> PublishError {
+    fn check_permitted(&self, subject: &str, period: Duration) -> Result<(), PublishError> {
+        if self.complaints.borrow().denied_within(subject, period) {
+            return Err(PublishError::failed(format!("the NATS user may not publish to {subject:?}")));
+        }
+        Ok(())
+    }
+
+    async fn classify(&self, error: context::PublishError, subject: &str, began: Instant) -> PublishError {
         let refusal = error.source().and_then(|cause| cause.downcast_ref::<jetstream::Error>());
         match (error.kind(), refusal.map(jetstream::Error::error_code)) {
             (PublishErrorKind::MaxPayloadExceeded, _)
@@ -116,13 +125,17 @@ impl NatsPublisher {
                 }
             },
             (PublishErrorKind::TimedOut, _)
-                if self.last_complaint.borrow().contains(&format!("Publish to \"{subject}\"")) =>
+                if let Err(denied) = self.check_permitted(subject, began.elapsed()) =>
             {
-                PublishError::failed(format!("the NATS user may not publish to {subject:?}"))
+                denied
             }
             _ => PublishError::unavailable(error),
         }
     }
+}
+
+fn not_durable(stream: &str) -> PublishError {
+    PublishError::failed(format!("the stream {stream} has persist_mode async; use the default"))
 }
 
 #[async_trait]
@@ -131,6 +144,9 @@ impl Publisher for NatsPublisher {
         wire::check_subject(event.topic())?;
         let (headers, payload) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
         self.connected().await?;
+        // The client never frees its record of a publish that gets no answer, so few are tried.
+        self.check_permitted(event.topic(), ACK_TIMEOUT)?;
+        let began = Instant::now();
         // The first await only queues it. The second is the acknowledgement.
         let sent = async {
             self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await
@@ -141,7 +157,7 @@ impl Publisher for NatsPublisher {
                 Err(PublishError::unavailable("JetStream did not confirm that it stored the message"))
             }
             Ok(acknowledgement) => Box::pin(self.check_durable(acknowledgement.stream)).await,
-            Err(error) => Err(Box::pin(self.classify(error, event.topic())).await),
+            Err(error) => Err(Box::pin(self.classify(error, event.topic(), began)).await),
         }
     }
 

@@ -1,20 +1,17 @@
-//! What the brokers' tests share, and NATS and RabbitMQ: conformance, restarts, TLS, and each one's traps.
+//! What the brokers' tests share, and the tests that need several brokers.
 
 use futures::StreamExt;
-use txoutbox::nats::{NatsPublisher, async_nats};
+use futures::stream::FuturesUnordered;
+use txoutbox::nats::async_nats;
 use txoutbox::publisher::FailureClass;
-use txoutbox::rabbitmq::RabbitMqPublisher;
 use txoutbox::rabbitmq::lapin::BasicProperties;
-use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
-use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldTable};
 use txoutbox::{Event, Publisher, Uuid};
 use txoutbox_examples::consumers;
 use txoutbox_testkit::{check_publisher, check_publisher_failures};
 
 use crate::support::brokers::{NatsTopic, RabbitQueue, Topic, rabbit_channel};
 use crate::support::{
-    Db, Endpoint, Kind, PrivateServer, assert_complete_and_ordered, closed_address, eventually, unique,
-    variable,
+    Db, Endpoint, Kind, SECOND, assert_complete_and_ordered, closed_address, eventually, unique, variable,
 };
 
 pub(crate) fn event(topic: &str, payload: impl Into<txoutbox::Bytes>) -> Event {
@@ -105,83 +102,23 @@ pub(crate) async fn sends_with_config(topic: &mut impl Topic, config: &str) {
     assert!(db.run(&format!("doctor --config {config}")).await.stdout.contains("answers for topics"));
 }
 
-/// A publisher whose messages on `subject` get this in place of a stream's acknowledgement.
-async fn answered_with(
-    client: &async_nats::Client,
-    subject: &str,
-    reply: serde_json::Value,
-) -> NatsPublisher {
-    let (mut requests, replier) = (client.subscribe(subject.to_owned()).await.unwrap(), client.clone());
-    tokio::spawn(async move {
-        while let Some(request) = requests.next().await {
-            replier.publish(request.reply.unwrap(), reply.to_string().into()).await.unwrap();
+/// Single sends to `hanging`, as a trickle of new keys makes, do not take every request.
+pub(crate) async fn passes_a_topic_that_hangs(publisher: impl Publisher, hanging: &str, healthy: &str) {
+    let (stuck, fine) = (event(hanging, "x"), event(healthy, "x"));
+    let mut stuck: FuturesUnordered<_> = (0..100).map(|_| publisher.publish(&stuck)).collect();
+    let passes = async {
+        for _ in 0..10 {
+            publisher.publish(&fine).await.unwrap();
         }
-    });
-    NatsPublisher::new(client.clone())
+    };
+    tokio::select! {
+        biased;
+        outcome = stuck.next() => panic!("the healthy topic waited for {outcome:?}"),
+        passed = tokio::time::timeout(60 * SECOND, passes) => passed.unwrap(),
+    }
 }
 
 server_tests! {
-    async fn nats_conforms() {
-        let url = variable("TEST_NATS_URL");
-        let unreachable = NatsPublisher::connect(&closed_address()).await.unwrap();
-        conforms(NatsTopic::new(&url).await, async || NatsPublisher::connect(&url).await.unwrap(), unreachable).await;
-    }
-
-    async fn nats_survives_a_restart() {
-        let (db, server) = (Db::new(Kind::Sqlite).await, PrivateServer::new("nats"));
-        let mut topic = NatsTopic::new(&server.variable("TEST_NATS_URL")).await;
-        let _relay = db.spawn(&format!("relay --publish {} --max-attempts 1", server.variable("TEST_NATS_URL")));
-        survives(&db, &mut topic, async |down| if down { server.stop() } else { server.start() }).await;
-    }
-
-    async fn nats_drops_a_retry_and_keeps_a_replay() {
-        let url = variable("TEST_NATS_URL");
-        let (mut topic, publisher) = (NatsTopic::new(&url).await, NatsPublisher::connect(&url).await.unwrap());
-        let once = event(topic.name(), "x");
-        for event in [once.clone(), once.clone(), once.clone().with_replays(1)] {
-            publisher.publish(&event).await.unwrap();
-        }
-        assert_eq!(topic.receive().await, [once.clone(), once]);
-    }
-
-    async fn nats_fails_without_permission_room_or_durability() {
-        let url = variable("TEST_NATS_URL");
-        let (context, [full, unsafe_]) = (async_nats::jetstream::new(async_nats::connect(&url).await.unwrap()), ["full", "async"].map(unique));
-        for mut config in [serde_json::json!({"name": full, "max_bytes": 1, "discard": "new"}), serde_json::json!({"name": unsafe_, "persist_mode": "async"})] {
-            config["subjects"] = serde_json::json!([config["name"]]);
-            let reply: serde_json::Value = context.request(format!("STREAM.CREATE.{}", config["name"].as_str().unwrap()), &config).await.unwrap();
-            assert!(reply["error"].is_null(), "{reply}");
-        }
-        let publisher = NatsPublisher::connect(&url.replace("://", "://relay:secret@")).await.unwrap();
-        let events = ["forbidden.topic", &full, &unsafe_].map(|topic| event(topic, "x"));
-        assert_eq!(classes(&publisher, events.into()).await, [Some(FailureClass::Failed); 3]);
-    }
-
-    async fn nats_asks_again_about_a_stream_that_it_could_not_look_at() {
-        let (url, [subject, stream]) = (variable("TEST_NATS_URL"), ["subject", "late"].map(unique));
-        let client = async_nats::connect(&url).await.unwrap();
-        // It acknowledges in the name of a stream that JetStream does not know yet.
-        let publisher = answered_with(&client, &subject, serde_json::json!({"stream": stream, "seq": 1})).await;
-        publisher.publish(&event(&subject, "x")).await.unwrap();
-        let config = serde_json::json!({"name": stream, "persist_mode": "async"});
-        let _: serde_json::Value = async_nats::jetstream::new(client).request(format!("STREAM.CREATE.{stream}"), &config).await.unwrap();
-        eventually("it is refused", async || classes(&publisher, vec![event(&subject, "x")]).await == [Some(FailureClass::Failed)]).await;
-    }
-
-    async fn nats_trusts_a_stream_that_it_may_not_look_at_under_a_short_timeout() {
-        let (db, url) = (Db::new(Kind::Sqlite).await, variable("TEST_NATS_URL"));
-        async_nats::jetstream::new(async_nats::connect(&url).await.unwrap()).create_stream("hidden").await.unwrap();
-        db.fill("hidden", 0..3, 1).await;
-        let _relay = db.spawn(&format!("relay --publish {} --publish-timeout 1s", url.replace("://", "://relay:secret@")));
-        db.drained().await;
-    }
-
-    async fn nats_takes_no_acknowledgement_without_a_place_in_the_stream() {
-        let (client, subject) = (async_nats::connect(variable("TEST_NATS_URL")).await.unwrap(), unique("subject"));
-        let publisher = answered_with(&client, &subject, serde_json::json!({"stream": "s", "seq": 0, "duplicate": true})).await;
-        assert_eq!(classes(&publisher, vec![event(&subject, "x")]).await, [Some(FailureClass::Unavailable)]);
-    }
-
     async fn another_producers_message_has_the_brokers_id_on_nats_and_rabbitmq() {
         let (nats, amqp) = (variable("TEST_NATS_URL"), variable("TEST_AMQP_URL"));
         let (mut topic, mut queue) = (NatsTopic::new(&nats).await, RabbitQueue::new(&amqp).await);
@@ -194,70 +131,6 @@ server_tests! {
         assert_eq!(queue.receives(1).await, [Event::new("theirs", queue.name()).with_payload("x")]);
     }
 
-    async fn nats_with_tls_and_a_password() {
-        let url = variable("TEST_NATS_URL");
-        let config = format!("publish = '{}'\n[nats.tls]\nca = {{ file = 'CA' }}", url.replace("nats://", "tls://relay:secret@"));
-        sends_with_config(&mut NatsTopic::new(&url).await, &config).await;
-    }
-
-    async fn the_nats_consumer_example() {
-        let url = variable("TEST_NATS_URL");
-        let topic = NatsTopic::new(&url).await;
-        let consumer = async |inbox| consumers::nats::consume(&url, topic.name(), inbox).await;
-        example_applies_once(NatsPublisher::connect(&url).await.unwrap(), topic.name(), consumer).await;
-    }
-
-    async fn rabbitmq_conforms() {
-        let url = variable("TEST_AMQP_URL");
-        let unreachable = RabbitMqPublisher::connect(&format!("amqp://{}", closed_address())).unwrap();
-        conforms(RabbitQueue::new(&url).await, async || RabbitMqPublisher::connect(&url).unwrap(), unreachable).await;
-    }
-
-    async fn rabbitmq_survives_a_restart() {
-        let (db, server) = (Db::new(Kind::Sqlite).await, PrivateServer::new("rabbitmq"));
-        let mut queue = RabbitQueue::new(&server.variable("TEST_AMQP_URL")).await;
-        let _relay = db.spawn(&format!("relay --publish {} --max-attempts 1", server.variable("TEST_AMQP_URL")));
-        survives(&db, &mut queue, async |down| if down { server.stop() } else { server.start() }).await;
-    }
-
-    async fn rabbitmq_confirms_only_what_a_queue_has_taken() {
-        let url = variable("TEST_AMQP_URL");
-        let ((_connection, channel), name) = (rabbit_channel(&url).await, unique("limited"));
-        let mut limited = FieldTable::default();
-        limited.insert("x-max-length".into(), AMQPValue::LongInt(100));
-        limited.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
-        channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), limited).await.unwrap();
-        let through = |exchange| RabbitMqPublisher::connect(&url).unwrap().exchange(exchange).unwrap();
-        let batch = |count| (0..count).map(|_| event(&name, "x")).collect();
-        for exchange in ["amq.direct", "no such exchange"] {
-            assert_eq!(classes(&through(exchange), batch(600)).await, [Some(FailureClass::Failed); 600], "{exchange}");
-        }
-        channel.queue_bind(name.as_str().into(), "amq.direct".into(), name.as_str().into(), Default::default(), Default::default()).await.unwrap();
-        let outcomes = classes(&through("amq.direct"), batch(150)).await;
-        let count = |class| outcomes.iter().filter(|have| **have == class).count();
-        assert_eq!((count(None), count(Some(FailureClass::Failed))), (100, 50));
-    }
-
-    async fn rabbitmq_with_tls_and_an_exchange() {
-        let url = variable("TEST_AMQP_URL");
-        let (mut queue, (_connection, channel), exchange) = (RabbitQueue::new(&url).await, rabbit_channel(&url).await, unique("exchange"));
-        let mut copy = RabbitQueue::new(&url).await;
-        channel.exchange_declare(exchange.as_str().into(), txoutbox::rabbitmq::lapin::ExchangeKind::Fanout, Default::default(), Default::default()).await.unwrap();
-        for name in [queue.name(), copy.name()] {
-            channel.queue_bind(name.into(), exchange.as_str().into(), "".into(), Default::default(), Default::default()).await.unwrap();
-        }
-        let config = format!("publish = '{}/'\n[rabbitmq]\nexchange = '{exchange}'\ntls.ca = {{ file = 'CA' }}", variable("TEST_AMQPS_URL"));
-        sends_with_config(&mut queue, &config).await;
-        assert_complete_and_ordered(&copy.receives(3).await, 3, 1);
-    }
-
-    async fn the_rabbitmq_consumer_example() {
-        let url = variable("TEST_AMQP_URL");
-        let queue = RabbitQueue::new(&url).await;
-        let consumer = async |inbox| consumers::rabbitmq::consume(&url, queue.name(), inbox).await;
-        example_applies_once(RabbitMqPublisher::connect(&url).unwrap(), queue.name(), consumer).await;
-    }
-
     async fn one_table_feeds_several_brokers_while_one_is_down() {
         let (db, endpoint, url) = (Db::new(Kind::Postgres).await, Endpoint::start().await, variable("TEST_NATS_URL"));
         let mut nats = NatsTopic::new(&url).await;
@@ -266,10 +139,11 @@ server_tests! {
         db.sql("INSERT INTO outbox (topic, message_key) SELECT 'down.' || n % 3, 'd' || n FROM generate_series(1, 20000) n; INSERT INTO outbox (topic) VALUES ('unrouted')").await;
         db.fill(nats.name(), 0..500, 10).await;
         db.fill("hooks", 0..500, 10).await;
-        let _relay = db.spawn(&format!("relay --config {}", db.file("routes.toml", &config)));
+        let relay = db.spawn(&format!("relay --listen 127.0.0.1:0 --config {}", db.file("routes.toml", &config)));
         assert_complete_and_ordered(&endpoint.receives(500).await, 500, 10);
         assert_complete_and_ordered(&nats.receives(500).await, 500, 10);
         eventually("the unrouted one has failed", async || db.count("outbox WHERE attempts > 0 AND last_error LIKE 'no route%'").await == 1).await;
-        assert_eq!(db.count("outbox WHERE attempts > 0").await, 1);
+        eventually("it is not ready", async || relay.get("/readyz").await.0 == 503).await;
+        assert_eq!((relay.get("/healthz").await.0, db.count("outbox WHERE attempts > 0").await), (200, 1));
     }
 }

@@ -9,7 +9,7 @@ use txoutbox::publisher::FailureClass;
 use txoutbox::sqs::SqsPublisher;
 use txoutbox::{Message, Publisher, Relay};
 
-use crate::brokers::{classes, conforms, event, example_applies_once, survives};
+use crate::brokers::{classes, conforms, event, example_applies_once, passes_a_topic_that_hangs, survives};
 use crate::support::brokers::{SqsQueue, Topic, sqs_client};
 use crate::support::{
     Db, Kind, Process, Proxy, address_of, closed_address, outbox, serve, variable, with_address,
@@ -69,13 +69,17 @@ async fn scripted() -> (SqsPublisher, Arc<Mutex<Vec<Vec<String>>>>) {
     let log = Arc::clone(&requests);
     let handler = async move |headers: HeaderMap, body: String| {
         if headers["x-amz-target"].to_str().unwrap().ends_with("GetQueueUrl") {
-            return (StatusCode::OK, json!({"QueueUrl": "queue"}).to_string());
+            let name = &serde_json::from_str::<Value>(&body).unwrap()["QueueName"];
+            return (StatusCode::OK, json!({"QueueUrl": name}).to_string());
         }
         let entries = serde_json::from_str::<Value>(&body).unwrap()["Entries"].as_array().unwrap().clone();
         let bodies: Vec<_> =
             entries.iter().map(|entry| entry["MessageBody"].as_str().unwrap().to_owned()).collect();
         let seen = log.lock().unwrap().concat();
         log.lock().unwrap().push(bodies.clone());
+        if body.contains(r#""QueueUrl":"hangs""#) {
+            std::future::pending::<()>().await;
+        }
         for (body, code) in [("throttle", "RequestThrottled"), ("too long", "BatchRequestTooLong")] {
             if bodies.iter().any(|have| have == body) {
                 return (
@@ -118,6 +122,11 @@ async fn sqs_retries_only_the_entry_that_failed_in_a_200() {
         Relay::new(store, publisher).max_attempts(1).run_until_empty(std::future::pending()).await.unwrap()
     );
     assert_eq!(*requests.lock().unwrap(), [vec!["a", "fail", "b"], vec!["fail"]]);
+}
+
+#[tokio::test]
+async fn an_sqs_queue_that_hangs_leaves_requests_for_the_others() {
+    passes_a_topic_that_hangs(scripted().await.0, "hangs", "healthy").await;
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ use txoutbox::kafka::rdkafka::producer::{BaseProducer, Producer};
 use txoutbox::kafka::rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use txoutbox::nats::async_nats::{self, jetstream};
 use txoutbox::rabbitmq::lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
+use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldTable};
 use txoutbox::rabbitmq::lapin::{self, Connection};
 use txoutbox::sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
 use txoutbox::sqs::aws_sdk_sqs::types::QueueAttributeName;
@@ -199,13 +200,19 @@ pub(crate) async fn rabbit_channel(url: &str) -> (Connection, lapin::Channel) {
     (connection, channel)
 }
 
+pub(crate) fn table<const N: usize>(fields: [(&str, AMQPValue); N]) -> FieldTable {
+    std::collections::BTreeMap::from(fields.map(|(name, value)| (name.into(), value))).into()
+}
+
 impl RabbitQueue {
     pub(crate) async fn new(url: &str) -> Self {
+        Self::of_type(url, "classic").await
+    }
+
+    pub(crate) async fn of_type(url: &str, queue_type: &str) -> Self {
+        let arguments = table([("x-queue-type", AMQPValue::LongString(queue_type.into()))]);
         let (name, (_connection, channel)) = (unique("queue"), rabbit_channel(url).await);
-        channel
-            .queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), Default::default())
-            .await
-            .unwrap();
+        channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
         Self { name, url: url.to_owned(), consumer: None }
     }
 }

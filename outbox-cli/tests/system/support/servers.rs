@@ -61,6 +61,10 @@ impl PrivateServer {
         self.services(&["signal", self.name, signal]);
     }
 
+    pub(crate) fn control(&self, arguments: &[&str]) {
+        self.services(&[&["control", self.name], arguments].concat());
+    }
+
     fn services(&self, arguments: &[&str]) -> String {
         let mut command = Command::new(SERVICES);
         command.args(arguments).env("TXOUTBOX_INSTANCE", &self.instance);

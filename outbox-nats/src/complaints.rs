@@ -1,0 +1,32 @@
+//! What the server and the client report only as events of the connection.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Longer than any publish waits for its acknowledgement.
+const MEMORY: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(crate) struct Complaints {
+    pub last: String,
+    /// When a publish to each subject was last denied.
+    denied: HashMap<String, Instant>,
+}
+
+impl Complaints {
+    pub(crate) fn note(&mut self, complaint: String) {
+        if let Some((subject, _)) =
+            complaint.split_once("Publish to \"").and_then(|(_, rest)| rest.split_once('"'))
+        {
+            self.denied.retain(|_, at| at.elapsed() < MEMORY);
+            self.denied.insert(subject.to_owned(), Instant::now());
+        }
+        self.last = complaint;
+    }
+
+    pub(crate) fn denied_within(&self, subject: &str, period: Duration) -> bool {
+        self.denied.get(subject).is_some_and(|at| at.elapsed() <= period)
+    }
+}
