@@ -16,6 +16,7 @@ use txoutbox_sql::Pool;
 
 use crate::config::Settings;
 use crate::usage;
+use crate::values::ENCODE_THE_PASSWORD;
 
 /// An outbox and its pool, which connects when it is first used.
 #[derive(Clone)]
@@ -53,9 +54,7 @@ impl Database {
         let (url, scheme) = url.url()?;
         let table = settings.table.as_deref().unwrap_or("outbox").trim();
         let malformed = |cause: sqlx::Error| {
-            usage(format!(
-                "the database URL is malformed ({cause}); percent-encode any `/`, `#`, `?` or `@` in the password"
-            ))
+            usage(format!("the database URL is malformed ({cause}); {ENCODE_THE_PASSWORD}"))
         };
         Ok(match scheme.as_str() {
             "postgres" | "postgresql" => {

@@ -14,6 +14,11 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
             "postgres://, mysql:// or sqlite://",
         ),
         ("status --database postgres://u:hunter2#@127.0.0.1/d".to_owned(), 2, "percent-encode"),
+        (
+            "relay --publish stdout: --database postgres://u:P@hunter2#1@127.0.0.1/d".to_owned(),
+            2,
+            "percent-encode",
+        ),
         ("status postgres://u:hunter2@127.0.0.1/d".to_owned(), 2, "unexpected argument"),
         (
             format!("status --wait 0s --database PostgreSQL://u:hunter2@{}/d", closed_address()),
