@@ -79,14 +79,23 @@ impl AdoptDialect for MySql {
         format!("SELECT NULLIF({theirs}, {ours})")
     }
 
+    /// A trigger looks for tables in its own database.
+    fn schema_for_trigger(source: &Shape) -> Option<String> {
+        let theirs = Self::key(source.schema.as_deref()?.as_bytes());
+        Some(format!("SELECT DATABASE() FROM DUAL WHERE CAST(DATABASE() AS BINARY) <> {theirs}"))
+    }
+
     /// A handler, because looking for the id first would lock a gap in the writer's transaction.
     fn create_trigger(Trigger { source, name, insert, on_repeat, .. }: &Trigger<'_>) -> String {
         let handler = on_repeat.iter().map(|again| format!("DECLARE CONTINUE HANDLER FOR 1062 {again}; "));
+        let body = format!("BEGIN {}{insert}; END", handler.collect::<String>());
+        // JSON that is nested too deeply is an error even to JSON_VALID, so it is then taken as not valid.
+        let unparsed = body.replace("CASE WHEN JSON_VALID(NEW.", "CASE WHEN FALSE AND JSON_VALID(NEW.");
         format!(
-            "CREATE TRIGGER {} AFTER INSERT ON {} FOR EACH ROW BEGIN {}{insert}; END;\n",
+            "CREATE TRIGGER {} AFTER INSERT ON {} FOR EACH ROW \
+             BEGIN DECLARE CONTINUE HANDLER FOR 3157 {unparsed}; {body}; END;\n",
             qualified::<Self>(source.schema.as_deref(), name),
             source.quoted::<Self>(),
-            handler.collect::<String>()
         )
     }
 

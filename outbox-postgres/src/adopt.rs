@@ -61,7 +61,13 @@ $$ BEGIN RETURN $1::jsonb; EXCEPTION WHEN data_exception OR program_limit_exceed
     fn create_trigger(Trigger { table, source, name, insert, on_repeat, .. }: &Trigger<'_>) -> String {
         let function = qualified::<Self>(table.schema(), name);
         let body = match on_repeat {
-            Some(again) => format!("{insert} ON CONFLICT DO NOTHING;\nIF NOT FOUND THEN {again}; END IF;"),
+            // At stricter levels, ON CONFLICT fails for a row that the snapshot does not show. A handler
+            // works at any level, but costs a subtransaction.
+            Some(again) => format!(
+                "IF current_setting('transaction_isolation') = 'read committed' THEN
+{insert} ON CONFLICT DO NOTHING;\nIF NOT FOUND THEN {again}; END IF;
+ELSE BEGIN {insert};\nEXCEPTION WHEN unique_violation THEN {again}; END;\nEND IF;"
+            ),
             None => format!("{insert};"),
         };
         let schema =

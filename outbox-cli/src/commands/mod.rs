@@ -31,9 +31,14 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         _ => Settings::default(),
     };
     let flags = Settings { database: cli.database, table: cli.table, ..flags };
+    // In the config file, these may be meant for `adopt`.
+    let shapes_a_table = flags.skip_existing == Some(true) || flags.map.is_some();
     let outboxes = flags.resolve(cli.config.as_deref(), cli.outbox.as_deref())?;
 
     match (cli.command, &outboxes[..]) {
+        (Command::Relay(_), all) if shapes_a_table && all.iter().any(|one| one.source_table.is_none()) => {
+            Err(usage("--skip-existing and --map need --source-table"))
+        }
         (Command::Relay(_), _) => relay::run(&outboxes).await,
         (Command::Migrate { print: true, from }, [settings]) => output::line(on!(
             Database::open(settings, false)?,

@@ -153,11 +153,6 @@ impl Outbox {
             settings.converter.is_none() || settings.preset.is_some(),
             usage("--converter needs --preset debezium")
         );
-        ensure!(
-            settings.source_table.is_some()
-                || (settings.skip_existing != Some(true) && settings.map.is_none()),
-            usage("--skip-existing and --map need --source-table")
-        );
         let after_publish = match settings.after_publish {
             Some(AfterPublish::Archive) => self
                 .database

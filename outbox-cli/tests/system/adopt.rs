@@ -79,6 +79,8 @@ async fn no_row_fails_its_writer_or_goes_missing(db: Db) {
         .await;
     db.run("adopt OLD").await.ok();
     db.sql(&odd.replace(": N", ": 2").replace("'Nk", "'2k")).await;
+    let nested = "[".repeat(200) + &"]".repeat(200);
+    db.sql(&format!("INSERT INTO old (topic, payload) VALUES ('t', '{nested}')")).await;
     let events = db.drain().await;
     assert_eq!(
         (
@@ -86,7 +88,7 @@ async fn no_row_fails_its_writer_or_goes_missing(db: Db) {
             events.iter().filter(|event| event.id() == ID).count(),
             db.status().await.backlog.dead
         ),
-        (12, 1, 4)
+        (13, 1, 4)
     );
 }
 
@@ -99,10 +101,10 @@ async fn nothing_is_missed_or_reordered_under_writes(db: Db) {
     };
     insert(0..6000).await;
     db.run("adopt old").await.fails(2, "--map topic=COLUMN");
-    let relay = db.spawn("relay --publish stdout:");
     let adopt = "adopt old --map topic=destination --map KEY=account --map payload=body";
     let config = db.file("outbox.toml", "map = ['topic=destination', 'key=account', 'payload=body']");
     let again = format!("adopt old --config {config}");
+    let relay = db.spawn(&format!("relay --publish stdout: --config {config}"));
     let (written, adopted) = (AtomicI64::new(6000), AtomicBool::new(false));
     let writer = async {
         while !adopted.load(SeqCst) {
@@ -191,6 +193,36 @@ server_tests! {
         }
         db.run("adopt old").await.ok();
         assert_complete_and_ordered(&db.drain().await, 100, 2);
+    }
+
+    async fn a_table_in_another_mysql_database_feeds_ours() {
+        for kind in [Kind::MySql, Kind::MariaDb] {
+            // The other has an outbox too, which must get nothing.
+            let (db, other) = (Db::new(kind).await, Db::new(kind).await);
+            create(&other, "old", "id SERIAL PRIMARY KEY, topic text, message_key text, payload text").await;
+            let insert = async |payload| other.sql(&format!("INSERT INTO old VALUES (NULL, 't', 'k', '{payload}')")).await;
+            let adopt = format!("adopt {}.old", other.url.rsplit('/').next().unwrap());
+            insert("waiting").await;
+            db.run(&adopt).await.ok();
+            insert("fed").await;
+            db.run(&format!("{adopt} --undo")).await.ok();
+            insert("undone").await;
+            assert_eq!((texts(&db.drain().await), other.count("outbox").await), (vec!["waiting".into(), "fed".into()], 0));
+        }
+    }
+
+    async fn a_repeated_id_that_its_snapshot_does_not_show_fails_no_writer() {
+        let db = Db::new(Kind::Postgres).await;
+        create(&db, "old", "id SERIAL PRIMARY KEY, event_id UUID, topic text, payload text").await;
+        db.run("adopt old").await.ok();
+        for level in ["REPEATABLE READ", "SERIALIZABLE"] {
+            let insert = format!("INSERT INTO old (event_id, topic) VALUES (md5('{level}')::uuid, 't')");
+            let mut writer = db.pg().begin_with(sqlx::AssertSqlSafe(format!("BEGIN ISOLATION LEVEL {level}; SELECT 1"))).await.unwrap();
+            db.sql(&insert).await;
+            sqlx::raw_sql(sqlx::AssertSqlSafe(insert)).execute(&mut *writer).await.unwrap();
+            writer.commit().await.unwrap();
+        }
+        assert_eq!(db.drain().await.len(), 4);
     }
 
     async fn tables_of_one_name_in_two_schemas_are_adopted_apart() {

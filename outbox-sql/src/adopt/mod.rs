@@ -63,6 +63,7 @@ impl<D: AdoptDialect> Outbox<D> {
         let database = self.database(pool.clone());
         crate::schema::check(&database).await?;
         let shape = Shape::discover(&database, adoption).await?;
+        let database = as_named_from(&shape, database).await?;
         Steps::new(&database, &shape).await?.run(adoption.skip_existing).await?;
         Ok(shape)
     }
@@ -71,6 +72,7 @@ impl<D: AdoptDialect> Outbox<D> {
     pub async fn adoption_sql(&self, pool: &(impl Pool<D> + Clone), adoption: &Adoption) -> Result<String> {
         let database = self.database(pool.clone());
         let shape = Shape::discover(&database, adoption).await?;
+        let database = as_named_from(&shape, database).await?;
         Ok(Steps::new(&database, &shape).await?.as_one_script(adoption.skip_existing))
     }
 
@@ -120,6 +122,10 @@ pub trait AdoptDialect: Dialect {
     fn distinguishing_schema(_table: &Table, _source: &Shape) -> String {
         "SELECT ''".to_owned()
     }
+    /// Selects the outbox's schema, if a trigger on `source` would not find the outbox without it.
+    fn schema_for_trigger(_source: &Shape) -> Option<String> {
+        None
+    }
     /// Creates what the expressions above call.
     fn helpers(_table: &Table) -> String {
         String::new()
@@ -156,6 +162,16 @@ pub struct Trigger<'a> {
     pub insert: String,
     /// The `INSERT` to run instead if that one repeats an event id.
     pub on_repeat: Option<String>,
+}
+
+/// The outbox, under the name by which a trigger on `source` finds it.
+async fn as_named_from<D: AdoptDialect>(source: &Shape, mut database: Database<D>) -> Result<Database<D>> {
+    if let Some(sql) = D::schema_for_trigger(source).filter(|_| database.table.schema().is_none())
+        && let Some(schema) = database.select(&sql, |mut record| record.text()).await?.pop()
+    {
+        database.table = format!("{schema}.{}", database.table).parse()?;
+    }
+    Ok(database)
 }
 
 fn invalid(message: impl fmt::Display) -> Error {
