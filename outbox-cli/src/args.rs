@@ -153,7 +153,7 @@ pub(crate) struct StatusArgs {
 pub(crate) struct Selection {
     /// Only these events
     #[arg(value_parser = values::event_id)]
-    event_ids: Vec<Uuid>,
+    event_ids: Option<Vec<Uuid>>,
     /// Only this topic
     #[arg(long)]
     topic: Option<String>,

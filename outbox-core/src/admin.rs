@@ -152,8 +152,8 @@ impl FromStr for State {
 #[non_exhaustive]
 #[must_use]
 pub struct Filter {
-    /// Any of these events, if there are any.
-    pub event_ids: Vec<Uuid>,
+    /// Any of these events. An empty list selects no row.
+    pub event_ids: Option<Vec<Uuid>>,
     /// Any of these states, if there are any.
     pub states: Vec<State>,
     /// This topic.
@@ -169,7 +169,12 @@ pub struct Filter {
 impl Filter {
     /// Selects one event.
     pub fn event(event_id: Uuid) -> Self {
-        Self { event_ids: vec![event_id], ..Self::default() }
+        Self::events([event_id])
+    }
+
+    /// Selects these events.
+    pub fn events(event_ids: impl IntoIterator<Item = Uuid>) -> Self {
+        Self { event_ids: Some(event_ids.into_iter().collect()), ..Self::default() }
     }
 
     /// Narrows it to these states.
@@ -219,7 +224,7 @@ impl Repair {
         match self {
             Self::Retry => &[State::Dead, State::Failing],
             Self::Replay => &[State::Published],
-            Self::Discard if filter.event_ids.is_empty() && filter.states.is_empty() => &[State::Dead],
+            Self::Discard if filter.event_ids.is_none() && filter.states.is_empty() => &[State::Dead],
             Self::Discard => State::ALL,
         }
     }
@@ -356,7 +361,7 @@ pub struct SlotStatus {
     pub name: String,
     /// Whether a relay is reading it.
     pub active: bool,
-    /// Whether the server has discarded log that the slot needs.
+    /// Whether the slot, its publication or log that it needs has gone.
     pub lost: bool,
     /// How much log has been written and not yet confirmed.
     pub lag_bytes: u64,

@@ -24,11 +24,11 @@ pub(super) async fn run(admin: &dyn Admin, repair: Repair, done: &str, args: Rep
     if repair == Repair::Discard && states.len() == 1 && filter.key.is_some() {
         tracing::info!("only dead rows are discarded; to erase the key in every state, add --state all");
     }
-    if rows == 0 && filter.event_ids.is_empty() && states.len() < State::ALL.len() {
+    if rows == 0 && filter.event_ids.is_none() && states.len() < State::ALL.len() {
         tracing::warn!("no {} row matches; see `outbox list`", states.join(" or "));
     }
     ensure!(
-        rows > 0 || filter.event_ids.is_empty(),
+        rows > 0 || filter.event_ids.is_none(),
         "no such event is {}; see `outbox show`",
         if repair == Repair::Discard { "in the outbox".to_owned() } else { states.join(" or ") }
     );

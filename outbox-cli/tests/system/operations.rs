@@ -1,6 +1,7 @@
 //! Status, repair, cleanup and metrics, through the command.
 
 use serde_json::{Value, json};
+use txoutbox::admin::{Filter, Repair, State};
 use txoutbox::{Inbox, Message};
 
 use crate::support::{Db, Endpoint, Kind, SECOND, closed_address, eventually, texts};
@@ -34,6 +35,7 @@ async fn an_operator_finds_and_repairs_what_is_stuck(db: Db) {
         (column(status["topics"].clone(), "topic"), &status["relays"]),
         (vec![json!("later"), json!("t")], &json!([]))
     );
+    assert!(status["oldest_pending_seconds"].as_f64().unwrap() > 0.0);
     db.run("status --max-dead 1").await.fails(1, "2 dead");
     db.run("status --max-age 1ms").await.fails(1, "--max-age");
     assert_eq!(
@@ -84,6 +86,8 @@ async fn a_repair_takes_only_the_rows_that_its_filters_name(db: Db) {
         assert_eq!(db.run(&format!("{command} --all --dry-run --json")).await.json()["rows"], 3);
     }
     assert_eq!(states().await, ["dead", "dead", "dead", "published", "published", "published"]);
+    let no_events = Filter::events([]).states(State::ALL);
+    assert_eq!(db.admin().repair(Repair::Discard, &no_events, &|_| ()).await.unwrap(), 0);
     assert!(db.run("replay --state dead").await.stderr.contains("no published row matches"));
     assert!(db.run("pause A").await.stderr.contains("check its spelling"));
     db.run("replay --topic a --since 1h").await.ok();
@@ -197,6 +201,7 @@ async fn metrics_are_bounded_and_have_what_the_alerts_use() {
     for (metric, value) in expected {
         eventually(metric, async || relay.metric(metric).await == f64::from(value)).await;
     }
+    assert_eq!(column(db.run("status --json").await.json()["relays"].clone(), "shards"), [64]);
     assert_eq!(
         relay.metric(r#"outbox_failed_total{outbox="outbox",topic="a\"b",class="rejected"}"#).await,
         1.0

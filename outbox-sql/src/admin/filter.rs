@@ -47,10 +47,10 @@ pub(super) fn select<D: Dialect>(database: &Database<D>, filter: &Filter, states
             unpublished_only |= !states.contains(&State::Published);
         }
     }
-    if !filter.event_ids.is_empty() {
-        conditions
-            .push(format!("o.event_id IN ({})", join(filter.event_ids.iter().map(|id| format!("'{id}'")))));
-    }
+    conditions.extend(filter.event_ids.as_deref().map(|ids| match ids {
+        [] => "1 = 0".to_owned(),
+        _ => format!("o.event_id IN ({})", join(ids.iter().map(|id| format!("'{id}'")))),
+    }));
     let equals =
         |column: &str, value: &str| format!("{} = {}", D::as_key(column), D::as_key(&D::text(value)));
     conditions.extend(filter.topic.as_ref().map(|topic| equals("o.topic", topic)));
@@ -65,7 +65,7 @@ pub(super) fn select<D: Dialect>(database: &Database<D>, filter: &Filter, states
     let (table, includes_archive) = (database.name(""), D::HAS_ARCHIVE && !unpublished_only);
     let source = if includes_archive {
         format!("(SELECT * FROM {table} UNION ALL SELECT * FROM {}) o", database.name("_archive"))
-    } else if unpublished_only && filter.event_ids.is_empty() {
+    } else if unpublished_only && filter.event_ids.is_none() {
         conditions.push("o.published_at IS NULL".to_owned());
         format!("{table} o {}", D::use_index(&database.table, "_unpublished"))
     } else {
