@@ -87,6 +87,8 @@ async fn a_database_of_each_version_opens_and_drains(db: Db) {
         assert_eq!(drained().await, ["dead", "behind dead", "skipped"]);
         db.run("replay --key published").await.ok();
         assert_eq!(drained().await, ["published"]);
+        db.run("replay --key archived").await.ok();
+        assert_eq!(drained().await, db.pick([&["archived"][..], &[], &[]]));
         with_pool!(db, |outbox, pool| {
             let inbox = outbox.inbox(pool.clone());
             for id in ["seen", "stale"] {

@@ -204,6 +204,9 @@ INSERT INTO outbox (event_id, topic, message_key, payload, created_at, deliver_a
 ('00000000-0000-7000-8000-000000000008', 'paused', 'paused', 'paused', '2026-01-01 00:00:00+00', NULL, NULL, 0, NULL, 1, 'paused', 'paused', '2026-01-01 00:00:00+00', 0, 0, NULL),
 ('00000000-0000-7000-8000-000000000009', 't', 'scheduled', 'scheduled', '2026-01-01 00:00:00+00', '2999-01-01 00:00:00+00', NULL, 0, NULL, 1, NULL, 't', '2999-01-01 00:00:00+00', 0, 0, NULL),
 ('00000000-0000-7000-8000-000000000010', 't', 'fresh', 'fresh', '2026-01-01 00:00:00+00', NULL, NULL, 0, NULL, 0, NULL, NULL, NULL, 0, 0, NULL);
+CREATE TABLE outbox_archive_20260101 PARTITION OF outbox_archive FOR VALUES FROM ('2026-01-01 00:00:00+00') TO ('2026-01-02 00:00:00+00');
+INSERT INTO outbox_archive (id, event_id, topic, message_key, payload, created_at, published_at, attempts, version, replays, state) VALUES
+(nextval('outbox_id_seq'), '00000000-0000-7000-8000-000000000011', 't', 'archived', 'archived', '2026-01-01 00:00:00+00', '2026-01-01 00:00:00+00', 0, 0, 0, 0);
 INSERT INTO outbox_pauses (topic) VALUES ('paused');
 INSERT INTO outbox_relays (id, shards, expires_at) VALUES ('gone', -1, '2026-01-01 00:00:00+00');
 INSERT INTO outbox_inbox (consumer, event_id) VALUES ('c', 'seen');
