@@ -11,7 +11,10 @@ groups:
         labels: { severity: page }
         annotations: { summary: "{{ $labels.outbox }} has dead messages" }
       - alert: OutboxNoRelay
-        expr: sum by (outbox) (outbox_shards_owned) == 0 or absent(outbox_shards_owned)
+        # The last part is for one outbox of several. It also fires for a day after you retire one.
+        expr: >-
+          sum by (outbox) (outbox_shards_owned) == 0 or absent(outbox_shards_owned)
+          or (sum by (outbox) (last_over_time(outbox_shards_owned[1d])) unless on (outbox) outbox_shards_owned)
         for: 1m
         labels: { severity: page }
         annotations: { summary: "No relay works on {{ $labels.outbox }}" }
@@ -24,6 +27,11 @@ groups:
         for: 15m
         labels: { severity: ticket }
         annotations: { summary: "Publishes to {{ $labels.topic }} keep ending as {{ $labels.class }}" }
+      - alert: OutboxSlotUnread
+        expr: min by (outbox) (outbox_slot_unread) == 1
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: "Nothing reads the replication slot of {{ $labels.outbox }}" }
       - alert: OutboxSlotRetainsLog
         expr: max by (outbox) (outbox_slot_retained_bytes) > 5e9
         for: 5m

@@ -103,6 +103,8 @@ impl<'a> Page<'a> {
             ("bad", "The replication slot is lost.".to_owned())
         } else if self.status.relays.is_empty() {
             ("bad", "No relay is running.".to_owned())
+        } else if self.status.slot.as_ref().is_some_and(|slot| !slot.active) {
+            ("bad", "Nothing reads the replication slot.".to_owned())
         } else if backlog.dead > 0 {
             (
                 "bad",

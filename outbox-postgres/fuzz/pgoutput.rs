@@ -1,13 +1,26 @@
-//! No input may panic the parser, or make it yield more than it was given.
+//! No input may panic the parsers, or make them yield more than they were given.
 
 #![no_main]
 
+#[path = "../src/cdc/frames.rs"]
+mod frames;
 #[path = "../src/cdc/pgoutput.rs"]
 mod pgoutput;
 
+use frames::{Frame, Frames};
 use pgoutput::{Message, parse};
 
+fn frames_of(data: &[u8], chunk_size: usize) -> Vec<Frame> {
+    let (mut frames, mut read) = (Frames::<16, 8>::default(), Vec::new());
+    for chunk in data.chunks(chunk_size) {
+        frames.incoming.extend(chunk);
+        read.extend(std::iter::from_fn(|| frames.pop()));
+    }
+    read
+}
+
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    assert!(frames_of(data, 1) == frames_of(data, usize::MAX), "frames do not depend on how the bytes arrive");
     let (whole, cut) = (parse(data, false), parse(data, true));
     assert!(whole.is_none() || whole == cut, "a whole message reads the same if it is said to be cut");
     let yielded: usize = match cut {

@@ -2,7 +2,7 @@
 
 use txoutbox_core::Result;
 use txoutbox_core::admin::SlotStatus;
-use txoutbox_sql::dialect::Database;
+use txoutbox_sql::dialect::{Database, Dialect};
 use txoutbox_sql::{Finding, Severity};
 
 use crate::Postgres;
@@ -26,13 +26,29 @@ pub(crate) async fn slot(database: &Database<Postgres>) -> Result<Option<SlotSta
     Ok(slots.await?.pop())
 }
 
-/// Like [`slot`], and a slot that someone has dropped is lost. A polling relay may lack the right to tell.
+/// Whether the outbox's publication has `table`.
+pub(crate) async fn is_published(database: &Database<Postgres>, table: &str) -> Result<bool> {
+    let sql = format!(
+        "SELECT 1 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+         WHERE pubname = {} AND prrelid = to_regclass({})",
+        slot_name(&database.table),
+        Postgres::text(table)
+    );
+    Ok(database.int(&sql).await?.is_some())
+}
+
+/// Like [`slot`], and a slot is lost too if someone has dropped it or its publication. A polling relay
+/// may lack the right to tell.
 pub(crate) async fn expected_slot(database: &Database<Postgres>) -> Result<Option<SlotStatus>> {
-    let (found, record) = (slot(database).await?, database.name("_cdc"));
+    if let Some(mut found) = slot(database).await? {
+        found.lost |= !is_published(database, &database.name("")).await?;
+        return Ok(Some(found));
+    }
+    let record = database.name("_cdc");
     let may_look =
         format!("SELECT 1 WHERE has_table_privilege('{record}', 'SELECT') AND NOT pg_is_in_recovery()");
-    if found.is_some() || database.int(&may_look).await?.is_none() {
-        return Ok(found);
+    if database.int(&may_look).await?.is_none() {
+        return Ok(None);
     }
     let sql = format!(
         "SELECT name FROM (SELECT {} AS name FROM {record}) expected
@@ -49,6 +65,8 @@ pub(crate) async fn expected_slot(database: &Database<Postgres>) -> Result<Optio
 
 pub(crate) async fn diagnose(database: &Database<Postgres>) -> Result<Vec<Finding>> {
     let (table, sequence) = (regclass(&database.table), sequence(&database.table));
+    let [archive, extend, trim] =
+        ["_archive", "_extend_archive", "_trim_archive"].map(|suffix| database.name(suffix));
     // Each query selects the fault and its fix, or nothing.
     let checks = [
         (
@@ -78,6 +96,17 @@ pub(crate) async fn diagnose(database: &Database<Postgres>) -> Result<Vec<Findin
             ),
         ),
         (
+            "archive",
+            Severity::Ok,
+            "this role may use it",
+            format!(
+                "SELECT 'this role may not use it; for --after-publish archive, run GRANT INSERT ON {archive}; \
+                         GRANT EXECUTE ON FUNCTION {extend}, {trim}'
+                 WHERE NOT (has_table_privilege('{archive}', 'INSERT') AND has_function_privilege('{extend}()', 'EXECUTE')
+                            AND has_function_privilege('{trim}(timestamptz)', 'EXECUTE'))"
+            ),
+        ),
+        (
             "transactions",
             Severity::Warning,
             "none open for over a minute",
@@ -87,7 +116,11 @@ pub(crate) async fn diagnose(database: &Database<Postgres>) -> Result<Vec<Findin
                AND backend_type = 'client backend' AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
              UNION ALL
              SELECT 'the prepared transaction ' || quote_literal(gid) || ' is over a minute old; commit it or roll it back'
-             FROM pg_prepared_xacts WHERE prepared < now() - interval '1 minute' AND database = current_database()"
+             FROM pg_prepared_xacts WHERE prepared < now() - interval '1 minute' AND database = current_database()
+             UNION ALL
+             SELECT 'not checked for process ' || pid || ', of another role; that needs GRANT pg_read_all_stats'
+             FROM pg_stat_activity WHERE backend_type IS NULL AND usesysid IS NOT NULL AND datname = current_database()
+               AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)"
                 .to_owned(),
         ),
         (

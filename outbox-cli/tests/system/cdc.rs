@@ -1,7 +1,8 @@
 //! Change data capture, and taking over from Debezium.
 
 use txoutbox::postgres::{CdcStore, PgOutbox};
-use txoutbox::{Message, Uuid};
+use txoutbox::store::{Change, Lease, Read, Shards};
+use txoutbox::{Message, Store, Uuid};
 
 use crate::support::brokers::{KafkaTopic, Topic};
 use crate::support::{
@@ -57,6 +58,7 @@ server_tests! {
         endpoint.receives(1500).await;
         eventually("the slot is in the metrics", async || relay.metric("outbox_slot_retained_bytes").await > 0.0).await;
         assert!(relay.get("/metrics").await.1.contains("outbox_slot_lag_bytes{"));
+        eventually("it counts as read", async || relay.metric("outbox_slot_unread").await == 0.0).await;
         assert!(relay.get("/").await.1.contains("being read") && db.run("doctor").await.ok().contains("retains"));
         assert_eq!(db.run("status --json").await.json()["slot"]["active"], true);
         db.run("remove-slot").await.fails(1, "stop it first");
@@ -156,6 +158,77 @@ server_tests! {
         assert_complete_and_ordered(&endpoint.events(), 20, 2);
     }
 
+    async fn a_forgotten_slot_shows_until_it_is_removed() {
+        let (db, _, _server) = database().await;
+        db.run("create-slot").await.ok();
+        let relay = db.spawn("relay --publish stdout: --listen 127.0.0.1:0");
+        eventually("it shows", async || relay.metric("outbox_slot_unread").await == 1.0).await;
+        assert!(relay.get("/").await.1.contains("Nothing reads the replication slot"));
+        db.run("remove-slot").await.ok();
+        for gauge in ["outbox_slot_unread", "outbox_slot_lag_bytes", "outbox_slot_retained_bytes"] {
+            eventually(gauge, async || relay.metric(gauge).await == 0.0).await;
+        }
+    }
+
+    async fn a_dropped_publication_is_an_error_once_the_log_before_it_is_sent() {
+        let (db, endpoint, _server) = database().await;
+        let options = format!("--publish {}", endpoint.url);
+        let drop_publication = "DO $$ BEGIN EXECUTE (SELECT 'DROP PUBLICATION ' || pubname FROM pg_publication); END $$";
+        let running = reading(&db, &options).await;
+        insert_and_delete(&db, 0..10, 2).await;
+        db.sql(drop_publication).await;
+        db.fill("t", 10..20, 2).await;
+        running.wait().await.fails(1, "outbox remove-slot");
+        assert!(db.run("doctor").await.stdout.contains("is lost"));
+        db.run("remove-slot").await.ok();
+
+        let relay = format!("relay --source cdc {options} --until-empty");
+        db.run(&relay).await.ok();
+        insert_and_delete(&db, 20..30, 2).await;
+        db.sql(drop_publication).await;
+        db.run("create-slot").await.fails(1, "outbox remove-slot");
+        db.run(&relay).await.fails(1, "outbox remove-slot");
+        assert_complete_and_ordered(&endpoint.events(), 30, 2);
+    }
+
+    async fn a_source_table_that_is_made_anew_is_an_error_until_it_is_added_again() {
+        let (db, endpoint, _server) = database().await;
+        let (create, source) = ("CREATE TABLE old (id serial, topic text, payload text)", "--source-table old --skip-existing");
+        let relay = format!("relay --source cdc {source} --publish {} --until-empty", endpoint.url);
+        db.sql(create).await;
+        db.run(&relay).await.ok();
+        db.sql(&format!("DROP TABLE old; {create}")).await;
+        db.run(&relay).await.fails(1, "the log lacks its messages");
+        db.run(&format!("create-slot {source}")).await.ok();
+        db.sql("INSERT INTO old (topic, payload) VALUES ('t', 'captured')").await;
+        db.run(&relay).await.ok();
+        assert_eq!(texts(&endpoint.events()), ["captured"]);
+    }
+
+    async fn a_message_that_is_in_flight_while_the_lease_lapses_still_gets_its_row_settled() {
+        let (db, _, _server) = database().await;
+        db.run("create-slot").await.ok();
+        let store = CdcStore::new(&PgOutbox::default(), db.pg().clone(), &db.url).unwrap();
+        let next = async |skip| {
+            let (mut read, mut rows) = (Read::new(Shards::ALL, 10), Vec::new());
+            read.skip = skip;
+            eventually("a message is read", async || {
+                rows = store.fresh(&read).await.unwrap();
+                !rows.is_empty()
+            })
+            .await;
+            rows[0].reference
+        };
+        db.fill("t", 0..1, 1).await;
+        let in_flight = next(Vec::new()).await;
+        store.lease(Some(&Lease::new("relay", Shards::NONE, SECOND))).await.unwrap();
+        db.fill("t", 1..2, 1).await;
+        let later = next(vec![in_flight.id]).await;
+        store.settle(&[(in_flight, Change::Published), (later, Change::Published)]).await.unwrap();
+        store.settle(&[(next(Vec::new()).await, Change::Published)]).await.unwrap();
+        assert_eq!(db.status().await.backlog.pending, 0);
+    }
+
     async fn the_slot_advances_while_only_other_tables_are_busy() {
         let (db, _, _server) = database().await;
         let _relay = reading(&db, "--publish stdout:").await;
@@ -188,7 +261,7 @@ server_tests! {
         let relay = format!("{own} --source-table old --map topic=destination");
         insert(0).await;
         db.run(&own).await.ok();
-        db.run(&relay).await.fails(1, "made without the source table");
+        db.run(&relay).await.fails(1, "made without \"old\"");
         db.run("remove-slot").await.ok();
         db.run(&relay).await.ok();
         insert(1).await;

@@ -60,9 +60,11 @@ server_tests! {
         assert!(report.contains("enough for a relay") && !report.contains("GRANT"), "{report}");
 
         let role = url::Url::parse(&relay["--database ".len()..]).unwrap().username().to_owned();
-        db.sql(&format!("REVOKE UPDATE ON outbox FROM {role}; DROP INDEX outbox_held; ALTER TABLE outbox SET (autovacuum_enabled = off)")).await;
+        let _hidden = db.pg().begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await.unwrap();
+        db.sql(&format!("REVOKE UPDATE ON outbox FROM {role}; REVOKE INSERT ON outbox_archive FROM {role}; DROP INDEX outbox_held; ALTER TABLE outbox SET (autovacuum_enabled = off)")).await;
         let report = db.run(&format!("doctor {relay}")).await.fails(1, "2 of").stdout;
-        assert!(["GRANT UPDATE ON \"outbox\"", "outbox_held missing", "autovacuum is off"].iter().all(|fix| report.contains(fix)), "{report}");
+        let fixes = ["GRANT UPDATE ON \"outbox\"", "GRANT INSERT ON \"outbox_archive\"", "GRANT pg_read_all_stats", "outbox_held missing", "autovacuum is off"];
+        assert!(fixes.iter().all(|fix| report.contains(fix)), "{report}");
     }
 
     async fn polling_reads_no_more_under_an_old_snapshot() {

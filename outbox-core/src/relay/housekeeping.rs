@@ -53,28 +53,32 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
 
 /// A scrape reads these gauges and never the database. Sampling takes a fiftieth of the time.
 async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
-    let mut health = relay.handle.health.subscribe();
+    let (mut health, mut had_slot) = (relay.handle.health.subscribe(), false);
     loop {
         let _ = health.wait_for(|health| health.store_available).await;
         let began = Instant::now();
         // The relay's own calls report an outage.
         if let Ok(Ok(status)) = timeout(TIMEOUT, admin.status()).await {
-            record(&relay.settings.name, &status);
+            had_slot |= status.slot.is_some();
+            record(&relay.settings.name, &status, had_slot);
         }
         sleep((began.elapsed() * 50).clamp(SAMPLE_INTERVAL.0, SAMPLE_INTERVAL.1)).await;
     }
 }
 
-fn record(name: &str, status: &Status) {
+/// A gauge cannot be removed, so those of a slot that has gone are set to zero.
+fn record(name: &str, status: &Status, had_slot: bool) {
     let set = |metric: &'static str, value: f64| gauge!(metric, "outbox" => name.to_owned()).set(value);
     set("outbox_oldest_pending_seconds", status.backlog.oldest_pending_seconds);
     set("outbox_pending", status.backlog.pending as f64);
     set("outbox_held", status.backlog.held as f64);
     set("outbox_scheduled", status.backlog.scheduled as f64);
     set("outbox_dead", status.backlog.dead as f64);
-    if let Some(slot) = &status.slot {
-        set("outbox_slot_lag_bytes", slot.lag_bytes as f64);
-        set("outbox_slot_retained_bytes", slot.retained_bytes as f64);
+    if had_slot {
+        let slot = status.slot.as_ref();
+        set("outbox_slot_lag_bytes", slot.map_or(0.0, |slot| slot.lag_bytes as f64));
+        set("outbox_slot_retained_bytes", slot.map_or(0.0, |slot| slot.retained_bytes as f64));
+        set("outbox_slot_unread", slot.is_some_and(|slot| !slot.active).into());
     }
     let since_epoch = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     set("outbox_sampled_timestamp_seconds", since_epoch.as_secs_f64());

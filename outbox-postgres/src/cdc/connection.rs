@@ -3,7 +3,7 @@
 //! The ready-made client, `pgwire-replication`, installs a process-wide TLS provider and bounds its
 //! buffer by count alone. This library may do neither.
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -12,10 +12,11 @@ use txoutbox_core::{BoxError, Error, ErrorKind, Result, limits};
 use txoutbox_sql::dialect::Dialect;
 use txoutbox_sql::drivers::database_error;
 
+use super::frames::{Frame, Frames};
 use super::target::Target;
 use crate::Postgres;
 
-/// Room for the largest payload as hex. Of a larger message only the start is kept.
+/// Room for the largest payload as hex.
 const MAX_MESSAGE: usize = 2 * limits::PAYLOAD_BYTES + (2 << 20);
 const KEPT_OF_OVERSIZED: usize = 1 << 20;
 const READ_SIZE: usize = 256 << 10;
@@ -25,15 +26,7 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Socket for S {}
 
 pub(super) struct Connection {
     socket: Box<dyn Socket>,
-    incoming: BytesMut,
-    /// What remains of an oversized message.
-    to_discard: usize,
-}
-
-pub(super) struct Frame {
-    pub tag: u8,
-    pub body: Bytes,
-    pub cut: bool,
+    frames: Frames<MAX_MESSAGE, KEPT_OF_OVERSIZED>,
 }
 
 pub(super) fn lost(cause: impl Into<BoxError>) -> Error {
@@ -44,7 +37,7 @@ impl Connection {
     /// Connects, and starts to stream from where the slot was last confirmed.
     pub(super) async fn start(target: &Target, slot: &str) -> Result<Self> {
         let socket = open(target).await?;
-        let mut connection = Self { socket, incoming: BytesMut::new(), to_discard: 0 };
+        let mut connection = Self { socket, frames: Frames::default() };
         let parameters = [
             ("user", &*target.user),
             ("database", &target.database),
@@ -137,10 +130,11 @@ impl Connection {
 
     /// Reads once. It is safe to cancel.
     pub(super) async fn fill(&mut self) -> Result<()> {
-        if self.incoming.capacity() - self.incoming.len() < READ_SIZE / 4 {
-            self.incoming.reserve(READ_SIZE);
+        let incoming = &mut self.frames.incoming;
+        if incoming.capacity() - incoming.len() < READ_SIZE / 4 {
+            incoming.reserve(READ_SIZE);
         }
-        match self.socket.read_buf(&mut self.incoming).await.map_err(lost)? {
+        match self.socket.read_buf(incoming).await.map_err(lost)? {
             0 => Err(lost("the server closed the replication connection")),
             _ => Ok(()),
         }
@@ -148,25 +142,14 @@ impl Connection {
 
     /// The next message, if it has arrived.
     pub(super) fn buffered(&mut self) -> Result<Option<Frame>> {
-        let discarded = self.to_discard.min(self.incoming.len());
-        self.incoming.advance(discarded);
-        self.to_discard -= discarded;
-        let Some(&[tag, a, b, c, d]) = self.incoming.first_chunk() else { return Ok(None) };
-        let length = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_sub(4);
-        let kept = if length > MAX_MESSAGE { KEPT_OF_OVERSIZED } else { length };
-        if self.incoming.len() < 5 + kept {
-            return Ok(None);
-        }
-        self.incoming.advance(5);
-        self.to_discard = length - kept;
-        let body = self.incoming.split_to(kept).freeze();
-        if tag == b'E' {
+        let frame = self.frames.pop();
+        if let Some(Frame { tag: b'E', body, .. }) = &frame {
             let field = |code| body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(&[code]));
             let [code, message] =
                 [b'C', b'M'].map(|code| String::from_utf8_lossy(field(code).unwrap_or_default()));
             return Err(database_error(Postgres::classify(&code), message.into_owned()));
         }
-        Ok(Some(Frame { tag, body, cut: kept < length }))
+        Ok(frame)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Change data capture: fresh messages come from the log, and everything else from the table.
 
 mod connection;
+mod frames;
 mod ids;
 mod logged;
 mod pgoutput;
@@ -13,6 +14,7 @@ mod target;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use tokio::sync::{Mutex, Notify};
@@ -31,6 +33,8 @@ use self::target::Target;
 use crate::dialect::slot_name;
 use crate::{PgOutbox, PgStore, Postgres};
 
+const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
 /// A [`Store`] that reads new messages from PostgreSQL's log, so that a row may be deleted in the
 /// transaction that inserts it. Give each relay its own. One relay reads; the others stand by.
 ///
@@ -44,7 +48,7 @@ pub struct CdcStore {
     source: Option<Adoption>,
     session: Mutex<Session>,
     arrived: Arc<Notify>,
-    /// The log position that `is_drained` waits for, or 0.
+    /// The log position that `has_caught_up` waits for, or 0.
     drain_to: AtomicI64,
 }
 
@@ -87,8 +91,40 @@ impl CdcStore {
         }
         let connection = Connection::start(&self.target, &slot.name).await?;
         session.backlog_to = Some(slot.backlog_to);
+        session.tables = slot::tables(self.table.database(), slot.source.as_ref());
         session.reader = Some(Reader::spawn(connection, slot.source, Arc::clone(&self.arrived)));
         Ok(())
+    }
+
+    /// Ends the relay if a table has left the publication, once what came before that is sent.
+    async fn check_capture(&self, session: &mut Session) -> Result<()> {
+        if session.capture_checked.is_some_and(|at| at.elapsed() < CAPTURE_CHECK_INTERVAL) {
+            return Ok(());
+        }
+        session.capture_checked = Some(Instant::now());
+        match slot::uncaptured(self.table.database(), &session.tables).await? {
+            Some(error) if self.has_caught_up().await? => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the log is confirmed up to where it was when this was first asked.
+    async fn has_caught_up(&self) -> Result<bool> {
+        let database = self.table.database();
+        let sql = format!(
+            "SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint, (confirmed_flush_lsn - '0/0')::bigint
+             FROM pg_replication_slots, {} WHERE slot_name = {}",
+            database.name("_cdc"),
+            slot_name(&database.table)
+        );
+        let positions = database.select(&sql, |mut record| (record.int(), record.int())).await?.pop();
+        let Some((written, confirmed)) = positions else { return Ok(false) };
+        let awaited = self.drain_to.compare_exchange(0, written, Ordering::Relaxed, Ordering::Relaxed).err();
+        if confirmed < awaited.unwrap_or(written) {
+            return Ok(false);
+        }
+        self.drain_to.store(0, Ordering::Relaxed);
+        Ok(true)
     }
 }
 
@@ -130,6 +166,7 @@ impl Store for CdcStore {
         if session.reader.is_none() {
             self.connect(&mut session).await?;
         }
+        self.check_capture(&mut session).await?;
         if let Some(backlog_to) = session.backlog_to {
             let mut rows = self.table.fresh(&of_table(read, &session)).await?;
             rows.retain(|row| id_and_stamp(row.reference.id).0 <= backlog_to);
@@ -168,23 +205,15 @@ impl Store for CdcStore {
             .await
     }
 
-    /// The log must be confirmed up to where it was when this was first asked.
     async fn is_drained(&self) -> Result<bool> {
-        let database = self.table.database();
-        let sql = format!(
-            "SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint, (confirmed_flush_lsn - '0/0')::bigint
-             FROM pg_replication_slots, {} WHERE slot_name = {}",
-            database.name("_cdc"),
-            slot_name(&database.table)
-        );
-        let positions = database.select(&sql, |mut record| (record.int(), record.int())).await?.pop();
-        let Some((written, confirmed)) = positions else { return Ok(false) };
-        let awaited = self.drain_to.compare_exchange(0, written, Ordering::Relaxed, Ordering::Relaxed).err();
-        if confirmed < awaited.unwrap_or(written) {
+        if !self.has_caught_up().await? {
             return Ok(false);
         }
-        self.drain_to.store(0, Ordering::Relaxed);
-        self.table.is_drained().await
+        let tables = self.session.lock().await.tables.clone();
+        match slot::uncaptured(self.table.database(), &tables).await? {
+            Some(error) => Err(error),
+            None => self.table.is_drained().await,
+        }
     }
 
     fn shard_count(&self) -> u8 {

@@ -1,6 +1,8 @@
 //! What the relay that reads the log has taken from it, and not yet settled.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
+use std::time::Instant;
 
 use txoutbox_core::Result;
 use txoutbox_core::store::{Change, Read, Readiness, Row, RowId, RowRef};
@@ -20,13 +22,24 @@ pub(super) fn is_from_log(id: RowId) -> bool {
     id.0 & FROM_LOG != 0
 }
 
+struct Taken {
+    logged: Logged,
+    /// Its row in the table, once that is known.
+    row: Option<RowRef>,
+    /// The relay can have a message from an earlier session, which this one has not yet looked up.
+    looked_up: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Session {
     pub reader: Option<Reader>,
     /// While rows from before the slot may be waiting: the highest id among them.
     pub backlog_to: Option<i64>,
-    /// In log order, each with its row in the table once that is known.
-    unsettled: BTreeMap<u128, (Logged, Option<RowRef>)>,
+    /// The tables that the publication must have, and when that was last checked.
+    pub tables: Vec<String>,
+    pub capture_checked: Option<Instant>,
+    /// In log order.
+    unsettled: BTreeMap<u128, Taken>,
     parked: BTreeMap<u128, RowRef>,
     last_taken: u128,
     complete_to: u64,
@@ -54,7 +67,7 @@ impl Session {
         let snapshot = Snapshot::take(database).await?;
         let rows = ids
             .iter()
-            .map(|id| (*id, &self.unsettled[id].0))
+            .map(|id| (*id, &self.unsettled[id].logged))
             .take_while(|(_, row)| snapshot.shows(row.origin.xid));
         let rows: Vec<_> = rows.collect();
         let stored = table::stored(database, rows.iter().filter_map(|(_, row)| row.id).collect()).await?;
@@ -63,7 +76,10 @@ impl Session {
 
         let mut fresh = Vec::new();
         for id in rows.into_iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            let Some((logged, reference)) = self.unsettled.get_mut(&id) else { continue };
+            let Some(Taken { logged, row: reference, looked_up }) = self.unsettled.get_mut(&id) else {
+                continue;
+            };
+            *looked_up = true;
             match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
                 Some(Some(row)) => *reference = Some(row),
                 None if !logged.delayed => {}
@@ -94,9 +110,9 @@ impl Session {
         let skip: HashSet<_> = read.skip.iter().map(|id| id.0).collect();
         let (mut ids, mut bytes, mut from) = (Vec::new(), 0, 0);
         loop {
-            for (&id, (row, _)) in self.unsettled.range(from..).filter(|(id, _)| !skip.contains(id)) {
+            for (&id, taken) in self.unsettled.range(from..).filter(|(id, _)| !skip.contains(id)) {
                 ids.push(id);
-                bytes += row.event.size();
+                bytes += taken.logged.event.size();
                 if ids.len() >= read.rows || bytes >= read.bytes {
                     return Ok(ids);
                 }
@@ -111,7 +127,7 @@ impl Session {
                 let id = FROM_LOG | row.origin.position();
                 if id > self.last_taken {
                     self.last_taken = id;
-                    self.unsettled.insert(id, (row, None));
+                    self.unsettled.insert(id, Taken { logged: row, row: None, looked_up: false });
                 }
             }
             self.complete_to = self.complete_to.max(batch.complete_to);
@@ -124,7 +140,7 @@ impl Session {
         if !is_from_log(reference.id) {
             return Some(reference);
         }
-        self.unsettled.get(&id).map_or_else(|| self.parked.get(&id).copied(), |(_, row)| *row)
+        self.unsettled.get(&id).map_or_else(|| self.parked.get(&id).copied(), |taken| taken.row)
     }
 
     /// Gives a row in the table to each message that is to be parked or dead.
@@ -136,22 +152,27 @@ impl Session {
     ) -> Result<()> {
         let unpublished = changes.iter().filter(|(_, change)| *change != Change::Published);
         let mut ids: Vec<_> = unpublished.map(|(reference, _)| reference.id.0).collect();
-        ids.retain(|id| self.unsettled.get(id).is_some_and(|(_, row)| row.is_none()));
+        ids.retain(|id| self.unsettled.get(id).is_some_and(|taken| taken.row.is_none()));
         ids.sort_unstable();
         ids.dedup();
-        let rows =
-            table::store(database, writer, &ids.iter().map(|id| &self.unsettled[id].0).collect::<Vec<_>>())
-                .await?;
+        let rows = table::store(
+            database,
+            writer,
+            &ids.iter().map(|id| &self.unsettled[id].logged).collect::<Vec<_>>(),
+        )
+        .await?;
         for (id, stored) in ids.into_iter().zip(rows) {
-            self.unsettled.entry(id).and_modify(|(_, row)| *row = Some(stored));
+            self.unsettled.entry(id).and_modify(|taken| taken.row = Some(stored));
         }
         Ok(())
     }
 
+    /// A message that was not looked up may have a row that is still pending, so it is offered again.
     pub(super) fn settled(&mut self, changes: &[(RowRef, Change)]) {
         for (reference, change) in changes {
-            if let (Some((_, Some(row))), Change::Park { .. }) =
-                (self.unsettled.remove(&reference.id.0), change)
+            if let Entry::Occupied(taken) = self.unsettled.entry(reference.id.0)
+                && taken.get().looked_up
+                && let (Some(row), Change::Park { .. }) = (taken.remove().row, change)
             {
                 self.parked.insert(reference.id.0, row);
             }
@@ -164,8 +185,10 @@ impl Session {
 
     /// Confirms the log only as far as everything in it is published or durably parked.
     fn confirm(&self) {
-        let position =
-            self.unsettled.first_key_value().map_or(self.complete_to, |(_, (row, _))| row.origin.resume_from);
+        let position = self
+            .unsettled
+            .first_key_value()
+            .map_or(self.complete_to, |(_, taken)| taken.logged.origin.resume_from);
         if let Some(reader) = &self.reader {
             reader.confirm(position);
         }

@@ -2,12 +2,13 @@
 
 use txoutbox_core::{Error, ErrorKind, Result};
 use txoutbox_sql::adopt::{Adoption, Shape};
-use txoutbox_sql::dialect::{Database, Dialect};
+use txoutbox_sql::dialect::Database;
 use txoutbox_sql::drivers::Pool;
 use txoutbox_sql::internals::copy_waiting_rows;
 
 use super::ids;
 use crate::dialect::{DEFAULT_PLANS, regclass, sequence, slot_name};
+use crate::doctor::is_published;
 use crate::{PgOutbox, Postgres, doctor};
 
 pub(super) struct Slot {
@@ -49,16 +50,11 @@ pub(super) async fn prepare(database: &Database<Postgres>, source: Option<&Adopt
         return Err(fatal("change data capture needs wal_level = logical; set it, and restart PostgreSQL"));
     }
     let to_copy = source.as_ref().filter(|(adoption, _)| !adoption.skips_existing()).map(|(_, shape)| shape);
-    // Only making a slot waits for open transactions, so a later copy could miss their rows.
-    if let Some(shape) = to_copy.filter(|_| backlog_to.is_some())
-        && !is_published(database, &name, &shape.quoted::<Postgres>()).await?
-    {
-        return Err(fatal(
-            "the slot was made without the source table; drain it and run `outbox remove-slot` to have that \
-             table's waiting rows sent, or give --skip-existing to leave them",
-        ));
+    // A table that was added again would hide the gap in its messages.
+    if backlog_to.is_none() {
+        let tables = tables(database, source.as_ref().map(|(_, shape)| shape));
+        publish(database, &name, &tables).await.map_err(refused)?;
     }
-    publish(database, &name, source.as_ref().map(|(_, shape)| shape)).await.map_err(refused)?;
     if slot.is_none() {
         // It waits for the transactions that are running.
         let sql = format!(
@@ -113,27 +109,36 @@ pub(super) async fn remove_half_parked(database: &Database<Postgres>, slot: &Slo
     database.pool.execute(&sql).await
 }
 
-async fn publish(database: &Database<Postgres>, name: &str, source: Option<&Shape>) -> Result<()> {
+/// The tables that the publication must have.
+pub(super) fn tables(database: &Database<Postgres>, source: Option<&Shape>) -> Vec<String> {
+    source.map(Shape::quoted::<Postgres>).into_iter().chain([database.name("")]).collect()
+}
+
+async fn publish(database: &Database<Postgres>, name: &str, tables: &[String]) -> Result<()> {
     if database.int(&format!("SELECT 1 FROM pg_publication WHERE pubname = '{name}'")).await?.is_none() {
         let sql =
             format!("CREATE PUBLICATION {name} WITH (publish = 'insert', publish_via_partition_root = true)");
         database.pool.execute(&sql).await?;
     }
-    for table in source.map(Shape::quoted::<Postgres>).into_iter().chain([database.name("")]) {
-        if !is_published(database, name, &table).await? {
+    for table in tables {
+        if !is_published(database, table).await? {
             database.pool.execute(&format!("ALTER PUBLICATION {name} ADD TABLE {table}")).await?;
         }
     }
     Ok(())
 }
 
-async fn is_published(database: &Database<Postgres>, name: &str, table: &str) -> Result<bool> {
-    let sql = format!(
-        "SELECT 1 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-         WHERE pubname = '{name}' AND prrelid = {}::regclass",
-        Postgres::text(table)
-    );
-    Ok(database.int(&sql).await?.is_some())
+/// The error for a table that is not in the publication. The server just leaves out its rows.
+pub(super) async fn uncaptured(database: &Database<Postgres>, tables: &[String]) -> Result<Option<Error>> {
+    for table in tables {
+        if !is_published(database, table).await? {
+            return Ok(Some(fatal(format!(
+                "the slot was made without {table}, or that table or the publication was dropped since, so the log \
+                 lacks its messages; run `outbox remove-slot`, and the relay will start again from the rows in the tables"
+            ))));
+        }
+    }
+    Ok(None)
 }
 
 /// Starts capturing without sending anything, as a cutover needs. Otherwise the first
@@ -143,7 +148,13 @@ pub async fn create_slot(
     pool: &(impl Pool<Postgres> + Clone),
     source_table: Option<&Adoption>,
 ) -> Result<()> {
-    prepare(&outbox.database(pool.clone()), source_table).await.map(drop)
+    let database = outbox.database(pool.clone());
+    let Slot { name, source, .. } = prepare(&database, source_table).await?;
+    // Only making a slot waits for open transactions, so a later copy of waiting rows could miss theirs.
+    if let Some(shape) = source.as_ref().filter(|_| source_table.is_some_and(Adoption::skips_existing)) {
+        publish(&database, &name, &[shape.quoted::<Postgres>()]).await.map_err(refused)?;
+    }
+    uncaptured(&database, &tables(&database, source.as_ref())).await?.map_or(Ok(()), Err)
 }
 
 /// Drops an outbox's replication slot and publication, and returns whether there was a slot.
