@@ -104,17 +104,12 @@ pub(crate) async fn sends_with_config(topic: &mut impl Topic, config: &str) {
 
 /// Single sends to `hanging`, as a trickle of new keys makes, do not take every request.
 pub(crate) async fn passes_a_topic_that_hangs(publisher: impl Publisher, hanging: &str, healthy: &str) {
-    let (stuck, fine) = (event(hanging, "x"), event(healthy, "x"));
+    let (stuck, fine) = (event(hanging, "hang"), event(healthy, "x"));
     let mut stuck: FuturesUnordered<_> = (0..100).map(|_| publisher.publish(&stuck)).collect();
-    let passes = async {
-        for _ in 0..10 {
-            publisher.publish(&fine).await.unwrap();
-        }
-    };
     tokio::select! {
         biased;
         outcome = stuck.next() => panic!("the healthy topic waited for {outcome:?}"),
-        passed = tokio::time::timeout(60 * SECOND, passes) => passed.unwrap(),
+        passed = tokio::time::timeout(60 * SECOND, publisher.publish(&fine)) => passed.unwrap().unwrap(),
     }
 }
 

@@ -69,15 +69,14 @@ async fn scripted() -> (SqsPublisher, Arc<Mutex<Vec<Vec<String>>>>) {
     let log = Arc::clone(&requests);
     let handler = async move |headers: HeaderMap, body: String| {
         if headers["x-amz-target"].to_str().unwrap().ends_with("GetQueueUrl") {
-            let name = &serde_json::from_str::<Value>(&body).unwrap()["QueueName"];
-            return (StatusCode::OK, json!({"QueueUrl": name}).to_string());
+            return (StatusCode::OK, json!({"QueueUrl": "queue"}).to_string());
         }
         let entries = serde_json::from_str::<Value>(&body).unwrap()["Entries"].as_array().unwrap().clone();
         let bodies: Vec<_> =
             entries.iter().map(|entry| entry["MessageBody"].as_str().unwrap().to_owned()).collect();
         let seen = log.lock().unwrap().concat();
         log.lock().unwrap().push(bodies.clone());
-        if body.contains(r#""QueueUrl":"hangs""#) {
+        if bodies == ["hang"] {
             std::future::pending::<()>().await;
         }
         for (body, code) in [("throttle", "RequestThrottled"), ("too long", "BatchRequestTooLong")] {
@@ -126,7 +125,10 @@ async fn sqs_retries_only_the_entry_that_failed_in_a_200() {
 
 #[tokio::test]
 async fn an_sqs_queue_that_hangs_leaves_requests_for_the_others() {
-    passes_a_topic_that_hangs(scripted().await.0, "hangs", "healthy").await;
+    let (publisher, _) = scripted().await;
+    // Its URL is then known, so the next sends ask for their turn at once.
+    publisher.publish(&event("hangs", "x")).await.unwrap();
+    passes_a_topic_that_hangs(publisher, "hangs", "healthy").await;
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
         ),
         ("status --database postgres://u:hunter2#@127.0.0.1/d".to_owned(), 2, "percent-encode"),
         (
-            "relay --publish stdout: --database postgres://u:P@hunter2#1@127.0.0.1/d".to_owned(),
+            format!("status --wait 0s --database postgres://u:P@{}#hunter2@127.0.0.1/d", closed_address()),
             2,
             "percent-encode",
         ),
