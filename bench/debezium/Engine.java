@@ -120,7 +120,11 @@ final class Engine implements DebeziumEngine.ChangeConsumer<ChangeEvent<SourceRe
     for (String pair : pairs) {
       settings.setProperty(pair.split("=")[0], pair.split("=")[1]);
     }
-    Engine consumer = new Engine(Long.parseLong(arguments[1]), arguments[2], arguments[3]);
+    long count = Long.parseLong(arguments[1]);
+    if (count == Long.MAX_VALUE) {
+      settings.setProperty("offset.flush.interval.ms", "200");
+    }
+    Engine consumer = new Engine(count, arguments[2], arguments[3]);
     DebeziumEngine.create(Connect.class).using(settings).notifying(consumer).build().run();
     Runtime.getRuntime().halt(1);
   }

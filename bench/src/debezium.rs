@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use txoutbox::kafka::event_from;
 use txoutbox::kafka::rdkafka::message::{Headers, Message, OwnedMessage};
 use txoutbox::postgres::{Adoption, CdcStore, PgOutbox, create_slot, remove_slot};
@@ -14,6 +14,8 @@ use crate::load::{KEYS, Order, PAYLOAD, Pg, drain, numbers_from, unique, variabl
 use crate::report::Report;
 
 const OUR_CDC: &str = "--source cdc --source-table outboxevent --preset debezium";
+/// With this count the engine runs until it is dropped, and confirms its slot often.
+const ENDLESS: u64 = i64::MAX as u64;
 
 /// Debezium's table, with a slot for each of us, and a topic for its rows.
 async fn prepared() -> Result<(Pg, String, KafkaTopic)> {
@@ -125,6 +127,16 @@ pub(crate) async fn same_bytes() -> Result<()> {
     Ok(())
 }
 
+async fn debezium_passes_now(pg: &Pg) -> Result<()> {
+    let now: String = sqlx::query_scalar("SELECT pg_current_wal_lsn()::text").fetch_one(&pg.pool).await?;
+    let passed =
+        "SELECT confirmed_flush_lsn >= $1::pg_lsn FROM pg_replication_slots WHERE slot_name = 'debezium'";
+    while !sqlx::query_scalar::<_, bool>(passed).bind(&now).fetch_one(&pg.pool).await? {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
+}
+
 /// The manual's cutover, by both ways in, while a writer goes on.
 pub(crate) async fn cutover() -> Result<()> {
     const WRITTEN_KEYS: u64 = 7;
@@ -144,15 +156,22 @@ pub(crate) async fn cutover() -> Result<()> {
             anyhow::Ok(())
         };
         let publish = format!("{source} --publish kafka://{}", topic.brokers);
-        let operator = async {
-            tokio::time::sleep(Duration::from_secs(1)).await;
+        let overlap = async {
+            debezium_passes_now(&pg).await?;
+            let (outbox, adoption) = (PgOutbox::default(), Adoption::new("outboxevent").skip_existing());
             if source == OUR_CDC {
-                relay(&pg, &format!("{source} --skip-existing --publish stdout:")).await?;
+                create_slot(&outbox, &pg.pool, Some(&adoption)).await?;
             } else {
-                PgOutbox::default().adopt(&pg.pool, &Adoption::new("outboxevent").skip_existing()).await?;
+                outbox.adopt(&pg.pool, &adoption).await?;
             }
-            // Debezium starts far behind, and stops once it has passed that point.
-            engine(&pg, written.load(SeqCst) + 50, "string", &topic.brokers).await?;
+            debezium_passes_now(&pg).await?;
+            relay(&pg, &publish).await
+        };
+        let operator = async {
+            tokio::select! {
+                ended = engine(&pg, ENDLESS, "string", &topic.brokers) => bail!("Debezium ended: {ended:?}"),
+                relayed = overlap => relayed?,
+            };
             relay(&pg, &publish).await?;
             stop.store(true, SeqCst);
             anyhow::Ok(())

@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use sqlx::{AssertSqlSafe, MySqlPool, SqlitePool};
+use txoutbox::kafka::KafkaPublisher;
 use txoutbox::mysql::MySqlOutbox;
 use txoutbox::postgres::AfterPublish;
 use txoutbox::sqlite::{SqliteOutbox, connect_options};
-use txoutbox::{Event, PublishError, Publisher, Relay, async_trait};
+use txoutbox::{Event, PublishError, Publisher, Relay, Router, async_trait};
 
 use crate::baselines;
-use crate::load::{KEYS, Order, PAYLOAD, Pg, drain, variable};
+use crate::load::{KEYS, Order, PAYLOAD, Pg, drain, drain_by, variable};
 use crate::report::Report;
 
 pub(crate) async fn usual(report: &mut Report, rows: u64) -> Result<()> {
@@ -74,6 +75,21 @@ pub(crate) async fn stressed(report: &mut Report, rows: u64) -> Result<()> {
     Relay::new(pg.store(), Down).run_until(all_parked).await?;
     pg.sql("VACUUM ANALYZE outbox").await?;
     report.rate("the backlog of an outage", rows, drain(pg.store(), rows, Duration::ZERO).await?);
+
+    // After each ten rows comes one for a Kafka that never answers.
+    let (pg, silent) = (Pg::new().await?, std::net::TcpListener::bind("127.0.0.1:0")?);
+    pg.sql(&format!(
+        "INSERT INTO outbox (topic, message_key, payload)
+         SELECT topic, topic || n % {KEYS}, convert_to({PAYLOAD}, 'UTF8') FROM generate_series(0, {rows} - 1) n,
+         unnest(ARRAY['t', 'down']) topic WHERE topic = 't' OR n % 10 = 0 ORDER BY n; ANALYZE outbox"
+    ))
+    .await?;
+    let down = KafkaPublisher::connect(&silent.local_addr()?.to_string())?;
+    let relay = |checker| {
+        let router = Router::new().route(["down"], down).route(["*"], checker);
+        Relay::new(pg.store(), router).shutdown_grace(Duration::ZERO)
+    };
+    report.rate("beside a route that is down", rows, drain_by(relay, rows, Duration::ZERO).await?);
     Ok(())
 }
 

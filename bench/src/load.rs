@@ -123,12 +123,18 @@ impl Publisher for Checker {
 
 /// The seconds from starting a relay with default settings until it has settled every row and stopped.
 pub(crate) async fn drain(store: impl Store + 'static, rows: u64, delay: Duration) -> Result<f64> {
+    drain_by(|checker| Relay::new(store, checker), rows, delay).await
+}
+
+pub(crate) async fn drain_by(
+    relay: impl FnOnce(Arc<dyn Publisher>) -> Relay,
+    rows: u64,
+    delay: Duration,
+) -> Result<f64> {
     let checker = Arc::new(Checker { order: Order::new(rows, KEYS).into(), delay, complete: Notify::new() });
     let (began, shared) = (Instant::now(), Arc::clone(&checker));
-    tokio::spawn(async move {
-        Relay::new(store, Arc::clone(&shared)).run_until(shared.complete.notified()).await
-    })
-    .await??;
+    let relay = relay(checker.clone());
+    tokio::spawn(async move { relay.run_until(shared.complete.notified()).await }).await??;
     checker.order.lock().unwrap().check()?;
     Ok(began.elapsed().as_secs_f64())
 }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 /// Each measure, what it is compared with, and the ratio that we aim for.
-const RATIOS: [(&str, &str, f64); 19] = [
+const RATIOS: [(&str, &str, f64); 20] = [
     ("txoutbox, marking", "textbook loop", 1.5),
     ("txoutbox, marking", "SQL ceiling, marking", 0.8),
     ("txoutbox, deleting", "textbook loop", 3.0),
@@ -14,6 +14,7 @@ const RATIOS: [(&str, &str, f64); 19] = [
     ("beside held rows", "txoutbox, marking", 0.8),
     ("ten times the backlog", "txoutbox, marking", 0.8),
     ("the backlog of an outage", "txoutbox, marking", 0.7),
+    ("beside a route that is down", "txoutbox, marking", 0.8),
     ("MySQL", "MySQL, SQL ceiling", 0.7),
     ("SQLite", "SQLite, SQL ceiling", 0.7),
     ("CDC", "Debezium Engine", 1.5),

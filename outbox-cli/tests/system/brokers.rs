@@ -1,7 +1,7 @@
 //! What the brokers' tests share, and the tests that need several brokers.
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
+use futures::future::select_all;
+use futures::{FutureExt, StreamExt};
 use txoutbox::nats::async_nats;
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::lapin::BasicProperties;
@@ -105,10 +105,11 @@ pub(crate) async fn sends_with_config(topic: &mut impl Topic, config: &str) {
 /// Single sends to `hanging`, as a trickle of new keys makes, do not take every request.
 pub(crate) async fn passes_a_topic_that_hangs(publisher: impl Publisher, hanging: &str, healthy: &str) {
     let (stuck, fine) = (event(hanging, "hang"), event(healthy, "x"));
-    let mut stuck: FuturesUnordered<_> = (0..100).map(|_| publisher.publish(&stuck)).collect();
+    let mut stuck: Vec<_> = (0..100).map(|_| publisher.publish(&stuck)).collect();
+    assert!(stuck.iter_mut().all(|send| send.now_or_never().is_none()));
     tokio::select! {
         biased;
-        outcome = stuck.next() => panic!("the healthy topic waited for {outcome:?}"),
+        (outcome, ..) = select_all(stuck) => panic!("the healthy topic waited for {outcome:?}"),
         passed = tokio::time::timeout(60 * SECOND, publisher.publish(&fine)) => passed.unwrap().unwrap(),
     }
 }

@@ -7,7 +7,8 @@ use txoutbox::mysql::{MySql, MySqlOutbox};
 use txoutbox::postgres::diesel_async::pooled_connection::{
     AsyncDieselConnectionManager as Manager, bb8, deadpool,
 };
-use txoutbox::postgres::diesel_async::{AsyncMysqlConnection, AsyncPgConnection};
+use txoutbox::postgres::diesel_async::{AsyncConnection, AsyncMysqlConnection, AsyncPgConnection};
+use txoutbox::postgres::sea_orm::TransactionTrait;
 use txoutbox::postgres::{AfterPublish, PgOutbox, Postgres, deadpool_postgres, sea_orm, tokio_postgres};
 use txoutbox::{BoxError, ErrorKind, Inbox, Message, Uuid};
 use txoutbox_sql::Outbox;
@@ -129,11 +130,42 @@ async fn assert_refused_outside_a_transaction<D: Dialect>(
     );
 }
 
+async fn assert_only_the_outer_one_is_kept(db: &Db) {
+    assert_eq!(
+        [db.count("outbox WHERE topic = 'kept'").await, db.count("outbox WHERE topic = 'undone'").await],
+        [1, 0]
+    );
+}
+
+async fn check_nested_diesel<D: Dialect, C: AsyncConnection + Transaction<D>>(
+    db: &Db,
+    outbox: &Outbox<D>,
+    connection: &mut C,
+) {
+    let outer = connection.transaction::<_, anyhow::Error, _>(async |connection| {
+        let nested = connection.transaction::<(), anyhow::Error, _>(async |connection| {
+            outbox.enqueue(connection, Message::new("undone", "")).await.unwrap();
+            anyhow::bail!("undo it")
+        });
+        nested.await.unwrap_err();
+        Ok(outbox.enqueue(connection, Message::new("kept", "")).await?)
+    });
+    outer.await.unwrap();
+    assert_only_the_outer_one_is_kept(db).await;
+}
+
 async fn sqlx(db: Db) {
     with_pool!(db, |outbox, pool| {
         check_store_driver(&db, outbox, pool.clone()).await;
         assert_refused_outside_a_transaction(outbox, &mut *pool.acquire().await.unwrap()).await;
+        let mut transaction = pool.begin().await.unwrap();
+        let mut nested = ::sqlx::Connection::begin(&mut *transaction).await.unwrap();
+        outbox.enqueue(&mut nested, Message::new("undone", "")).await.unwrap();
+        drop(nested);
+        outbox.enqueue(&mut transaction, Message::new("kept", "")).await.unwrap();
+        transaction.commit().await.unwrap();
     });
+    assert_only_the_outer_one_is_kept(&db).await;
 }
 
 async fn deleting_store(db: Db) {
@@ -153,14 +185,22 @@ async fn diesel_on_mysql(kind: Kind) {
     let pool = deadpool::Pool::builder(manager(&db)).max_size(8).build().unwrap();
     check_store_driver::<MySql, _>(&db, &outbox, pool.clone()).await;
     assert_refused_outside_a_transaction(&outbox, &mut pool.get().await.unwrap()).await;
+    check_nested_diesel(&db, &outbox, &mut *pool.get().await.unwrap()).await;
     let db = Db::empty(kind).await;
     check_store_driver::<MySql, _>(&db, &outbox, bb8::Pool::builder().build_unchecked(manager(&db))).await;
 }
 
 async fn sea_orm_on(kind: Kind) {
     let db = Db::new(kind).await;
-    with_pool!(db, |outbox, pool| check_writer(&db, outbox, sea_orm::DatabaseConnection::from(pool.clone()))
-        .await);
+    with_pool!(db, |outbox, pool| {
+        let connection = sea_orm::DatabaseConnection::from(pool.clone());
+        check_writer(&db, outbox, connection.clone()).await;
+        let mut transaction = connection.begin().await.unwrap();
+        outbox.enqueue(&mut transaction.begin().await.unwrap(), Message::new("undone", "")).await.unwrap();
+        outbox.enqueue(&mut transaction, Message::new("kept", "")).await.unwrap();
+        transaction.commit().await.unwrap();
+    });
+    assert_only_the_outer_one_is_kept(&db).await;
 }
 
 async fn tokio_postgres_on(kind: Kind) {
@@ -187,6 +227,7 @@ server_tests! {
         let pool = deadpool::Pool::builder(manager(&db)).max_size(8).build().unwrap();
         check_store_driver::<Postgres, _>(&db, &outbox, pool.clone()).await;
         assert_refused_outside_a_transaction(&outbox, &mut pool.get().await.unwrap()).await;
+        check_nested_diesel(&db, &outbox, &mut *pool.get().await.unwrap()).await;
         let db = Db::empty(Kind::Postgres).await;
         check_store_driver::<Postgres, _>(&db, &outbox, bb8::Pool::builder().build_unchecked(manager(&db))).await;
     }
