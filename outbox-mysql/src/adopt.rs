@@ -9,6 +9,10 @@ fn is_binary(column: &SourceColumn) -> bool {
     column.kind.contains("binary") || column.kind.contains("blob")
 }
 
+fn is_json(value: &str) -> String {
+    format!("JSON_VALID({value})")
+}
+
 fn utf8(value: &str) -> String {
     format!("CAST({value} AS CHAR CHARACTER SET utf8mb4)")
 }
@@ -55,7 +59,7 @@ impl AdoptDialect for MySql {
         if is_binary(column) {
             "NULL".to_owned()
         } else {
-            format!("CASE WHEN JSON_VALID({value}) THEN {} END", utf8(value))
+            format!("CASE WHEN {} THEN {} END", is_json(value), utf8(value))
         }
     }
 
@@ -88,12 +92,22 @@ impl AdoptDialect for MySql {
     /// A handler, because looking for the id first would lock a gap in the writer's transaction.
     fn create_trigger(Trigger { source, name, insert, on_repeat, .. }: &Trigger<'_>) -> String {
         let handler = on_repeat.iter().map(|again| format!("DECLARE CONTINUE HANDLER FOR 1062 {again}; "));
-        let body = format!("BEGIN {}{insert}; END", handler.collect::<String>());
-        // JSON that is nested too deeply is an error even to JSON_VALID, so it is then taken as not valid.
-        let unparsed = body.replace("CASE WHEN JSON_VALID(NEW.", "CASE WHEN FALSE AND JSON_VALID(NEW.");
+        let mut body = format!("BEGIN {}{insert}; END", handler.collect::<String>());
+        // JSON that is nested too deeply is an error even to JSON_VALID, so that runs under a handler.
+        for (number, column) in source.columns.values().enumerate() {
+            let (check, valid) = (
+                is_json(&format!("NEW.{}", identifier::<Self>(&column.name))),
+                format!("txoutbox_valid_{number}"),
+            );
+            if body.contains(&check) {
+                body = format!(
+                    "BEGIN DECLARE {valid} BOOL; BEGIN DECLARE EXIT HANDLER FOR 3157 BEGIN END; SET {valid} = {check}; END; {}; END",
+                    body.replace(&check, &valid)
+                );
+            }
+        }
         format!(
-            "CREATE TRIGGER {} AFTER INSERT ON {} FOR EACH ROW \
-             BEGIN DECLARE CONTINUE HANDLER FOR 3157 {unparsed}; {body}; END;\n",
+            "CREATE TRIGGER {} AFTER INSERT ON {} FOR EACH ROW {body};\n",
             qualified::<Self>(source.schema.as_deref(), name),
             source.quoted::<Self>(),
         )

@@ -26,7 +26,7 @@ impl Complaints {
         self.last = complaint;
     }
 
-    pub(crate) fn denied_within(&self, subject: &str, period: Duration) -> bool {
-        self.denied.get(subject).is_some_and(|at| at.elapsed() <= period)
+    pub(crate) fn last_denied(&self, subject: &str) -> Option<Instant> {
+        self.denied.get(subject).copied()
     }
 }

@@ -92,11 +92,8 @@ impl NatsPublisher {
         check.await.map_err(PublishError::unavailable)?
     }
 
-    fn check_permitted(&self, subject: &str, period: Duration) -> Result<(), PublishError> {
-        if self.complaints.borrow().denied_within(subject, period) {
-            return Err(PublishError::failed(format!("the NATS user may not publish to {subject:?}")));
-        }
-        Ok(())
+    fn last_denied(&self, subject: &str) -> Option<Instant> {
+        self.complaints.borrow().last_denied(subject)
     }
 
     async fn classify(&self, error: context::PublishError, subject: &str, began: Instant) -> PublishError {
@@ -124,14 +121,14 @@ impl NatsPublisher {
                     PublishError::unavailable(Error::new(ErrorKind::Unavailable, message).with_source(cause))
                 }
             },
-            (PublishErrorKind::TimedOut, _)
-                if let Err(denied) = self.check_permitted(subject, began.elapsed()) =>
-            {
-                denied
-            }
+            (PublishErrorKind::TimedOut, _) if self.last_denied(subject) >= Some(began) => denied(subject),
             _ => PublishError::unavailable(error),
         }
     }
+}
+
+fn denied(subject: &str) -> PublishError {
+    PublishError::failed(format!("the NATS user may not publish to {subject:?}"))
 }
 
 fn not_durable(stream: &str) -> PublishError {
@@ -144,9 +141,11 @@ impl Publisher for NatsPublisher {
         wire::check_subject(event.topic())?;
         let (headers, payload) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
         self.connected().await?;
-        // The client never frees its record of a publish that gets no answer, so few are tried.
-        self.check_permitted(event.topic(), ACK_TIMEOUT)?;
         let began = Instant::now();
+        // The client never frees its record of a publish that gets no answer, so few are tried.
+        if self.last_denied(event.topic()).is_some_and(|at| began < at + ACK_TIMEOUT) {
+            return Err(denied(event.topic()));
+        }
         // The first await only queues it. The second is the acknowledgement.
         let sent = async {
             self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await

@@ -65,7 +65,7 @@ async fn no_row_fails_its_writer_or_goes_missing(db: Db) {
     create(
         &db,
         "old",
-        "id SERIAL PRIMARY KEY, topic text, message_key text, payload text, published_at TIME",
+        "id SERIAL PRIMARY KEY, topic text, message_key text, payload text, headers text, published_at TIME",
     )
     .await;
     let repeated = format!("('t', NULL, '{{\"eventId\": \"{ID}\", \"n\": N}}')");
@@ -77,11 +77,15 @@ async fn no_row_fails_its_writer_or_goes_missing(db: Db) {
     db.sql(&odd.replace(": N", ": 1").replace("'Nk", "'1k")).await;
     db.sql("INSERT INTO old (topic, payload, published_at) VALUES ('t', 'sent long ago', '2020-01-01')")
         .await;
-    db.run("adopt OLD").await.ok();
+    db.run("adopt OLD --map headers=headers").await.ok();
     db.sql(&odd.replace(": N", ": 2").replace("'Nk", "'2k")).await;
     let nested = "[".repeat(200) + &"]".repeat(200);
-    db.sql(&format!("INSERT INTO old (topic, payload) VALUES ('t', '{nested}')")).await;
+    db.sql(&format!(
+        "INSERT INTO old (topic, payload, headers) VALUES ('t', '{nested}', '{{\"h\": \"kept\"}}')"
+    ))
+    .await;
     let events = db.drain().await;
+    assert_eq!(events.iter().find_map(|event| event.header("h")), Some("kept"));
     assert_eq!(
         (
             events.len(),

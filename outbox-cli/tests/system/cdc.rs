@@ -29,6 +29,13 @@ async fn reading(db: &Db, options: &str) -> Process {
     relay
 }
 
+/// A relay that ends with an error does not wait for the server to let go of the slot.
+async fn remove_slot(db: &Db) {
+    eventually("nothing reads the slot", async || db.count("pg_replication_slots WHERE active").await == 0)
+        .await;
+    db.run("remove-slot").await.ok();
+}
+
 /// Rows like those of [`Db::fill`], which exist only in the log.
 async fn insert_and_delete(db: &Db, range: std::ops::Range<i64>, keys: i64) {
     db.sql(&format!(
@@ -180,7 +187,7 @@ server_tests! {
         db.fill("t", 10..20, 2).await;
         running.wait().await.fails(1, "outbox remove-slot");
         assert!(db.run("doctor").await.stdout.contains("is lost"));
-        db.run("remove-slot").await.ok();
+        remove_slot(&db).await;
 
         let relay = format!("relay --source cdc {options} --until-empty");
         db.run(&relay).await.ok();
@@ -199,7 +206,7 @@ server_tests! {
         db.run(&relay).await.ok();
         db.sql(&format!("DROP TABLE old; {create}")).await;
         db.run(&relay).await.fails(1, "the log lacks its messages");
-        db.run(&format!("create-slot {source}")).await.ok();
+        assert!(db.run(&format!("create-slot {source}")).await.stderr.contains("earlier rows are not sent"));
         db.sql("INSERT INTO old (topic, payload) VALUES ('t', 'captured')").await;
         db.run(&relay).await.ok();
         assert_eq!(texts(&endpoint.events()), ["captured"]);
@@ -262,7 +269,7 @@ server_tests! {
         insert(0).await;
         db.run(&own).await.ok();
         db.run(&relay).await.fails(1, "made without \"old\"");
-        db.run("remove-slot").await.ok();
+        remove_slot(&db).await;
         db.run(&relay).await.ok();
         insert(1).await;
         db.run(&relay).await.ok();

@@ -106,6 +106,7 @@ server_tests! {
         let denied = ["forbidden.a", "forbidden.b"].map(|topic| event(topic, "x"));
         assert_eq!(classes(&publisher, denied.to_vec()).await, [Some(FailureClass::Failed); 2]);
         let fails_unsent = || publisher.publish(&denied[0]).now_or_never().is_some_and(|outcome| outcome.is_err());
+        eventually("the first denial is old", async || !fails_unsent()).await;
         eventually("it fails without being sent", async || fails_unsent()).await;
         server.signal("STOP");
         eventually("it is sent again", async || !fails_unsent()).await;

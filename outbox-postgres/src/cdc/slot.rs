@@ -1,6 +1,6 @@
 //! Creating, checking and removing the slot and its publication.
 
-use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_core::{Error, ErrorKind, Result, tracing};
 use txoutbox_sql::adopt::{Adoption, Shape};
 use txoutbox_sql::dialect::Database;
 use txoutbox_sql::drivers::Pool;
@@ -151,7 +151,10 @@ pub async fn create_slot(
     let database = outbox.database(pool.clone());
     let Slot { name, source, .. } = prepare(&database, source_table).await?;
     // Only making a slot waits for open transactions, so a later copy of waiting rows could miss theirs.
-    if let Some(shape) = source.as_ref().filter(|_| source_table.is_some_and(Adoption::skips_existing)) {
+    if let Some(shape) = source.as_ref().filter(|_| source_table.is_some_and(Adoption::skips_existing))
+        && !is_published(&database, &shape.quoted::<Postgres>()).await?
+    {
+        tracing::warn!("adding the source table to a slot that lacked it; its earlier rows are not sent");
         publish(&database, &name, &[shape.quoted::<Postgres>()]).await.map_err(refused)?;
     }
     uncaptured(&database, &tables(&database, source.as_ref())).await?.map_or(Ok(()), Err)

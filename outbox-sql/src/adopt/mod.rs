@@ -169,7 +169,12 @@ async fn as_named_from<D: AdoptDialect>(source: &Shape, mut database: Database<D
     if let Some(sql) = D::schema_for_trigger(source).filter(|_| database.table.schema().is_none())
         && let Some(schema) = database.select(&sql, |mut record| record.text()).await?.pop()
     {
-        database.table = format!("{schema}.{}", database.table).parse()?;
+        database.table = format!("{schema}.{}", database.table).parse().map_err(|_| {
+            invalid(format!(
+                "a trigger in another database cannot reach an outbox in {schema:?}, whose name needs quoting; \
+                 keep the outbox in the old table's database"
+            ))
+        })?;
     }
     Ok(database)
 }
