@@ -81,6 +81,7 @@ pub(crate) async fn latency(report: &mut Report) -> Result<()> {
         if count > 1000 {
             report.add(&format!("latency {name}, p99"), "ms", waits[waits.len() * 99 / 100]);
         } else if name.ends_with("polling") {
+            sleep(SECOND).await;
             let before = server_seconds(&pg).await?;
             sleep(3 * SECOND).await;
             report.add(

@@ -30,6 +30,9 @@ pub struct SequenceFloor {
     /// The sequence's value, and the transactions that may have taken ids up to it.
     awaited: Option<(i64, Vec<String>)>,
     last_value: i64,
+    /// The floor is at the sequence's value, so a new row would have to move that. Each check clears
+    /// this, which finds rows that were given an id by hand.
+    caught_up: bool,
     /// The sequence's oid, and the value of [`era`].
     era: Option<(i64, String)>,
     checked: Option<Instant>,
@@ -91,7 +94,7 @@ impl Floor<Postgres> for SequenceFloor {
     async fn condition(&mut self, database: &Database<Postgres>, shards: Shards) -> Result<Option<String>> {
         if self.checked.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL) {
             self.check(database).await?;
-            self.checked = Some(Instant::now());
+            (self.checked, self.caught_up) = (Some(Instant::now()), false);
         }
         if shards != self.shards || self.fully_scanned.is_none_or(|at| at.elapsed() >= FULL_SCAN_INTERVAL) {
             (self.shards, self.floor, self.fully_scanned) = (shards, 0, Some(Instant::now()));
@@ -102,7 +105,17 @@ impl Floor<Postgres> for SequenceFloor {
         }))
     }
 
+    async fn has_news(&mut self, database: &Database<Postgres>) -> Result<Option<bool>> {
+        let Some((oid, _)) = self.era.as_ref().filter(|_| self.caught_up && self.floor > 0) else {
+            return Ok(None);
+        };
+        let value = database.int(&format!("SELECT pg_sequence_last_value({oid}::oid)")).await?.unwrap_or(0);
+        self.last_value = self.last_value.max(value);
+        Ok(Some(value != self.floor))
+    }
+
     fn raise(&mut self, lowest: Option<i64>) {
         self.floor = self.floor.max(lowest.map_or(self.settled, |id| self.settled.min(id - 1)));
+        self.caught_up = self.floor == self.last_value;
     }
 }

@@ -183,6 +183,11 @@ pub trait Floor<D: Dialect>: Default + Send + 'static {
     /// A condition on `o.id` that every fresh row of `shards` meets, now and later.
     async fn condition(&mut self, database: &Database<D>, shards: Shards) -> Result<Option<String>>;
 
+    /// Whether a row has been inserted since the last read, if that is cheaper to tell than to look.
+    async fn has_news(&mut self, _database: &Database<D>) -> Result<Option<bool>> {
+        Ok(None)
+    }
+
     /// The read under that condition found no fresh row below `lowest`.
     fn raise(&mut self, lowest: Option<i64>);
 }

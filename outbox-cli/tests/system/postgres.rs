@@ -75,15 +75,23 @@ server_tests! {
         let pool = sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&db.url).await.unwrap();
         let store = txoutbox::postgres::PgOutbox::default().store(pool.clone());
         txoutbox_testkit::drain(store.clone()).await;
-        let entries_read = async || {
+        let statistic = async |name: &str| {
             sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(&pool).await.unwrap();
             sqlx::raw_sql("SELECT 1").execute(&pool).await.unwrap();
-            db.int("SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelname = 'outbox_unpublished'").await
+            db.int(&format!("SELECT {name} FROM pg_stat_user_indexes WHERE indexrelname = 'outbox_unpublished'")).await
         };
+        let poll = async || store.fresh(&Read::new(Shards::ALL, 100)).await.unwrap().len();
+        eventually("an idle poll does not look at the table", async || {
+            let before = statistic("idx_scan").await;
+            assert_eq!(poll().await, 0);
+            statistic("idx_scan").await == before
+        })
+        .await;
+        db.fill("t", 0..1, 1).await;
         eventually("a poll passes over the settled rows", async || {
-            let before = entries_read().await;
-            assert!(before > 20_000 && store.fresh(&Read::new(Shards::ALL, 100)).await.unwrap().is_empty());
-            entries_read().await - before < 100
+            let before = statistic("idx_tup_read").await;
+            assert!(before > 20_000 && poll().await == 1);
+            statistic("idx_tup_read").await - before < 100
         })
         .await;
     }

@@ -59,7 +59,14 @@ impl<D: Dialect> SqlStore<D> {
 
         // An idle relay asks a question that is cheaper to plan.
         let idle = self.memory.last_read_was_empty.load(Ordering::Relaxed)
-            && self.database.int(&format!("SELECT 1 {from} ORDER BY o.state, o.id LIMIT 1")).await?.is_none();
+            && match floor.has_news(&self.database).await? {
+                Some(news) => !news,
+                None => self
+                    .database
+                    .int(&format!("SELECT 1 {from} ORDER BY o.state, o.id LIMIT 1"))
+                    .await?
+                    .is_none(),
+            };
         let rows = if idle { Vec::new() } else { self.load_fresh(from, read).await? };
         self.memory.last_read_was_empty.store(rows.is_empty(), Ordering::Relaxed);
 
