@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use anyhow::{Context, Result};
 use txoutbox::http::HttpPublisher;
 use txoutbox::{Publisher, Router};
 
@@ -92,24 +90,10 @@ fn client_identity(tls: &Tls) -> Result<Option<(String, String)>> {
     }
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the other clients already build it")]
-fn rustls_config(tls: &Tls) -> Result<rustls::ClientConfig> {
-    let certificates =
-        |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(&tls.ca.reveal()?)?);
-    anyhow::ensure!(
-        !roots.is_empty(),
-        "`ca` holds no PEM certificate; to read a file, write ca = {{ file = \"path\" }}"
-    );
-    let builder =
-        rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-    Ok(match client_identity(tls)? {
-        Some((chain, key)) => builder
-            .with_client_auth_cert(certificates(&chain)?, PrivateKeyDer::from_pem_slice(key.as_bytes())?)?,
-        None => builder.with_no_client_auth(),
-    })
+fn rustls_config(tls: &Tls) -> Result<txoutbox::http::rustls::ClientConfig> {
+    let (authorities, identity) = (Some(tls.ca.reveal()?), client_identity(tls)?);
+    let config = txoutbox_tls::Tls { authorities, identity, ..Default::default() }.config();
+    config.context("check `tls`; to read a file, write ca = { file = \"path\" }")
 }
 
 fn http(url: &str, settings: Http) -> Result<HttpPublisher> {

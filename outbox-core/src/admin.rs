@@ -2,10 +2,10 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use auto_impl::auto_impl;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -13,6 +13,7 @@ use crate::{Error, Event, Result};
 
 /// The operator's queries. They are safe beside running relays and writers.
 #[async_trait]
+#[auto_impl(Arc, Box)]
 pub trait Admin: Send + Sync {
     /// The backlog and the live relays. It reads no published row.
     async fn status(&self) -> Result<Status>;
@@ -42,40 +43,6 @@ pub trait Admin: Send + Sync {
     /// after its marker has gone is applied again.
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64>;
 }
-
-macro_rules! forward {
-    ($pointer:ident) => {
-        #[async_trait]
-        impl<A: Admin + ?Sized> Admin for $pointer<A> {
-            async fn status(&self) -> Result<Status> {
-                (**self).status().await
-            }
-            async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>> {
-                (**self).list(filter, before, limit).await
-            }
-            async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
-                (**self).event(event_id).await
-            }
-            async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
-                (**self).preview(repair, filter).await
-            }
-            async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
-                (**self).repair(repair, filter, progress).await
-            }
-            async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
-                (**self).set_paused(topic, paused).await
-            }
-            async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
-                (**self).cleanup(retention, progress).await
-            }
-            async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
-                (**self).cleanup_inbox(retention, progress).await
-            }
-        }
-    };
-}
-forward!(Arc);
-forward!(Box);
 
 /// Hears how many rows a long operation has done so far. Pass `&|_| ()` to ignore that.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);

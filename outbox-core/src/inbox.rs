@@ -1,9 +1,9 @@
 //! Applying each event once.
 
 use std::fmt;
-use std::sync::Arc;
 
 use async_trait::async_trait;
+use auto_impl::auto_impl;
 
 use crate::{BoxError, Error, ErrorKind, Result, limits};
 
@@ -12,6 +12,7 @@ use crate::{BoxError, Error, ErrorKind, Result, limits};
 /// Consumers call [`once`](Self::once). Adapters implement [`begin`](Self::begin) and
 /// [`commit`](Self::commit).
 #[async_trait]
+#[auto_impl(Arc, Box)]
 pub trait Inbox: Send + Sync {
     /// The transaction that a handler works in. **Dropping it rolls it back.**
     type Transaction: Send;
@@ -30,6 +31,7 @@ pub trait Inbox: Send + Sync {
     /// cancellation, let the message come again: the work and the marker stand or fall together.
     ///
     /// In code that is generic over the inbox, call it on an `Arc<I>` to get a future that is `Send`.
+    #[auto_impl(keep_default_for(Arc, Box))]
     fn once<T, E: Into<BoxError>>(
         &self,
         consumer: &str,
@@ -44,6 +46,7 @@ pub trait Inbox: Send + Sync {
 
     /// Like [`once`](Self::once), and also skips the event unless `version` is above the last that
     /// this consumer applied for `key`.
+    #[auto_impl(keep_default_for(Arc, Box))]
     fn once_if_newer<T, E: Into<BoxError>>(
         &self,
         consumer: &str,
@@ -75,23 +78,6 @@ async fn apply<I: Inbox, T, E: Into<BoxError>>(
     inbox.commit(transaction).await?;
     Ok(Outcome::Applied(value))
 }
-
-macro_rules! forward {
-    ($pointer:ident) => {
-        #[async_trait]
-        impl<I: Inbox + ?Sized> Inbox for $pointer<I> {
-            type Transaction = I::Transaction;
-            async fn begin(&self, marker: &Marker<'_>) -> Result<Option<Self::Transaction>> {
-                (**self).begin(marker).await
-            }
-            async fn commit(&self, transaction: Self::Transaction) -> Result<()> {
-                (**self).commit(transaction).await
-            }
-        }
-    };
-}
-forward!(Arc);
-forward!(Box);
 
 /// The record that a consumer has applied an event. Its texts are compared as bytes.
 #[derive(Clone, Copy)]
@@ -145,6 +131,8 @@ impl<T> Outcome<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::memory::MemoryInbox;
 

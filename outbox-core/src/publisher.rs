@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use auto_impl::auto_impl;
 use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 
@@ -37,6 +38,7 @@ pub type Outcomes<'a> = BoxStream<'a, (usize, Result<(), PublishError>)>;
 /// }
 /// ```
 #[async_trait]
+#[auto_impl(Arc, Box)]
 pub trait Publisher: Send + Sync {
     /// Returns `Ok` only once the broker has durably acknowledged the event.
     async fn publish(&self, event: &Event) -> Result<(), PublishError>;
@@ -83,34 +85,6 @@ pub trait Publisher: Send + Sync {
         None
     }
 }
-
-macro_rules! forward {
-    ($pointer:ident) => {
-        #[async_trait]
-        impl<P: Publisher + ?Sized> Publisher for $pointer<P> {
-            async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-                (**self).publish(event).await
-            }
-            fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
-                (**self).publish_batch(events)
-            }
-            fn max_in_flight(&self, topic: &str) -> usize {
-                (**self).max_in_flight(topic)
-            }
-            fn max_run(&self, topic: &str) -> usize {
-                (**self).max_run(topic)
-            }
-            async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
-                (**self).publish_run(events).await
-            }
-            async fn ping(&self) -> Option<Result<(), PublishError>> {
-                (**self).ping().await
-            }
-        }
-    };
-}
-forward!(Arc);
-forward!(Box);
 
 /// What a failure means for the message. There will be no fourth class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,5 +1,4 @@
 use std::fmt;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -7,7 +6,7 @@ use http::StatusCode;
 use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, Url, redirect};
 use txoutbox_core::publisher::{FailureClass, Permits};
-use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher, Result};
+use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::signing::Signer;
 use crate::wire;
@@ -38,16 +37,6 @@ fn client(tls: rustls::ClientConfig) -> Result<Client> {
         .map_err(|cause| wrong("cannot set up HTTP").with_source(cause))
 }
 
-/// With its own provider, so that the process needs no default one.
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the other clients already build it")]
-fn system_tls() -> Result<rustls::ClientConfig, BoxError> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder =
-        rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
-}
-
 impl HttpPublisher {
     /// A publisher for this endpoint, which trusts the system's certificate authorities. It does not
     /// wait for the endpoint.
@@ -57,7 +46,7 @@ impl HttpPublisher {
         if !matches!(url.scheme(), "http" | "https") {
             return Err(not_http());
         }
-        let client = client(system_tls().map_err(|cause| wrong("cannot set up TLS").with_source(cause))?)?;
+        let client = client(txoutbox_tls::Tls::default().config()?)?;
         Ok(Self { client, url, fixed_headers: HeaderMap::new(), signer: None, permits: Permits::new(64) })
     }
 

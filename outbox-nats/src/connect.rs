@@ -1,4 +1,3 @@
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{ConnectOptions, Event, ServerAddr};
@@ -22,20 +21,8 @@ impl NatsPublisher {
 
     /// The options that [`connect`](Self::connect) uses: TLS where the URL or the server asks for it,
     /// with the system's authorities, and no need for a process-wide provider.
-    #[allow(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but the other clients already build it"
-    )]
     pub fn default_options() -> Result<ConnectOptions> {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let tls =
-            rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-                .with_safe_default_protocol_versions()
-                .map_err(|cause| wrong("cannot set up TLS", cause))?;
-        Ok(ConnectOptions::new()
-            .tls_optional()
-            .tls_client_config(tls.with_root_certificates(roots).with_no_client_auth()))
+        Ok(ConnectOptions::new().tls_optional().tls_client_config(txoutbox_tls::Tls::default().config()?))
     }
 
     /// Like [`connect`](Self::connect), with more options: credentials, say. It replaces their name,

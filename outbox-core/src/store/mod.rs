@@ -8,9 +8,8 @@
 mod lease;
 mod row;
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
+use auto_impl::auto_impl;
 
 pub use self::lease::{Lease, Leases, Shards};
 pub use self::row::{Change, Delivery, Key, NewRow, Readiness, Row, RowId, RowRef};
@@ -29,6 +28,7 @@ use crate::{Admin, Result};
 /// The relay may drop any of these futures, and repeats a call that failed or that it dropped. So
 /// every write is idempotent, and none may leave a lock behind if the process freezes.
 #[async_trait]
+#[auto_impl(Arc, Box)]
 pub trait Store: Send + Sync {
     /// Records `claim` if there is one, and **afterwards** reads the unexpired leases, by the
     /// store's clock. Two relays that claim at once must not both miss the other's claim.
@@ -106,40 +106,3 @@ pub enum Scope {
     /// Every key of these shards.
     Shards(Shards),
 }
-
-macro_rules! forward {
-    ($pointer:ident) => {
-        #[async_trait]
-        impl<S: Store + ?Sized> Store for $pointer<S> {
-            async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
-                (**self).lease(claim).await
-            }
-            async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-                (**self).fresh(read).await
-            }
-            async fn due(&self, read: &Read) -> Result<Vec<Row>> {
-                (**self).due(read).await
-            }
-            async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
-                (**self).settle(changes).await
-            }
-            async fn unblock(&self, scope: &Scope) -> Result<()> {
-                (**self).unblock(scope).await
-            }
-            async fn is_drained(&self) -> Result<bool> {
-                (**self).is_drained().await
-            }
-            fn shard_count(&self) -> u8 {
-                (**self).shard_count()
-            }
-            async fn notified(&self) {
-                (**self).notified().await
-            }
-            fn admin(&self) -> Option<&dyn Admin> {
-                (**self).admin()
-            }
-        }
-    };
-}
-forward!(Arc);
-forward!(Box);

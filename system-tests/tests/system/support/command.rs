@@ -9,8 +9,8 @@ use super::{eventually, http_client};
 
 /// The `outbox` command, with nothing from our own environment. Arguments are split at spaces.
 pub(crate) fn outbox(arguments: &str) -> Command {
-    let binary =
-        std::env::var_os("TEST_OUTBOX_BINARY").map_or(env!("CARGO_BIN_EXE_outbox").into(), PathBuf::from);
+    let binary = std::env::var_os("TEST_OUTBOX_BINARY")
+        .map_or(env!("CARGO_BIN_EXE_outbox-under-test").into(), PathBuf::from);
     let mut command = Command::new(binary);
     command.args(arguments.split_whitespace()).env_clear().stdin(Stdio::null()).kill_on_drop(true);
     command.envs([

@@ -19,48 +19,70 @@ fn publisher(endpoint: &str) -> SqsPublisher {
     SqsPublisher::new(&sqs_client(endpoint))
 }
 
-server_tests! {
-    async fn sqs_conforms_with_standard_and_fifo_queues() {
-        let endpoint = variable("TEST_SQS_ENDPOINT");
-        for fifo in [false, true] {
-            let unreachable = publisher(&format!("http://{}", closed_address()));
-            conforms(SqsQueue::new(&endpoint, fifo).await, async || publisher(&endpoint), unreachable).await;
-        }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sqs_conforms_with_standard_and_fifo_queues() {
+    let endpoint = variable("TEST_SQS_ENDPOINT");
+    for fifo in [false, true] {
+        let unreachable = publisher(&format!("http://{}", closed_address()));
+        conforms(SqsQueue::new(&endpoint, fifo).await, async || publisher(&endpoint), unreachable).await;
     }
+}
 
-    async fn sqs_survives_a_cut_connection() {
-        let (db, endpoint) = (Db::new(Kind::Sqlite).await, variable("TEST_SQS_ENDPOINT"));
-        let (mut queue, proxy) = (SqsQueue::new(&endpoint, true).await, Proxy::start(&address_of(&endpoint)).await.unwrap());
-        let variables = [("DATABASE_URL", db.url.clone()), ("AWS_ENDPOINT_URL", with_address(&endpoint, proxy.address())), ("AWS_REGION", "us-east-1".into())];
-        let _relay = Process::spawn(outbox("relay --publish sqs:// --max-attempts 1").envs(variables));
-        survives(&db, &mut queue, async |down| if down { proxy.cut() } else { proxy.restore() }).await;
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sqs_survives_a_cut_connection() {
+    let (db, endpoint) = (Db::new(Kind::Sqlite).await, variable("TEST_SQS_ENDPOINT"));
+    let (mut queue, proxy) =
+        (SqsQueue::new(&endpoint, true).await, Proxy::start(&address_of(&endpoint)).await.unwrap());
+    let variables = [
+        ("DATABASE_URL", db.url.clone()),
+        ("AWS_ENDPOINT_URL", with_address(&endpoint, proxy.address())),
+        ("AWS_REGION", "us-east-1".into()),
+    ];
+    let _relay = Process::spawn(outbox("relay --publish sqs:// --max-attempts 1").envs(variables));
+    survives(&db, &mut queue, async |down| if down { proxy.cut() } else { proxy.restore() }).await;
+}
 
-    async fn sqs_keeps_text_plain_and_deduplicates_all_but_a_replay() {
-        let endpoint = variable("TEST_SQS_ENDPOINT");
-        let queue = SqsQueue::new(&endpoint, true).await;
-        let plain = event(queue.name(), "{\"é\": 1}\n").with_key("k");
-        for event in [plain.clone(), plain.clone(), plain.clone().with_replays(1)] {
-            publisher(&endpoint).publish(&event).await.unwrap();
-        }
-        let received = queue.client.receive_message().queue_url(&queue.url).max_number_of_messages(10).send().await.unwrap();
-        assert_eq!(received.messages().iter().map(|message| message.body()).collect::<Vec<_>>(), [Some("{\"é\": 1}\n"); 2]);
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sqs_keeps_text_plain_and_deduplicates_all_but_a_replay() {
+    let endpoint = variable("TEST_SQS_ENDPOINT");
+    let queue = SqsQueue::new(&endpoint, true).await;
+    let plain = event(queue.name(), "{\"é\": 1}\n").with_key("k");
+    for event in [plain.clone(), plain.clone(), plain.clone().with_replays(1)] {
+        publisher(&endpoint).publish(&event).await.unwrap();
     }
+    let received =
+        queue.client.receive_message().queue_url(&queue.url).max_number_of_messages(10).send().await.unwrap();
+    assert_eq!(
+        received.messages().iter().map(|message| message.body()).collect::<Vec<_>>(),
+        [Some("{\"é\": 1}\n"); 2]
+    );
+}
 
-    async fn another_producers_message_on_sqs_needs_an_id() {
-        let SqsQueue { url, client, .. } = SqsQueue::new(&variable("TEST_SQS_ENDPOINT"), false).await;
-        client.send_message().queue_url(&url).message_body("x").send().await.unwrap();
-        let received = client.receive_message().queue_url(&url).message_attribute_names("All").send().await.unwrap();
-        let read = |fallback| txoutbox::sqs::event_from("q", &received.messages()[0], fallback).ok();
-        assert_eq!([read(None), read(Some("given"))], [None, Some(txoutbox::Event::new("given", "q").with_payload("x"))]);
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn another_producers_message_on_sqs_needs_an_id() {
+    let SqsQueue { url, client, .. } = SqsQueue::new(&variable("TEST_SQS_ENDPOINT"), false).await;
+    client.send_message().queue_url(&url).message_body("x").send().await.unwrap();
+    let received =
+        client.receive_message().queue_url(&url).message_attribute_names("All").send().await.unwrap();
+    let read = |fallback| txoutbox::sqs::event_from("q", &received.messages()[0], fallback).ok();
+    assert_eq!(
+        [read(None), read(Some("given"))],
+        [None, Some(txoutbox::Event::new("given", "q").with_payload("x"))]
+    );
+}
 
-    async fn the_sqs_consumer_example() {
-        let endpoint = variable("TEST_SQS_ENDPOINT");
-        let queue = SqsQueue::new(&endpoint, true).await;
-        let consumer = async |inbox| txoutbox_examples::consumers::sqs::consume(&queue.client, queue.name(), inbox).await;
-        example_applies_once(publisher(&endpoint), queue.name(), consumer).await;
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_sqs_consumer_example() {
+    let endpoint = variable("TEST_SQS_ENDPOINT");
+    let queue = SqsQueue::new(&endpoint, true).await;
+    let consumer =
+        async |inbox| txoutbox_examples::consumers::sqs::consume(&queue.client, queue.name(), inbox).await;
+    example_applies_once(publisher(&endpoint), queue.name(), consumer).await;
 }
 
 /// Each body says how it is to be treated, the first time that it is seen.

@@ -220,31 +220,68 @@ async fn tokio_postgres_on(kind: Kind) {
     assert_eq!(texts(&db.drain().await), ["kept"]);
 }
 
-server_tests! {
-    async fn diesel_async_on_postgres() {
-        let (outbox, manager) = (PgOutbox::default(), |db: &Db| Manager::<AsyncPgConnection>::new(&db.url));
-        let db = Db::empty(Kind::Postgres).await;
-        let pool = deadpool::Pool::builder(manager(&db)).max_size(8).build().unwrap();
-        check_store_driver::<Postgres, _>(&db, &outbox, pool.clone()).await;
-        assert_refused_outside_a_transaction(&outbox, &mut pool.get().await.unwrap()).await;
-        check_nested_diesel(&db, &outbox, &mut *pool.get().await.unwrap()).await;
-        let db = Db::empty(Kind::Postgres).await;
-        check_store_driver::<Postgres, _>(&db, &outbox, bb8::Pool::builder().build_unchecked(manager(&db))).await;
-    }
-    async fn diesel_async_on_mysql() { diesel_on_mysql(Kind::MySql).await }
-    async fn diesel_async_on_mariadb() { diesel_on_mysql(Kind::MariaDb).await }
-    async fn sea_orm_on_postgres() { sea_orm_on(Kind::Postgres).await }
-    async fn sea_orm_on_mysql() { sea_orm_on(Kind::MySql).await }
-    async fn sea_orm_on_mariadb() { sea_orm_on(Kind::MariaDb).await }
-    async fn tokio_postgres_direct() { tokio_postgres_on(Kind::Postgres).await }
-    async fn tokio_postgres_through_pgbouncer() { tokio_postgres_on(Kind::PgBouncer).await }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn diesel_async_on_postgres() {
+    let (outbox, manager) = (PgOutbox::default(), |db: &Db| Manager::<AsyncPgConnection>::new(&db.url));
+    let db = Db::empty(Kind::Postgres).await;
+    let pool = deadpool::Pool::builder(manager(&db)).max_size(8).build().unwrap();
+    check_store_driver::<Postgres, _>(&db, &outbox, pool.clone()).await;
+    assert_refused_outside_a_transaction(&outbox, &mut pool.get().await.unwrap()).await;
+    check_nested_diesel(&db, &outbox, &mut *pool.get().await.unwrap()).await;
+    let db = Db::empty(Kind::Postgres).await;
+    check_store_driver::<Postgres, _>(&db, &outbox, bb8::Pool::builder().build_unchecked(manager(&db))).await;
+}
 
-    async fn the_archiving_store_conforms() {
-        let db = Db::new(Kind::Postgres).await;
-        let store = PgOutbox::default().store(db.pg().clone()).after_publish(AfterPublish::Archive);
-        check_store(store, async |messages| drop(db.enqueue(messages).await)).await;
-        assert!(db.count("outbox_archive").await > 2500);
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn diesel_async_on_mysql() {
+    diesel_on_mysql(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn diesel_async_on_mariadb() {
+    diesel_on_mysql(Kind::MariaDb).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sea_orm_on_postgres() {
+    sea_orm_on(Kind::Postgres).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sea_orm_on_mysql() {
+    sea_orm_on(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sea_orm_on_mariadb() {
+    sea_orm_on(Kind::MariaDb).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn tokio_postgres_direct() {
+    tokio_postgres_on(Kind::Postgres).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn tokio_postgres_through_pgbouncer() {
+    tokio_postgres_on(Kind::PgBouncer).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_archiving_store_conforms() {
+    let db = Db::new(Kind::Postgres).await;
+    let store = PgOutbox::default().store(db.pg().clone()).after_publish(AfterPublish::Archive);
+    check_store(store, async |messages| drop(db.enqueue(messages).await)).await;
+    assert!(db.count("outbox_archive").await > 2500);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -188,56 +188,70 @@ async fn an_adoption_that_is_killed_at_any_point_is_finished_by_the_next(db: Db)
     assert_eq!(events.len() as i64, written);
 }
 
-server_tests! {
-    async fn waiting_rows_with_random_ids_keep_their_order_on_postgres() {
-        let db = Db::new(Kind::Postgres).await;
-        create(&db, "old", "id UUID PRIMARY KEY, aggregatetype text, aggregateid text, payload text").await;
-        for from in (0..100).step_by(10) {
-            db.sql(&format!("INSERT INTO old SELECT gen_random_uuid(), 't', 'k' || n % 2, n FROM generate_series({from}, {from} + 9) n")).await;
-        }
-        db.run("adopt old").await.ok();
-        assert_complete_and_ordered(&db.drain().await, 100, 2);
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn waiting_rows_with_random_ids_keep_their_order_on_postgres() {
+    let db = Db::new(Kind::Postgres).await;
+    create(&db, "old", "id UUID PRIMARY KEY, aggregatetype text, aggregateid text, payload text").await;
+    for from in (0..100).step_by(10) {
+        db.sql(&format!("INSERT INTO old SELECT gen_random_uuid(), 't', 'k' || n % 2, n FROM generate_series({from}, {from} + 9) n")).await;
     }
+    db.run("adopt old").await.ok();
+    assert_complete_and_ordered(&db.drain().await, 100, 2);
+}
 
-    async fn a_table_in_another_mysql_database_feeds_ours() {
-        for kind in [Kind::MySql, Kind::MariaDb] {
-            // The other has an outbox too, which must get nothing.
-            let (db, other) = (Db::new(kind).await, Db::new(kind).await);
-            create(&other, "old", "id SERIAL PRIMARY KEY, topic text, message_key text, payload text").await;
-            let insert = async |payload| other.sql(&format!("INSERT INTO old VALUES (NULL, 't', 'k', '{payload}')")).await;
-            let adopt = format!("adopt {}.old", other.url.rsplit('/').next().unwrap());
-            insert("waiting").await;
-            db.run(&adopt).await.ok();
-            insert("fed").await;
-            db.run(&format!("{adopt} --undo")).await.ok();
-            insert("undone").await;
-            assert_eq!((texts(&db.drain().await), other.count("outbox").await), (vec!["waiting".into(), "fed".into()], 0));
-        }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_table_in_another_mysql_database_feeds_ours() {
+    for kind in [Kind::MySql, Kind::MariaDb] {
+        // The other has an outbox too, which must get nothing.
+        let (db, other) = (Db::new(kind).await, Db::new(kind).await);
+        create(&other, "old", "id SERIAL PRIMARY KEY, topic text, message_key text, payload text").await;
+        let insert =
+            async |payload| other.sql(&format!("INSERT INTO old VALUES (NULL, 't', 'k', '{payload}')")).await;
+        let adopt = format!("adopt {}.old", other.url.rsplit('/').next().unwrap());
+        insert("waiting").await;
+        db.run(&adopt).await.ok();
+        insert("fed").await;
+        db.run(&format!("{adopt} --undo")).await.ok();
+        insert("undone").await;
+        assert_eq!(
+            (texts(&db.drain().await), other.count("outbox").await),
+            (vec!["waiting".into(), "fed".into()], 0)
+        );
     }
+}
 
-    async fn a_repeated_id_that_its_snapshot_does_not_show_fails_no_writer() {
-        let db = Db::new(Kind::Postgres).await;
-        create(&db, "old", "id SERIAL PRIMARY KEY, event_id UUID, topic text, payload text").await;
-        db.run("adopt old").await.ok();
-        for level in ["REPEATABLE READ", "SERIALIZABLE"] {
-            let insert = format!("INSERT INTO old (event_id, topic) VALUES (md5('{level}')::uuid, 't')");
-            let mut writer = db.pg().begin_with(sqlx::AssertSqlSafe(format!("BEGIN ISOLATION LEVEL {level}; SELECT 1"))).await.unwrap();
-            db.sql(&insert).await;
-            sqlx::raw_sql(sqlx::AssertSqlSafe(insert)).execute(&mut *writer).await.unwrap();
-            writer.commit().await.unwrap();
-        }
-        assert_eq!(db.drain().await.len(), 4);
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_repeated_id_that_its_snapshot_does_not_show_fails_no_writer() {
+    let db = Db::new(Kind::Postgres).await;
+    create(&db, "old", "id SERIAL PRIMARY KEY, event_id UUID, topic text, payload text").await;
+    db.run("adopt old").await.ok();
+    for level in ["REPEATABLE READ", "SERIALIZABLE"] {
+        let insert = format!("INSERT INTO old (event_id, topic) VALUES (md5('{level}')::uuid, 't')");
+        let mut writer = db
+            .pg()
+            .begin_with(sqlx::AssertSqlSafe(format!("BEGIN ISOLATION LEVEL {level}; SELECT 1")))
+            .await
+            .unwrap();
+        db.sql(&insert).await;
+        sqlx::raw_sql(sqlx::AssertSqlSafe(insert)).execute(&mut *writer).await.unwrap();
+        writer.commit().await.unwrap();
     }
+    assert_eq!(db.drain().await.len(), 4);
+}
 
-    async fn tables_of_one_name_in_two_schemas_are_adopted_apart() {
-        let db = Db::new(Kind::Postgres).await;
-        db.sql("CREATE TABLE old (id serial, topic text, payload text); CREATE SCHEMA b; CREATE TABLE b.old (LIKE old INCLUDING ALL)").await;
-        for command in ["adopt old", "adopt b.old", "adopt public.old --undo"] {
-            db.run(command).await.ok();
-        }
-        db.sql("INSERT INTO old (topic, payload) VALUES ('t', 'undone'); INSERT INTO b.old (topic, payload) VALUES ('t', 'fed')").await;
-        assert_eq!(texts(&db.drain().await), ["fed"]);
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn tables_of_one_name_in_two_schemas_are_adopted_apart() {
+    let db = Db::new(Kind::Postgres).await;
+    db.sql("CREATE TABLE old (id serial, topic text, payload text); CREATE SCHEMA b; CREATE TABLE b.old (LIKE old INCLUDING ALL)").await;
+    for command in ["adopt old", "adopt b.old", "adopt public.old --undo"] {
+        db.run(command).await.ok();
     }
+    db.sql("INSERT INTO old (topic, payload) VALUES ('t', 'undone'); INSERT INTO b.old (topic, payload) VALUES ('t', 'fed')").await;
+    assert_eq!(texts(&db.drain().await), ["fed"]);
 }
 
 on_every_database!(

@@ -213,59 +213,77 @@ async fn metrics_are_bounded_and_have_what_the_alerts_use() {
     assert!(used.len() >= 4 && used.iter().all(|metric| metrics.contains(metric)), "{used:?}");
 }
 
-server_tests! {
-    async fn a_scrape_does_not_touch_the_database_and_a_sample_reads_no_published_row() {
-        let db = Db::new(Kind::Postgres).await;
-        db.sql("INSERT INTO outbox (topic, published_at) SELECT 't', now() FROM generate_series(1, 50000); ANALYZE outbox").await;
-        let pool = sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&db.url).await.unwrap();
-        txoutbox::Admin::status(&txoutbox::postgres::PgOutbox::default().store(pool.clone())).await.unwrap();
-        sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(&pool).await.unwrap();
-        sqlx::raw_sql("SELECT 1").execute(&pool).await.unwrap();
-        assert_eq!(db.count("pg_stat_user_tables WHERE relname = 'outbox' AND idx_scan > 0 AND seq_tup_read + idx_tup_fetch = 0").await, 1);
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_scrape_does_not_touch_the_database_and_a_sample_reads_no_published_row() {
+    let db = Db::new(Kind::Postgres).await;
+    db.sql("INSERT INTO outbox (topic, published_at) SELECT 't', now() FROM generate_series(1, 50000); ANALYZE outbox").await;
+    let pool = sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&db.url).await.unwrap();
+    txoutbox::Admin::status(&txoutbox::postgres::PgOutbox::default().store(pool.clone())).await.unwrap();
+    sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(&pool).await.unwrap();
+    sqlx::raw_sql("SELECT 1").execute(&pool).await.unwrap();
+    assert_eq!(db.count("pg_stat_user_tables WHERE relname = 'outbox' AND idx_scan > 0 AND seq_tup_read + idx_tup_fetch = 0").await, 1);
 
-        let relay = db.spawn("relay --publish stdout: --listen 127.0.0.1:0");
-        eventually("it has sampled", async || relay.metric("outbox_pending").await == 0.0).await;
-        let mut lock = db.pg().begin().await.unwrap();
-        sqlx::raw_sql("LOCK TABLE outbox").execute(&mut *lock).await.unwrap();
-        assert_eq!(relay.metric("outbox_pending").await, 0.0);
-    }
+    let relay = db.spawn("relay --publish stdout: --listen 127.0.0.1:0");
+    eventually("it has sampled", async || relay.metric("outbox_pending").await == 0.0).await;
+    let mut lock = db.pg().begin().await.unwrap();
+    sqlx::raw_sql("LOCK TABLE outbox").execute(&mut *lock).await.unwrap();
+    assert_eq!(relay.metric("outbox_pending").await, 0.0);
+}
 
-    async fn doctor_finds_a_cached_sequence_and_transactions_that_stay_open() {
-        let (postgres, mysql) = (Db::new(Kind::Postgres).await, Db::new(Kind::MySql).await);
-        let mut snapshot = postgres.pg().begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
-        sqlx::raw_sql("SELECT 1").execute(&mut *snapshot).await.unwrap();
-        let pool = sqlx::MySqlPool::connect(&mysql.url).await.unwrap();
-        let mut open = pool.begin().await.unwrap();
-        sqlx::raw_sql("INSERT INTO outbox (topic) VALUES ('t')").execute(&mut *open).await.unwrap();
-        postgres.sql("ALTER SEQUENCE outbox_id_seq CACHE 20").await;
-        let report = postgres.run("doctor").await.stdout;
-        assert!(report.contains("outbox_id_seq CACHE 1") && report.contains("none open"), "{report}");
-        for (db, fix) in [(&postgres, "pg_terminate_backend("), (&mysql, "KILL ")] {
-            eventually(fix, async || {
-                let findings = with_pool!(db, |outbox, pool| outbox.doctor(pool).await.unwrap());
-                findings.iter().any(|finding| finding.message.contains(fix))
-            })
-            .await;
-        }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn doctor_finds_a_cached_sequence_and_transactions_that_stay_open() {
+    let (postgres, mysql) = (Db::new(Kind::Postgres).await, Db::new(Kind::MySql).await);
+    let mut snapshot = postgres.pg().begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
+    sqlx::raw_sql("SELECT 1").execute(&mut *snapshot).await.unwrap();
+    let pool = sqlx::MySqlPool::connect(&mysql.url).await.unwrap();
+    let mut open = pool.begin().await.unwrap();
+    sqlx::raw_sql("INSERT INTO outbox (topic) VALUES ('t')").execute(&mut *open).await.unwrap();
+    postgres.sql("ALTER SEQUENCE outbox_id_seq CACHE 20").await;
+    let report = postgres.run("doctor").await.stdout;
+    assert!(report.contains("outbox_id_seq CACHE 1") && report.contains("none open"), "{report}");
+    for (db, fix) in [(&postgres, "pg_terminate_backend("), (&mysql, "KILL ")] {
+        eventually(fix, async || {
+            let findings = with_pool!(db, |outbox, pool| outbox.doctor(pool).await.unwrap());
+            findings.iter().any(|finding| finding.message.contains(fix))
+        })
+        .await;
     }
+}
 
-    async fn one_outbox_that_is_down_does_not_disturb_the_others() {
-        let (first, second, endpoint) = (Db::empty(Kind::Sqlite).await, Db::empty(Kind::MySql).await, Endpoint::start().await);
-        let outboxes = [("down", format!("postgres://u@{}/d", closed_address())), ("first", first.url.clone()), ("second", second.url.clone())];
-        let config: String = outboxes.iter().map(|(name, url)| format!("[[outboxes]]\nname = '{name}'\ndatabase = '{url}'\n")).collect();
-        let config = format!("--config {}", first.file("outbox.toml", &format!("publish = '{}'\n{config}", endpoint.url)));
-        first.run(&format!("migrate {config} --outbox first")).await.ok();
-        first.run(&format!("status {config}")).await.fails(2, "--outbox NAME");
-        let relay = first.spawn(&format!("relay {config} --listen 127.0.0.1:0"));
-        first.fill("t", 0..5, 1).await;
-        endpoint.receives(5).await;
-        relay.logs("outbox migrate").await;
-        first.run(&format!("migrate {config} --wait 0s")).await.fails(1, "cannot migrate down");
-        second.fill("t", 0..5, 1).await;
-        endpoint.receives(10).await;
-        assert_eq!(relay.get("/readyz").await, (503, "down: the database is unavailable\nfirst: ready\nsecond: ready\n".to_owned()));
-        assert!(relay.get("/").await.1.contains("outboxes/second") && relay.get("/outboxes/second").await.0 == 200);
-        assert_eq!(relay.get("/outboxes/second/").await.0, 308);
-        relay.stop().await.ok();
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn one_outbox_that_is_down_does_not_disturb_the_others() {
+    let (first, second, endpoint) =
+        (Db::empty(Kind::Sqlite).await, Db::empty(Kind::MySql).await, Endpoint::start().await);
+    let outboxes = [
+        ("down", format!("postgres://u@{}/d", closed_address())),
+        ("first", first.url.clone()),
+        ("second", second.url.clone()),
+    ];
+    let config: String = outboxes
+        .iter()
+        .map(|(name, url)| format!("[[outboxes]]\nname = '{name}'\ndatabase = '{url}'\n"))
+        .collect();
+    let config =
+        format!("--config {}", first.file("outbox.toml", &format!("publish = '{}'\n{config}", endpoint.url)));
+    first.run(&format!("migrate {config} --outbox first")).await.ok();
+    first.run(&format!("status {config}")).await.fails(2, "--outbox NAME");
+    let relay = first.spawn(&format!("relay {config} --listen 127.0.0.1:0"));
+    first.fill("t", 0..5, 1).await;
+    endpoint.receives(5).await;
+    relay.logs("outbox migrate").await;
+    first.run(&format!("migrate {config} --wait 0s")).await.fails(1, "cannot migrate down");
+    second.fill("t", 0..5, 1).await;
+    endpoint.receives(10).await;
+    assert_eq!(
+        relay.get("/readyz").await,
+        (503, "down: the database is unavailable\nfirst: ready\nsecond: ready\n".to_owned())
+    );
+    assert!(
+        relay.get("/").await.1.contains("outboxes/second") && relay.get("/outboxes/second").await.0 == 200
+    );
+    assert_eq!(relay.get("/outboxes/second/").await.0, 308);
+    relay.stop().await.ok();
 }

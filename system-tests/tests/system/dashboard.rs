@@ -75,35 +75,46 @@ impl Browser {
     }
 }
 
-server_tests! {
-    async fn an_incident_is_found_and_repaired_in_the_browser() {
-        let (db, endpoint, browser) = (Db::new(Kind::Postgres).await, Endpoint::start().await, Browser::start().await);
-        endpoint.refuse("poison", 422);
-        let relay = db.spawn(&format!("relay --publish {} --listen 127.0.0.1:0 --dashboard-token sesame", endpoint.url));
-        db.enqueue(["first", "poison", "third", "fourth"].map(|payload| Message::new("orders", payload).key("order-42"))).await;
-        eventually("the alert's metric rises", async || relay.metric("outbox_oldest_pending_seconds").await > 1.0).await;
-        eventually("the key is held", async || relay.metric("outbox_held").await == 2.0 && relay.metric("outbox_dead").await == 1.0).await;
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn an_incident_is_found_and_repaired_in_the_browser() {
+    let (db, endpoint, browser) =
+        (Db::new(Kind::Postgres).await, Endpoint::start().await, Browser::start().await);
+    endpoint.refuse("poison", 422);
+    let relay =
+        db.spawn(&format!("relay --publish {} --listen 127.0.0.1:0 --dashboard-token sesame", endpoint.url));
+    db.enqueue(
+        ["first", "poison", "third", "fourth"].map(|payload| Message::new("orders", payload).key("order-42")),
+    )
+    .await;
+    eventually("the alert's metric rises", async || {
+        relay.metric("outbox_oldest_pending_seconds").await > 1.0
+    })
+    .await;
+    eventually("the key is held", async || {
+        relay.metric("outbox_held").await == 2.0 && relay.metric("outbox_dead").await == 1.0
+    })
+    .await;
 
-        browser.open(&relay.url().await).await;
-        assert_eq!(browser.text("#verdict").await, "1 dead, and 2 held behind a failure.");
-        assert!(browser.text("#rows").await.contains("422") && browser.text("#rows .waiting").await == "2");
-        browser.on("[name=token]", "value", Some(json!({"text": "sesame"}))).await;
-        browser.click("[value=unlock]").await;
-        browser.text("[value=lock]").await;
-        browser.click("a.id").await;
-        assert_eq!(browser.text("#detail pre").await, "6 bytes, masked.");
-        browser.click("[value=reveal]").await;
-        assert_eq!(browser.text("#detail:not(:has(button)) pre").await, "poison");
+    browser.open(&relay.url().await).await;
+    assert_eq!(browser.text("#verdict").await, "1 dead, and 2 held behind a failure.");
+    assert!(browser.text("#rows").await.contains("422") && browser.text("#rows .waiting").await == "2");
+    browser.on("[name=token]", "value", Some(json!({"text": "sesame"}))).await;
+    browser.click("[value=unlock]").await;
+    browser.text("[value=lock]").await;
+    browser.click("a.id").await;
+    assert_eq!(browser.text("#detail pre").await, "6 bytes, masked.");
+    browser.click("[value=reveal]").await;
+    assert_eq!(browser.text("#detail:not(:has(button)) pre").await, "poison");
 
-        endpoint.answer(|_| 200);
-        browser.click("[value=retry]").await;
-        assert!(browser.text("[role=status]").await.contains("sent again"));
-        assert_eq!(texts(&endpoint.receives(4).await), ["first", "poison", "third", "fourth"]);
-        eventually("the metric falls", async || relay.metric("outbox_oldest_pending_seconds").await == 0.0).await;
-        browser.open(&relay.url().await).await;
-        assert_eq!(browser.text("#verdict").await, "Messages are flowing.");
-        http_client().delete(&browser.session).send().await.unwrap();
-    }
+    endpoint.answer(|_| 200);
+    browser.click("[value=retry]").await;
+    assert!(browser.text("[role=status]").await.contains("sent again"));
+    assert_eq!(texts(&endpoint.receives(4).await), ["first", "poison", "third", "fourth"]);
+    eventually("the metric falls", async || relay.metric("outbox_oldest_pending_seconds").await == 0.0).await;
+    browser.open(&relay.url().await).await;
+    assert_eq!(browser.text("#verdict").await, "Messages are flowing.");
+    http_client().delete(&browser.session).send().await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -16,14 +16,10 @@ pub(crate) async fn serve(router: Router) -> String {
     url
 }
 
-#[allow(deprecated, reason = "it speaks only plain HTTP, but must be given a provider")]
 pub(crate) fn http_client() -> reqwest::Client {
-    let tls = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    let tls = tls
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_root_certificates(rustls::RootCertStore::empty());
-    let client = reqwest::Client::builder().tls_backend_preconfigured(tls.with_no_client_auth());
+    // It speaks only plain HTTP, but must be given a provider.
+    let tls = txoutbox_tls::Tls { verify: txoutbox_tls::Verify::Nothing, ..Default::default() };
+    let client = reqwest::Client::builder().tls_backend_preconfigured(tls.config().unwrap());
     client.redirect(reqwest::redirect::Policy::none()).no_proxy().build().unwrap()
 }
 

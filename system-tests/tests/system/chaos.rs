@@ -161,10 +161,26 @@ async fn check(db: &Db, topic: &KafkaTopic) {
     assert_eq!(db.count("outbox WHERE attempts > 0").await, 0, "an outage was charged as an attempt");
 }
 
-server_tests! {
-    async fn on_postgres() { chaos(Kind::Postgres, "").await }
-    async fn on_mysql() { chaos(Kind::MySql, "").await }
-    async fn with_cdc() { chaos(Kind::Postgres, "--source cdc").await }
-    // In so small a window, any key with two messages waiting is hot.
-    async fn with_hot_key_transactions() { chaos(Kind::Postgres, "--hot-key-transactions --window 64").await }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn on_postgres() {
+    chaos(Kind::Postgres, "").await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn on_mysql() {
+    chaos(Kind::MySql, "").await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn with_cdc() {
+    chaos(Kind::Postgres, "--source cdc").await
+}
+// In so small a window, any key with two messages waiting is hot.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn with_hot_key_transactions() {
+    chaos(Kind::Postgres, "--hot-key-transactions --window 64").await
 }

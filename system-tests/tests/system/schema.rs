@@ -127,16 +127,25 @@ async fn a_relay_starts_during_a_backup(kind: Kind) {
     });
 }
 
-server_tests! {
-    async fn a_relay_starts_during_a_postgres_backup() { a_relay_starts_during_a_backup(Kind::Postgres).await }
-    async fn a_relay_starts_during_a_mysql_backup() { a_relay_starts_during_a_backup(Kind::MySql).await }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_relay_starts_during_a_postgres_backup() {
+    a_relay_starts_during_a_backup(Kind::Postgres).await
+}
 
-    async fn the_table_can_be_in_a_schema() {
-        let db = Db::empty(Kind::Postgres).await;
-        db.sql("CREATE SCHEMA billing").await;
-        db.run("migrate --table billing.events").await.ok();
-        db.sql("SELECT billing.events_enqueue('t', 'x')").await;
-        let relay = "relay --table billing.events --publish stdout: --until-empty --after-publish archive";
-        assert_eq!((db.run(relay).await.ok().lines().count(), db.count("billing.events_archive").await), (1, 1));
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_relay_starts_during_a_mysql_backup() {
+    a_relay_starts_during_a_backup(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_table_can_be_in_a_schema() {
+    let db = Db::empty(Kind::Postgres).await;
+    db.sql("CREATE SCHEMA billing").await;
+    db.run("migrate --table billing.events").await.ok();
+    db.sql("SELECT billing.events_enqueue('t', 'x')").await;
+    let relay = "relay --table billing.events --publish stdout: --until-empty --after-publish archive";
+    assert_eq!((db.run(relay).await.ok().lines().count(), db.count("billing.events_archive").await), (1, 1));
 }

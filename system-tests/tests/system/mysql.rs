@@ -133,23 +133,52 @@ async fn the_documented_grants_are_enough(kind: Kind) {
     assert!(db.run(&format!("doctor {relay}")).await.stdout.contains("enough for a relay"));
 }
 
-server_tests! {
-    async fn a_read_only_mysql_is_waited_for() {
-        let (server, endpoint) = (PrivateServer::new("mysql"), Endpoint::start().await);
-        let db = Db::on_server(Kind::MySql, &server.variable("TEST_MYSQL_URL")).await.migrated().await;
-        db.fill("t", 0..5, 1).await;
-        db.sql("SET GLOBAL super_read_only = ON").await;
-        let relay = db.spawn(&format!("relay --publish {}", endpoint.url));
-        relay.logs("read-only").await;
-        db.sql("SET GLOBAL read_only = OFF").await;
-        db.drained().await;
-        assert_eq!(endpoint.events().len(), 5);
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_read_only_mysql_is_waited_for() {
+    let (server, endpoint) = (PrivateServer::new("mysql"), Endpoint::start().await);
+    let db = Db::on_server(Kind::MySql, &server.variable("TEST_MYSQL_URL")).await.migrated().await;
+    db.fill("t", 0..5, 1).await;
+    db.sql("SET GLOBAL super_read_only = ON").await;
+    let relay = db.spawn(&format!("relay --publish {}", endpoint.url));
+    relay.logs("read-only").await;
+    db.sql("SET GLOBAL read_only = OFF").await;
+    db.drained().await;
+    assert_eq!(endpoint.events().len(), 5);
+}
 
-    async fn writers_never_wait_on_mysql() { writers_never_wait(Kind::MySql).await }
-    async fn writers_never_wait_on_mariadb() { writers_never_wait(Kind::MariaDb).await }
-    async fn the_session_on_mysql() { the_session_is_left_as_it_was_and_does_not_matter(Kind::MySql).await }
-    async fn the_session_on_mariadb() { the_session_is_left_as_it_was_and_does_not_matter(Kind::MariaDb).await }
-    async fn the_grants_on_mysql() { the_documented_grants_are_enough(Kind::MySql).await }
-    async fn the_grants_on_mariadb() { the_documented_grants_are_enough(Kind::MariaDb).await }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn writers_never_wait_on_mysql() {
+    writers_never_wait(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn writers_never_wait_on_mariadb() {
+    writers_never_wait(Kind::MariaDb).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_session_on_mysql() {
+    the_session_is_left_as_it_was_and_does_not_matter(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_session_on_mariadb() {
+    the_session_is_left_as_it_was_and_does_not_matter(Kind::MariaDb).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_grants_on_mysql() {
+    the_documented_grants_are_enough(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_grants_on_mariadb() {
+    the_documented_grants_are_enough(Kind::MariaDb).await
 }

@@ -163,19 +163,20 @@ async fn behind_tls(url: &str, folder: &str) -> String {
     url
 }
 
-server_tests! {
-    async fn https_verifies_the_server_and_presents_a_certificate() {
-        let (db, endpoint, folder) = (Db::new(Kind::Sqlite).await, Endpoint::start().await, variable("TEST_TLS_DIR"));
-        let url = behind_tls(&endpoint.url, &folder).await;
-        let error = HttpPublisher::connect(&url).unwrap().publish(&event("t", "")).await.unwrap_err();
-        assert!(error.to_string().contains("invalid peer certificate"), "{error}");
-        let files = [("ca", "ca.crt"), ("certificate", "server.crt"), ("key", "server.key")];
-        let files = files.map(|(name, file)| format!("{name} = {{ file = '{folder}/{file}' }}\n")).concat();
-        let config = db.file("outbox.toml", &format!("publish = '{url}'\n[http.tls]\n{files}"));
-        db.fill("t", 0..3, 1).await;
-        db.run(&format!("relay --config {config} --until-empty --max-runtime 60s")).await.ok();
-        assert_eq!(endpoint.events().len(), 3);
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn https_verifies_the_server_and_presents_a_certificate() {
+    let (db, endpoint, folder) =
+        (Db::new(Kind::Sqlite).await, Endpoint::start().await, variable("TEST_TLS_DIR"));
+    let url = behind_tls(&endpoint.url, &folder).await;
+    let error = HttpPublisher::connect(&url).unwrap().publish(&event("t", "")).await.unwrap_err();
+    assert!(error.to_string().contains("invalid peer certificate"), "{error}");
+    let files = [("ca", "ca.crt"), ("certificate", "server.crt"), ("key", "server.key")];
+    let files = files.map(|(name, file)| format!("{name} = {{ file = '{folder}/{file}' }}\n")).concat();
+    let config = db.file("outbox.toml", &format!("publish = '{url}'\n[http.tls]\n{files}"));
+    db.fill("t", 0..3, 1).await;
+    db.run(&format!("relay --config {config} --until-empty --max-runtime 60s")).await.ok();
+    assert_eq!(endpoint.events().len(), 3);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -114,32 +114,50 @@ pub(crate) async fn passes_a_topic_that_hangs(publisher: impl Publisher, hanging
     }
 }
 
-server_tests! {
-    async fn another_producers_message_has_the_brokers_id_on_nats_and_rabbitmq() {
-        let (nats, amqp) = (variable("TEST_NATS_URL"), variable("TEST_AMQP_URL"));
-        let (mut topic, mut queue) = (NatsTopic::new(&nats).await, RabbitQueue::new(&amqp).await);
-        let message = async_nats::jetstream::message::PublishMessage::build().payload("x".into()).message_id("theirs");
-        let context = async_nats::jetstream::new(async_nats::connect(&nats).await.unwrap());
-        context.send_publish(topic.name().to_owned(), message).await.unwrap().await.unwrap();
-        assert_eq!(topic.receives(1).await, [Event::new("theirs", topic.name()).with_payload("x")]);
-        let ((_connection, channel), properties) = (rabbit_channel(&amqp).await, BasicProperties::default().with_message_id("theirs".into()));
-        channel.basic_publish("".into(), queue.name().into(), Default::default(), b"x", properties).await.unwrap();
-        assert_eq!(queue.receives(1).await, [Event::new("theirs", queue.name()).with_payload("x")]);
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn another_producers_message_has_the_brokers_id_on_nats_and_rabbitmq() {
+    let (nats, amqp) = (variable("TEST_NATS_URL"), variable("TEST_AMQP_URL"));
+    let (mut topic, mut queue) = (NatsTopic::new(&nats).await, RabbitQueue::new(&amqp).await);
+    let message =
+        async_nats::jetstream::message::PublishMessage::build().payload("x".into()).message_id("theirs");
+    let context = async_nats::jetstream::new(async_nats::connect(&nats).await.unwrap());
+    context.send_publish(topic.name().to_owned(), message).await.unwrap().await.unwrap();
+    assert_eq!(topic.receives(1).await, [Event::new("theirs", topic.name()).with_payload("x")]);
+    let ((_connection, channel), properties) =
+        (rabbit_channel(&amqp).await, BasicProperties::default().with_message_id("theirs".into()));
+    channel
+        .basic_publish("".into(), queue.name().into(), Default::default(), b"x", properties)
+        .await
+        .unwrap();
+    assert_eq!(queue.receives(1).await, [Event::new("theirs", queue.name()).with_payload("x")]);
+}
 
-    async fn one_table_feeds_several_brokers_while_one_is_down() {
-        let (db, endpoint, url) = (Db::new(Kind::Postgres).await, Endpoint::start().await, variable("TEST_NATS_URL"));
-        let mut nats = NatsTopic::new(&url).await;
-        let routes = [("down.*", format!("kafka://{}", closed_address())), (nats.name(), url), ("hooks", endpoint.url.clone())];
-        let config: String = routes.iter().map(|(topic, url)| format!("[[routes]]\ntopics = ['{topic}']\npublish = '{url}'\n")).collect();
-        db.sql("INSERT INTO outbox (topic, message_key) SELECT 'down.' || n % 3, 'd' || n FROM generate_series(1, 20000) n; INSERT INTO outbox (topic) VALUES ('unrouted')").await;
-        db.fill(nats.name(), 0..500, 10).await;
-        db.fill("hooks", 0..500, 10).await;
-        let relay = db.spawn(&format!("relay --listen 127.0.0.1:0 --config {}", db.file("routes.toml", &config)));
-        assert_complete_and_ordered(&endpoint.receives(500).await, 500, 10);
-        assert_complete_and_ordered(&nats.receives(500).await, 500, 10);
-        eventually("the unrouted one has failed", async || db.count("outbox WHERE attempts > 0 AND last_error LIKE 'no route%'").await == 1).await;
-        eventually("it is not ready", async || relay.get("/readyz").await.0 == 503).await;
-        assert_eq!((relay.get("/healthz").await.0, db.count("outbox WHERE attempts > 0").await), (200, 1));
-    }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn one_table_feeds_several_brokers_while_one_is_down() {
+    let (db, endpoint, url) =
+        (Db::new(Kind::Postgres).await, Endpoint::start().await, variable("TEST_NATS_URL"));
+    let mut nats = NatsTopic::new(&url).await;
+    let routes = [
+        ("down.*", format!("kafka://{}", closed_address())),
+        (nats.name(), url),
+        ("hooks", endpoint.url.clone()),
+    ];
+    let config: String = routes
+        .iter()
+        .map(|(topic, url)| format!("[[routes]]\ntopics = ['{topic}']\npublish = '{url}'\n"))
+        .collect();
+    db.sql("INSERT INTO outbox (topic, message_key) SELECT 'down.' || n % 3, 'd' || n FROM generate_series(1, 20000) n; INSERT INTO outbox (topic) VALUES ('unrouted')").await;
+    db.fill(nats.name(), 0..500, 10).await;
+    db.fill("hooks", 0..500, 10).await;
+    let relay = db.spawn(&format!("relay --listen 127.0.0.1:0 --config {}", db.file("routes.toml", &config)));
+    assert_complete_and_ordered(&endpoint.receives(500).await, 500, 10);
+    assert_complete_and_ordered(&nats.receives(500).await, 500, 10);
+    eventually("the unrouted one has failed", async || {
+        db.count("outbox WHERE attempts > 0 AND last_error LIKE 'no route%'").await == 1
+    })
+    .await;
+    eventually("it is not ready", async || relay.get("/readyz").await.0 == 503).await;
+    assert_eq!((relay.get("/healthz").await.0, db.count("outbox WHERE attempts > 0").await), (200, 1));
 }

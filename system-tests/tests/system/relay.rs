@@ -178,11 +178,28 @@ async fn cut_and_stalled_connections_are_waited_out(kind: Kind) {
     );
 }
 
-server_tests! {
-    async fn a_late_commit_on_postgres_is_published() { a_late_commit_is_published(Kind::Postgres).await }
-    async fn a_late_commit_on_mysql_is_published() { a_late_commit_is_published(Kind::MySql).await }
-    async fn cut_connections_to_postgres() { cut_and_stalled_connections_are_waited_out(Kind::Postgres).await }
-    async fn cut_connections_to_mysql() { cut_and_stalled_connections_are_waited_out(Kind::MySql).await }
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_late_commit_on_postgres_is_published() {
+    a_late_commit_is_published(Kind::Postgres).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_late_commit_on_mysql_is_published() {
+    a_late_commit_is_published(Kind::MySql).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn cut_connections_to_postgres() {
+    cut_and_stalled_connections_are_waited_out(Kind::Postgres).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn cut_connections_to_mysql() {
+    cut_and_stalled_connections_are_waited_out(Kind::MySql).await
 }
 
 #[tokio::test(flavor = "multi_thread")]

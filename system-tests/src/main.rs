@@ -1,0 +1,5 @@
+//! The `outbox` command.
+
+fn main() -> std::process::ExitCode {
+    txoutbox_cli::main()
+}

@@ -1,0 +1,177 @@
+//! NATS JetStream: conformance, restarts, logins, and its traps.
+
+use futures::{FutureExt, StreamExt};
+use txoutbox::Publisher;
+use txoutbox::nats::{NatsPublisher, async_nats};
+use txoutbox::publisher::FailureClass;
+use txoutbox_examples::consumers;
+
+use crate::brokers::{classes, conforms, event, example_applies_once, sends_with_config, survives};
+use crate::support::brokers::{NatsTopic, Topic};
+use crate::support::{Db, Kind, PrivateServer, closed_address, eventually, unique, variable};
+
+/// A publisher whose messages on `subject` get this in place of a stream's acknowledgement.
+async fn answered_with(
+    client: &async_nats::Client,
+    subject: &str,
+    reply: serde_json::Value,
+) -> NatsPublisher {
+    let (mut requests, replier) = (client.subscribe(subject.to_owned()).await.unwrap(), client.clone());
+    tokio::spawn(async move {
+        while let Some(request) = requests.next().await {
+            replier.publish(request.reply.unwrap(), reply.to_string().into()).await.unwrap();
+        }
+    });
+    NatsPublisher::new(client.clone())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_conforms() {
+    let url = variable("TEST_NATS_URL");
+    let unreachable = NatsPublisher::connect(&closed_address()).await.unwrap();
+    conforms(NatsTopic::new(&url).await, async || NatsPublisher::connect(&url).await.unwrap(), unreachable)
+        .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_survives_a_restart() {
+    let (db, server) = (Db::new(Kind::Sqlite).await, PrivateServer::new("nats"));
+    let mut topic = NatsTopic::new(&server.variable("TEST_NATS_URL")).await;
+    let _relay = db.spawn(&format!("relay --publish {} --max-attempts 1", server.variable("TEST_NATS_URL")));
+    survives(&db, &mut topic, async |down| if down { server.stop() } else { server.start() }).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_drops_a_retry_and_keeps_a_replay() {
+    let url = variable("TEST_NATS_URL");
+    let (mut topic, publisher) = (NatsTopic::new(&url).await, NatsPublisher::connect(&url).await.unwrap());
+    let once = event(topic.name(), "x");
+    for event in [once.clone(), once.clone(), once.clone().with_replays(1)] {
+        publisher.publish(&event).await.unwrap();
+    }
+    assert_eq!(topic.receive().await, [once.clone(), once]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_fails_without_permission_room_or_durability() {
+    let url = variable("TEST_NATS_URL");
+    let (context, [full, unsafe_]) =
+        (async_nats::jetstream::new(async_nats::connect(&url).await.unwrap()), ["full", "async"].map(unique));
+    for mut config in [
+        serde_json::json!({"name": full, "max_bytes": 1, "discard": "new"}),
+        serde_json::json!({"name": unsafe_, "persist_mode": "async"}),
+    ] {
+        config["subjects"] = serde_json::json!([config["name"]]);
+        let reply: serde_json::Value = context
+            .request(format!("STREAM.CREATE.{}", config["name"].as_str().unwrap()), &config)
+            .await
+            .unwrap();
+        assert!(reply["error"].is_null(), "{reply}");
+    }
+    let publisher = NatsPublisher::connect(&url.replace("://", "://relay:secret@")).await.unwrap();
+    let events = ["forbidden.topic", &full, &unsafe_].map(|topic| event(topic, "x"));
+    assert_eq!(classes(&publisher, events.into()).await, [Some(FailureClass::Failed); 3]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_asks_again_about_a_stream_that_it_could_not_look_at() {
+    let (url, [subject, stream]) = (variable("TEST_NATS_URL"), ["subject", "late"].map(unique));
+    let client = async_nats::connect(&url).await.unwrap();
+    // It acknowledges in the name of a stream that JetStream does not know yet.
+    let publisher = answered_with(&client, &subject, serde_json::json!({"stream": stream, "seq": 1})).await;
+    publisher.publish(&event(&subject, "x")).await.unwrap();
+    let config = serde_json::json!({"name": stream, "persist_mode": "async"});
+    let _: serde_json::Value =
+        async_nats::jetstream::new(client).request(format!("STREAM.CREATE.{stream}"), &config).await.unwrap();
+    eventually("it is refused", async || {
+        classes(&publisher, vec![event(&subject, "x")]).await == [Some(FailureClass::Failed)]
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_trusts_a_stream_that_it_may_not_look_at_under_a_short_timeout() {
+    let (db, url) = (Db::new(Kind::Sqlite).await, variable("TEST_NATS_URL"));
+    async_nats::jetstream::new(async_nats::connect(&url).await.unwrap())
+        .create_stream("hidden")
+        .await
+        .unwrap();
+    db.fill("hidden", 0..3, 1).await;
+    let _relay =
+        db.spawn(&format!("relay --publish {} --publish-timeout 1s", url.replace("://", "://relay:secret@")));
+    db.drained().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_takes_no_acknowledgement_without_a_place_in_the_stream() {
+    let (client, subject) =
+        (async_nats::connect(variable("TEST_NATS_URL")).await.unwrap(), unique("subject"));
+    let publisher =
+        answered_with(&client, &subject, serde_json::json!({"stream": "s", "seq": 0, "duplicate": true}))
+            .await;
+    assert_eq!(classes(&publisher, vec![event(&subject, "x")]).await, [Some(FailureClass::Unavailable)]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_with_tls_and_a_password() {
+    let url = variable("TEST_NATS_URL");
+    let config = format!(
+        "publish = '{}'\n[nats.tls]\nca = {{ file = 'CA' }}",
+        url.replace("nats://", "tls://relay:secret@")
+    );
+    sends_with_config(&mut NatsTopic::new(&url).await, &config).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_nats_consumer_example() {
+    let url = variable("TEST_NATS_URL");
+    let topic = NatsTopic::new(&url).await;
+    let consumer = async |inbox| consumers::nats::consume(&url, topic.name(), inbox).await;
+    example_applies_once(NatsPublisher::connect(&url).await.unwrap(), topic.name(), consumer).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_tries_a_denied_subject_rarely_and_charges_no_later_timeout_to_it() {
+    let server = PrivateServer::new("nats");
+    let publisher =
+        NatsPublisher::connect(&server.variable("TEST_NATS_URL").replace("://", "://relay:secret@"))
+            .await
+            .unwrap();
+    let denied = ["forbidden.a", "forbidden.b"].map(|topic| event(topic, "x"));
+    assert_eq!(classes(&publisher, denied.to_vec()).await, [Some(FailureClass::Failed); 2]);
+    let fails_unsent =
+        || publisher.publish(&denied[0]).now_or_never().is_some_and(|outcome| outcome.is_err());
+    eventually("the first denial is old", async || !fails_unsent()).await;
+    eventually("it fails without being sent", async || fails_unsent()).await;
+    server.signal("STOP");
+    eventually("it is sent again", async || !fails_unsent()).await;
+    let outcomes = classes(&publisher, denied[..1].to_vec()).await;
+    server.signal("CONT");
+    assert_eq!(outcomes, [Some(FailureClass::Unavailable)]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_with_an_nkey() {
+    let db = Db::new(Kind::Sqlite).await;
+    db.fill("forbidden.topic", 0..1, 1).await;
+    let config = format!(
+        "publish = '{}'\nnats.nkey = 'SUAIXJZGA643NK5FNUPTKXMRSXNBUKSGYKCB5HSI5A7X7N47Y23E5OGVIU'",
+        variable("TEST_NATS_URL")
+    );
+    db.run(&format!("relay --config {} --until-empty --max-attempts 1", db.file("outbox.toml", &config)))
+        .await
+        .ok();
+    // An anonymous client would be told that there is no stream.
+    assert_eq!(db.count("outbox WHERE last_error LIKE '%may not publish%'").await, 1);
+}

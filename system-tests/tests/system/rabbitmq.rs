@@ -1,0 +1,181 @@
+//! RabbitMQ: conformance, restarts, TLS, and its traps.
+
+use txoutbox::publisher::FailureClass;
+use txoutbox::rabbitmq::RabbitMqPublisher;
+use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
+use txoutbox::rabbitmq::lapin::types::AMQPValue;
+use txoutbox_examples::consumers;
+
+use crate::brokers::{
+    classes, conforms, event, example_applies_once, passes_a_topic_that_hangs, sends_with_config, survives,
+};
+use crate::support::brokers::{RabbitQueue, Topic, rabbit_channel, table};
+use crate::support::{
+    Db, Kind, PrivateServer, assert_complete_and_ordered, closed_address, eventually, unique, variable,
+};
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_conforms() {
+    let url = variable("TEST_AMQP_URL");
+    for queue_type in ["classic", "quorum"] {
+        let unreachable = RabbitMqPublisher::connect(&format!("amqp://{}", closed_address())).unwrap();
+        conforms(
+            RabbitQueue::of_type(&url, queue_type).await,
+            async || RabbitMqPublisher::connect(&url).unwrap(),
+            unreachable,
+        )
+        .await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_survives_a_restart() {
+    let (db, server) = (Db::new(Kind::Sqlite).await, PrivateServer::new("rabbitmq"));
+    let mut queue = RabbitQueue::new(&server.variable("TEST_AMQP_URL")).await;
+    let _relay = db.spawn(&format!("relay --publish {} --max-attempts 1", server.variable("TEST_AMQP_URL")));
+    survives(&db, &mut queue, async |down| if down { server.stop() } else { server.start() }).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_confirms_only_what_a_queue_has_taken() {
+    let url = variable("TEST_AMQP_URL");
+    let ((_connection, channel), name) = (rabbit_channel(&url).await, unique("limited"));
+    let limited = table([
+        ("x-max-length", AMQPValue::LongInt(100)),
+        ("x-overflow", AMQPValue::LongString("reject-publish".into())),
+    ]);
+    channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), limited).await.unwrap();
+    let through = |exchange| RabbitMqPublisher::connect(&url).unwrap().exchange(exchange).unwrap();
+    let batch = |count| (0..count).map(|_| event(&name, "x")).collect();
+    for exchange in ["amq.direct", "no such exchange"] {
+        assert_eq!(
+            classes(&through(exchange), batch(600)).await,
+            [Some(FailureClass::Failed); 600],
+            "{exchange}"
+        );
+    }
+    channel
+        .queue_bind(
+            name.as_str().into(),
+            "amq.direct".into(),
+            name.as_str().into(),
+            Default::default(),
+            Default::default(),
+        )
+        .await
+        .unwrap();
+    let outcomes = classes(&through("amq.direct"), batch(150)).await;
+    let count = |class| outcomes.iter().filter(|have| **have == class).count();
+    assert_eq!((count(None), count(Some(FailureClass::Failed))), (100, 50));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_with_tls_and_an_exchange() {
+    let url = variable("TEST_AMQP_URL");
+    let (mut queue, (_connection, channel), exchange) =
+        (RabbitQueue::new(&url).await, rabbit_channel(&url).await, unique("exchange"));
+    let mut copy = RabbitQueue::new(&url).await;
+    channel
+        .exchange_declare(
+            exchange.as_str().into(),
+            txoutbox::rabbitmq::lapin::ExchangeKind::Fanout,
+            Default::default(),
+            Default::default(),
+        )
+        .await
+        .unwrap();
+    for name in [queue.name(), copy.name()] {
+        channel
+            .queue_bind(
+                name.into(),
+                exchange.as_str().into(),
+                "".into(),
+                Default::default(),
+                Default::default(),
+            )
+            .await
+            .unwrap();
+    }
+    let config = format!(
+        "publish = '{}/'\n[rabbitmq]\nexchange = '{exchange}'\ntls.ca = {{ file = 'CA' }}",
+        variable("TEST_AMQPS_URL")
+    );
+    sends_with_config(&mut queue, &config).await;
+    assert_complete_and_ordered(&copy.receives(3).await, 3, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_rabbitmq_consumer_example() {
+    let url = variable("TEST_AMQP_URL");
+    let queue = RabbitQueue::new(&url).await;
+    let consumer = async |inbox| consumers::rabbitmq::consume(&url, queue.name(), inbox).await;
+    example_applies_once(RabbitMqPublisher::connect(&url).unwrap(), queue.name(), consumer).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_survives_a_memory_alarm() {
+    let (db, server) = (Db::new(Kind::Sqlite).await, PrivateServer::new("rabbitmq"));
+    let mut queue = RabbitQueue::new(&server.variable("TEST_AMQP_URL")).await;
+    let _relay = db.spawn(&format!(
+        "relay --publish {} --max-attempts 1 --publish-timeout 3s",
+        server.variable("TEST_AMQP_URL")
+    ));
+    let alarm = async |on| server.control(&["set_vm_memory_high_watermark", if on { "0" } else { "0.6" }]);
+    survives(&db, &mut queue, alarm).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_rabbitmq_queue_that_hangs_leaves_channels_for_the_others() {
+    let server = PrivateServer::new("rabbitmq");
+    let url = server.variable("TEST_AMQP_URL");
+    let (hanging, healthy) = (RabbitQueue::new(&url).await, RabbitQueue::new(&url).await);
+    let find = format!(
+        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{}">>))"#,
+        hanging.name()
+    );
+    server.control(&["eval", &format!("{find}, sys:suspend(amqqueue:get_pid(Q)).")]);
+    passes_a_topic_that_hangs(RabbitMqPublisher::connect(&url).unwrap(), hanging.name(), healthy.name())
+        .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_fails_exactly_the_messages_that_it_returns_and_keeps_repeats() {
+    let url = variable("TEST_AMQP_URL");
+    let (mut queue, (_connection, channel)) = (RabbitQueue::new(&url).await, rabbit_channel(&url).await);
+    let binding = table([("queue", AMQPValue::LongString(queue.name().into()))]);
+    channel
+        .queue_bind(queue.name().into(), "amq.headers".into(), "".into(), Default::default(), binding)
+        .await
+        .unwrap();
+    let (publisher, routed) = (
+        RabbitMqPublisher::connect(&url).unwrap().exchange("amq.headers").unwrap(),
+        event("t", "x").with_header("queue", queue.name()),
+    );
+    let events = (0..600).map(|n| if n % 3 == 1 { event("t", "x") } else { routed.clone() });
+    let expected: Vec<_> = (0..600).map(|n| (n % 3 == 1).then_some(FailureClass::Failed)).collect();
+    assert_eq!(classes(&publisher, events.collect()).await, expected);
+    let mut received = 0;
+    eventually("every repeat has arrived", async || {
+        received += queue.receive().await.len();
+        received == 400
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn headers_over_rabbitmqs_frame_are_rejected_alone() {
+    let url = variable("TEST_AMQP_URL");
+    let (queue, publisher) =
+        (RabbitQueue::new(&url).await, RabbitMqPublisher::connect(&format!("{url}?frame_max=8192")).unwrap());
+    let events = [100, 20_000, 100].map(|bytes| event(queue.name(), "x").with_header("h", "x".repeat(bytes)));
+    assert_eq!(classes(&publisher, events.into()).await, [None, Some(FailureClass::Rejected), None]);
+}
