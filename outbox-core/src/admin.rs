@@ -279,6 +279,10 @@ pub struct Status {
     /// The replication slot, if change data capture is set up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slot: Option<SlotStatus>,
+    /// What keeps messages from arriving or from keeping their order, though no count shows it. Each
+    /// names its fix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<String>,
 }
 
 /// Counts of unpublished rows.

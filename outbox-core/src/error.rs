@@ -21,7 +21,7 @@ pub enum ErrorKind {
     Config,
     /// The database cannot be reached, or cannot take writes just now.
     Unavailable,
-    /// The transaction lost a deadlock or a serialization conflict. Run it again.
+    /// The transaction lost a deadlock or a serialization conflict, or gave up on a lock. Run it again.
     Conflict,
     /// An inbox handler failed. [`source`](StdError::source) is the handler's error.
     Handler,
@@ -101,13 +101,19 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
     line
 }
 
-/// Escapes control characters, so that a topic, key or error cannot forge a log line or drive a
-/// terminal.
+/// Whether a character can forge a log line, drive a terminal or reverse the text around it.
+#[doc(hidden)]
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Escapes those characters in a topic, key or error.
 #[doc(hidden)]
 pub fn printable(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() {
+        if is_unprintable(character) {
             escaped.extend(character.escape_default());
         } else {
             escaped.push(character);

@@ -17,7 +17,7 @@ pub mod store;
 mod trace;
 
 pub use admin::Admin;
-pub use error::{BoxError, Error, ErrorKind, Result, printable};
+pub use error::{BoxError, Error, ErrorKind, Result, is_unprintable, printable};
 pub use event::Event;
 pub use inbox::Inbox;
 pub use message::Message;

@@ -12,7 +12,7 @@ use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 
 use crate::error::describe;
-pub use crate::permits::{Permit, Permits};
+pub use crate::permits::{Permit, Permits, SharedLimit};
 use crate::{BoxError, Event};
 
 /// The outcomes of a batch as they arrive, each with its event's position in the batch.
@@ -61,6 +61,13 @@ pub trait Publisher: Send + Sync {
     fn max_in_flight(&self, topic: &str) -> usize {
         let _ = topic;
         usize::MAX
+    }
+
+    /// The limit that `topic` shares with others, if the publisher has one for all of its requests.
+    /// The relay keeps the last eighth of it for topics that have nothing in flight.
+    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
+        let _ = topic;
+        None
     }
 
     /// The most events for one call of [`publish_run`](Self::publish_run). With the default of 1 the

@@ -3,7 +3,7 @@ use std::fmt;
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 
-use crate::publisher::Outcomes;
+use crate::publisher::{Outcomes, SharedLimit};
 use crate::{Event, PublishError, Publisher};
 
 /// Sends each topic to its own publisher, and keeps that publisher's batching.
@@ -77,6 +77,10 @@ impl Publisher for Router {
 
     fn max_in_flight(&self, topic: &str) -> usize {
         self.find(topic).map_or(usize::MAX, |route| self.routes[route].1.max_in_flight(topic))
+    }
+
+    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
+        self.routes[self.find(topic).ok()?].1.shared_limit(topic)
     }
 
     fn max_run(&self, topic: &str) -> usize {

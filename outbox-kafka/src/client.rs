@@ -84,6 +84,7 @@ impl Client {
         let producer = self.producer(context)?;
         let Err(error) = async { produce(&producer, event)?.await }.await else {
             *lock(&self.unanswered_since) = None;
+            context.clear();
             return Ok(());
         };
         if producer.client().fatal_error().is_some() {
@@ -129,6 +130,11 @@ pub(crate) struct LastError(Arc<Mutex<Option<String>>>);
 impl LastError {
     pub(crate) fn get(&self) -> Option<String> {
         lock(&self.0).clone()
+    }
+
+    /// The broker has answered, so the complaint does not explain the next failure.
+    pub(crate) fn clear(&self) {
+        *lock(&self.0) = None;
     }
 }
 

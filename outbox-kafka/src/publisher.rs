@@ -120,7 +120,10 @@ impl Publisher for KafkaPublisher {
         let mut run: Vec<_> = events.iter().map_while(|event| self.prepare(event).ok()).collect();
         while let Some(transactions) = self.transactions.as_ref().filter(|_| run.len() > 1) {
             match transactions.send(run.clone()).await {
-                Ok(()) => return Ok(run.len()),
+                Ok(()) => {
+                    self.last_error.clear();
+                    return Ok(run.len());
+                }
                 Err(error) if may_be_a_batch_mates(&error) => run.truncate(run.len() / 2),
                 Err(_) => break,
             }
@@ -133,7 +136,7 @@ impl Publisher for KafkaPublisher {
         let asked = tokio::task::spawn_blocking(move || {
             producer?.client().fetch_metadata(None, PING_TIMEOUT).map(drop)
         });
-        Some(asked.await.ok()?.map_err(|error| self.unavailable(error)))
+        Some(asked.await.ok()?.inspect(|()| self.last_error.clear()).map_err(|error| self.unavailable(error)))
     }
 }
 

@@ -13,7 +13,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
 use tokio::sync::OnceCell;
-use txoutbox_core::publisher::{FailureClass, Outcomes, Permits};
+use txoutbox_core::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::errors::{refusal, request_error};
@@ -141,6 +141,10 @@ impl Publisher for SqsPublisher {
 
     fn max_in_flight(&self, _topic: &str) -> usize {
         MAX_ENTRIES * self.requests.per_topic()
+    }
+
+    fn shared_limit(&self, _topic: &str) -> Option<SharedLimit> {
+        Some(self.requests.shared_limit(MAX_ENTRIES))
     }
 
     /// Asks for a queue that need not exist, because a relay may not have the right to list them.

@@ -24,7 +24,7 @@ pub(super) enum Turn {
     CheckDrained,
 }
 
-const TURNS: [Turn; 6] =
+pub(super) const TURNS: [Turn; 6] =
     [Turn::Settle, Turn::Unblock, Turn::Sweep, Turn::Due, Turn::Fresh, Turn::CheckDrained];
 
 pub(super) struct Agenda {
@@ -78,12 +78,14 @@ impl Agenda {
         }
     }
 
-    /// Sweeps and drain checks read every held row, so they get a small share of the store's time.
+    /// Looking for work can take long in a large table, so it gets a small share of the store's time.
+    /// A turn that found some is hurried afterwards.
     pub(super) fn succeeded(&mut self, turn: Turn, took: Duration, now: Instant) {
         self.errors = 0;
         let rest = match turn {
             Turn::Sweep => (took * 100).min(SWEEP_INTERVAL.1),
             Turn::CheckDrained => took * 4,
+            Turn::Due => (took * 10).min(SWEEP_INTERVAL.0),
             _ => return,
         };
         let time = &mut self.times[turn as usize];

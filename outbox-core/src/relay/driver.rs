@@ -9,17 +9,18 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::Instrument;
 
+use super::agenda::TURNS;
 use super::membership::Membership;
 use super::scheduler::{Call, Reply, Scheduler, Sends};
 use super::sending::Batch;
-use super::telemetry::Outage;
+use super::telemetry::{Outage, label};
 use super::topics::Limits;
 use super::{Health, Relay, RelayHandle, housekeeping};
 use crate::store::{Leases, Shards};
 use crate::{Error, ErrorKind, Result, Store};
 
-/// A call to the store that takes longer is on a stalled connection, or else gets twice as long
-/// the next time.
+/// A call to the store that takes longer is on a stalled connection, or else the next of its kind
+/// gets twice as long.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// After the grace, this long for the last results and then this long to release the lease.
 const LAST_WRITES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(1));
@@ -44,9 +45,9 @@ struct Driver<'a> {
     scheduler: Scheduler<'a>,
     membership: Membership,
     leasing: Fuse<BoxFuture<'a, Result<Leases>>>,
-    calling: FuturesUnordered<BoxFuture<'a, (Call, Result<Reply>)>>,
+    calling: FuturesUnordered<BoxFuture<'a, (Call, Instant, Result<Reply>)>>,
     sending: SelectAll<Batch<'a>>,
-    call_timeout: Duration,
+    call_timeouts: [Duration; TURNS.len()],
     lease_outage: Outage,
     call_outage: Outage,
     started: bool,
@@ -68,6 +69,7 @@ impl<'a> Driver<'a> {
                 |topic| Limits {
                     in_flight: relay.publisher.max_in_flight(topic),
                     run: relay.publisher.max_run(topic),
+                    shared: relay.publisher.shared_limit(topic),
                 },
                 until_empty,
                 now,
@@ -76,7 +78,7 @@ impl<'a> Driver<'a> {
             leasing: Fuse::terminated(),
             calling: FuturesUnordered::new(),
             sending: SelectAll::new(),
-            call_timeout: CALL_TIMEOUT,
+            call_timeouts: [CALL_TIMEOUT; _],
             lease_outage: Outage::default(),
             call_outage: Outage::default(),
             started: false,
@@ -104,7 +106,7 @@ impl<'a> Driver<'a> {
                 biased;
                 () = &mut shutdown, if self.stopping.is_none() => self.stop(Instant::now()),
                 result = &mut self.leasing => self.leased(result)?,
-                Some((call, result)) = self.calling.next() => self.called(call, result)?,
+                Some((call, began, result)) = self.calling.next() => self.called(call, began, result)?,
                 Some(outcomes) = self.sending.next() => {
                     let now = Instant::now();
                     for (lane, outcome) in outcomes {
@@ -139,10 +141,10 @@ impl<'a> Driver<'a> {
         while self.started
             && let Some(call) = self.scheduler.next_call(now)
         {
-            let limit = self.call_timeout;
+            let limit = self.call_timeouts[call.turn() as usize];
             let calling = async move {
                 let result = within(limit, make(store, &call)).await;
-                (call, result)
+                (call, now, result)
             };
             self.calling.push(calling.boxed());
         }
@@ -190,29 +192,27 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    fn called(&mut self, call: Call, result: Result<Reply>) -> Result<()> {
-        let now = Instant::now();
-        let reply = match result {
+    fn called(&mut self, call: Call, began: Instant, result: Result<Reply>) -> Result<()> {
+        let (now, limit) = (Instant::now(), &mut self.call_timeouts[call.turn() as usize]);
+        let took = now - began;
+        match result {
             Ok(reply) => {
-                self.call_timeout = CALL_TIMEOUT;
+                *limit = (took * 2).clamp(CALL_TIMEOUT, *limit);
                 self.call_outage.end();
-                Some(reply)
+                self.scheduler.succeeded(call, reply, took, now)
             }
-            Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
+            Err(error) if error.kind() == ErrorKind::Schema => Err(error),
             Err(error) => {
-                if std::error::Error::source(&error)
-                    .is_some_and(|cause| cause.is::<tokio::time::error::Elapsed>())
-                {
-                    self.call_timeout = (self.call_timeout * 2).min(CALL_TIMEOUT * 12);
+                if took >= *limit {
+                    *limit = (*limit * 2).min(CALL_TIMEOUT * 12);
                 }
-                if !self.lease_outage.is_on() {
+                if !self.lease_outage.is_on() && !call.may_blame_a_row(&error) {
                     self.call_outage.note(&error, now);
                 }
-                None
+                self.scheduler.failed(call, &error, now);
+                Ok(())
             }
-        };
-        self.scheduler.called(call, reply, now);
-        Ok(())
+        }
     }
 
     fn stop(&mut self, now: Instant) {
@@ -272,7 +272,7 @@ struct HealthReporter<'a> {
 
 impl<'a> HealthReporter<'a> {
     fn new(handle: &'a RelayHandle, name: &str) -> Self {
-        let shards = metrics::gauge!("outbox_shards_owned", "outbox" => name.to_owned());
+        let shards = metrics::gauge!("outbox_shards_owned", "outbox" => label(name));
         Self { handle, last: Health::default(), shards }
     }
 

@@ -7,8 +7,9 @@ use metrics::gauge;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Relay;
-use crate::Admin;
+use super::telemetry::label;
 use crate::admin::Status;
+use crate::{Admin, Error, ErrorKind};
 
 const CLEANUP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 const SAMPLE_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
@@ -38,7 +39,7 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
             if let Some(retention) = inbox_retention {
                 admin.cleanup_inbox(retention, &|_| ()).await?;
             }
-            Ok::<_, crate::Error>(())
+            Ok::<_, Error>(())
         };
         match timeout(TIMEOUT, pass).await {
             Ok(Ok(())) => sleep(shortest.clamp(CLEANUP_INTERVAL.0, CLEANUP_INTERVAL.1)).await,
@@ -53,14 +54,24 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
 
 /// A scrape reads these gauges and never the database. Sampling takes a fiftieth of the time.
 async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
-    let (mut health, mut had_slot) = (relay.handle.health.subscribe(), false);
+    let (mut health, mut had_slot, mut failing) = (relay.handle.health.subscribe(), false, false);
     loop {
         let _ = health.wait_for(|health| health.store_available).await;
         let began = Instant::now();
-        // The relay's own calls report an outage.
-        if let Ok(Ok(status)) = timeout(TIMEOUT, admin.status()).await {
-            had_slot |= status.slot.is_some();
-            record(&relay.settings.name, &status, had_slot);
+        match timeout(TIMEOUT, admin.status()).await.unwrap_or_else(|elapsed| {
+            Err(Error::new(ErrorKind::Unavailable, "counting the rows took too long").with_source(elapsed))
+        }) {
+            Ok(status) => {
+                (had_slot, failing) = (had_slot || status.slot.is_some(), false);
+                record(&relay.settings.name, &status, had_slot);
+            }
+            Err(error) if !std::mem::replace(&mut failing, true) => {
+                tracing::warn!(
+                    error = format!("{error:#}"),
+                    "cannot count the backlog; its gauges are stale"
+                );
+            }
+            Err(_) => {}
         }
         sleep((began.elapsed() * 50).clamp(SAMPLE_INTERVAL.0, SAMPLE_INTERVAL.1)).await;
     }
@@ -68,12 +79,13 @@ async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
 
 /// A gauge cannot be removed, so those of a slot that has gone are set to zero.
 fn record(name: &str, status: &Status, had_slot: bool) {
-    let set = |metric: &'static str, value: f64| gauge!(metric, "outbox" => name.to_owned()).set(value);
+    let set = |metric: &'static str, value: f64| gauge!(metric, "outbox" => label(name)).set(value);
     set("outbox_oldest_pending_seconds", status.backlog.oldest_pending_seconds);
     set("outbox_pending", status.backlog.pending as f64);
     set("outbox_held", status.backlog.held as f64);
     set("outbox_scheduled", status.backlog.scheduled as f64);
     set("outbox_dead", status.backlog.dead as f64);
+    set("outbox_problems", status.problems.len() as f64);
     if had_slot {
         let slot = status.slot.as_ref();
         set("outbox_slot_lag_bytes", slot.map_or(0.0, |slot| slot.lag_bytes as f64));

@@ -2,15 +2,19 @@
 //! the time alone.
 
 mod agenda;
+mod budget;
 mod driver;
+mod echo;
 mod handle;
 mod housekeeping;
 mod membership;
+mod pace;
 mod policy;
 mod scheduler;
 mod sending;
 mod telemetry;
 mod topics;
+mod unwritten;
 mod window;
 
 use std::fmt;
@@ -103,6 +107,8 @@ impl Relay {
     }
 
     /// The most bytes of payloads and headers in memory, give or take one message. Default: 16 MiB.
+    ///
+    /// When sends that hang fill the window, it grows by a quarter, so that other messages can pass.
     pub fn window_bytes(mut self, bytes: usize) -> Self {
         self.settings.window_bytes = bytes;
         self

@@ -6,19 +6,22 @@ use tokio::time::Instant;
 
 use super::HashMap;
 use super::agenda::{Agenda, Turn};
+use super::budget::{Budget, PATIENCE, stuck_since};
+use super::echo::Echo;
+use super::pace::Pace;
 use super::policy::Settings;
 use super::telemetry::Telemetry;
 use super::topics::{Limits, Topics};
-use super::window::{Changes, Front, Lane, LaneId, Load, Slot, Window};
+use super::unwritten::Changes;
+use super::window::{Front, Lane, LaneId, Load, Slot, Window};
 use crate::publisher::FailureClass;
 use crate::store::{Change, Read, Readiness, Row, Scope, Shards};
-use crate::{Event, PublishError};
-
-/// How long rows may stand in the way of others before they are parked.
-const PATIENCE: Duration = Duration::from_secs(1);
+use crate::{Error, ErrorKind, Event, PublishError, Result};
 
 /// While acknowledgements trickle in, they are written this often, or when enough have gathered.
 const SETTLE_INTERVAL: Duration = Duration::from_millis(50);
+/// The pause before a smaller part of a settle that the store refused.
+const AFTER_REFUSAL: Duration = Duration::from_millis(5);
 
 /// A call to make to the store.
 pub(super) enum Call {
@@ -29,6 +32,24 @@ pub(super) enum Call {
     Due(Read),
     Fresh(Read),
     CheckDrained,
+}
+
+impl Call {
+    pub(super) fn turn(&self) -> Turn {
+        match self {
+            Self::Settle(_) | Self::SettleAside(_) => Turn::Settle,
+            Self::Unblock(Scope::Keys(_)) => Turn::Unblock,
+            Self::Unblock(Scope::Shards(_)) => Turn::Sweep,
+            Self::Due(_) => Turn::Due,
+            Self::Fresh(_) => Turn::Fresh,
+            Self::CheckDrained => Turn::CheckDrained,
+        }
+    }
+
+    /// Whether the error may be due to one of the rows that it writes, and so be no outage.
+    pub(super) fn may_blame_a_row(&self, error: &Error) -> bool {
+        self.turn() == Turn::Settle && !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Config)
+    }
 }
 
 #[derive(Default)]
@@ -52,15 +73,19 @@ pub(super) struct Scheduler<'a> {
     topics: Topics,
     agenda: Agenda,
     active: Shards,
-    in_flight: Load,
+    budget: Budget,
+    read_pace: Pace,
+    write_pace: Pace,
+    echo: Echo,
     last_ticket: u64,
-    /// The call under way, and when it began.
-    calling: Option<(Turn, Instant)>,
+    /// Whether a call that takes turns is under way.
+    calling: bool,
     /// Rows that the read under way skips have left memory, so its result may have gaps.
     read_is_stale: bool,
     /// While it is set, settling takes turns, so that nothing more is read.
     settle_failed: bool,
     next_settle: Instant,
+    no_settle_before: Instant,
     fresh_rows_wait: bool,
     next_relief: Instant,
     until_empty: bool,
@@ -82,12 +107,16 @@ impl<'a> Scheduler<'a> {
             topics: Topics::default(),
             agenda: Agenda::new(settings.poll_interval, now),
             active: Shards::NONE,
-            in_flight: Load::default(),
+            budget: Budget::new(Load { rows: settings.window_rows, bytes: settings.window_bytes }, now),
+            read_pace: Pace::new(settings.window_rows),
+            write_pace: Pace::new(settings.window_rows),
+            echo: Echo::default(),
             last_ticket: 0,
-            calling: None,
+            calling: false,
             read_is_stale: false,
             settle_failed: false,
             next_settle: now,
+            no_settle_before: now,
             fresh_rows_wait: false,
             next_relief: now,
             until_empty,
@@ -126,7 +155,7 @@ impl<'a> Scheduler<'a> {
     }
 
     pub(super) fn store_is_failing(&self) -> bool {
-        self.agenda.is_failing()
+        self.agenda.is_failing() || (self.window.unwritten.has_set_aside() && self.room().is_none())
     }
 
     /// Whether nothing is in flight, and everything is written.
@@ -135,34 +164,40 @@ impl<'a> Scheduler<'a> {
     }
 
     pub(super) fn has_changes(&self) -> bool {
-        self.window.has_changes()
+        self.window.unwritten.len() > 0
     }
 
     pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let turn = self.calling.is_none().then(|| self.agenda.next_opening(now)).flatten();
-        let settle = (self.has_changes() && self.next_settle > now).then_some(self.next_settle);
-        turn.into_iter().chain(settle).min()
+        let turn = (!self.calling).then(|| self.agenda.next_opening(now)).flatten();
+        let settles =
+            [Some(self.next_settle), Some(self.no_settle_before), self.window.unwritten.next_retry()];
+        turn.into_iter()
+            .chain(settles.into_iter().flatten().filter(|&at| self.has_changes() && at > now))
+            .min()
     }
 
     /// The next call to the store that can start now.
     pub(super) fn next_call(&mut self, now: Instant) -> Option<Call> {
-        if let Some(changes) = self.window.next_changes().filter(|changes| !self.must_take_turn(changes)) {
-            let enough = changes.list.len() >= self.settings.window_rows / 4;
-            if enough || self.in_flight.rows == 0 || now >= self.next_settle {
+        if let Some(changes) = self.next_changes(now).filter(|changes| !self.must_take_turn(changes)) {
+            let enough = changes.list.len() >= self.write_pace.rows().min(self.settings.window_rows / 4);
+            if enough || changes.was_set_aside || self.budget.in_flight.rows == 0 || now >= self.next_settle {
                 self.next_settle = now + SETTLE_INTERVAL;
-                return Some(Call::SettleAside(self.window.take_changes()));
+                return Some(Call::SettleAside(self.window.unwritten.take(self.write_pace.rows(), now)));
             }
         }
-        if self.calling.is_some() {
+        if self.calling {
             return None;
         }
+        self.budget.count_hanging(&self.window, now);
         self.relieve(now);
-        let (turn, call) =
-            self.agenda.open_turns(now).find_map(|turn| Some((turn, self.call_for(turn, now)?)))?;
-        self.agenda.take(turn, now);
-        self.calling = Some((turn, now));
-        self.read_is_stale = false;
+        let call = self.agenda.open_turns(now).find_map(|turn| self.call_for(turn, now))?;
+        self.agenda.take(call.turn(), now);
+        (self.calling, self.read_is_stale) = (true, false);
         Some(call)
+    }
+
+    fn next_changes(&self, now: Instant) -> Option<&Changes> {
+        self.window.unwritten.next(now).filter(|_| now >= self.no_settle_before)
     }
 
     fn must_take_turn(&self, changes: &Changes) -> bool {
@@ -172,8 +207,8 @@ impl<'a> Scheduler<'a> {
     fn call_for(&mut self, turn: Turn, now: Instant) -> Option<Call> {
         match turn {
             Turn::Settle => {
-                self.window.next_changes().filter(|changes| self.must_take_turn(changes))?;
-                Some(Call::Settle(self.window.take_changes()))
+                self.next_changes(now).filter(|changes| self.must_take_turn(changes))?;
+                Some(Call::Settle(self.window.unwritten.take(self.write_pace.rows(), now)))
             }
             Turn::Unblock => {
                 let keys = std::mem::take(&mut self.window.to_unblock);
@@ -188,7 +223,7 @@ impl<'a> Scheduler<'a> {
             Turn::Due => {
                 let mut read = self.read_within(self.room_for_due()?);
                 read.skip = self.window.held_ids();
-                read.skip_topics = self.topics.blocked(self.free_to_send(), stuck_since(now), now);
+                read.skip_topics = self.topics.blocked(self.budget.free_to_send(), stuck_since(now), now);
                 Some(Call::Due(read))
             }
             Turn::Fresh => {
@@ -199,35 +234,59 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// The call has ended, with `None` if it failed.
-    pub(super) fn called(&mut self, call: Call, reply: Option<Reply>, now: Instant) {
-        let under_way = match call {
-            Call::SettleAside(_) => Some((Turn::Settle, now)),
-            _ => self.calling.take(),
-        };
-        let Some((turn, began)) = under_way else { return };
-        if turn == Turn::Settle {
-            self.settle_failed = reply.is_none();
+    /// It fails if the store cannot be trusted.
+    pub(super) fn succeeded(&mut self, call: Call, reply: Reply, took: Duration, now: Instant) -> Result<()> {
+        let turn = self.end(&call);
+        self.agenda.succeeded(turn, took, now);
+        if let Call::Fresh(read) | Call::Due(read) = &call {
+            let bytes: usize = reply.rows.iter().flat_map(|row| &row.event).map(Event::size).sum();
+            self.read_pace.succeeded(took, 2 * reply.rows.len() >= read.rows || 2 * bytes >= read.bytes);
+            self.echo.read(&reply.rows, turn == Turn::Fresh)?;
         }
-        let Some(reply) = reply else {
-            self.agenda.failed(turn, now);
-            match call {
-                Call::Settle(changes) | Call::SettleAside(changes) => self.window.restore(changes),
-                // The sweep covers these keys, and keeps their list from growing.
-                Call::Unblock(_) => self.agenda.hurry(Turn::Sweep, now),
-                _ => {}
-            }
-            return;
-        };
-        self.agenda.succeeded(turn, now - began, now);
         match call {
-            Call::Settle(changes) | Call::SettleAside(changes) => self.window.written(&changes),
+            Call::Settle(changes) | Call::SettleAside(changes) => {
+                self.settle_failed = false;
+                self.write_pace.succeeded(took, 2 * changes.list.len() >= self.write_pace.rows());
+                self.echo.settled(&changes.list, now);
+                self.window.written(&changes);
+            }
             Call::Unblock(_) => self.agenda.hurry(Turn::Due, now),
             Call::CheckDrained => self.drained = reply.drained,
             Call::Fresh(_) | Call::Due(_) if self.read_is_stale => self.agenda.hurry(turn, now),
             Call::Fresh(_) => self.admit_fresh(reply.rows, now),
             Call::Due(_) => self.admit_due(reply.rows, now),
         }
+        Ok(())
+    }
+
+    pub(super) fn failed(&mut self, call: Call, error: &Error, now: Instant) {
+        let (turn, refused) = (self.end(&call), call.may_blame_a_row(error));
+        if refused {
+            self.no_settle_before = now + AFTER_REFUSAL;
+        } else {
+            self.agenda.failed(turn, now);
+        }
+        match call {
+            Call::Settle(changes) | Call::SettleAside(changes) => {
+                self.settle_failed = !refused;
+                if refused && changes.list.len() == 1 {
+                    self.telemetry.set_aside(error, now);
+                    self.window.unwritten.set_aside(changes, now);
+                } else {
+                    self.write_pace.failed(changes.list.len());
+                    self.window.unwritten.restore(changes, now);
+                }
+            }
+            Call::Fresh(read) | Call::Due(read) => self.read_pace.failed(read.rows),
+            // The sweep covers these keys, and keeps their list from growing.
+            Call::Unblock(Scope::Keys(_)) => self.agenda.hurry(Turn::Sweep, now),
+            Call::Unblock(Scope::Shards(_)) | Call::CheckDrained => {}
+        }
+    }
+
+    fn end(&mut self, call: &Call) -> Turn {
+        self.calling &= matches!(call, Call::SettleAside(_));
+        call.turn()
     }
 
     fn admit_fresh(&mut self, rows: Vec<Row>, now: Instant) {
@@ -296,26 +355,34 @@ impl<'a> Scheduler<'a> {
 
     /// The events to send now.
     pub(super) fn next_sends(&mut self, now: Instant) -> Sends {
-        let (capacity, hot, mut sends) = (self.capacity(), self.rows_per_key() / 2, Sends::default());
-        for (name, topic) in self.topics.by_name.iter_mut().filter(|(_, topic)| !topic.waiting.is_empty()) {
-            let paused = self.topics.paused_by_operator.contains(name);
+        let (hot, mut sends) = (self.rows_per_key() / 2, Sends::default());
+        let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
+        // Topics that share a limit take turns at it.
+        let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| !topic.waiting.is_empty()).collect();
+        topics.sort_unstable_by_key(|(_, topic)| topic.last_used);
+        for (name, topic) in topics {
+            let paused = paused_by_operator.contains(name);
             loop {
                 let closed = paused || topic.is_closed(now);
-                if !closed && !topic.has_room(capacity.minus(self.in_flight)) {
+                if !closed && !topic.has_room(self.budget.free_to_send(), shared) {
                     break;
                 }
                 let Some((id, ticket)) = topic.waiting.pop_front() else { break };
                 let waiting = self.window.lane_mut(id).filter(|lane| lane.front == Front::Waiting(ticket));
                 let Some(lane) = waiting else { continue };
-                let Some(Slot { event: Ok(event), reference, .. }) = lane.slots.front().filter(|_| !closed)
-                else {
+                let front =
+                    lane.slots.front().filter(|slot| !closed && !self.budget.is_too_large(slot.bytes));
+                let Some(Slot { event: Ok(event), reference, .. }) = front else {
+                    if !closed {
+                        topic.unread_until = now + PATIENCE;
+                    }
                     self.window.spill(id);
                     continue;
                 };
                 // A message that has failed goes alone, so that the failure is known to be its own.
                 let mut run = Vec::new();
                 if topic.takes_runs() && lane.slots.len() >= hot && reference.version == 0 {
-                    let share = capacity.fraction(4);
+                    let share = self.budget.usual.fraction(4);
                     run = lane.run(name, Load { rows: share.rows.min(topic.limits.run), ..share });
                 }
                 let slots = run.len().max(1);
@@ -326,8 +393,8 @@ impl<'a> Scheduler<'a> {
                 }
                 lane.front = Front::InFlight(now, slots);
                 for slot in lane.slots.range(..slots) {
-                    topic.sent(slot.bytes, now);
-                    self.in_flight.add(slot.bytes);
+                    topic.sent(slot.bytes, shared, now);
+                    self.budget.in_flight.add(slot.bytes);
                 }
             }
         }
@@ -341,8 +408,8 @@ impl<'a> Scheduler<'a> {
         let Some(Ok(event)) = lane.slots.front().map(|slot| &slot.event) else { return };
         let Some(topic) = self.topics.by_name.get_mut(event.topic()) else { return };
         for slot in lane.slots.range(..sent) {
-            topic.returned(slot.bytes, outcome.is_ok(), now);
-            self.in_flight.remove(slot.bytes);
+            topic.returned(slot.bytes, outcome.is_ok(), &mut self.topics.shared, now);
+            self.budget.in_flight.remove(slot.bytes);
         }
         if outcome.as_ref().is_err_and(|error| error.class() == FailureClass::Unavailable) {
             if topic.unanswered(event.id(), now) {
@@ -376,7 +443,7 @@ impl<'a> Scheduler<'a> {
             Ok(()) => self.telemetry.published(event, slot.age_when_read + (now - slot.read_at)),
             Err(error) => self.telemetry.failed(event, error, matches!(change, Change::Dead { .. }), now),
         }
-        self.window.finish(id, slot.reference, change);
+        self.window.finish(id, &slot, change);
     }
 
     /// When the window is full, parks the lanes that are going nowhere, so that other keys flow.
@@ -384,15 +451,13 @@ impl<'a> Scheduler<'a> {
         if now < self.next_relief || self.room_for_due().is_some() {
             return;
         }
-        let (since, free, share) = (stuck_since(now), self.free_to_send(), self.rows_per_key());
+        let (since, free, share) = (stuck_since(now), self.budget.free_to_send(), self.rows_per_key());
         let crowded = self.room().is_none();
         let in_the_way = |lane: &Lane| {
             let Some(front) = lane.slots.front().filter(|_| crowded || lane.from_due) else { return false };
             let stuck = match (lane.front, &front.event) {
                 (Front::InFlight(sent, slots), _) => sent < since && lane.slots.len() > slots,
-                (_, Ok(event)) => {
-                    self.topics.by_name.get(event.topic()).is_some_and(|topic| topic.is_stuck(free, since))
-                }
+                (_, Ok(event)) => self.topics.is_stuck(event.topic(), free, since),
                 _ => false,
             };
             let hot = || {
@@ -411,41 +476,24 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    fn capacity(&self) -> Load {
-        Load { rows: self.settings.window_rows, bytes: self.settings.window_bytes }
-    }
-
-    fn free_to_send(&self) -> Load {
-        self.capacity().minus(self.in_flight)
-    }
-
     fn rows_per_key(&self) -> usize {
         self.settings.window_rows.div_ceil(16).max(2)
     }
 
-    /// The room for a read, if there is enough to be worth one.
     fn room(&self) -> Option<Load> {
-        self.worth_reading(self.capacity().minus(self.window.load()))
+        self.budget.worth_reading(self.budget.capacity().minus(self.window.load()))
     }
 
     /// Due rows get at most half the window while fresh rows wait.
     fn room_for_due(&self) -> Option<Load> {
-        let allowance = self.capacity().fraction(if self.fresh_rows_wait { 2 } else { 1 });
-        self.worth_reading(self.room()?.min(allowance.minus(self.window.due_load())))
-    }
-
-    fn worth_reading(&self, room: Load) -> Option<Load> {
-        let capacity = self.capacity();
-        // Messages that hang keep their room until they time out, so less will do beside them.
-        let least = self.free_to_send().fraction(4);
-        (room.rows > 0 && room.bytes > 0 && room.covers(least)).then(|| room.min(capacity.fraction(2)))
+        let kept = if self.fresh_rows_wait { self.budget.usual.fraction(2) } else { Load::default() };
+        let allowance = self.budget.capacity().minus(kept);
+        self.budget.worth_reading(self.room()?.min(allowance.minus(self.window.due_load())))
     }
 
     fn read_within(&self, room: Load) -> Read {
-        Read { bytes: room.bytes, rows_per_key: self.rows_per_key(), ..Read::new(self.active, room.rows) }
+        let bytes = room.bytes.min(self.read_pace.share_of(self.settings.window_bytes));
+        let read = Read::new(self.active, room.rows.min(self.read_pace.rows()));
+        Read { bytes, rows_per_key: self.rows_per_key(), ..read }
     }
-}
-
-fn stuck_since(now: Instant) -> Instant {
-    now.checked_sub(PATIENCE).unwrap_or(now)
 }

@@ -7,12 +7,18 @@ use tokio::time::Instant;
 
 use super::HashMap;
 use crate::publisher::FailureClass;
-use crate::{Error, ErrorKind, Event, PublishError};
+use crate::{Error, ErrorKind, Event, PublishError, printable};
 
 /// Topics after this many share one label.
 const LABELLED_TOPICS: usize = 100;
 const OTHER_TOPICS: &str = "(other)";
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The Prometheus exporter takes two backslashes for an escaped one, so each is doubled here. Otherwise
+/// two topics could give one series twice, which fails the whole scrape.
+pub(super) fn label(text: &str) -> String {
+    printable(text).replace('\\', r"\\")
+}
 
 /// Lets one line through in each interval, and counts the rest.
 #[derive(Default)]
@@ -51,7 +57,7 @@ impl Outage {
         let Some(suppressed) = self.throttle.pass(now) else { return };
         self.logged = true;
         let (kind, error) = (error.kind(), format!("{error:#}"));
-        if kind == ErrorKind::Unavailable {
+        if matches!(kind, ErrorKind::Unavailable | ErrorKind::Conflict) {
             tracing::warn!(error, suppressed, "the database is unavailable; waiting for it");
         } else {
             tracing::error!(error, suppressed, "the database refused the relay; retrying");
@@ -81,21 +87,22 @@ pub(super) struct Telemetry {
     unavailable: Throttle,
     paused: Throttle,
     resumed: Throttle,
+    set_aside: Throttle,
 }
 
 impl Telemetry {
     pub(super) fn new(name: &str) -> Self {
-        let [dead, failed, unavailable, paused, resumed] = Default::default();
-        let latency = histogram!("outbox_publish_latency_seconds", "outbox" => name.to_owned());
-        let (name, topics) = (name.to_owned(), HashMap::default());
-        Self { name, topics, latency, dead, failed, unavailable, paused, resumed }
+        let [dead, failed, unavailable, paused, resumed, set_aside] = Default::default();
+        let latency = histogram!("outbox_publish_latency_seconds", "outbox" => label(name));
+        let (name, topics) = (label(name), HashMap::default());
+        Self { name, topics, latency, dead, failed, unavailable, paused, resumed, set_aside }
     }
 
     fn metrics_of(&mut self, event: Option<&Event>) -> &TopicMetrics {
         let labelled = |topic: &&str| self.topics.len() < LABELLED_TOPICS || self.topics.contains_key(*topic);
         let topic = event.map(Event::topic).filter(labelled).unwrap_or(OTHER_TOPICS);
         if !self.topics.contains_key(topic) {
-            let labels = [("outbox", self.name.clone()), ("topic", topic.to_owned())];
+            let labels = [("outbox", self.name.clone()), ("topic", label(topic))];
             let failed =
                 [FailureClass::Rejected, FailureClass::Failed, FailureClass::Unavailable].map(|class| {
                     counter!(
@@ -127,6 +134,13 @@ impl Telemetry {
             }
         } else if let Some(suppressed) = self.failed.pass(now) {
             tracing::warn!(topic, event_id, %error, suppressed, "a publish failed; it will be retried");
+        }
+    }
+
+    pub(super) fn set_aside(&mut self, error: &Error, now: Instant) {
+        if let Some(suppressed) = self.set_aside.pass(now) {
+            let error = format!("{error:#}");
+            tracing::warn!(error, suppressed, "a row cannot be written; it is retried, and other keys go on");
         }
     }
 

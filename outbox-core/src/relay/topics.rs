@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::HashMap;
 use super::policy::doubled;
 use super::window::{LaneId, Load};
+use crate::publisher::SharedLimit;
 
 /// This many keys in a row find the broker unavailable, and the topic pauses.
 const KEYS_TO_PAUSE: usize = 3;
@@ -21,7 +22,9 @@ pub(super) struct Topic {
     pub in_flight: Load,
     /// The last acknowledgement, or the start of the work since.
     last_progress: Instant,
-    last_used: Instant,
+    pub last_used: Instant,
+    /// Until then its due rows are not read, because the first was too large for the room that is left.
+    pub unread_until: Instant,
     /// The last events that found the broker unavailable. Events in a row are of different keys.
     unavailable: Vec<String>,
     /// While it is paused: when the next message may go, and how many have.
@@ -34,14 +37,18 @@ pub(super) struct Topic {
 pub(super) struct Limits {
     pub in_flight: usize,
     pub run: usize,
+    pub shared: Option<SharedLimit>,
 }
+
+/// How many messages are in flight under each shared limit.
+type Shared = HashMap<SharedLimit, usize>;
 
 impl Topic {
     /// A topic gets no more of the window than it leaves `free`, so one that hangs cannot fill it.
-    pub(super) fn has_room(&self, free: Load) -> bool {
-        self.in_flight.rows == 0
-            || (self.in_flight.rows < self.limits.in_flight.min(free.rows)
-                && self.in_flight.bytes < free.bytes)
+    pub(super) fn has_room(&self, free: Load, shared: &Shared) -> bool {
+        let Load { rows, bytes } = self.in_flight;
+        self.limits.shared.is_none_or(|limit| limit.admits(rows, shared.get(&limit).copied().unwrap_or(0)))
+            && (rows == 0 || (rows < self.limits.in_flight.min(free.rows) && bytes < free.bytes))
     }
 
     /// Whether it is paused, and it is not yet time to probe it.
@@ -54,11 +61,14 @@ impl Topic {
         self.limits.run > 1 && self.probe.is_none()
     }
 
-    pub(super) fn is_stuck(&self, free: Load, since: Instant) -> bool {
-        !self.has_room(free) && self.last_progress < since
+    fn is_stuck(&self, free: Load, shared: &Shared, since: Instant) -> bool {
+        !self.has_room(free, shared) && self.last_progress < since
     }
 
-    pub(super) fn sent(&mut self, bytes: usize, now: Instant) {
+    pub(super) fn sent(&mut self, bytes: usize, shared: &mut Shared, now: Instant) {
+        if let Some(limit) = self.limits.shared {
+            *shared.entry(limit).or_default() += 1;
+        }
         if self.in_flight.rows == 0 && now > self.last_used {
             self.last_progress = now;
         }
@@ -70,7 +80,10 @@ impl Topic {
         }
     }
 
-    pub(super) fn returned(&mut self, bytes: usize, acknowledged: bool, now: Instant) {
+    pub(super) fn returned(&mut self, bytes: usize, acknowledged: bool, shared: &mut Shared, now: Instant) {
+        if let Some(count) = self.limits.shared.and_then(|limit| shared.get_mut(&limit)) {
+            *count -= 1;
+        }
         self.in_flight.remove(bytes);
         self.last_used = now;
         if acknowledged {
@@ -101,6 +114,7 @@ impl Topic {
 pub(super) struct Topics {
     pub by_name: HashMap<String, Topic>,
     pub paused_by_operator: Vec<String>,
+    pub shared: Shared,
 }
 
 impl Topics {
@@ -119,6 +133,7 @@ impl Topics {
             in_flight: Load::default(),
             last_progress: now,
             last_used: now,
+            unread_until: now,
             unavailable: Vec::new(),
             probe: None,
             limits: limits(name),
@@ -126,12 +141,17 @@ impl Topics {
         self.by_name.insert(name.to_owned(), topic);
     }
 
+    pub(super) fn is_stuck(&self, name: &str, free: Load, since: Instant) -> bool {
+        self.by_name.get(name).is_some_and(|topic| topic.is_stuck(free, &self.shared, since))
+    }
+
     /// The topics whose rows there is no point in reading.
     pub(super) fn blocked(&self, free: Load, stuck_since: Instant, now: Instant) -> Vec<String> {
-        let blocked = self
-            .by_name
-            .iter()
-            .filter(|(_, topic)| topic.is_closed(now) || topic.is_stuck(free, stuck_since));
+        let blocked = self.by_name.iter().filter(|(_, topic)| {
+            topic.is_closed(now)
+                || now < topic.unread_until
+                || topic.is_stuck(free, &self.shared, stuck_since)
+        });
         blocked.map(|(name, _)| name).chain(&self.paused_by_operator).cloned().collect()
     }
 
@@ -142,7 +162,8 @@ impl Topics {
     pub(super) fn forget_idle(&mut self, now: Instant) {
         self.by_name.retain(|_, topic| {
             let remembered = !topic.unavailable.is_empty() && now < topic.last_used + MEMORY;
-            remembered || topic.in_flight.rows > 0 || !topic.waiting.is_empty()
+            remembered || now < topic.unread_until || topic.in_flight.rows > 0 || !topic.waiting.is_empty()
         });
+        self.shared.retain(|_, count| *count > 0);
     }
 }

@@ -1,4 +1,4 @@
-//! The rows in memory, in one lane for each key, and the changes that are not yet written.
+//! The rows in memory, in one lane for each key.
 //!
 //! Two rules keep a key in order. A lane has one send at a time, from its front. And no row is
 //! parked unless the fresh rows before it are parked first.
@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use tokio::time::Instant;
 
 use super::HashMap;
+use super::unwritten::{Changes, Origin, Unwritten};
 use crate::Event;
 use crate::store::{Change, Key, Row, RowId, RowRef, Shards};
 
@@ -80,6 +81,10 @@ impl Load {
         self.bytes -= bytes;
     }
 
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { rows: self.rows + other.rows, bytes: self.bytes + other.bytes }
+    }
+
     pub(super) fn minus(self, other: Self) -> Self {
         Self { rows: self.rows.saturating_sub(other.rows), bytes: self.bytes.saturating_sub(other.bytes) }
     }
@@ -97,16 +102,6 @@ impl Load {
     }
 }
 
-/// Changes in the order in which they must be written.
-#[derive(Default)]
-pub(super) struct Changes {
-    pub list: Vec<(RowRef, Change)>,
-    lanes: Vec<LaneId>,
-    /// Whether any of them holds a key. A read that overlapped with those could miss the hold. One that
-    /// misses a release only parks a row for a moment.
-    pub hold_keys: bool,
-}
-
 #[derive(Default)]
 pub(super) struct Window {
     lanes: HashMap<LaneId, Lane>,
@@ -114,9 +109,7 @@ pub(super) struct Window {
     last_lane: LaneId,
     /// The slots that came from `fresh`, and those from `due`.
     loads: [Load; 2],
-    changes: Changes,
-    /// The rows of the changes that are being written.
-    being_written: Vec<RowId>,
+    pub unwritten: Unwritten,
     /// Keys whose first held row may now lack a due time.
     pub to_unblock: Vec<Key>,
 }
@@ -142,19 +135,18 @@ impl Window {
         self.lanes.is_empty()
     }
 
-    pub(super) fn has_changes(&self) -> bool {
-        !self.changes.list.is_empty()
-    }
-
-    /// The changes to write next, unless earlier ones are still being written.
-    pub(super) fn next_changes(&self) -> Option<&Changes> {
-        (self.has_changes() && self.being_written.is_empty()).then_some(&self.changes)
-    }
-
     pub(super) fn load(&self) -> Load {
         let [fresh, due] = self.loads;
-        let unwritten = self.changes.list.len() + self.being_written.len();
-        Load { rows: fresh.rows + due.rows + unwritten, bytes: fresh.bytes + due.bytes }
+        fresh.plus(due).plus(Load { rows: self.unwritten.len(), bytes: 0 })
+    }
+
+    /// What has been in flight since before `since`.
+    pub(super) fn sent_before(&self, since: Instant) -> Load {
+        let old =
+            self.lanes.values().filter(|lane| matches!(lane.front, Front::InFlight(at, _) if at < since));
+        let mut load = Load::default();
+        old.flat_map(|lane| lane.slots.range(..lane.in_flight())).for_each(|slot| load.add(slot.bytes));
+        load
     }
 
     pub(super) fn due_load(&self) -> Load {
@@ -179,12 +171,7 @@ impl Window {
     }
 
     fn with_unwritten<'a>(&'a self, slots: impl Iterator<Item = &'a Slot>) -> Vec<RowId> {
-        let unwritten = self.changes.list.iter().map(|(reference, _)| reference.id);
-        slots
-            .map(|slot| slot.reference.id)
-            .chain(unwritten)
-            .chain(self.being_written.iter().copied())
-            .collect()
+        slots.map(|slot| slot.reference.id).chain(self.unwritten.ids()).collect()
     }
 
     /// The lane of the row's key, opened if need be.
@@ -239,9 +226,9 @@ impl Window {
         Some(slot)
     }
 
-    pub(super) fn finish(&mut self, id: LaneId, reference: RowRef, change: Change) {
+    pub(super) fn finish(&mut self, id: LaneId, slot: &Slot, change: Change) {
         let published = change == Change::Published;
-        self.record(id, reference, change);
+        self.record(Origin { lane: id, parks: slot.fresh && !published }, slot.reference, change);
         if !published {
             self.park_slots(id, false);
             self.unload(id);
@@ -252,7 +239,7 @@ impl Window {
     /// out from memory.
     pub(super) fn park_newcomer(&mut self, id: LaneId, reference: RowRef, due: bool) {
         self.park_slots(id, false);
-        self.record(id, reference, Change::Park { due });
+        self.record(Origin { lane: id, parks: true }, reference, Change::Park { due });
     }
 
     /// Moves a lane out of memory and into the store, from where `due` will bring it back.
@@ -275,18 +262,15 @@ impl Window {
         for slot in lane.slots.iter_mut().filter(|slot| slot.fresh) {
             slot.fresh = false;
             lane.unwritten += 1;
-            self.changes.list.push((slot.reference, Change::Park { due: std::mem::take(&mut due) }));
-            self.changes.lanes.push(id);
-            self.changes.hold_keys = true;
+            let park = Change::Park { due: std::mem::take(&mut due) };
+            self.unwritten.push(slot.reference, park, Origin { lane: id, parks: true });
         }
     }
 
-    fn record(&mut self, id: LaneId, reference: RowRef, change: Change) {
-        let Some(lane) = self.lanes.get_mut(&id) else { return };
+    fn record(&mut self, origin: Origin, reference: RowRef, change: Change) {
+        let Some(lane) = self.lanes.get_mut(&origin.lane) else { return };
         lane.unwritten += 1;
-        self.changes.hold_keys |= change != Change::Published;
-        self.changes.list.push((reference, change));
-        self.changes.lanes.push(id);
+        self.unwritten.push(reference, change, origin);
     }
 
     pub(super) fn unload(&mut self, id: LaneId) {
@@ -301,23 +285,9 @@ impl Window {
         self.close_if_done(id);
     }
 
-    pub(super) fn take_changes(&mut self) -> Changes {
-        self.being_written.extend(self.changes.list.iter().map(|(reference, _)| reference.id));
-        std::mem::take(&mut self.changes)
-    }
-
-    /// Puts changes that may not have been written back in front of the newer ones.
-    pub(super) fn restore(&mut self, mut changes: Changes) {
-        changes.list.append(&mut self.changes.list);
-        changes.lanes.append(&mut self.changes.lanes);
-        changes.hold_keys |= self.changes.hold_keys;
-        self.changes = changes;
-        self.being_written.clear();
-    }
-
     pub(super) fn written(&mut self, changes: &Changes) {
-        self.being_written.clear();
-        for &id in &changes.lanes {
+        self.unwritten.written(changes);
+        for &Origin { lane: id, .. } in &changes.origins {
             if let Some(lane) = self.lanes.get_mut(&id) {
                 lane.unwritten -= 1;
             }

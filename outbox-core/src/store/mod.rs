@@ -48,6 +48,10 @@ pub trait Store: Send + Sync {
 
     /// Applies each change whose row still exists, is unpublished and has that version. It may stop
     /// midway, but then has applied a prefix of each key's changes.
+    ///
+    /// Do not wait for a row that another session has locked: fail with an error of kind
+    /// [`Conflict`](crate::ErrorKind::Conflict). The relay then tries smaller parts, until that row is
+    /// the only one left out.
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()>;
 
     /// Where a key's first held row is parked with no due time, makes it due now.

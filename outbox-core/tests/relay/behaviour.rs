@@ -6,33 +6,34 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::memory::MemoryStore;
+use txoutbox_core::publisher::{Permits, SharedLimit};
 use txoutbox_core::{
     ErrorKind, Event, Message, OnDead, PublishError, Publisher, Relay, RelayHandle, async_trait,
 };
 
-const SECOND: Duration = Duration::from_secs(1);
-const NEVER: Duration = Duration::from_secs(1_000_000);
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub(crate) const NEVER: Duration = Duration::from_secs(1_000_000);
 
-type Answer = (Duration, Result<(), PublishError>);
+pub(crate) type Answer = (Duration, Result<(), PublishError>);
 
 /// Answers as its script says, and logs every try.
 #[derive(Clone)]
-struct Broker {
+pub(crate) struct Broker {
     script: Arc<dyn Fn(&Event) -> Answer + Send + Sync>,
     tries: Arc<Mutex<Vec<(Instant, Event)>>>,
     accepted: Arc<Mutex<Vec<Event>>>,
 }
 
 impl Broker {
-    fn new(script: impl Fn(&Event) -> Answer + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(script: impl Fn(&Event) -> Answer + Send + Sync + 'static) -> Self {
         Self { script: Arc::new(script), tries: Arc::default(), accepted: Arc::default() }
     }
 
-    fn accepted(&self, topic: &str) -> usize {
+    pub(crate) fn accepted(&self, topic: &str) -> usize {
         self.accepted.lock().unwrap().iter().filter(|event| event.topic() == topic).count()
     }
 
-    fn tries(&self) -> Vec<(Instant, Event)> {
+    pub(crate) fn tries(&self) -> Vec<(Instant, Event)> {
         self.tries.lock().unwrap().clone()
     }
 }
@@ -47,22 +48,22 @@ impl Publisher for Broker {
     }
 }
 
-fn quick() -> Answer {
+pub(crate) fn quick() -> Answer {
     (SECOND / 100, Ok(()))
 }
 
-fn fill(store: &MemoryStore, topic: &str, count: usize, keys: usize) {
+pub(crate) fn fill(store: &MemoryStore, topic: &str, count: usize, keys: usize) {
     for n in 0..count {
         store.enqueue(Message::new(topic, n.to_string()).key(format!("{topic}-{}", n % keys))).unwrap();
     }
 }
 
-fn spawn(relay: Relay) -> (RelayHandle, oneshot::Sender<()>, tokio::task::JoinHandle<()>) {
+pub(crate) fn spawn(relay: Relay) -> (RelayHandle, oneshot::Sender<()>, tokio::task::JoinHandle<()>) {
     let (handle, (stop, stopped)) = (relay.handle(), oneshot::channel());
     (handle, stop, tokio::spawn(async { relay.run_until(async { drop(stopped.await) }).await.unwrap() }))
 }
 
-async fn within(limit: Duration, condition: impl Fn() -> bool) {
+pub(crate) async fn within(limit: Duration, condition: impl Fn() -> bool) {
     let deadline = Instant::now() + limit;
     while !condition() {
         assert!(Instant::now() < deadline, "not within {limit:?}");
@@ -133,6 +134,62 @@ async fn a_topic_that_hangs_fails_or_is_down_does_not_hold_up_another() {
         let _relay = spawn(Relay::new(store.clone(), broker.clone()).window(256));
         within(6 * SECOND, || broker.accepted("good") == 2000).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_messages_that_hang_do_not_hold_up_another_topic() {
+    let store = MemoryStore::new();
+    let broker = Broker::new(|event| if event.topic() == "good" { quick() } else { (NEVER, Ok(())) });
+    for topic in ["a", "b", "c", "d"] {
+        store.enqueue(Message::new(topic, vec![0; 10 << 20])).unwrap();
+    }
+    fill(&store, "good", 2000, 100);
+    let _relay = spawn(Relay::new(store.clone(), broker.clone()));
+    within(5 * SECOND, || broker.accepted("good") == 2000).await;
+    assert_eq!(broker.tries().len(), 2002, "the other large ones wait in the store");
+    let tried =
+        || ["a", "b", "c", "d"].map(|topic| broker.tries().iter().any(|(_, one)| one.topic() == topic));
+    within(100 * SECOND, || tried() == [true; 4]).await;
+}
+
+/// Makes 64 requests at once, as the HTTP publisher does.
+struct Bounded(Permits, Broker);
+
+#[async_trait]
+impl Publisher for Bounded {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        let _permit = self.0.acquire(event.topic()).await;
+        self.1.publish(event).await
+    }
+
+    fn max_in_flight(&self, _: &str) -> usize {
+        self.0.per_topic()
+    }
+
+    fn shared_limit(&self, _: &str) -> Option<SharedLimit> {
+        Some(self.0.shared_limit(1))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn topics_that_hang_do_not_take_every_request() {
+    let store = MemoryStore::new();
+    let broker = Broker::new(|event| if event.topic() == "good" { quick() } else { (NEVER, Ok(())) });
+    let _relay = spawn(Relay::new(store.clone(), Bounded(Permits::new(64), broker.clone())));
+    for topic in ["a", "b", "c", "d", "e", "good"] {
+        fill(&store, topic, 200, 200);
+        sleep(SECOND).await;
+    }
+    within(3 * SECOND, || broker.accepted("good") == 200).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_busy_topics_do_not_time_out_in_the_publishers_queue() {
+    let (store, broker) = (MemoryStore::new(), Broker::new(|_| (SECOND, Ok(()))));
+    (0..100).for_each(|topic| fill(&store, &topic.to_string(), 48, 48));
+    let relay = Relay::new(store, Bounded(Permits::new(64), broker.clone())).publish_timeout(SECOND * 3 / 2);
+    assert!(relay.run_until_empty(sleep(120 * SECOND)).await.unwrap());
+    assert_eq!(broker.tries().len(), 4800);
 }
 
 #[tokio::test(start_paused = true)]

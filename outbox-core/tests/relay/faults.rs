@@ -19,6 +19,8 @@ pub(crate) struct Weather {
     pub split_brain: bool,
     pub down_topics: Vec<String>,
     pub flaws_mended: bool,
+    /// The messages whose rows another session has locked.
+    pub locked: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -128,16 +130,23 @@ impl Store for Link {
         for (row, change) in &changes {
             world.ledger().check_change(row.id, change, world.max_attempts);
         }
-        let partial = world.fault("partial settle");
-        if partial {
+        let is_locked =
+            |(row, _): &(RowRef, _)| world.weather().locked.contains(&world.ledger().rows[&row.id]);
+        let mut failure = None;
+        if let Some(position) = changes.iter().position(is_locked) {
+            world.ledger().note("locked row");
+            changes.truncate(fastrand::usize(..=position));
+            failure = Some(ErrorKind::Conflict);
+        } else if world.fault("partial settle") {
             changes.truncate(fastrand::usize(..changes.len()));
+            failure = Some(ErrorKind::Unavailable);
         }
         self.call(async move {
             world.store.settle(&changes).await?;
             for event in world.store.dead().iter().filter(|_| world.skips_dead) {
                 world.ledger().entries[number(event)].excused = true;
             }
-            if partial { Err(Error::new(ErrorKind::Unavailable, "injected")) } else { Ok(()) }
+            failure.map_or(Ok(()), |kind| Err(Error::new(kind, "injected")))
         })
         .await
     }

@@ -4,3 +4,4 @@ mod behaviour;
 mod faults;
 mod ledger;
 mod simulation;
+mod slow_store;

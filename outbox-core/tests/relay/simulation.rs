@@ -159,6 +159,8 @@ impl Simulation {
                 world.ledger().entries[number].excused = true;
                 "discard"
             }
+            (83..88, .., Some(number)) => return world.weather().locked.push(number),
+            (88..90, ..) => return world.weather().locked.clear(),
             _ => return,
         };
         world.ledger().note(what);
@@ -187,6 +189,7 @@ impl Simulation {
         {
             let mut weather = world.weather();
             (weather.fault_rate, weather.database_down, weather.split_brain) = (0, false, false);
+            weather.locked.clear();
         }
         for process in &self.processes {
             process.orders.send_replace(Order::Run);
@@ -265,7 +268,7 @@ fn every_guarantee_holds_under_random_faults() {
         }
     });
     println!("{seeds} seeds: {seen:?}");
-    assert_eq!(seen.len(), 24, "some kind of fault or outcome never happened");
+    assert_eq!(seen.len(), 25, "some kind of fault or outcome never happened");
 }
 
 #[test]

@@ -1,0 +1,40 @@
+//! How much one call to the store may carry. Work that does not finish is made smaller, not repeated.
+
+use std::time::Duration;
+
+/// A call that takes less than the first may grow, and one that takes more than the second shrinks.
+const COMFORTABLE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(2));
+
+pub(super) struct Pace {
+    rows: usize,
+    most: usize,
+}
+
+impl Pace {
+    /// It starts small, so that a slow link is found without a timeout.
+    pub(super) fn new(most: usize) -> Self {
+        Self { rows: most.div_ceil(16), most }
+    }
+
+    pub(super) fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The same share of `all` that [`rows`](Self::rows) is of the most.
+    pub(super) fn share_of(&self, all: usize) -> usize {
+        (all as u64 * self.rows as u64).div_ceil(self.most as u64) as usize
+    }
+
+    /// A call that was not `full` says nothing about a larger one.
+    pub(super) fn succeeded(&mut self, took: Duration, full: bool) {
+        if took > COMFORTABLE.1 {
+            self.rows = self.rows.div_ceil(2);
+        } else if full && took < COMFORTABLE.0 {
+            self.rows = (self.rows * 2).min(self.most);
+        }
+    }
+
+    pub(super) fn failed(&mut self, rows: usize) {
+        self.rows = self.rows.min(rows).div_ceil(4).max(1);
+    }
+}

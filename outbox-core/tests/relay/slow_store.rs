@@ -1,0 +1,138 @@
+//! Stores that are slow, or that cannot write some rows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use txoutbox_core::memory::MemoryStore;
+use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowId, RowRef, Scope};
+use txoutbox_core::{Error, ErrorKind, Message, PublishError, Relay, Result, Store, async_trait};
+
+use crate::behaviour::{Broker, SECOND, fill, quick, spawn, within};
+
+#[derive(Clone, Default)]
+struct Awkward {
+    store: MemoryStore,
+    time_per_byte: Duration,
+    sweep_takes: Duration,
+    /// More rows than this run into a statement timeout.
+    most_rows: Option<usize>,
+    first_row_is_locked: Arc<AtomicBool>,
+    ignores_writes: bool,
+}
+
+impl Awkward {
+    fn check_size(&self, rows: usize) -> Result<()> {
+        match self.most_rows {
+            Some(most) if rows > most => Err(Error::new(ErrorKind::Unavailable, "statement timeout")),
+            _ => Ok(()),
+        }
+    }
+
+    async fn transfer(&self, rows: Vec<Row>) -> Result<Vec<Row>> {
+        sleep(
+            self.time_per_byte
+                * rows.iter().flat_map(|row| &row.event).map(|event| event.size() as u32).sum(),
+        )
+        .await;
+        self.check_size(rows.len()).map(|()| rows)
+    }
+}
+
+#[async_trait]
+impl Store for Awkward {
+    async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+        self.store.lease(claim).await
+    }
+
+    async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+        self.transfer(self.store.fresh(read).await?).await
+    }
+
+    async fn due(&self, read: &Read) -> Result<Vec<Row>> {
+        self.transfer(self.store.due(read).await?).await
+    }
+
+    async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        self.check_size(changes.len())?;
+        if self.first_row_is_locked.load(SeqCst) && changes.iter().any(|(row, _)| row.id == RowId(1)) {
+            return Err(Error::new(ErrorKind::Conflict, "locked"));
+        }
+        if self.ignores_writes { Ok(()) } else { self.store.settle(changes).await }
+    }
+
+    async fn unblock(&self, scope: &Scope) -> Result<()> {
+        if let Scope::Keys(_) = scope
+            && !self.sweep_takes.is_zero()
+        {
+            return Ok(());
+        }
+        sleep(self.sweep_takes).await;
+        self.store.unblock(scope).await
+    }
+
+    async fn is_drained(&self) -> Result<bool> {
+        self.store.is_drained().await
+    }
+}
+
+async fn drains_within(limit: Duration, store: Awkward, messages: usize) {
+    let broker = Broker::new(|_| quick());
+    assert!(Relay::new(store, broker.clone()).run_until_empty(sleep(limit)).await.unwrap());
+    assert_eq!(broker.tries().len(), messages);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_link_carries_a_backlog_and_the_largest_message() {
+    let slow = Awkward { time_per_byte: Duration::from_micros(2), ..Awkward::default() };
+    for bytes in [100_000; 200].into_iter().chain([10 << 20]) {
+        slow.store.enqueue(Message::new("t", vec![0; bytes])).unwrap();
+    }
+    drains_within(120 * SECOND, slow, 201).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn statements_that_time_out_are_made_smaller() {
+    let strict = Awkward { most_rows: Some(300), ..Awkward::default() };
+    fill(&strict.store, "t", 12_000, 1000);
+    drains_within(10 * SECOND, strict, 12_000).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_sweep_gets_more_time_although_other_calls_are_quick() {
+    let slow = Awkward { sweep_takes: 15 * SECOND, ..Awkward::default() };
+    fill(&slow.store, "t", 1, 1);
+    let row = slow.fresh(&Read::new(txoutbox_core::store::Shards::ALL, 1)).await.unwrap().remove(0);
+    slow.settle(&[(row.reference, Change::Park { due: false })]).await.unwrap();
+    drains_within(60 * SECOND, slow, 1).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_locked_row_costs_only_its_key_and_is_not_sent_again() {
+    for first_fails in [false, true] {
+        let awkward = Awkward { first_row_is_locked: Arc::new(true.into()), ..Awkward::default() };
+        let locked = Arc::clone(&awkward.first_row_is_locked);
+        let broker =
+            Broker::new(move |event| match first_fails && locked.load(SeqCst) && event.topic() == "locked" {
+                true => (Duration::ZERO, Err(PublishError::failed("no"))),
+                false => quick(),
+            });
+        fill(&awkward.store, "locked", 50, 1);
+        fill(&awkward.store, "good", 30_000, 1000);
+        let (handle, _stop, _) = spawn(Relay::new(awkward.clone(), broker.clone()));
+        within(5 * SECOND, || awkward.store.unsent().len() == if first_fails { 50 } else { 1 }).await;
+        assert!(handle.health().is_ready());
+        awkward.first_row_is_locked.store(false, SeqCst);
+        within(5 * SECOND, || awkward.store.unsent().is_empty()).await;
+        assert_eq!(broker.tries().len(), 30_050 + usize::from(first_fails));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_ignores_writes_ends_the_relay() {
+    let (deaf, broker) = (Awkward { ignores_writes: true, ..Awkward::default() }, Broker::new(|_| quick()));
+    fill(&deaf.store, "t", 10, 10);
+    let error = Relay::new(deaf, broker.clone()).run_until(sleep(60 * SECOND)).await.unwrap_err();
+    assert!(error.to_string().contains("is unchanged") && broker.tries().len() <= 60, "{error}");
+}
