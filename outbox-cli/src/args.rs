@@ -198,7 +198,8 @@ pub(crate) struct RepairArgs {
 #[derive(Args)]
 pub(crate) struct ShapeArgs {
     /// Take a field from a column: topic, message_key, order_key, event_id, event_type, headers,
-    /// payload, id, created_at or published_at
+    /// payload, id, created_at, published_at, waiting or deliver_at. For COLUMN, 'TEXT' is a constant,
+    /// COLUMN.MEMBER reads JSON, and nothing means that there is none. waiting=COLUMN=A|B names values
     #[arg(long, value_name = "FIELD=COLUMN", env = "OUTBOX_MAP", value_delimiter = ',')]
     map: Option<Vec<String>>,
     /// Route as this tool did

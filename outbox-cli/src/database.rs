@@ -6,22 +6,25 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sqlx::pool::PoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
-use sqlx::{ConnectOptions, MySqlPool, PgPool, SqlitePool};
+use sqlx::{ConnectOptions, MySqlPool, SqlitePool};
 use tokio::time::Instant;
 use txoutbox::mysql::MySqlOutbox;
-use txoutbox::postgres::PgOutbox;
+use txoutbox::postgres::deadpool_postgres::Pool as PgPool;
+use txoutbox::postgres::{PgOutbox, Target};
 use txoutbox::sqlite::SqliteOutbox;
 use txoutbox::{Admin, ErrorKind};
 use txoutbox_sql::Pool;
 
 use crate::config::Settings;
-use crate::usage;
-use crate::values::ENCODE_THE_PASSWORD;
+use crate::{mysql_url, usage};
+
+const CONNECTIONS: u32 = 6;
+const CONNECTION_WAIT: Duration = Duration::from_secs(3);
 
 /// An outbox and its pool, which connects when it is first used.
 #[derive(Clone)]
 pub(crate) enum Database {
-    Postgres(PgOutbox, PgPool),
+    Postgres(PgOutbox, PgPool, Arc<Target>),
     MySql(MySqlOutbox, MySqlPool),
     Sqlite(SqliteOutbox, SqlitePool),
 }
@@ -30,7 +33,7 @@ pub(crate) enum Database {
 macro_rules! on {
     ($database:expr, |$outbox:pat_param, $pool:pat_param| $body:expr) => {
         match $database {
-            $crate::database::Database::Postgres($outbox, $pool) => $body,
+            $crate::database::Database::Postgres($outbox, $pool, _) => $body,
             $crate::database::Database::MySql($outbox, $pool) => $body,
             $crate::database::Database::Sqlite($outbox, $pool) => $body,
         }
@@ -39,7 +42,7 @@ macro_rules! on {
 pub(crate) use on;
 
 fn pool<DB: sqlx::Database>(options: <DB::Connection as sqlx::Connection>::Options) -> sqlx::Pool<DB> {
-    let pool = PoolOptions::new().max_connections(6).acquire_timeout(Duration::from_secs(3));
+    let pool = PoolOptions::new().max_connections(CONNECTIONS).acquire_timeout(CONNECTION_WAIT);
     // A connection that turns out to be broken is closed, and the call is repeated.
     pool.test_before_acquire(false).connect_lazy_with(options.disable_statement_logging())
 }
@@ -53,28 +56,26 @@ impl Database {
             .ok_or_else(|| usage("no database is named; give --database URL, or set DATABASE_URL"))?;
         let (url, scheme) = url.url()?;
         let table = settings.table.as_deref().unwrap_or("outbox").trim();
-        let malformed = |cause: sqlx::Error| {
-            usage(format!("the database URL is malformed ({cause}); {ENCODE_THE_PASSWORD}"))
-        };
         Ok(match scheme.as_str() {
             "postgres" | "postgresql" => {
-                let options: sqlx::postgres::PgConnectOptions = url.parse().map_err(malformed)?;
-                let name = options.get_application_name().unwrap_or("txoutbox").to_owned();
-                // PgBouncer refuses a start-up parameter that it does not know.
+                let target = Target::parse(&url).map_err(usage)?;
                 Self::Postgres(
                     PgOutbox::new(table)?,
-                    pool(options.application_name(&name).extra_float_digits(None)),
+                    target.pool(CONNECTIONS as usize, CONNECTION_WAIT)?,
+                    target.into(),
                 )
             }
             "mysql" | "mariadb" => {
-                let options: sqlx::mysql::MySqlConnectOptions = url.parse().map_err(malformed)?;
+                let options = mysql_url::parse(&url).map_err(usage)?;
                 if options.get_database().is_none() && !table.contains('.') {
                     return Err(usage("the database URL names no database; end it with /NAME"));
                 }
                 Self::MySql(MySqlOutbox::new(table)?, pool(options))
             }
             "sqlite" => {
-                let mut options: SqliteConnectOptions = url.parse().map_err(malformed)?;
+                let mut options: SqliteConnectOptions = url
+                    .parse()
+                    .map_err(|cause| usage(format!("the database URL cannot be used: {cause}")))?;
                 if create {
                     options = options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
                 }
@@ -90,9 +91,7 @@ impl Database {
     /// Where it is, without credentials.
     pub(crate) fn address(&self) -> String {
         match self {
-            Self::Postgres(_, pool) => {
-                format!("{}:{}", pool.connect_options().get_host(), pool.connect_options().get_port())
-            }
+            Self::Postgres(.., target) => target.address(),
             Self::MySql(_, pool) => {
                 format!("{}:{}", pool.connect_options().get_host(), pool.connect_options().get_port())
             }
@@ -141,14 +140,20 @@ impl Database {
 
     pub(crate) fn postgres(&self, feature: &str) -> Result<(&PgOutbox, &PgPool)> {
         match self {
-            Self::Postgres(outbox, pool) => Ok((outbox, pool)),
+            Self::Postgres(outbox, pool, _) => Ok((outbox, pool)),
             _ => Err(usage(format!("{feature} needs PostgreSQL"))),
         }
     }
 
     /// Lets SQLite fold its log back into the file.
     pub(crate) async fn close(&self) {
-        let closed = async { on!(self, |_, pool| pool.close().await) };
+        let closed = async {
+            match self {
+                Self::Postgres(_, pool, _) => pool.close(),
+                Self::MySql(_, pool) => pool.close().await,
+                Self::Sqlite(_, pool) => pool.close().await,
+            }
+        };
         let _ = tokio::time::timeout(Duration::from_millis(500), closed).await;
     }
 }

@@ -5,19 +5,21 @@ mod commands;
 mod config;
 mod database;
 mod listen;
+mod logs;
+mod mysql_url;
 mod output;
 mod publishers;
 mod stdout;
 mod values;
 
 use std::fmt;
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-use tracing_subscriber::EnvFilter;
 use txoutbox::ErrorKind;
 
-use crate::args::{Cli, LogFormat};
+use crate::args::Cli;
 
 /// Wrong usage, which exits with 2.
 #[derive(Debug)]
@@ -42,18 +44,23 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) if !error.use_stderr() => error.exit(),
         Err(error) => {
-            eprint!("{}", without_urls(error.to_string()));
+            eprint!("{}", output::escaped(&without_urls(error.to_string())));
             return ExitCode::from(2);
         }
     };
-    start_logging(cli.log_format);
+    let logging = logs::start(cli.log_format);
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(commands::run(cli));
         // A write to a full pipe must not hold up the exit.
         runtime.shutdown_background();
         result
     });
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let code = result.map_or_else(report, |()| ExitCode::SUCCESS);
+    logs::finish(logging);
+    code
+}
+
+fn report(error: anyhow::Error) -> ExitCode {
     let described = txoutbox::Error::new(ErrorKind::Other, "error");
     let wrong_usage = error.chain().any(|cause| {
         cause.is::<Usage>()
@@ -61,7 +68,7 @@ pub fn main() -> ExitCode {
                 .downcast_ref::<txoutbox::Error>()
                 .is_some_and(|ours| ours.kind() == ErrorKind::InvalidInput)
     });
-    eprintln!("{:#}", described.with_source(error));
+    let _ = logs::Stderr.write(format!("{:#}\n", described.with_source(error)).as_bytes());
     ExitCode::from(if wrong_usage { 2 } else { 1 })
 }
 
@@ -72,16 +79,4 @@ fn without_urls(message: String) -> String {
         Some((_, rest)) if !rest.is_empty() => message.replace(&format!("://{rest}"), "://…"),
         _ => message,
     })
-}
-
-fn start_logging(format: LogFormat) {
-    // The clients' own logs repeat ours, and some quote URLs or statements.
-    let filter = EnvFilter::try_from_env("OUTBOX_LOG")
-        .unwrap_or_else(|_| EnvFilter::new("off,outbox=info,txoutbox=info"));
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
-    match format {
-        LogFormat::Text => logs.init(),
-        LogFormat::Json => logs.json().init(),
-    }
 }

@@ -46,7 +46,7 @@ pub(crate) async fn start(address: &str, outboxes: &[(&Settings, Current)]) -> R
     let relays: Vec<_> =
         outboxes.iter().map(|(settings, current)| (settings.name().to_owned(), current.clone())).collect();
     let mut router = Router::new()
-        .route("/metrics", get(async move || metrics.render()))
+        .route("/metrics", get(async move || metrics.render() + &dropped_lines()))
         // The process ends when its last relay does.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async move || readiness(&relays)));
@@ -74,6 +74,14 @@ pub(crate) async fn start(address: &str, outboxes: &[(&Settings, Current)]) -> R
     }
     tokio::spawn(async { axum::serve(listener, router).await });
     Ok(())
+}
+
+fn dropped_lines() -> String {
+    const NAME: &str = "outbox_log_lines_dropped_total";
+    format!(
+        "# HELP {NAME} Log lines that stderr did not take in time\n# TYPE {NAME} counter\n{NAME} {}\n",
+        crate::logs::dropped_lines()
+    )
 }
 
 fn readiness(relays: &[(String, Current)]) -> (StatusCode, String) {

@@ -3,27 +3,57 @@
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use base64::Engine;
 use serde_json::{Value, json};
+use txoutbox::Event;
 use txoutbox::admin::Entry;
-use txoutbox::{Event, printable};
+use txoutbox_core::{is_unprintable, printable};
+
+/// A wider cell pushes the rest of its own row aside.
+const WIDEST_COLUMN: usize = 256;
+
+static READER_HAS_LEFT: AtomicBool = AtomicBool::new(false);
 
 /// Prints a line. A reader that has left, as `head` does, is no error.
 pub(crate) fn line(text: impl Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => READER_HAS_LEFT.store(true, Relaxed),
+        written => written?,
     }
+    Ok(())
+}
+
+pub(crate) fn reader_has_left() -> bool {
+    READER_HAS_LEFT.load(Relaxed)
+}
+
+pub(crate) fn json(value: &Value) -> Result<()> {
+    line(escaped(&value.to_string()))
+}
+
+/// Writes what could drive a terminal as JSON's escapes, so that JSON keeps its meaning.
+pub(crate) fn escaped(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character != '\n' && is_unprintable(character) {
+            escaped += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }
 
 /// Prints aligned columns, with control characters escaped.
 pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST_COLUMN)
+    });
     rows.iter().try_for_each(|row| {
         let (last, padded) = (row.last().map_or("", String::as_str), row.iter().zip(widths).take(N - 1));
         line((padded.map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>() + last).trim_end())

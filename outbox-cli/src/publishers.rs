@@ -52,6 +52,18 @@ pub(crate) async fn build(settings: &Settings) -> Result<Arc<dyn Publisher>> {
 
 async fn connect(route: Route, settings: &Settings) -> Result<Box<dyn Publisher>> {
     let (url, scheme) = route.publish.url()?;
+    // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
+    let heeded: Option<&[&str]> = match scheme.as_str() {
+        "stdout" | "nats" | "tls" => Some(&[]),
+        "amqp" | "amqps" => {
+            Some(&["heartbeat", "connection_timeout", "channel_max", "frame_max", "auth_mechanism"])
+        }
+        _ => None,
+    };
+    let mut options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
+    if let Some((name, _)) = heeded.and_then(|heeded| options.find(|(name, _)| !heeded.contains(&&**name))) {
+        return Err(txoutbox_core::url_options::unknown(&name).into());
+    }
     Ok(match scheme.as_str() {
         "stdout" => Box::new(StdoutPublisher::default()),
         "http" | "https" => Box::new(http(&url, route.http.or(settings.http.clone()).unwrap_or_default())?),

@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, Notify};
 use txoutbox::publisher::Outcomes;
 use txoutbox::{Event, PublishError, Publisher, async_trait};
 
-use crate::output::event_json;
+use crate::output::{escaped, event_json};
 
 /// Notified when the reader has gone, after which nothing can ever be published.
 pub(crate) static CLOSED: Notify = Notify::const_new();
@@ -21,7 +21,7 @@ impl StdoutPublisher {
     async fn write(&self, events: &[Event]) -> Result<(), PublishError> {
         // The thread keeps the turn, so a cancelled write neither tears a line nor piles up threads.
         let turn = Arc::clone(&self.0).lock_owned().await;
-        let lines: String = events.iter().map(|event| format!("{}\n", event_json(event))).collect();
+        let lines: String = events.iter().map(|event| escaped(&format!("{}\n", event_json(event)))).collect();
         let written = tokio::task::spawn_blocking(move || {
             let (_turn, mut stdout) = (turn, std::io::stdout().lock());
             stdout.write_all(lines.as_bytes()).and_then(|()| stdout.flush())

@@ -15,6 +15,8 @@ mod relay;
 mod router;
 pub mod store;
 mod trace;
+#[doc(hidden)]
+pub mod url_options;
 
 pub use admin::Admin;
 pub use error::{BoxError, Error, ErrorKind, Result, is_unprintable, printable};

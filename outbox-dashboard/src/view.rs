@@ -101,6 +101,8 @@ impl<'a> Page<'a> {
         let backlog = &self.status.backlog;
         if self.status.slot.as_ref().is_some_and(|slot| slot.lost) {
             ("bad", "The replication slot is lost.".to_owned())
+        } else if let Some(problem) = self.status.problems.first() {
+            ("bad", format!("Problem: {}.", printable(problem)))
         } else if self.status.relays.is_empty() {
             ("bad", "No relay is running.".to_owned())
         } else if self.status.slot.as_ref().is_some_and(|slot| !slot.active) {

@@ -8,10 +8,10 @@ mod frames;
 mod pgoutput;
 
 use frames::{Frame, Frames};
-use pgoutput::{Message, parse};
+use pgoutput::{Message, Value, parse};
 
 fn frames_of(data: &[u8], chunk_size: usize) -> Vec<Frame> {
-    let (mut frames, mut read) = (Frames::<16, 8>::default(), Vec::new());
+    let (mut frames, mut read) = (Frames::<40>::default(), Vec::new());
     for chunk in data.chunks(chunk_size) {
         frames.incoming.extend(chunk);
         read.extend(std::iter::from_fn(|| frames.pop()));
@@ -21,10 +21,9 @@ fn frames_of(data: &[u8], chunk_size: usize) -> Vec<Frame> {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert!(frames_of(data, 1) == frames_of(data, usize::MAX), "frames do not depend on how the bytes arrive");
-    let (whole, cut) = (parse(data, false), parse(data, true));
-    assert!(whole.is_none() || whole == cut, "a whole message reads the same if it is said to be cut");
-    let yielded: usize = match cut {
-        Some(Message::Insert { values, .. }) => values.iter().map(|value| 1 + value.map_or(0, <[u8]>::len)).sum(),
+    let length = |value: &Value<'_>| if let Value::Text(bytes) | Value::Binary(bytes) = value { bytes.len() } else { 0 };
+    let yielded: usize = match parse(data) {
+        Some(Message::Insert { values, .. }) => values.iter().map(|value| 1 + length(value)).sum(),
         Some(Message::Relation { columns, .. }) => columns.iter().map(|(name, _)| 1 + name.len()).sum(),
         _ => 0,
     };

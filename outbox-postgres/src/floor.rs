@@ -7,21 +7,23 @@
 
 use std::time::Duration;
 
-use async_trait::async_trait;
 use tokio::time::Instant;
 use txoutbox_core::Result;
-use txoutbox_core::store::Shards;
-use txoutbox_sql::dialect::{Database, Dialect, Floor};
+use txoutbox_core::store::{Read, Row, Shards};
+use txoutbox_sql::database::Database;
+use txoutbox_sql::holes;
+use txoutbox_sql::operations::id_and_stamp;
+use txoutbox_sql::reader::Reader;
+use txoutbox_sql::record::Record;
 
-use crate::Postgres;
-use crate::dialect::sequence;
+use crate::dialect::Postgres;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A scan from the start finds rows that were restored, or made pending, by hand.
 const FULL_SCAN_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
-pub struct SequenceFloor {
+pub(crate) struct Floor {
     shards: Shards,
     /// No fresh row of `shards` is at or below this id.
     floor: i64,
@@ -33,33 +35,58 @@ pub struct SequenceFloor {
     /// The floor is at the sequence's value, so a new row would have to move that. Each check clears
     /// this, which finds rows that were given an id by hand.
     caught_up: bool,
-    /// The sequence's oid, and the value of [`era`].
+    /// The sequence's oid, and the era that the statement `sequence_state` describes.
     era: Option<(i64, String)>,
     checked: Option<Instant>,
     fully_scanned: Option<Instant>,
 }
 
-/// Changes at a restart, a crash, a failover and a reset of the sequence. Ids can repeat after any
-/// of these, and a pool may reconnect without reporting an error.
-fn era(sequence: &str) -> String {
-    format!(
-        "concat(date_part('epoch', pg_postmaster_start_time())::numeric, ' ',
-                date_part('epoch', pg_stat_get_bgwriter_stat_reset_time())::numeric, ' ', pg_relation_filenode({sequence}))"
-    )
-}
+impl Floor {
+    /// Reads the fresh rows above the floor, and raises it.
+    pub(crate) async fn fresh(
+        &mut self,
+        database: &Database<Postgres>,
+        reader: &Reader,
+        read: &Read,
+    ) -> Result<Vec<Row>> {
+        if self.checked.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL) {
+            self.check(database).await?;
+            (self.checked, self.caught_up) = (Some(Instant::now()), false);
+        }
+        if read.shards != self.shards
+            || self.fully_scanned.is_none_or(|at| at.elapsed() >= FULL_SCAN_INTERVAL)
+        {
+            (self.shards, self.floor, self.fully_scanned) = (read.shards, 0, Some(Instant::now()));
+        }
+        let (sequence, era) = self.era.as_ref().map(|(sequence, era)| (*sequence, era.as_str())).unzip();
+        let floor = sequence.and(Some(self.floor)).filter(|&floor| floor > 0);
+        let (holes, mut doubtful) = (holes![floor, sequence, era], reader.is_idle());
+        if doubtful && self.caught_up && floor.is_some() {
+            let value: i64 = database.value("sequence_value", &holes).await?;
+            if value == self.floor {
+                return Ok(Vec::new());
+            }
+            (self.last_value, doubtful) = (self.last_value.max(value), false);
+        }
+        let rows = reader.fresh(database, read, &holes, doubtful).await?;
 
-impl SequenceFloor {
+        let seen = rows.first().map(|row| row.reference.id).into_iter().chain(read.skip.iter().copied());
+        let lowest = seen.map(|id| id_and_stamp(id).0).min();
+        self.floor = self.floor.max(lowest.map_or(self.settled, |id| self.settled.min(id.saturating_sub(1))));
+        self.caught_up = self.floor == self.last_value;
+        Ok(rows)
+    }
+
     async fn check(&mut self, database: &Database<Postgres>) -> Result<()> {
-        let sql = format!(
-            "SELECT CASE WHEN has_sequence_privilege(s, 'SELECT,USAGE') THEN pg_sequence_last_value(s) END,
-                    s::oid::bigint, {} FROM (SELECT {} AS s) sequence",
-            era("s"),
-            sequence(&database.table)
-        );
-        let read =
-            database.select(&sql, |mut record| (record.int(), (record.int(), record.text()))).await?.pop();
-        let Some((value, era)) = read else { return Ok(()) };
-        let oid = era.0;
+        let decode = |record: &mut Record| {
+            Ok((record.get("last_value")?, (record.get("sequence")?, record.get("era")?)))
+        };
+        let Some((value, era)): Option<(i64, (i64, String))> =
+            database.select("sequence_state", &[], decode).await?.pop()
+        else {
+            return Ok(());
+        };
+        let sequence = era.0;
         if self.era.as_ref() != Some(&era) || value < self.last_value {
             *self = Self { shards: self.shards, era: Some(era), ..Self::default() };
         }
@@ -67,13 +94,7 @@ impl SequenceFloor {
         if value == self.settled {
             return Ok(());
         }
-        // A prepared transaction has no process, and may have changed its name since we saw it.
-        let sql = format!(
-            "SELECT CASE WHEN pid IS NOT NULL THEN virtualtransaction END FROM pg_locks
-             WHERE relation = {oid} AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
-               AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-        );
-        let holders = database.select(&sql, |mut record| record.optional_text()).await?;
+        let holders = database.column::<Option<String>>("sequence_users", &holes![sequence]).await?;
         let Some(holders) = holders.into_iter().collect::<Option<Vec<_>>>() else { return Ok(()) };
         if holders.is_empty() {
             (self.settled, self.awaited) = (value, None);
@@ -86,36 +107,5 @@ impl SequenceFloor {
             self.awaited.get_or_insert((value, holders));
         }
         Ok(())
-    }
-}
-
-#[async_trait]
-impl Floor<Postgres> for SequenceFloor {
-    async fn condition(&mut self, database: &Database<Postgres>, shards: Shards) -> Result<Option<String>> {
-        if self.checked.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL) {
-            self.check(database).await?;
-            (self.checked, self.caught_up) = (Some(Instant::now()), false);
-        }
-        if shards != self.shards || self.fully_scanned.is_none_or(|at| at.elapsed() >= FULL_SCAN_INTERVAL) {
-            (self.shards, self.floor, self.fully_scanned) = (shards, 0, Some(Instant::now()));
-        }
-        Ok(self.era.as_ref().filter(|_| self.floor > 0).map(|(oid, then)| {
-            let (now, then) = (era(&format!("{oid}::oid")), Postgres::text(then));
-            format!("o.id > (SELECT CASE WHEN {now} = {then} THEN {} ELSE 0 END::bigint)", self.floor)
-        }))
-    }
-
-    async fn has_news(&mut self, database: &Database<Postgres>) -> Result<Option<bool>> {
-        let Some((oid, _)) = self.era.as_ref().filter(|_| self.caught_up && self.floor > 0) else {
-            return Ok(None);
-        };
-        let value = database.int(&format!("SELECT pg_sequence_last_value({oid}::oid)")).await?.unwrap_or(0);
-        self.last_value = self.last_value.max(value);
-        Ok(Some(value != self.floor))
-    }
-
-    fn raise(&mut self, lowest: Option<i64>) {
-        self.floor = self.floor.max(lowest.map_or(self.settled, |id| self.settled.min(id - 1)));
-        self.caught_up = self.floor == self.last_value;
     }
 }

@@ -1,17 +1,23 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod adopt;
+mod backend;
+mod binary;
 #[cfg(feature = "cdc")]
 mod cdc;
+#[cfg(feature = "cdc")]
+mod connect;
 mod dialect;
-mod doctor;
 mod drivers;
 mod floor;
 mod notify;
+mod slot_status;
 
 #[cfg(feature = "cdc")]
 pub use cdc::{CdcStore, create_slot, remove_slot};
+#[cfg(feature = "cdc")]
+#[doc(hidden)]
+pub use connect::Target;
 #[cfg(feature = "tokio-postgres")]
 pub use deadpool_postgres;
 pub use dialect::Postgres;
@@ -34,8 +40,8 @@ pub use txoutbox_sql::DieselTransaction;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox, SqlStore, Table,
-    Transaction,
+    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
+    SqlStore, Table, Transaction,
 };
 
 /// An outbox table in PostgreSQL.

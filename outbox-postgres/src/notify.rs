@@ -5,7 +5,8 @@ use txoutbox_sql::drivers::Pool;
 
 use crate::{PgOutbox, Postgres};
 
-fn channel(outbox: &PgOutbox) -> String {
+#[cfg(any(feature = "sqlx", all(feature = "cdc", feature = "tokio-postgres")))]
+pub(crate) fn channel(outbox: &PgOutbox) -> String {
     format!("txoutbox_{}", outbox.table().name())
 }
 
@@ -15,17 +16,7 @@ fn channel(outbox: &PgOutbox) -> String {
 /// prepare them. In the writer's own process, [`RelayHandle::wake`](txoutbox_core::RelayHandle::wake)
 /// is free.
 pub async fn set_notify(outbox: &PgOutbox, pool: &(impl Pool<Postgres> + Clone), on: bool) -> Result<()> {
-    let database = outbox.database(pool.clone());
-    let (table, function, channel) = (database.name(""), database.name("_notify"), channel(outbox));
-    let sql = match on {
-        true => format!(
-            "CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql AS
-             $$ BEGIN NOTIFY {channel}; RETURN NULL; END $$;
-             CREATE OR REPLACE TRIGGER {channel} AFTER INSERT ON {table} EXECUTE FUNCTION {function}()"
-        ),
-        false => format!("DROP FUNCTION IF EXISTS {function} CASCADE"),
-    };
-    pool.script(&sql).await
+    outbox.database(pool.clone()).execute(if on { "add_notify" } else { "drop_notify" }, &[]).await
 }
 
 /// Wakes a relay at each notification from the trigger of [`set_notify`], until it is dropped. It
@@ -40,9 +31,20 @@ pub async fn wake_on_notify(outbox: &PgOutbox, pool: &sqlx::PgPool, relay: txout
             listener.try_recv().await?;
         }
     };
+    keep_listening(listen).await
+}
+
+#[cfg(any(feature = "sqlx", all(feature = "cdc", feature = "tokio-postgres")))]
+pub(crate) async fn keep_listening<
+    E: std::fmt::Display,
+    F: Future<Output = Result<std::convert::Infallible, E>>,
+>(
+    listen: impl Fn() -> F,
+) {
     loop {
         let Err(error) = listen().await;
         tracing::debug!(%error, "cannot listen for notifications; polling meanwhile");
+        drop(error);
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     }
 }

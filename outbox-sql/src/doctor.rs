@@ -1,76 +1,41 @@
-//! The checks of `outbox doctor` that are the same for every database.
+//! The checks of `outbox doctor`.
 
 use txoutbox_core::{Admin, ErrorKind, Result};
 
-use crate::dialect::{Database, Dialect};
-use crate::{SqlStore, schema};
+use crate::backend::Backend;
+use crate::database::Database;
+use crate::finding::{Check, Finding, Severity};
+use crate::{SqlStore, holes, schema};
 
-/// How much a [`Finding`] matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Severity {
-    /// The check passed.
-    Ok,
-    /// Messages flow, but slowly or at risk.
-    Warning,
-    /// Messages do not flow.
-    Problem,
-}
+const INDEXES: Check = Check { name: "indexes", severity: Severity::Problem, fine: "all present" };
 
-/// The result of one check.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Finding {
-    /// What was checked.
-    pub check: &'static str,
-    /// How much it matters.
-    pub severity: Severity,
-    /// What was found, and the fix if one is needed.
-    pub message: String,
-}
-
-impl Finding {
-    /// A check that passed, or that found `fault`, which names its fix.
-    #[doc(hidden)]
-    pub fn new(check: &'static str, severity: Severity, fault: Option<String>, fine: &str) -> Self {
-        match fault {
-            Some(message) => Self { check, severity, message },
-            None => Self { check, severity: Severity::Ok, message: fine.to_owned() },
-        }
-    }
-}
-
-pub(crate) async fn diagnose<D: Dialect>(database: Database<D>) -> Result<Vec<Finding>> {
+pub(crate) async fn diagnose<D: Backend>(database: Database<D>) -> Result<Vec<Finding>> {
     let problem = |check, fault, fine: &str| Finding::new(check, Severity::Problem, fault, fine);
-    let fault = match schema::check(&database).await {
-        Ok(()) => None,
+    let version = match schema::check(&database).await {
         Err(error) if matches!(error.kind(), ErrorKind::Schema | ErrorKind::Config) => {
-            Some(format!("{error:#}"))
+            return Ok(vec![problem("schema", Some(format!("{error:#}")), "")]);
         }
-        Err(error) => return Err(error),
+        version => version?,
     };
-    let mut findings = vec![problem("schema", fault, &format!("version {}", D::MIGRATIONS.len()))];
-    if findings[0].severity != Severity::Ok {
-        return Ok(findings);
+    let latest = D::MIGRATIONS.len();
+    let old = (version < latest)
+        .then(|| format!("version {version} works, and {latest} is the latest; run `outbox migrate`"));
+    let mut findings = vec![
+        Finding::new("schema", Severity::Warning, old, &format!("version {version}")),
+        run(&database, &INDEXES).await?,
+        problem("grants", check_grants(&database).await?, "enough for a relay"),
+    ];
+    let usable = findings.iter().all(|finding| finding.severity < Severity::Problem);
+    for check in D::CHECKS {
+        findings.push(run(&database, check).await?);
     }
-
-    let present = database.select(&D::indexes(&database.table), |mut record| record.text()).await?;
-    let wanted = D::INDEXES.iter().map(|suffix| format!("{}{suffix}", database.table.name()));
-    let missing: Vec<_> = wanted.filter(|index| !present.contains(index)).collect();
-    let fault = (!missing.is_empty()).then(|| {
-        format!("{} missing or invalid; create it as `outbox migrate --print` shows", missing.join(", "))
-    });
-    findings.push(problem("indexes", fault, "all present"));
-    findings.push(problem("grants", check_grants(&database).await?, "enough for a relay"));
     findings.extend(D::diagnose(&database).await?);
-    if findings
-        .iter()
-        .any(|finding| matches!(finding.check, "indexes" | "grants") && finding.severity > Severity::Ok)
-    {
+    if !usable {
         return Ok(findings);
     }
 
     let status = SqlStore::new(database).status().await?;
+    findings.extend(status.problems.into_iter().map(|fault| problem("writers", Some(fault), "")));
     let fault = status
         .relays
         .is_empty()
@@ -83,32 +48,29 @@ pub(crate) async fn diagnose<D: Dialect>(database: Database<D>) -> Result<Vec<Fi
     Ok(findings)
 }
 
+async fn run<D: Backend>(database: &Database<D>, check: &Check) -> Result<Finding> {
+    let statement = format!("check_{}", check.name.replace(' ', "_"));
+    Ok(match database.column::<String>(&statement, &holes![in_schema = database.table.schema()]).await {
+        Err(error) if error.kind() == ErrorKind::Config => {
+            Finding::new(check.name, Severity::Warning, Some(format!("not checked: {error:#}")), "")
+        }
+        faults => Finding::new(check.name, check.severity, faults?.into_iter().next(), check.fine),
+    })
+}
+
 /// Tries each kind of statement that a relay runs, on no rows.
-async fn check_grants<D: Dialect>(database: &Database<D>) -> Result<Option<String>> {
+async fn check_grants<D: Backend>(database: &Database<D>) -> Result<Option<String>> {
     let mut missing = Vec::new();
-    let needs =
-        [("", "id", "UPDATE,DELETE"), ("_relays", "id", "INSERT,UPDATE,DELETE"), ("_pauses", "topic", "")];
-    for (suffix, column, writes) in needs {
-        let table = database.name(suffix);
-        let changed = if suffix.is_empty() { "state" } else { column };
-        for right in writes.split_terminator(',').chain(["SELECT"]) {
-            let result = match right {
-                "SELECT" => {
-                    database.pool.query(&format!("SELECT {column} FROM {table} WHERE 1 = 0")).await.map(drop)
-                }
-                "UPDATE" => {
-                    database.pool.execute(&format!("UPDATE {table} SET {changed} = NULL WHERE 1 = 0")).await
-                }
-                "DELETE" => database.pool.execute(&format!("DELETE FROM {table} WHERE 1 = 0")).await,
-                _ => {
-                    let sql =
-                        format!("INSERT INTO {table} (id) SELECT '' FROM (SELECT 1 AS n) one WHERE 1 = 0");
-                    database.pool.execute(&sql).await
-                }
-            };
-            match result {
+    for (suffix, column, rights) in [
+        ("", "state", &["update", "delete", "select"][..]),
+        ("_relays", "id", &["insert", "update", "delete", "select"]),
+        ("_pauses", "topic", &["select"]),
+    ] {
+        let relation = database.name(suffix);
+        for right in rights {
+            match database.execute(&format!("may_{right}"), &holes![relation = &*relation, column]).await {
                 Err(error) if error.kind() == ErrorKind::Config => {
-                    missing.push(format!("GRANT {right} ON {table}"))
+                    missing.push(format!("GRANT {} ON {relation}", right.to_uppercase()))
                 }
                 result => result?,
             }

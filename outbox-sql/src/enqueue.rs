@@ -1,19 +1,19 @@
-//! The statements that run in a writer's transaction.
+//! What runs in a writer's transaction.
 
 use std::collections::BTreeSet;
 
 use txoutbox_core::store::{Delivery, NewRow};
 use txoutbox_core::{Error, ErrorKind, Result, Uuid};
 
-use crate::Table;
-use crate::dialect::{Dialect, epoch_micros, join, micros, quoted};
-use crate::drivers::{Param, Statement, Transaction};
+use crate::dialect::Dialect;
+use crate::drivers::Transaction;
+use crate::operations::{epoch_micros, micros};
+use crate::statement::{Statement, Value};
+use crate::{Table, holes};
 
 /// Within SQLite's limit on parameters, and MariaDB's on a packet even beside the largest payload.
 const STATEMENT_ROWS: usize = 2000;
 const STATEMENT_BYTES: usize = 4 << 20;
-/// A message this close to its time cannot be cancelled, because a relay may be reading it.
-const CANCEL_MARGIN_MICROS: &str = "100000";
 
 /// In sorted order, so that two calls cannot deadlock, and before the rows get their ids.
 pub(crate) async fn lock_keys<D: Dialect>(
@@ -22,10 +22,8 @@ pub(crate) async fn lock_keys<D: Dialect>(
     rows: &[NewRow],
 ) -> Result<()> {
     let keys = Vec::from_iter(rows.iter().filter_map(NewRow::effective_order_key).collect::<BTreeSet<_>>());
-    match D::lock_keys(table, &keys).filter(|_| !keys.is_empty()) {
-        Some(sql) => transaction.run_unprepared(&sql).await,
-        None => Ok(()),
-    }
+    let (none, sql) = (keys.is_empty(), D::statements().fill::<D>("lock_keys", table, &holes![key = keys])?);
+    if none || sql.is_empty() { Ok(()) } else { transaction.run_unprepared(&sql).await }
 }
 
 pub(crate) async fn insert<D: Dialect>(
@@ -33,75 +31,103 @@ pub(crate) async fn insert<D: Dialect>(
     transaction: &mut impl Transaction<D>,
     rows: &[NewRow],
 ) -> Result<()> {
-    let may_repeat = rows.iter().any(|row| row.id_was_chosen);
-    let undoable = may_repeat && rows.len() > 1;
-    if undoable {
-        transaction.run_unprepared("SAVEPOINT txoutbox_enqueue").await?;
-    }
-    let (mut rest, mut repeated) = (rows, false);
-    while !rest.is_empty() && !repeated {
-        let (statement, count) = insert_statement::<D>(table, rest, may_repeat);
-        repeated = !inserted(transaction.run(statement).await, count)?;
-        rest = &rest[count..];
-    }
-    if undoable {
-        if repeated {
-            transaction.run_unprepared("ROLLBACK TO SAVEPOINT txoutbox_enqueue").await?;
+    insert_or_undo(table, transaction, rows).await.map_err(|error| {
+        if error.kind() != ErrorKind::Duplicate {
+            error
+        } else if format!("{error:#}").contains(D::EVENT_ID_INDEX) {
+            let which = if let [row] = rows {
+                format!("the event id {}", row.event_id)
+            } else {
+                "an event id".into()
+            };
+            let message =
+                format!("{which} is already in {table}, so nothing was enqueued; give each event its own");
+            Error::new(ErrorKind::Duplicate, message)
+        } else {
+            let message = format!(
+                "the event is new, but {table} has a row with another of its values; run `outbox doctor`"
+            );
+            Error::new(ErrorKind::Other, message).with_source(error)
         }
-        transaction.run_unprepared("RELEASE SAVEPOINT txoutbox_enqueue").await?;
+    })
+}
+
+async fn insert_or_undo<D: Dialect>(
+    table: &Table,
+    transaction: &mut impl Transaction<D>,
+    rows: &[NewRow],
+) -> Result<()> {
+    if !rows.iter().any(|row| row.id_was_chosen) {
+        return insert_all(table, transaction, rows).await;
     }
-    if repeated {
-        let which =
-            if let [row] = rows { format!("the event id {}", row.event_id) } else { "an event id".into() };
-        let message =
-            format!("{which} is already in {table}, so nothing was enqueued; give each event its own");
-        return Err(Error::new(ErrorKind::Duplicate, message));
+    // One row is tried without a savepoint. If it is passed over, only an error can tell why.
+    if rows.len() == 1 && transaction.run(statement::<D>(table, rows, true)?.0).await? == 1 {
+        return Ok(());
+    }
+    transaction.run_unprepared("SAVEPOINT txoutbox_enqueue").await?;
+    let result = insert_all(table, transaction, rows).await;
+    match &result {
+        Err(error) if error.kind() != ErrorKind::Duplicate => return result,
+        Err(_) => transaction.run_unprepared("ROLLBACK TO SAVEPOINT txoutbox_enqueue").await?,
+        Ok(()) => {}
+    }
+    transaction.run_unprepared("RELEASE SAVEPOINT txoutbox_enqueue").await.and(result)
+}
+
+async fn insert_all<D: Dialect>(
+    table: &Table,
+    transaction: &mut impl Transaction<D>,
+    mut rows: &[NewRow],
+) -> Result<()> {
+    while !rows.is_empty() {
+        let (statement, count) = statement::<D>(table, rows, false)?;
+        if transaction.run(statement).await? != count as u64 {
+            let message = format!("{table} did not take every row; look for a trigger or a rule on it");
+            return Err(Error::new(ErrorKind::Other, message));
+        }
+        rows = &rows[count..];
     }
     Ok(())
 }
 
-/// Whether an `INSERT` of `count` rows met no duplicate.
-pub(crate) fn inserted(result: Result<u64>, count: usize) -> Result<bool> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::Duplicate => Ok(false),
-        result => Ok(result? == count as u64),
-    }
-}
-
 /// The statement for as many of the rows as fit, and how many that is.
-fn insert_statement<D: Dialect>(table: &Table, rows: &[NewRow], may_repeat: bool) -> (Statement, usize) {
-    let (mut statement, mut tuples, mut bytes) = (Statement::new(), Vec::new(), 0);
-    for NewRow { event, order_key, delivery, .. } in rows.iter().take(STATEMENT_ROWS) {
-        let headers = (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string());
-        bytes += event.payload().map_or(0, |payload| payload.len()) + headers.as_ref().map_or(0, String::len);
-        let values = [
-            D::cast(statement.bind::<D>(event.id()), "event_id"),
-            statement.bind::<D>(event.topic()),
-            statement.bind::<D>(event.key()),
-            statement.bind::<D>(order_key.as_deref()),
-            statement.bind::<D>(event.event_type()),
-            D::cast(statement.bind::<D>(Param::Text(headers)), "headers"),
-            statement.bind::<D>(Param::Bytes(event.payload().cloned())),
-            match *delivery {
-                Some(Delivery::At(time)) => D::from_epoch(&statement.bind::<D>(epoch_micros(time))),
-                Some(Delivery::After(delay)) => D::from_now(&statement.bind::<D>(micros(delay))),
-                None => "NULL".to_owned(),
-            },
-        ];
-        tuples.push(format!("({})", join(values)));
+fn statement<D: Dialect>(
+    table: &Table,
+    rows: &[NewRow],
+    pass_over_repeats: bool,
+) -> Result<(Statement, usize)> {
+    let (mut headers, mut bytes) = (Vec::new(), 0);
+    for NewRow { event, .. } in rows.iter().take(STATEMENT_ROWS) {
+        let json = (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string());
+        bytes += event.payload().map_or(0, |payload| payload.len()) + json.as_ref().map_or(0, String::len);
+        headers.push(json);
         if bytes >= STATEMENT_BYTES {
             break;
         }
     }
-    statement.recurs = tuples.len() <= 4;
-    let sql = format!(
-        "INSERT INTO {} (event_id, topic, message_key, order_key, event_type, headers, payload, deliver_at) \
-         VALUES {} {}",
-        quoted::<D>(table, ""),
-        join(&tuples),
-        if may_repeat { D::IGNORE_DUPLICATE } else { "" }
-    );
-    (statement.with_sql(sql), tuples.len())
+    let rows = &rows[..headers.len()];
+    let holes = holes![
+        event_id = Value::each(rows, |row| row.event.id()),
+        topic = Value::each(rows, |row| row.event.topic()),
+        message_key = Value::each(rows, |row| row.event.key()),
+        order_key = Value::each(rows, |row| row.order_key.as_deref()),
+        event_type = Value::each(rows, |row| row.event.event_type()),
+        headers,
+        payload = Value::each(rows, |row| row.event.payload().map(|payload| &payload[..])),
+        at = Value::each(rows, |row| if let Some(Delivery::At(time)) = row.delivery {
+            Some(epoch_micros(time))
+        } else {
+            None
+        }),
+        after = Value::each(rows, |row| if let Some(Delivery::After(delay)) = row.delivery {
+            Some(micros(delay))
+        } else {
+            None
+        }),
+        pass_over_repeats,
+    ];
+    let statement = D::statements().bind::<D>("enqueue", table, &holes)?;
+    Ok((Statement { recurs: rows.len() <= 4, ..statement }, rows.len()))
 }
 
 pub(crate) async fn cancel<D: Dialect>(
@@ -109,14 +135,6 @@ pub(crate) async fn cancel<D: Dialect>(
     transaction: &mut impl Transaction<D>,
     event_id: Uuid,
 ) -> Result<bool> {
-    let mut statement = Statement::new();
-    let sql = format!(
-        "DELETE FROM {} WHERE event_id = {} AND published_at IS NULL AND {} > {}",
-        quoted::<D>(table, ""),
-        D::cast(statement.bind::<D>(event_id.to_string().as_str()), "event_id"),
-        // MariaDB's DELETE takes no alias.
-        D::deliver_at().replace("o.deliver_at", "deliver_at"),
-        D::from_now(CANCEL_MARGIN_MICROS)
-    );
-    Ok(transaction.run(statement.with_sql(sql)).await? > 0)
+    let statement = D::statements().bind::<D>("cancel", table, &holes![event_id = event_id.to_string()])?;
+    Ok(transaction.run(statement).await? > 0)
 }

@@ -5,10 +5,9 @@ use async_trait::async_trait;
 use txoutbox_core::inbox::Marker;
 use txoutbox_core::{Error, ErrorKind, Inbox, Result};
 
-use crate::Table;
-use crate::dialect::{Dialect, quoted};
-use crate::drivers::{Begin, Statement, Transaction};
-use crate::enqueue::inserted;
+use crate::dialect::Dialect;
+use crate::drivers::{Begin, Transaction};
+use crate::{Table, holes};
 
 /// Consumers that race for a marker can conflict before any handler has run.
 const CONFLICT_RETRIES: usize = 10;
@@ -28,54 +27,27 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
 
     async fn try_begin(&self, marker: &Marker<'_>) -> Result<Option<P::Transaction>> {
         let mut transaction = self.pool.begin_writing().await?;
-        let mut insert = Statement::new();
-        let sql = format!(
-            "INSERT INTO {} (consumer, event_id) VALUES ({}, {}) {}",
-            quoted::<D>(&self.table, "_inbox"),
-            insert.bind::<D>(marker.consumer),
-            insert.bind::<D>(marker.event_id),
-            D::IGNORE_DUPLICATE
-        );
-        let mut new = inserted(transaction.run(insert.with_sql(sql)).await, 1)?;
+        let holes = holes![consumer = marker.consumer, event_id = marker.event_id];
+        let mut new =
+            match transaction.run(D::statements().bind::<D>("insert_marker", &self.table, &holes)?).await {
+                Err(error) if error.kind() == ErrorKind::Duplicate => false,
+                inserted => inserted? == 1,
+            };
         if !new {
             // Nothing was written, and committing keeps a connection that some pools would close.
             return P::commit(transaction).await.map(|()| None);
         }
         if let Some((key, version)) = marker.gate {
-            new = self.raise_version(&mut transaction, marker.consumer, key, version).await?;
+            // Two statements, because MySQL's upsert cannot say whether it changed the row.
+            let holes = holes![consumer = marker.consumer, key, version];
+            transaction.run(D::statements().bind::<D>("ensure_version", &self.table, &holes)?).await?;
+            new =
+                transaction.run(D::statements().bind::<D>("raise_version", &self.table, &holes)?).await? == 1;
         }
         if new {
             transaction.run_unprepared("SAVEPOINT txoutbox_marker").await?;
         }
         Ok(new.then_some(transaction))
-    }
-
-    /// Two statements, because MySQL's upsert cannot say whether it changed the row.
-    async fn raise_version(
-        &self,
-        transaction: &mut P::Transaction,
-        consumer: &str,
-        key: &str,
-        to: i64,
-    ) -> Result<bool> {
-        let table = quoted::<D>(&self.table, "_inbox_versions");
-        let mut ensure = Statement::new();
-        let sql = format!(
-            "INSERT INTO {table} (consumer, event_key) VALUES ({}, {}) {}",
-            ensure.bind::<D>(consumer),
-            ensure.bind::<D>(key),
-            D::upsert("consumer, event_key", &format!("version = {table}.version"))
-        );
-        transaction.run(ensure.with_sql(sql)).await?;
-        let mut raise = Statement::new();
-        let sql = format!(
-            "UPDATE {table} SET version = {} WHERE consumer = {} AND event_key = {} AND (version IS NULL OR version < {})",
-            raise.bind::<D>(to),
-            raise.bind::<D>(consumer),
-            raise.bind::<D>(key),
-            raise.bind::<D>(to)
-        );
-        Ok(transaction.run(raise.with_sql(sql)).await? == 1)
     }
 }
 

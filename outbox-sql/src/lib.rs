@@ -5,7 +5,6 @@ mod admin;
 mod doctor;
 mod enqueue;
 mod inbox;
-mod list;
 mod outbox;
 mod schema;
 mod store;
@@ -15,13 +14,28 @@ mod table;
 #[doc(hidden)]
 pub mod adopt;
 #[doc(hidden)]
+pub mod backend;
+#[doc(hidden)]
+pub mod database;
+#[doc(hidden)]
 pub mod dialect;
 #[doc(hidden)]
 pub mod drivers;
+#[doc(hidden)]
+pub mod finding;
+#[doc(hidden)]
+pub mod operations;
+#[doc(hidden)]
+pub mod reader;
+#[doc(hidden)]
+pub mod record;
+#[doc(hidden)]
+pub mod statement;
 
 #[doc(inline)]
-pub use adopt::{Adoption, Field, Shape};
-pub use doctor::{Finding, Severity};
+pub use adopt::{Adoption, AdoptionPlan, Field, Shape};
+#[doc(inline)]
+pub use backend::AfterPublish;
 #[cfg(feature = "diesel-async")]
 #[doc(inline)]
 pub use drivers::diesel_async::DieselTransaction;
@@ -30,14 +44,9 @@ pub use drivers::diesel_async::DieselTransaction;
 pub use drivers::sqlx::OwnedTransaction;
 #[doc(inline)]
 pub use drivers::{Begin, Pool, Transaction};
+#[doc(inline)]
+pub use finding::{Finding, Severity};
 pub use inbox::SqlInbox;
 pub use outbox::Outbox;
-pub use store::{AfterPublish, SqlStore};
+pub use store::SqlStore;
 pub use table::Table;
-
-/// What change data capture shares with polling.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::adopt::rows::copy_waiting_rows;
-    pub use crate::store::load::{id_and_stamp, parse_headers, row_id};
-}

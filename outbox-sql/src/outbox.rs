@@ -3,7 +3,8 @@ use std::sync::Arc;
 
 use txoutbox_core::{Message, Result, Uuid};
 
-use crate::dialect::{Database, Dialect};
+use crate::backend::Backend;
+use crate::database::Database;
 use crate::drivers::{Begin, Pool, Transaction};
 use crate::{Finding, SqlInbox, SqlStore, Table, doctor, enqueue, schema};
 
@@ -16,7 +17,7 @@ pub struct Outbox<D> {
     dialect: PhantomData<D>,
 }
 
-impl<D: Dialect> Outbox<D> {
+impl<D: Backend> Outbox<D> {
     /// The outbox in `table`, which is `name` or `schema.name` in lower case.
     pub fn new(table: &str) -> Result<Self> {
         Ok(Self { table: table.parse()?, ..Self::default() })

@@ -1,11 +1,13 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteQueryResult, SqliteRow};
 use sqlx::{Row, SqliteConnection, SqlitePool, TypeInfo, ValueRef};
 use txoutbox_core::Result;
-use txoutbox_sql::drivers::sqlx::{SqlxDialect, fetch};
-use txoutbox_sql::drivers::{Begin, Pool, Record, Value};
+use txoutbox_sql::drivers::sqlx::{SqlxDialect, fetch, run};
+use txoutbox_sql::drivers::{Begin, Pool, Transaction};
+use txoutbox_sql::record::{Cell, Record};
+use txoutbox_sql::statement::Statement;
 
 use crate::Sqlite;
 
@@ -27,15 +29,19 @@ impl SqlxDialect for Sqlite {
     // A deferred transaction that reads first cannot wait for the write lock.
     const BEGIN: &str = "BEGIN IMMEDIATE";
 
-    fn value(row: &SqliteRow, index: usize) -> sqlx::Result<Value> {
+    fn cell(row: &SqliteRow, index: usize) -> sqlx::Result<Cell> {
         let raw = row.try_get_raw(index)?;
         if raw.is_null() {
-            Ok(Value::Null)
+            Ok(Cell::Null)
         } else if raw.type_info().name() == "INTEGER" {
-            row.try_get_unchecked(index).map(Value::Int)
+            row.try_get_unchecked(index).map(Cell::Int)
         } else {
-            row.try_get_unchecked(index).map(Value::Bytes)
+            row.try_get_unchecked(index).map(Cell::Bytes)
         }
+    }
+
+    fn rows_affected(done: &SqliteQueryResult) -> u64 {
+        done.rows_affected()
     }
 }
 
@@ -44,18 +50,23 @@ impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for Sqlite {
     const BACKEND: sea_orm::DbBackend = sea_orm::DbBackend::Sqlite;
 }
 
-txoutbox_sql::sqlx_connection!(Sqlite, SqliteConnection, |_| true);
+#[async_trait]
+impl Transaction<Sqlite> for SqliteConnection {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        run::<Sqlite, _>(self, statement, true).await
+    }
+}
 
 /// A connection is kept after an error: it cannot stall, and may be all that keeps an in-memory
 /// database alive.
 #[async_trait]
 impl Pool<Sqlite> for SqlitePool {
     async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-        fetch::<Sqlite>(self, sql).await
+        Ok(fetch::<Sqlite>(self, sql).await?.0)
     }
 
-    async fn execute(&self, sql: &str) -> Result<()> {
-        self.query(sql).await.map(drop)
+    async fn change(&self, sql: &str) -> Result<u64> {
+        Ok(fetch::<Sqlite>(self, sql).await?.1)
     }
 
     async fn script(&self, sql: &str) -> Result<()> {

@@ -1,7 +1,6 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod adopt;
 mod dialect;
 #[cfg(feature = "sqlx")]
 mod driver;
@@ -17,8 +16,8 @@ pub use sqlx;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox, SqlStore, Table,
-    Transaction,
+    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
+    SqlStore, Table, Transaction,
 };
 
 /// An outbox table in SQLite.

@@ -1,13 +1,17 @@
 #![doc = include_str!("../README.md")]
 
+mod admin;
 mod helpers;
 mod inbox;
 mod proxy;
 mod publisher;
+mod runs;
 mod store;
 
+pub use admin::check_admin;
 pub use helpers::{assert_enqueued, drain, enqueued, eventually};
 pub use inbox::check_inbox;
 pub use proxy::Proxy;
 pub use publisher::{check_publisher, check_publisher_failures};
-pub use store::check_store;
+pub use runs::check_publisher_runs;
+pub use store::{check_late_commit, check_store};

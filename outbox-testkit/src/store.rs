@@ -28,6 +28,42 @@ pub async fn check_store(store: impl Store + 'static, enqueue: impl AsyncFn(Vec<
     suite.a_relay_drains_it_in_order().await;
 }
 
+/// Checks that `store`, which has nothing to send, finds a row that commits after later ones were sent.
+/// `begin` enqueues in a new transaction, and `commit` commits it. Two are open at once.
+///
+/// # Panics
+/// At the first breach.
+pub async fn check_late_commit<T>(
+    store: impl Store,
+    begin: impl AsyncFn(Vec<Message>) -> T,
+    commit: impl AsyncFn(T),
+) {
+    let publish = async |name: &str| {
+        let mut rows = Vec::new();
+        eventually(&format!("the {name} row is read"), async || {
+            rows = store.fresh(&all()).await.unwrap();
+            !rows.is_empty() || store.is_drained().await.unwrap()
+        })
+        .await;
+        // It may have become visible between the two questions.
+        if rows.is_empty() {
+            rows = store.fresh(&all()).await.unwrap();
+        }
+        assert_eq!(names(&rows), [name], "exactly the committed rows are read, however late they commit");
+        store.settle(&[(rows[0].reference, Change::Published)]).await.unwrap();
+    };
+    let late = begin(vec![keyed("a", "late")]).await;
+    // Many rounds, for a store that moves its cursor only now and then.
+    for _ in 0..30 {
+        commit(begin(vec![keyed("b", "prompt")]).await).await;
+        publish("prompt").await;
+        assert!(store.fresh(&all()).await.unwrap().is_empty(), "an uncommitted row is not read");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    commit(late).await;
+    publish("late").await;
+}
+
 struct Suite<S, E> {
     store: Arc<S>,
     enqueue: E,

@@ -2,12 +2,25 @@
 
 use txoutbox_core::memory::{MemoryInbox, MemoryPublisher, MemoryStore};
 use txoutbox_core::{Message, Router};
-use txoutbox_testkit::{assert_enqueued, check_inbox, check_publisher, check_store, drain, enqueued};
+use txoutbox_testkit::{
+    assert_enqueued, check_inbox, check_late_commit, check_publisher, check_store, drain, enqueued,
+};
 
 #[tokio::test]
 async fn the_store_conforms() {
     let store = MemoryStore::new();
     check_store(store.clone(), async |messages| drop(store.begin(messages).unwrap().commit().unwrap())).await;
+}
+
+#[tokio::test]
+async fn the_store_finds_a_late_commit() {
+    let store = MemoryStore::new();
+    check_late_commit(
+        store.clone(),
+        async |messages| store.begin(messages).unwrap(),
+        async |transaction| drop(transaction.commit().unwrap()),
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ const PAGE: usize = 1000;
 pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
     let status = admin.status().await?;
     if args.json {
-        line(json!(status))?;
+        output::json(&json!(status))?;
     } else {
         let row = |name: String, of: &Backlog| {
             let [pending, held, scheduled, dead] =
@@ -45,6 +45,7 @@ pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
                 slot.name, slot.lag_bytes, slot.retained_bytes
             ))?;
         }
+        table(status.problems.iter().map(|problem| ["problem".to_owned(), problem.clone()]))?;
     }
     let (age, dead) = (status.backlog.oldest_pending_seconds, status.backlog.dead);
     ensure!(
@@ -65,7 +66,7 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
                 line(format!(
                     "{}{}",
                     if before.is_none() && position == 0 { '[' } else { ',' },
-                    entry_json(entry)
+                    output::escaped(&entry_json(entry).to_string())
                 ))?;
             }
         } else {
@@ -89,7 +90,7 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
         if left == 0 && !admin.list(filter, before, 1).await?.is_empty() {
             tracing::info!("there are more rows; raise --limit, or give 0 for all");
         }
-        if left == 0 || entries.len() < PAGE {
+        if left == 0 || entries.len() < PAGE || output::reader_has_left() {
             return if json { line(if before.is_none() { "[]" } else { "]" }) } else { Ok(()) };
         }
     }
@@ -108,7 +109,7 @@ pub(super) async fn show(admin: &dyn Admin, event_id: Uuid, json: bool) -> Resul
         fields[name] = value.clone();
     }
     if json {
-        return line(fields);
+        return output::json(&fields);
     }
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let fields = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());

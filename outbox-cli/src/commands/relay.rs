@@ -1,5 +1,6 @@
 //! `relay`, for one outbox or several.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::listen::{self, Current};
 use crate::values::{self, AfterPublish, OnDead, Source};
 use crate::{publishers, stdout, usage};
 
-/// One of several outboxes that cannot start is tried again this often.
+/// One of several outboxes that cannot start, or has failed, is tried again this often.
 const RESTART_INTERVAL: Duration = Duration::from_secs(10);
 
 struct Outbox {
@@ -85,7 +86,9 @@ impl Outbox {
         let name = self.settings.name();
         tracing::info!(outbox = name, database = self.database.address(), "starting");
         let result = loop {
-            match self.run_once(stop.clone()).await {
+            let ended = AssertUnwindSafe(self.run_once(stop.clone())).catch_unwind().await;
+            self.current.send_replace(None);
+            match ended.unwrap_or_else(|_| Err(anyhow!("the relay panicked"))) {
                 Err(error) if keep_trying => tracing::error!(
                     outbox = name,
                     error = format!("{error:#}"),
@@ -110,8 +113,8 @@ impl Outbox {
             tokio::select! {
                 () = stop.wait_for(|stop| *stop).map(drop) => {}
                 () = async {
-                    match self.database.postgres("") {
-                        Ok((outbox, pool)) if self.settings.notify == Some(true) => txoutbox::postgres::wake_on_notify(outbox, pool, handle).await,
+                    match &self.database {
+                        Database::Postgres(outbox, _, target) if self.settings.notify == Some(true) => target.wake_on_notify(outbox, handle).await,
                         _ => std::future::pending().await,
                     }
                 } => {}

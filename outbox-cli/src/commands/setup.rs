@@ -10,7 +10,7 @@ use txoutbox_sql::{Finding, Severity};
 use crate::args::AdoptArgs;
 use crate::config::Settings;
 use crate::database::{Database, on};
-use crate::output::{line, table};
+use crate::output::{self, line, table};
 use crate::publishers;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
@@ -27,6 +27,12 @@ pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<(
 pub(super) async fn create_slot(database: &Database, settings: &Settings) -> Result<()> {
     let (outbox, pool) = database.postgres("create-slot")?;
     let source = settings.source_table.as_deref().map(|table| settings.adoption(table)).transpose()?;
+    // With a slot, what becomes of the table's rows is decided already.
+    if let Some(source) = &source
+        && !database.admin().status().await.is_ok_and(|status| status.slot.is_some())
+    {
+        line(printable(&outbox.plan_adoption(pool, source).await?.to_string()))?;
+    }
     outbox.migrate(pool).await?;
     txoutbox::postgres::create_slot(outbox, pool, source.as_ref()).await?;
     line("the slot keeps the log from now on; read it with `outbox relay --source cdc`")
@@ -41,6 +47,9 @@ pub(super) async fn adopt(database: &Database, settings: &Settings, args: AdoptA
         on!(database, |outbox, pool| outbox.undo_adoption(pool, &adoption).await)?;
         "no longer feeds the outbox".to_owned()
     } else {
+        line(printable(
+            &on!(database, |outbox, pool| outbox.plan_adoption(pool, &adoption).await)?.to_string(),
+        ))?;
         on!(database, |outbox, pool| outbox.migrate(pool).await)?;
         format!(
             "now feeds the outbox: {}",
@@ -76,7 +85,7 @@ pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool)
     });
     if json {
         let object = |[severity, check, message]: [String; 3]| json!({ "severity": severity, "check": check, "message": message });
-        line(rows.map(object).collect::<Value>())?;
+        output::json(&rows.map(object).collect::<Value>())?;
     } else {
         table(rows)?;
     }

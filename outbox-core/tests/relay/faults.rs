@@ -1,14 +1,16 @@
 //! A store and a broker that misbehave in every way that real ones can.
 
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::sleep;
-use txoutbox_core::memory::MemoryStore;
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
-use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result, Store, Uuid, async_trait};
+use txoutbox_core::{
+    Error, ErrorKind, Event, Message, PublishError, Publisher, Result, Store, Uuid, async_trait,
+};
 
-use crate::ledger::{Flaw, Ledger};
+use super::ledger::{Flaw, Ledger};
 
 #[derive(Default)]
 pub(crate) struct Weather {
@@ -23,9 +25,26 @@ pub(crate) struct Weather {
     pub locked: Vec<usize>,
 }
 
-#[derive(Default)]
+/// Awaiting it commits a transaction, and dropping it rolls that back.
+pub(crate) type Commit = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// An outbox, as its writers and its operator see it. A message is known by its [`number`].
+#[async_trait]
+pub(crate) trait Table: Send + Sync {
+    /// Whether nothing can happen between a write and its answer.
+    fn is_instant(&self) -> bool;
+    /// For one relay.
+    fn store(&self) -> Arc<dyn Store>;
+    async fn begin(&self, messages: Vec<Message>) -> Commit;
+    async fn dead(&self) -> Vec<usize>;
+    async fn first_unsent(&self) -> Option<usize>;
+    /// Retries or replays.
+    async fn send_again(&self, event_id: Uuid) -> bool;
+    async fn discard(&self, event_id: Uuid) -> bool;
+}
+
 pub(crate) struct World {
-    pub store: MemoryStore,
+    pub table: Box<dyn Table>,
     pub max_attempts: Option<u32>,
     pub max_in_flight: usize,
     pub max_run: usize,
@@ -64,6 +83,7 @@ impl World {
 #[derive(Clone)]
 pub(crate) struct Link {
     pub world: Arc<World>,
+    pub store: Arc<dyn Store>,
     pub relay: Arc<Mutex<String>>,
 }
 
@@ -107,7 +127,7 @@ impl Store for Link {
         if let Some(claim) = claim {
             self.relay.lock().unwrap().clone_from(&claim.relay);
         }
-        let (store, claim) = (self.world.store.clone(), claim.cloned());
+        let (store, claim) = (self.store.clone(), claim.cloned());
         let mut leases = self.call(async move { store.lease(claim.as_ref()).await }).await?;
         if self.world.weather().split_brain {
             leases.live.retain(|lease| lease.relay == *self.relay.lock().unwrap());
@@ -116,12 +136,12 @@ impl Store for Link {
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-        let (store, read) = (self.world.store.clone(), read.clone());
+        let (store, read) = (self.store.clone(), read.clone());
         Ok(self.remember(self.call(async move { store.fresh(&read).await }).await?))
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
-        let (store, read) = (self.world.store.clone(), read.clone());
+        let (store, read) = (self.store.clone(), read.clone());
         Ok(self.remember(self.call(async move { store.due(&read).await }).await?))
     }
 
@@ -141,10 +161,18 @@ impl Store for Link {
             changes.truncate(fastrand::usize(..changes.len()));
             failure = Some(ErrorKind::Unavailable);
         }
+        let store = self.store.clone();
         self.call(async move {
-            world.store.settle(&changes).await?;
-            for event in world.store.dead().iter().filter(|_| world.skips_dead) {
-                world.ledger().entries[number(event)].excused = true;
+            let excuse = |number: usize| world.ledger().entries[number].excused = true;
+            let skipped =
+                changes.iter().filter(|(_, change)| matches!(change, Change::Dead { hold: false, .. }));
+            for (row, _) in skipped.filter(|_| !world.table.is_instant()) {
+                let number = world.ledger().rows[&row.id];
+                excuse(number);
+            }
+            store.settle(&changes).await?;
+            if world.skips_dead && world.table.is_instant() {
+                world.table.dead().await.into_iter().for_each(excuse);
             }
             failure.map_or(Ok(()), |kind| Err(Error::new(kind, "injected")))
         })
@@ -152,12 +180,12 @@ impl Store for Link {
     }
 
     async fn unblock(&self, scope: &Scope) -> Result<()> {
-        let (store, scope) = (self.world.store.clone(), scope.clone());
+        let (store, scope) = (self.store.clone(), scope.clone());
         self.call(async move { store.unblock(&scope).await }).await
     }
 
     async fn is_drained(&self) -> Result<bool> {
-        self.world.store.is_drained().await
+        self.store.is_drained().await
     }
 }
 

@@ -3,5 +3,6 @@
 mod behaviour;
 mod faults;
 mod ledger;
+mod seeds;
 mod simulation;
 mod slow_store;

@@ -1,8 +1,5 @@
-//! Several relays, writers and an operator, under random faults. A seed decides everything.
-//!
-//! `SIMULATION_SEEDS=100000` runs more seeds, and `SIMULATION_SEED=7` runs one.
+//! Several relays, writers and an operator, under random faults. The system tests run it over SQL too.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +7,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
-use txoutbox_core::memory::Uncommitted;
 use txoutbox_core::{Message, OnDead, Relay, RelayHandle, Uuid};
 
-use crate::faults::{Link, World, number};
-use crate::ledger::{Entry, Flaw};
+use super::faults::{Commit, Link, Table, World};
+use super::ledger::{Entry, Flaw};
 
 const SECOND: Duration = Duration::from_secs(1);
 const TOPICS: [&str; 3] = ["a", "b", "c"];
@@ -32,22 +28,24 @@ struct Process {
     task: JoinHandle<()>,
 }
 
-struct Simulation {
+pub(crate) struct Simulation {
     world: Arc<World>,
     processes: Vec<Process>,
-    open: Vec<(Uncommitted, Vec<usize>)>,
+    open: Vec<(Commit, Vec<usize>)>,
     keys: usize,
     window: usize,
 }
 
 impl Simulation {
-    fn new() -> Self {
+    pub(crate) fn new(table: impl Table + 'static) -> Self {
         let world = World {
+            table: Box::new(table),
             max_attempts: fastrand::choice([None, Some(1), Some(3)]).unwrap(),
             max_in_flight: fastrand::choice([2, usize::MAX]).unwrap(),
             max_run: fastrand::choice([1, 1, 3, 100]).unwrap(),
             skips_dead: fastrand::u8(..4) == 0,
-            ..World::default()
+            ledger: Default::default(),
+            weather: Default::default(),
         };
         world.weather().fault_rate = fastrand::choice([0, 3, 10]).unwrap();
         world.weather().split_brain = fastrand::u8(..3) == 0;
@@ -56,7 +54,8 @@ impl Simulation {
     }
 
     fn start_relay(&mut self) {
-        let link = Link { world: Arc::clone(&self.world), relay: Arc::default() };
+        let link =
+            Link { world: Arc::clone(&self.world), store: self.world.table.store(), relay: Arc::default() };
         let relay = Relay::new(link.clone(), link)
             .lease(2 * SECOND)
             .publish_timeout(2 * SECOND)
@@ -83,8 +82,10 @@ impl Simulation {
         self.processes.push(Process { orders, handle, task });
     }
 
-    fn begin_transaction(&mut self) {
+    /// The messages of a new transaction, and their numbers.
+    fn invent(&self) -> (Vec<Message>, Vec<usize>) {
         let (mut ledger, mut messages, mut numbers) = (self.world.ledger(), Vec::new(), Vec::new());
+        let rounding = if self.world.table.is_instant() { Duration::ZERO } else { SECOND / 100 };
         for _ in 0..fastrand::usize(1..6) {
             let (number, topic) = (ledger.entries.len(), fastrand::choice(TOPICS).unwrap());
             let key = (fastrand::u8(..10) > 0).then(|| format!("k{}", fastrand::usize(..self.keys)));
@@ -105,7 +106,7 @@ impl Simulation {
                     .get(fastrand::usize(..80))
                     .copied()
                     .unwrap_or(Flaw::None),
-                not_before: Instant::now() + delay.unwrap_or_default(),
+                not_before: Instant::now() + delay.unwrap_or_default() - rounding,
                 committed: false,
                 accepted: false,
                 excused: false,
@@ -115,16 +116,29 @@ impl Simulation {
             ledger.entries.push(entry);
             numbers.push(number);
         }
-        self.open.push((self.world.store.begin(messages).unwrap(), numbers));
+        (messages, numbers)
     }
 
-    fn commit(&mut self, position: usize) {
-        let (transaction, numbers) = self.open.remove(position);
-        transaction.commit().unwrap();
+    async fn begin_transaction(&mut self) {
+        let (messages, numbers) = self.invent();
+        self.open.push((self.world.table.begin(messages).await, numbers));
+    }
+
+    async fn commit(&mut self, position: usize) {
+        let (commit, numbers) = self.open.remove(position);
         numbers.into_iter().for_each(|number| self.world.ledger().entries[number].committed = true);
+        commit.await;
     }
 
-    fn step(&mut self) {
+    /// It is excused first, because its follower may be sent before the answer comes.
+    async fn discard(&self, number: usize) -> bool {
+        let was_excused = std::mem::replace(&mut self.world.ledger().entries[number].excused, true);
+        let is_gone = self.world.table.discard(Uuid::from_u128(number as u128)).await;
+        self.world.ledger().entries[number].excused = was_excused || is_gone;
+        is_gone
+    }
+
+    async fn step(&mut self) {
         let world = Arc::clone(&self.world);
         let process = fastrand::choice(0..self.processes.len());
         let transaction = fastrand::choice(0..self.open.len());
@@ -132,11 +146,11 @@ impl Simulation {
         let id = |number: usize| Uuid::from_u128(number as u128);
         let what = match (fastrand::u8(..100), process, transaction, message) {
             (0..25, ..) => {
-                self.begin_transaction();
-                return self.commit(self.open.len() - 1);
+                self.begin_transaction().await;
+                return self.commit(self.open.len() - 1).await;
             }
-            (25..33, ..) => return self.begin_transaction(),
-            (33..41, _, Some(position), _) => (self.commit(position), "late commit").1,
+            (25..33, ..) => return self.begin_transaction().await,
+            (33..41, _, Some(position), _) => (self.commit(position).await, "late commit").1,
             (41..43, _, Some(position), _) => (drop(self.open.remove(position)), "rollback").1,
             (43..50, ..) if self.processes.len() < 3 => return self.start_relay(),
             (50..53, Some(position), ..) => (self.processes.remove(position).task.abort(), "crash").1,
@@ -154,11 +168,8 @@ impl Simulation {
                 let down = TOPICS.into_iter().filter(|_| fastrand::u8(..4) == 0);
                 return world.weather().down_topics = down.map(str::to_owned).collect();
             }
-            (73..80, .., Some(number)) if world.store.send_again(id(number)) => "retry or replay",
-            (80..83, .., Some(number)) if world.store.discard(id(number)) => {
-                world.ledger().entries[number].excused = true;
-                "discard"
-            }
+            (73..80, .., Some(number)) if world.table.send_again(id(number)).await => "retry or replay",
+            (80..83, .., Some(number)) if self.discard(number).await => "discard",
             (83..88, .., Some(number)) => return world.weather().locked.push(number),
             (88..90, ..) => return world.weather().locked.clear(),
             _ => return,
@@ -167,9 +178,9 @@ impl Simulation {
     }
 
     /// Waits for a condition, which gives what it is still waiting for.
-    async fn within(&self, seconds: u32, guarantee: &str, waiting_for: impl Fn() -> Option<String>) {
+    async fn within(&self, seconds: u32, guarantee: &str, waiting_for: impl AsyncFn() -> Option<String>) {
         let deadline = Instant::now() + SECOND * seconds;
-        while let Some(what) = waiting_for() {
+        while let Some(what) = waiting_for().await {
             if Instant::now() > deadline {
                 return self.world.ledger().breaches.push(format!("{guarantee}: {what}"));
             }
@@ -177,10 +188,10 @@ impl Simulation {
         }
     }
 
-    async fn run(mut self) -> Arc<World> {
+    pub(crate) async fn run(mut self) -> Arc<World> {
         self.start_relay();
         for _ in 0..60 {
-            self.step();
+            self.step().await;
             sleep(Duration::from_millis(fastrand::u64(..250))).await;
         }
 
@@ -198,10 +209,10 @@ impl Simulation {
             self.start_relay();
         }
         while !self.open.is_empty() {
-            self.commit(0);
+            self.commit(0).await;
         }
-        let overdue = || {
-            let dead: Vec<_> = world.store.dead().iter().map(number).collect();
+        let overdue = async || {
+            let dead = world.table.dead().await;
             let (ledger, weather) = (world.ledger(), world.weather());
             let stuck = |number, entry: &Entry| {
                 dead.contains(&number)
@@ -213,15 +224,16 @@ impl Simulation {
         self.within(120, "isolation", overdue).await;
 
         (world.weather().flaws_mended, world.weather().down_topics) = (true, Vec::new());
-        let unsent = || {
-            let dead = world.store.dead();
-            dead.iter().for_each(|event| assert!(world.store.send_again(event.id().parse().unwrap())));
-            let unsent = world.store.unsent().first().map(number);
+        let unsent = async || {
+            for number in world.table.dead().await {
+                assert!(world.table.send_again(Uuid::from_u128(number as u128)).await);
+            }
+            let unsent = world.table.first_unsent().await;
             unsent.or(world.ledger().overdue(|_, _| false)).map(|number| format!("message {number}"))
         };
         self.within(120, "everything drains", unsent).await;
 
-        let uneven = || {
+        let uneven = async || {
             let shards: Vec<_> =
                 self.processes.iter().map(|process| process.handle.health().shards).collect();
             let even =
@@ -231,49 +243,5 @@ impl Simulation {
         self.within(60, "shards spread evenly", uneven).await;
         assert!(self.processes.iter().all(|process| !process.task.is_finished()), "a relay ended by itself");
         world
-    }
-}
-
-fn simulate(seed: u64) -> BTreeMap<&'static str, u64> {
-    let run = std::panic::catch_unwind(|| {
-        fastrand::seed(seed);
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let world = runtime.block_on(async { Simulation::new().run().await });
-        let mut ledger = world.ledger();
-        assert!(ledger.breaches.is_empty(), "{}", ledger.breaches[0]);
-        std::mem::take(&mut ledger.seen)
-    });
-    run.unwrap_or_else(|_| panic!("run it again with SIMULATION_SEED={seed}"))
-}
-
-#[test]
-fn every_guarantee_holds_under_random_faults() {
-    let variable = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
-    if let Some(seed) = variable("SIMULATION_SEED") {
-        return println!("{:#?}", simulate(seed));
-    }
-    let seeds = variable("SIMULATION_SEEDS").unwrap_or(2000);
-    let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut seen = BTreeMap::<_, u64>::new();
-    std::thread::scope(|scope| {
-        let share =
-            move |first| (first as u64..seeds).step_by(threads).flat_map(simulate).collect::<Vec<_>>();
-        for worker in (0..threads).map(|first| scope.spawn(move || share(first))).collect::<Vec<_>>() {
-            worker
-                .join()
-                .unwrap()
-                .into_iter()
-                .for_each(|(what, count)| *seen.entry(what).or_default() += count);
-        }
-    });
-    println!("{seeds} seeds: {seen:?}");
-    assert_eq!(seen.len(), 25, "some kind of fault or outcome never happened");
-}
-
-#[test]
-fn a_seed_always_gives_the_same_run() {
-    for seed in 0..20 {
-        assert_eq!(simulate(seed), simulate(seed));
     }
 }

@@ -2,8 +2,8 @@ use diesel::deserialize::FromSql;
 use diesel::mysql::{Mysql, MysqlType, MysqlValue};
 use diesel::sql_types::BigInt;
 use diesel_async::AsyncMysqlConnection;
-use txoutbox_sql::drivers::Value;
 use txoutbox_sql::drivers::diesel_async::DieselDialect;
+use txoutbox_sql::record::Cell;
 
 use crate::MySql;
 use crate::dialect::READ_COMMITTED;
@@ -12,14 +12,14 @@ impl DieselDialect for MySql {
     type Backend = Mysql;
     type Connection = AsyncMysqlConnection;
 
-    fn begin_reading() -> String {
-        format!("{READ_COMMITTED}; START TRANSACTION")
+    fn prelude() -> String {
+        READ_COMMITTED.to_owned()
     }
 
-    fn value(raw: MysqlValue<'_>) -> diesel::deserialize::Result<Value> {
+    fn cell(raw: MysqlValue<'_>) -> diesel::deserialize::Result<Cell> {
         Ok(match raw.value_type() {
-            MysqlType::String | MysqlType::Blob => Value::Bytes(raw.as_bytes().to_vec()),
-            _ => Value::Int(<i64 as FromSql<BigInt, Mysql>>::from_sql(raw)?),
+            MysqlType::String | MysqlType::Blob => Cell::Bytes(raw.as_bytes().to_vec()),
+            _ => Cell::Int(<i64 as FromSql<BigInt, Mysql>>::from_sql(raw)?),
         })
     }
 }

@@ -1,7 +1,11 @@
-use sqlx::mysql::MySqlRow;
+use async_trait::async_trait;
+use sqlx::mysql::{MySqlQueryResult, MySqlRow};
 use sqlx::{MySqlConnection, MySqlPool, Row, TypeInfo, ValueRef};
-use txoutbox_sql::drivers::Value;
-use txoutbox_sql::drivers::sqlx::SqlxDialect;
+use txoutbox_core::Result;
+use txoutbox_sql::drivers::sqlx::{SqlxDialect, fetch_or_close, run};
+use txoutbox_sql::drivers::{Pool, Transaction};
+use txoutbox_sql::record::{Cell, Record};
+use txoutbox_sql::statement::Statement;
 
 use crate::MySql;
 
@@ -9,19 +13,38 @@ impl SqlxDialect for MySql {
     type Sqlx = sqlx::MySql;
 
     /// A text query's numbers come as digits.
-    fn value(row: &MySqlRow, index: usize) -> sqlx::Result<Value> {
+    fn cell(row: &MySqlRow, index: usize) -> sqlx::Result<Cell> {
         let raw = row.try_get_raw(index)?;
         if raw.is_null() {
-            return Ok(Value::Null);
+            return Ok(Cell::Null);
         }
         let kind = raw.type_info();
         if kind.name().contains("INT") || matches!(kind.name(), "BOOLEAN" | "DECIMAL") {
             let digits: &str = row.try_get_unchecked(index)?;
-            return digits.parse().map(Value::Int).map_err(|cause| sqlx::Error::Decode(cause.into()));
+            return digits.parse().map(Cell::Int).map_err(|cause| sqlx::Error::Decode(cause.into()));
         }
-        row.try_get_unchecked(index).map(Value::Bytes)
+        row.try_get_unchecked(index).map(Cell::Bytes)
+    }
+
+    fn rows_affected(done: &MySqlQueryResult) -> u64 {
+        done.rows_affected()
     }
 }
 
-txoutbox_sql::sqlx_connection!(MySql, MySqlConnection, |_| true);
-txoutbox_sql::sqlx_server_pool!(MySql, MySqlPool);
+#[async_trait]
+impl Transaction<MySql> for MySqlConnection {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        run::<MySql, _>(self, statement, true).await
+    }
+}
+
+#[async_trait]
+impl Pool<MySql> for MySqlPool {
+    async fn query(&self, sql: &str) -> Result<Vec<Record>> {
+        Ok(fetch_or_close::<MySql>(self, sql).await?.0)
+    }
+
+    async fn change(&self, sql: &str) -> Result<u64> {
+        Ok(fetch_or_close::<MySql>(self, sql).await?.1)
+    }
+}

@@ -6,64 +6,72 @@
 use bytes::{Buf, BytesMut};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, limits};
 use txoutbox_sql::dialect::Dialect;
 use txoutbox_sql::drivers::database_error;
 
+use super::fatal;
 use super::frames::{Frame, Frames};
-use super::target::Target;
 use crate::Postgres;
+use crate::connect::{Binding, Socket, Target, lost};
 
 /// Room for the largest payload as hex.
-const MAX_MESSAGE: usize = 2 * limits::PAYLOAD_BYTES + (2 << 20);
-const KEPT_OF_OVERSIZED: usize = 1 << 20;
+const MAX_VALUE: usize = 2 * limits::PAYLOAD_BYTES + 1024;
 const READ_SIZE: usize = 256 << 10;
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Socket for S {}
-
 pub(super) struct Connection {
-    socket: Box<dyn Socket>,
-    frames: Frames<MAX_MESSAGE, KEPT_OF_OVERSIZED>,
-}
-
-pub(super) fn lost(cause: impl Into<BoxError>) -> Error {
-    database_error(ErrorKind::Unavailable, cause)
+    socket: Socket,
+    frames: Frames<MAX_VALUE>,
 }
 
 impl Connection {
-    /// Connects, and starts to stream from where the slot was last confirmed.
-    pub(super) async fn start(target: &Target, slot: &str) -> Result<Self> {
-        let socket = open(target).await?;
-        let mut connection = Self { socket, frames: Frames::default() };
+    /// With `raw_text`, text comes as it is stored, which need not be UTF-8.
+    pub(super) async fn open(target: &Target, raw_text: bool) -> Result<Self> {
+        let mut connection = Self { socket: Socket::open(target).await?, frames: Frames::default() };
         let parameters = [
             ("user", &*target.user),
             ("database", &target.database),
             ("replication", "database"),
-            ("application_name", "txoutbox"),
-            ("client_encoding", "UTF8"),
-            ("bytea_output", "hex"),
+            ("application_name", &target.application),
+            ("client_encoding", if raw_text { "SQL_ASCII" } else { "UTF8" }),
         ];
+        let parameters =
+            parameters.into_iter().chain(target.options.as_deref().map(|options| ("options", options)));
         connection.send(|out| frontend::startup_message(parameters, out)).await?;
         connection.authenticate(target).await?;
         while connection.next().await?.tag != b'Z' {}
-        let start = format!(
-            "START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 (proto_version '1', publication_names '\"{slot}\"')"
-        );
-        connection.send(|out| frontend::query(&start, out)).await?;
-        while connection.next().await?.tag != b'W' {}
+        connection.run("IDENTIFY_SYSTEM", b'Z').await?;
+        connection.run("SET bytea_output = hex; SET DateStyle = ISO; SET TimeZone = UTC", b'Z').await?;
         Ok(connection)
+    }
+
+    /// Starts to stream from where the slot was last confirmed.
+    pub(super) async fn stream(&mut self, slot: &str, binary: bool) -> Result<()> {
+        let options = format!("proto_version '1', publication_names '\"{slot}\"', binary '{binary}'");
+        self.run(&format!("START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 ({options})"), b'W').await
+    }
+
+    async fn run(&mut self, command: &str, until: u8) -> Result<()> {
+        self.send(|out| frontend::query(command, out)).await?;
+        while self.next().await?.tag != until {}
+        Ok(())
     }
 
     async fn authenticate(&mut self, target: &Target) -> Result<()> {
         let refused = |cause: BoxError| database_error(ErrorKind::Config, cause);
-        let password = target.password.as_bytes();
-        let mut scram = None;
+        let password = target.password.as_deref().unwrap_or_default().as_bytes();
+        let (mut scram, mut is_bound) = (None, false);
         loop {
-            let Frame { tag: b'R', mut body, .. } = self.next().await? else { continue };
-            match (body.try_get_u32().map_err(lost)?, &mut scram) {
+            let Frame { tag: b'R', mut body } = self.next().await? else { continue };
+            let step = body.try_get_u32().map_err(lost)?;
+            let offers_binding = step == 10
+                && body.split(|&byte| byte == 0).any(|name| name == sasl::SCRAM_SHA_256_PLUS.as_bytes());
+            is_bound |= offers_binding && self.socket.binding.is_some();
+            if target.binding == Binding::Require && !is_bound {
+                return Err(refused("channel binding is required, and the server does not offer it".into()));
+            }
+            match (step, &mut scram) {
                 (0, None) => return Ok(()),
                 (3, None) => self.send(|out| frontend::password_message(password, out)).await?,
                 (5, None) => {
@@ -75,10 +83,15 @@ impl Connection {
                     self.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
                 }
                 (10, None) => {
-                    let first = scram
-                        .insert(sasl::ScramSha256::new(password, sasl::ChannelBinding::unsupported()))
-                        .message();
-                    self.send(|out| frontend::sasl_initial_response(sasl::SCRAM_SHA_256, first, out)).await?;
+                    let (mechanism, binding) = match self.socket.binding.clone() {
+                        Some(hash) if is_bound => {
+                            (sasl::SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash))
+                        }
+                        Some(_) => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unrequested()),
+                        None => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unsupported()),
+                    };
+                    let first = scram.insert(sasl::ScramSha256::new(password, binding)).message();
+                    self.send(|out| frontend::sasl_initial_response(mechanism, first, out)).await?;
                 }
                 (11, Some(exchange)) => {
                     exchange.update(&body).map_err(|cause| refused(cause.into()))?;
@@ -88,9 +101,7 @@ impl Connection {
                     exchange.finish(&body).map_err(|cause| refused(cause.into()))?;
                     scram = None;
                 }
-                (method, _) => {
-                    return Err(refused(format!("authentication step {method} is not supported").into()));
-                }
+                _ => return Err(refused(format!("authentication step {step} is not supported").into())),
             }
         }
     }
@@ -109,14 +120,14 @@ impl Connection {
             Ok(())
         };
         self.send(terminate).await?;
-        tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await.map(drop).map_err(lost)
+        tokio::io::copy(&mut self.socket.stream, &mut tokio::io::sink()).await.map(drop).map_err(lost)
     }
 
     async fn send(&mut self, encode: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
         let mut out = BytesMut::new();
         encode(&mut out).map_err(lost)?;
-        self.socket.write_all(&out).await.map_err(lost)?;
-        self.socket.flush().await.map_err(lost)
+        self.socket.stream.write_all(&out).await.map_err(lost)?;
+        self.socket.stream.flush().await.map_err(lost)
     }
 
     async fn next(&mut self) -> Result<Frame> {
@@ -134,7 +145,7 @@ impl Connection {
         if incoming.capacity() - incoming.len() < READ_SIZE / 4 {
             incoming.reserve(READ_SIZE);
         }
-        match self.socket.read_buf(incoming).await.map_err(lost)? {
+        match self.socket.stream.read_buf(incoming).await.map_err(lost)? {
             0 => Err(lost("the server closed the replication connection")),
             _ => Ok(()),
         }
@@ -147,30 +158,23 @@ impl Connection {
             let field = |code| body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(&[code]));
             let [code, message] =
                 [b'C', b'M'].map(|code| String::from_utf8_lossy(field(code).unwrap_or_default()));
-            return Err(database_error(Postgres::classify(&code), message.into_owned()));
+            return Err(failure(&code, message.into_owned()));
         }
         Ok(frame)
     }
 }
 
-async fn open(target: &Target) -> Result<Box<dyn Socket>> {
-    #[cfg(unix)]
-    if target.host.starts_with('/') {
-        let path = format!("{}/.s.PGSQL.{}", target.host, target.port);
-        return Ok(Box::new(tokio::net::UnixStream::connect(path).await.map_err(lost)?));
-    }
-    let mut socket = TcpStream::connect((&*target.host, target.port)).await.map_err(lost)?;
-    socket.set_nodelay(true).map_err(lost)?;
-    let Some(tls) = target.tls.clone() else { return Ok(Box::new(socket)) };
-    let mut request = BytesMut::new();
-    frontend::ssl_request(&mut request);
-    socket.write_all(&request).await.map_err(lost)?;
-    match socket.read_u8().await.map_err(lost)? {
-        b'S' => {
-            let name = target.host.clone().try_into().map_err(lost)?;
-            Ok(Box::new(tokio_rustls::TlsConnector::from(tls).connect(name, socket).await.map_err(lost)?))
+fn failure(code: &str, message: String) -> Error {
+    let cause = match code {
+        // A pooler refuses `replication`, or drops it and so opens a session that has no such commands.
+        _ if code == "42601" || message.contains("startup parameter") => {
+            "change data capture cannot pass through a pooler such as PgBouncer; give the address of PostgreSQL itself"
         }
-        _ if target.tls_required => Err(database_error(ErrorKind::Config, "the server does not offer TLS")),
-        _ => Ok(Box::new(socket)),
-    }
+        _ if code == "54000" || message.starts_with("invalid memory alloc request size") => {
+            "the next row in the log takes over 1 GB as text, so PostgreSQL cannot send it; run `outbox remove-slot \
+             --force`, and the relay will start again from the rows in the table"
+        }
+        _ => return database_error(Postgres::classify(code, &message), message),
+    };
+    fatal(cause).with_source(message)
 }

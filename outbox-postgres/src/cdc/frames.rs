@@ -3,36 +3,77 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 
-/// Of a message longer than `MAX`, only the first `KEPT` bytes are kept.
+/// Stands for a value of an insert that was left out. The server never sends it.
+pub(super) const OMITTED: u8 = b'!';
+/// What comes before an insert's values. It ends in their number.
+const INSERT_HEAD: usize = 33;
+
+/// An insert loses each value that is longer than `MAX`, or that comes after twice as much and is not
+/// small. Any other message that is longer than `MAX` keeps only its start.
 #[derive(Default)]
-pub(super) struct Frames<const MAX: usize, const KEPT: usize> {
+pub(super) struct Frames<const MAX: usize> {
     pub incoming: BytesMut,
-    /// What remains of an oversized message.
+    long: Option<Long>,
+}
+
+/// A long message, while it arrives.
+struct Long {
+    tag: u8,
+    kept: BytesMut,
+    values: u16,
     to_discard: usize,
+    /// What follows that.
+    remaining: usize,
 }
 
 #[derive(PartialEq)]
 pub(super) struct Frame {
     pub tag: u8,
     pub body: Bytes,
-    pub cut: bool,
 }
 
-impl<const MAX: usize, const KEPT: usize> Frames<MAX, KEPT> {
+impl<const MAX: usize> Frames<MAX> {
     /// The next message, if it has arrived.
     pub(super) fn pop(&mut self) -> Option<Frame> {
-        let discarded = self.to_discard.min(self.incoming.len());
-        self.incoming.advance(discarded);
-        self.to_discard -= discarded;
-        let &[tag, a, b, c, d] = self.incoming.first_chunk()?;
-        let length = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_sub(4);
-        let kept = if length > MAX { KEPT } else { length };
-        if self.incoming.len() < 5 + kept {
-            return None;
+        let incoming = &mut self.incoming;
+        if self.long.is_none() {
+            let &[tag, a, b, c, d] = incoming.first_chunk()?;
+            let length = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_sub(4);
+            let taken = if length > MAX.max(INSERT_HEAD) { INSERT_HEAD } else { length };
+            incoming.get(5..5 + taken)?;
+            incoming.advance(5);
+            let kept = incoming.split_to(taken);
+            if taken == length {
+                return Some(Frame { tag, body: kept.freeze() });
+            }
+            let values =
+                if (tag, kept[25]) == (b'd', b'I') { u16::from_be_bytes([kept[31], kept[32]]) } else { 0 };
+            self.long = Some(Long { tag, kept, values, to_discard: 0, remaining: length - taken });
         }
-        self.incoming.advance(5);
-        self.to_discard = length - kept;
-        Some(Frame { tag, body: self.incoming.split_to(kept).freeze(), cut: kept < length })
+        let long = self.long.as_mut()?;
+        loop {
+            let discarded = long.to_discard.min(incoming.len());
+            incoming.advance(discarded);
+            long.to_discard -= discarded;
+            if long.to_discard > 0 {
+                return None;
+            } else if long.remaining == 0 {
+                return self.long.take().map(|Long { tag, kept, .. }| Frame { tag, body: kept.freeze() });
+            } else if long.values == 0 {
+                long.to_discard = std::mem::take(&mut long.remaining);
+                continue;
+            }
+            let has_length = matches!(incoming.first()?, b't' | b'b') && long.remaining >= 5;
+            let length =
+                if has_length { 5 + incoming.get(1..5)?.get_u32() as usize } else { 1 }.min(long.remaining);
+            if length <= MAX && (long.kept.len() + length <= 2 * MAX || length <= MAX >> 12) {
+                long.kept.extend_from_slice(incoming.get(..length)?);
+            } else {
+                long.kept.extend([OMITTED]);
+            }
+            (long.to_discard, long.remaining, long.values) =
+                (length, long.remaining - length, long.values - 1);
+        }
     }
 }
 
@@ -41,23 +82,33 @@ mod tests {
     use super::*;
 
     #[test]
-    fn messages_come_back_however_the_bytes_arrive_and_long_ones_are_cut() {
+    fn messages_come_back_however_the_bytes_arrive_and_only_long_values_are_left_out() {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
             let (mut stream, mut expected) = (Vec::new(), Vec::new());
             for _ in 0..random.usize(..6) {
-                let (tag, mut body) = (random.u8(..), vec![0; random.usize(..40)]);
-                random.fill(&mut body);
+                let (tag, count) = ([b'd', b'N'][random.usize(..2)], random.u8(..5));
+                let mut body = [&[0; 25][..], b"I\0\0\0\0N\0", &[count]].concat();
+                let mut kept = body.clone();
+                for _ in 0..count {
+                    let length = [0, 3, 20, 96, 200][random.usize(..5)];
+                    let value = if length == 0 {
+                        vec![b'n']
+                    } else {
+                        [&[b'b', 0, 0, 0, length][..], &vec![7; length.into()]].concat()
+                    };
+                    kept.extend(if value.len() > 100 { &[OMITTED] } else { &value[..] });
+                    body.extend(value);
+                }
                 stream.extend([&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), &body].concat());
-                let cut = body.len() > 16;
-                body.truncate(if cut { 8 } else { 16 });
-                expected.push(Frame { tag, body: body.into(), cut });
+                kept.truncate(if tag == b'N' && body.len() > 100 { INSERT_HEAD } else { usize::MAX });
+                expected.push(Frame { tag, body: kept.into() });
             }
-            let (mut frames, mut read) = (Frames::<16, 8>::default(), Vec::new());
+            let (mut frames, mut read) = (Frames::<100>::default(), Vec::new());
             for chunk in stream.chunks(random.usize(1..30)) {
                 frames.incoming.extend(chunk);
                 read.extend(std::iter::from_fn(|| frames.pop()));
-                assert!(frames.incoming.len() < 5 + 16);
+                assert!(frames.incoming.len() < 5 + 100);
             }
             assert!(read == expected && frames.incoming.is_empty(), "{stream:?}");
         }

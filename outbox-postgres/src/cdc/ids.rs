@@ -1,4 +1,4 @@
-//! Digests that must come out the same from the log, in Rust, and from a table, in SQL.
+//! Digests that must come out the same from the log, in Rust, and from a table, in `cdc.sql`.
 
 use ring::digest::{Context, SHA256};
 use txoutbox_core::{Event, Uuid};
@@ -12,29 +12,14 @@ fn digest(parts: [&[u8]; 3]) -> Uuid {
     context.finish().as_ref().first_chunk().copied().map(Uuid::from_bytes).unwrap_or_default()
 }
 
-fn digest_in_sql(parts: [&str; 3]) -> String {
-    let parts = parts.map(|part| format!("coalesce({part}::bytea, '') || ' '::bytea")).join(" || ");
-    format!("left(encode(sha256({parts}), 'hex'), 32)::uuid")
-}
-
 /// The event id of a source table's row that has none. A row can be both copied and in the log, and
 /// then consumers must know it for a repeat. The transaction is in it because primary keys can be reused.
 pub(super) fn derived(xid: u32, primary_key: &[u8], payload: &[u8]) -> Uuid {
     digest([xid.to_string().as_bytes(), primary_key, payload])
 }
 
-/// [`derived`], for row `a`.
-pub(super) fn derived_in_sql(primary_key: &str, payload: &str) -> String {
-    digest_in_sql(["a.xmin::text", primary_key, payload])
-}
-
 /// Tells a repeat of a message from another message under the same event id.
 pub(super) fn contents(event: &Event) -> String {
     let payload = event.payload().map_or(&[][..], |payload| payload);
     digest([event.topic().as_bytes(), event.key().unwrap_or_default().as_bytes(), payload]).to_string()
-}
-
-/// [`contents`], for row `o` of the outbox.
-pub(super) fn contents_in_sql() -> String {
-    digest_in_sql(["convert_to(o.topic, 'UTF8')", "convert_to(o.message_key, 'UTF8')", "o.payload"])
 }

@@ -3,34 +3,36 @@
 mod connection;
 mod frames;
 mod ids;
+mod layout;
 mod logged;
 mod pgoutput;
 mod reader;
 mod session;
 mod slot;
+mod source;
 mod table;
-mod target;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use tokio::sync::{Mutex, Notify};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope, Shards};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
-use txoutbox_sql::AfterPublish;
 use txoutbox_sql::adopt::Adoption;
 use txoutbox_sql::drivers::{Begin, Pool};
-use txoutbox_sql::internals::id_and_stamp;
+use txoutbox_sql::operations::id_and_stamp;
+use txoutbox_sql::record::Record;
+use txoutbox_sql::{AfterPublish, holes};
 
 use self::connection::Connection;
 use self::reader::Reader;
 use self::session::{Session, is_from_log};
+use self::slot::Slot;
 pub use self::slot::{create_slot, remove_slot};
-use self::target::Target;
-use crate::dialect::slot_name;
+use crate::connect::Target;
 use crate::{PgOutbox, PgStore, Postgres};
 
 const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -47,6 +49,7 @@ pub struct CdcStore {
     target: Target,
     source: Option<Adoption>,
     session: Mutex<Session>,
+    as_text: Arc<AtomicBool>,
     arrived: Arc<Notify>,
     /// The log position that `has_caught_up` waits for, or 0.
     drain_to: AtomicI64,
@@ -59,12 +62,13 @@ impl CdcStore {
         pool: impl Pool<Postgres> + Begin<Postgres> + Clone,
         url: &str,
     ) -> Result<Self> {
-        let wrong =
-            |cause| Error::new(ErrorKind::Config, "the replication URL cannot be used").with_source(cause);
+        let table = outbox.store(pool.clone());
+        table.backend_memory().reads_the_log.store(true, Ordering::Relaxed);
         Ok(Self {
-            table: outbox.store(pool.clone()).beside_the_log(),
+            table,
             writer: Box::new(pool),
-            target: Target::parse(url).map_err(wrong)?,
+            target: Target::parse(url)?,
+            as_text: Arc::default(),
             source: None,
             session: Mutex::default(),
             arrived: Arc::default(),
@@ -84,15 +88,19 @@ impl CdcStore {
     }
 
     async fn connect(&self, session: &mut Session) -> Result<()> {
-        let slot = slot::prepare(self.table.database(), self.source.as_ref()).await?;
-        slot::evict(self.table.database(), &slot).await?;
+        let database = self.table.database();
+        // Before the slot, which would keep the log for nobody if this fails.
+        let mut connection = Connection::open(&self.target, slot::check_settings(database).await?).await?;
+        let Slot { capture, backlog_to, source } = slot::prepare(database, self.source.as_ref()).await?;
+        database.execute("evict_reader", &holes![slot = &*capture.slot]).await?;
         if session.is_new() {
-            slot::remove_half_parked(self.table.database(), &slot).await?;
+            database.execute("remove_half_parked", &holes![backlog_to]).await?;
         }
-        let connection = Connection::start(&self.target, &slot.name).await?;
-        session.backlog_to = Some(slot.backlog_to);
-        session.tables = slot::tables(self.table.database(), slot.source.as_ref());
-        session.reader = Some(Reader::spawn(connection, slot.source, Arc::clone(&self.arrived)));
+        session.is_binary = !self.as_text.load(Ordering::Relaxed);
+        connection.stream(&capture.slot, session.is_binary).await?;
+        (session.backlog_to, session.capture) = (Some(backlog_to), capture);
+        session.reader =
+            Some(Reader::spawn(connection, source, Arc::clone(&self.as_text), Arc::clone(&self.arrived)));
         Ok(())
     }
 
@@ -102,7 +110,7 @@ impl CdcStore {
             return Ok(());
         }
         session.capture_checked = Some(Instant::now());
-        match slot::uncaptured(self.table.database(), &session.tables).await? {
+        match slot::uncaptured(self.table.database(), &session.capture).await? {
             Some(error) if self.has_caught_up().await? => Err(error),
             _ => Ok(()),
         }
@@ -111,13 +119,9 @@ impl CdcStore {
     /// Whether the log is confirmed up to where it was when this was first asked.
     async fn has_caught_up(&self) -> Result<bool> {
         let database = self.table.database();
-        let sql = format!(
-            "SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint, (confirmed_flush_lsn - '0/0')::bigint
-             FROM pg_replication_slots, {} WHERE slot_name = {}",
-            database.name("_cdc"),
-            slot_name(&database.table)
-        );
-        let positions = database.select(&sql, |mut record| (record.int(), record.int())).await?.pop();
+        let slot: String = database.value("slot_name", &[]).await?;
+        let decode = |record: &mut Record| Ok((record.get("written")?, record.get::<i64>("confirmed")?));
+        let positions = database.select("log_positions", &holes![slot], decode).await?.pop();
         let Some((written, confirmed)) = positions else { return Ok(false) };
         let awaited = self.drain_to.compare_exchange(0, written, Ordering::Relaxed, Ordering::Relaxed).err();
         if confirmed < awaited.unwrap_or(written) {
@@ -126,6 +130,11 @@ impl CdcStore {
         self.drain_to.store(0, Ordering::Relaxed);
         Ok(true)
     }
+}
+
+/// Of kind `Schema`, which ends the relay.
+fn fatal(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Schema, message)
 }
 
 /// The same read, of the whole table.
@@ -178,7 +187,15 @@ impl Store for CdcStore {
                 session.backlog_to = None;
             }
         }
-        session.fresh(self.table.database(), read).await
+        match session.fresh(self.table.database(), read).await {
+            Err(_)
+                if session.is_binary && session.reader.is_none() && self.as_text.load(Ordering::Relaxed) =>
+            {
+                self.arrived.notify_one();
+                Ok(Vec::new())
+            }
+            rows => rows,
+        }
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
@@ -209,8 +226,8 @@ impl Store for CdcStore {
         if !self.has_caught_up().await? {
             return Ok(false);
         }
-        let tables = self.session.lock().await.tables.clone();
-        match slot::uncaptured(self.table.database(), &tables).await? {
+        let capture = self.session.lock().await.capture.clone();
+        match slot::uncaptured(self.table.database(), &capture).await? {
             Some(error) => Err(error),
             None => self.table.is_drained().await,
         }

@@ -1,5 +1,16 @@
-//! Parses the replication stream and version 1 of pgoutput. It uses nothing else in the crate, so
+//! Parses the replication stream and version 1 of pgoutput. It uses only its neighbour `frames`, so
 //! the fuzz target can include it.
+
+use super::frames::OMITTED;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Value<'a> {
+    Null,
+    Text(&'a [u8]),
+    Binary(&'a [u8]),
+    /// It was too large to keep.
+    Omitted,
+}
 
 /// One `CopyData` message.
 #[derive(Debug, PartialEq)]
@@ -21,12 +32,11 @@ pub(crate) enum Message<'a> {
     /// Each column's name and type.
     Relation {
         oid: u32,
-        columns: Vec<(&'a str, u32)>,
+        columns: Vec<(&'a [u8], u32)>,
     },
-    /// With fewer values than columns if the message was cut short.
     Insert {
         relation: u32,
-        values: Vec<Option<&'a [u8]>>,
+        values: Vec<Value<'a>>,
     },
     Other,
 }
@@ -60,23 +70,24 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_be_bytes)
     }
 
-    fn text(&mut self) -> Option<&'a str> {
+    fn text(&mut self) -> Option<&'a [u8]> {
         let text = self.take(self.0.iter().position(|&byte| byte == 0)?)?;
-        self.byte()?;
-        str::from_utf8(text).ok()
+        self.byte().map(|_| text)
     }
 
-    fn value(&mut self) -> Option<Option<&'a [u8]>> {
+    fn value(&mut self) -> Option<Value<'a>> {
         match self.byte()? {
-            b'n' => Some(None),
-            b't' => self.u32().and_then(|length| self.take(length as usize)).map(Some),
+            b'n' => Some(Value::Null),
+            b't' => self.u32().and_then(|length| self.take(length as usize)).map(Value::Text),
+            b'b' => self.u32().and_then(|length| self.take(length as usize)).map(Value::Binary),
+            OMITTED => Some(Value::Omitted),
             _ => None,
         }
     }
 }
 
-/// `None` if the message is malformed. `cut` says that its end was too large to keep.
-pub(crate) fn parse(data: &[u8], cut: bool) -> Option<Message<'_>> {
+/// `None` if the message is malformed.
+pub(crate) fn parse(data: &[u8]) -> Option<Message<'_>> {
     let mut reader = Reader(data);
     match reader.byte()? {
         b'k' => return Some(Message::KeepAlive { sent: reader.u64()?, reply: reader.array::<9>()?[8] == 1 }),
@@ -100,8 +111,7 @@ pub(crate) fn parse(data: &[u8], cut: bool) -> Option<Message<'_>> {
         }
         b'I' => {
             let (relation, _new, count) = (reader.u32()?, reader.byte()?, reader.u16()?);
-            let values: Vec<_> = (0..count).map_while(|_| reader.value()).collect();
-            (cut || values.len() == usize::from(count)).then_some(Message::Insert { relation, values })?
+            Message::Insert { relation, values: (0..count).map(|_| reader.value()).collect::<Option<_>>()? }
         }
         _ => Message::Other,
     })
@@ -129,13 +139,12 @@ mod tests {
             let mut value =
                 || random.bool().then(|| (0..random.usize(..12)).map(|_| random.u8(..)).collect());
             let values: Vec<Option<Vec<u8>>> = (0..count).map(|_| value()).collect();
-            let (data, expected) = (insert(&values), values.iter().map(Option::as_deref).collect::<Vec<_>>());
-            assert_eq!(parse(&data, false), Some(Message::Insert { relation: 7, values: expected.clone() }));
+            let data = insert(&values);
+            let values =
+                values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text)).collect();
+            assert_eq!(parse(&data), Some(Message::Insert { relation: 7, values }));
             for length in 0..data.len() {
-                assert_eq!(parse(&data[..length], false), None);
-                if let Some(Message::Insert { values, .. }) = parse(&data[..length], true) {
-                    assert!(values.len() < expected.len() && expected.starts_with(&values));
-                }
+                assert_eq!(parse(&data[..length]), None);
             }
         }
     }
@@ -148,7 +157,7 @@ mod tests {
             data.extend(
                 (0..random.usize(..40)).map(|_| [0, 0, 1, b't', b'n', random.u8(..)][random.usize(..6)]),
             );
-            match parse(&data, random.bool()) {
+            match parse(&data) {
                 Some(Message::Insert { values, .. }) => assert!(values.len() < data.len()),
                 Some(Message::Relation { columns, .. }) => assert!(columns.len() < data.len()),
                 _ => {}

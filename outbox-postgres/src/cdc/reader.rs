@@ -2,17 +2,20 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use txoutbox_core::{Error, ErrorKind, Result};
-use txoutbox_sql::adopt::Shape;
 
-use super::connection::{Connection, lost};
-use super::logged::{Layout, Logged, Origin};
+use super::connection::Connection;
+use super::layout::Layout;
+use super::logged::{Logged, Origin};
 use super::pgoutput::{self, Message};
+use super::source::SourceTable;
+use crate::connect::lost;
 
 /// A batch ends at this many rows or bytes, and this many bytes may wait for the relay.
 const BATCH: (usize, usize) = (1024, 512 << 10);
@@ -39,10 +42,15 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn spawn(connection: Connection, source: Option<Shape>, arrived: Arc<Notify>) -> Self {
+    pub(super) fn spawn(
+        connection: Connection,
+        source: Option<SourceTable>,
+        as_text: Arc<AtomicBool>,
+        arrived: Arc<Notify>,
+    ) -> Self {
         let (sender, batches) = mpsc::channel(WAITING_BATCHES);
         let (confirmed, to_confirm) = watch::channel(0);
-        let decoder = Decoder { source, ..Decoder::default() };
+        let decoder = Decoder { source, as_text, ..Decoder::default() };
         Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
     }
 
@@ -92,7 +100,7 @@ async fn run(
             && let Some(frame) = connection.buffered()?
         {
             match frame.tag {
-                b'd' => decoder.decode(&frame.body, frame.cut)?,
+                b'd' => decoder.stopped = decoder.decode(&frame.body).err(),
                 b'c' | b'C' => return Err(lost("the server ended the replication stream")),
                 _ => {}
             }
@@ -105,7 +113,10 @@ async fn run(
             () = batches.closed() => break,
             _ = ticks.tick() => {
                 let (position, ping) = (*confirmed.borrow(), pinged.elapsed() >= PING_INTERVAL);
-                if decoder.is_full() {
+                // What came before a row that cannot be read is sent first.
+                if decoder.stopped.is_some() && position >= decoder.batch.complete_to {
+                    break;
+                } else if decoder.is_full() {
                     heard = Instant::now();
                 } else if heard.elapsed() > SILENCE {
                     return Err(lost("the replication connection is silent"));
@@ -131,12 +142,16 @@ async fn run(
     }
     let position = *confirmed.borrow();
     connection.confirm(position, false).await?;
-    connection.close().await
+    let closed = connection.close().await;
+    decoder.stopped.map_or(closed, Err)
 }
 
 #[derive(Default)]
 struct Decoder {
-    source: Option<Shape>,
+    source: Option<SourceTable>,
+    /// Values come in binary, in which a large payload fits a message, until a type needs text.
+    as_text: Arc<AtomicBool>,
+    stopped: Option<Error>,
     layouts: HashMap<u32, Layout>,
     transaction: Option<Origin>,
     batch: Batch,
@@ -145,13 +160,13 @@ struct Decoder {
 
 impl Decoder {
     fn is_full(&self) -> bool {
-        self.batch.rows.len() >= BATCH.0 || self.batch.bytes >= BATCH.1
+        self.stopped.is_some() || self.batch.rows.len() >= BATCH.0 || self.batch.bytes >= BATCH.1
     }
 
-    fn decode(&mut self, data: &[u8], cut: bool) -> Result<()> {
+    fn decode(&mut self, data: &[u8]) -> Result<()> {
         let malformed = || Error::new(ErrorKind::Other, "the replication stream has a malformed message");
         let complete_to = &mut self.batch.complete_to;
-        match pgoutput::parse(data, cut).ok_or_else(malformed)? {
+        match pgoutput::parse(data).ok_or_else(malformed)? {
             // This is what moves the slot on while only other tables are written.
             Message::KeepAlive { sent, reply } => {
                 self.reply_wanted |= reply;
@@ -164,17 +179,17 @@ impl Decoder {
             }
             Message::Commit { end } => (self.transaction, *complete_to) = (None, end.max(*complete_to)),
             Message::Relation { oid, columns } => {
-                drop(self.layouts.insert(oid, Layout::new(&columns, self.source.as_ref())))
+                let layout = Layout::new(&columns, self.source.as_ref())?;
+                if !layout.reads_binary() && !self.as_text.swap(true, Relaxed) {
+                    return Err(lost("a column of the source table must be read as text; connecting again"));
+                }
+                self.layouts.insert(oid, layout);
             }
             Message::Insert { relation, values } => {
                 let (origin, layout) =
                     self.transaction.as_mut().zip(self.layouts.get(&relation)).ok_or_else(malformed)?;
-                if !layout.is_known() {
-                    let message = "the slot has rows of another table; name that table with --source-table";
-                    return Err(Error::new(ErrorKind::Schema, message));
-                }
-                if let Some(row) = layout.read(&values, cut, *origin) {
-                    self.batch.bytes += row.event.size();
+                if let Some(row) = layout.read(&values, *origin) {
+                    self.batch.bytes += row.size();
                     self.batch.rows.push(row);
                 }
                 origin.ordinal += 1;

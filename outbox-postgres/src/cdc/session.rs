@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use txoutbox_core::Result;
 use txoutbox_core::store::{Change, Read, Readiness, Row, RowId, RowRef};
-use txoutbox_sql::dialect::Database;
+use txoutbox_sql::database::Database;
 
 use super::logged::Logged;
 use super::reader::Reader;
-use super::table::{self, Snapshot, Writer};
+use super::slot::Capture;
+use super::table::{self, Snapshot, ToStore, Writer};
 use crate::Postgres;
 
 /// Marks the id of a message from the log. A table row's id never has this bit.
@@ -33,10 +34,10 @@ struct Taken {
 #[derive(Default)]
 pub(super) struct Session {
     pub reader: Option<Reader>,
+    pub is_binary: bool,
     /// While rows from before the slot may be waiting: the highest id among them.
     pub backlog_to: Option<i64>,
-    /// The tables that the publication must have, and when that was last checked.
-    pub tables: Vec<String>,
+    pub capture: Capture,
     pub capture_checked: Option<Instant>,
     /// In log order.
     unsettled: BTreeMap<u128, Taken>,
@@ -82,7 +83,7 @@ impl Session {
             *looked_up = true;
             match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
                 Some(Some(row)) => *reference = Some(row),
-                None if !logged.delayed => {}
+                None if logged.deliver_at.is_none() || logged.id.is_none() => {}
                 // It was settled before, or it was delayed and has been cancelled.
                 _ => {
                     self.unsettled.remove(&id);
@@ -95,7 +96,7 @@ impl Session {
                 .map_or_else(|| Ok(logged.event.clone()), |(reason, _)| Err(reason.clone()));
             let mut row = Row::new(RowRef { id: RowId(id), version: 0 }, 0, logged.key(), event);
             row.age = logged.origin.age();
-            if logged.delayed {
+            if logged.deliver_at.is_some() {
                 row.readiness = Readiness::NotDue;
             } else if row.order_key.as_ref().is_some_and(|key| held.contains(key)) {
                 row.readiness = Readiness::Held;
@@ -108,11 +109,19 @@ impl Session {
     /// The first messages that the relay does not have, taking more from the reader as needed.
     async fn next_ids(&mut self, read: &Read) -> Result<Vec<u128>> {
         let skip: HashSet<_> = read.skip.iter().map(|id| id.0).collect();
-        let (mut ids, mut bytes, mut from) = (Vec::new(), 0, 0);
+        // The relay bounds the memory of what it has, but it is given only the reason for a defect.
+        let defective =
+            self.unsettled.iter().filter(|(id, taken)| taken.logged.defect.is_some() && skip.contains(id));
+        let (mut ids, mut bytes, mut from) =
+            (Vec::new(), defective.map(|(_, taken)| taken.logged.size()).sum::<usize>(), 0);
+        if bytes > read.bytes {
+            return Ok(ids);
+        }
         loop {
             for (&id, taken) in self.unsettled.range(from..).filter(|(id, _)| !skip.contains(id)) {
                 ids.push(id);
-                bytes += taken.logged.event.size();
+                bytes +=
+                    taken.logged.defect.as_ref().map_or(taken.logged.event.size(), |_| taken.logged.size());
                 if ids.len() >= read.rows || bytes >= read.bytes {
                     return Ok(ids);
                 }
@@ -152,15 +161,19 @@ impl Session {
     ) -> Result<()> {
         let unpublished = changes.iter().filter(|(_, change)| *change != Change::Published);
         let mut ids: Vec<_> = unpublished.map(|(reference, _)| reference.id.0).collect();
-        ids.retain(|id| self.unsettled.get(id).is_some_and(|taken| taken.row.is_none()));
         ids.sort_unstable();
         ids.dedup();
-        let rows = table::store(
-            database,
-            writer,
-            &ids.iter().map(|id| &self.unsettled[id].logged).collect::<Vec<_>>(),
-        )
-        .await?;
+        let mut rows = Vec::new();
+        ids.retain(|id| {
+            let Some(Taken { logged, row, .. }) = self.unsettled.get(id) else { return false };
+            // Held rows are ordered by id, and the ids of two tables say nothing about the order in the log.
+            let renumbers = self.capture.tables.len() > 1 && logged.key().is_some();
+            let (id, moves) = (logged.id.filter(|_| !renumbers), logged.id.filter(|_| row.is_some()));
+            let is_needed = row.is_none_or(|row| renumbers && row.version == 0);
+            rows.extend(is_needed.then_some(ToStore { logged, id, moves }));
+            is_needed
+        });
+        let rows = table::store(database, writer, &rows).await?;
         for (id, stored) in ids.into_iter().zip(rows) {
             self.unsettled.entry(id).and_modify(|taken| taken.row = Some(stored));
         }

@@ -1,94 +1,99 @@
 //! Creating, checking and removing the slot and its publication.
 
-use txoutbox_core::{Error, ErrorKind, Result, tracing};
-use txoutbox_sql::adopt::{Adoption, Shape};
-use txoutbox_sql::dialect::Database;
+use txoutbox_core::{Error, ErrorKind, Result, printable, tracing};
+use txoutbox_sql::adopt::{Adoption, AdoptionPlan};
+use txoutbox_sql::database::Database;
 use txoutbox_sql::drivers::Pool;
-use txoutbox_sql::internals::copy_waiting_rows;
+use txoutbox_sql::holes;
 
-use super::ids;
-use crate::dialect::{DEFAULT_PLANS, regclass, sequence, slot_name};
-use crate::doctor::is_published;
-use crate::{PgOutbox, Postgres, doctor};
+use super::fatal;
+use super::source::SourceTable;
+use crate::slot_status::{self, is_published};
+use crate::{PgOutbox, Postgres};
+
+/// What the slot must capture.
+#[derive(Clone, Default)]
+pub(super) struct Capture {
+    /// The name of the slot and of the publication.
+    pub slot: String,
+    /// Quoted, with the source table first.
+    pub tables: Vec<String>,
+}
 
 pub(super) struct Slot {
-    /// Also the publication's name.
-    pub name: String,
+    pub capture: Capture,
     /// Fresh rows up to this id may be from before the slot, and so not in its log.
     pub backlog_to: i64,
-    pub source: Option<Shape>,
+    pub source: Option<SourceTable>,
 }
 
-async fn name(database: &Database<Postgres>) -> Result<String> {
-    Ok(database
-        .select(&format!("SELECT {}", slot_name(&database.table)), |mut record| record.text())
+/// Fails unless the log can be decoded. It returns whether the database takes any bytes as text.
+pub(super) async fn check_settings(database: &Database<Postgres>) -> Result<bool> {
+    match database
+        .select("log_settings", &[], |record| Ok((record.get("logical")?, record.get("raw_text")?)))
         .await?
-        .concat())
-}
-
-/// Of kind `Schema`, which ends the relay.
-fn fatal(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Schema, message)
+        .pop()
+    {
+        Some((true, raw_text)) => Ok(raw_text),
+        _ => Err(fatal("change data capture needs wal_level = logical; set it, and restart PostgreSQL")),
+    }
 }
 
 /// Sets up whatever is missing.
-pub(super) async fn prepare(database: &Database<Postgres>, source: Option<&Adoption>) -> Result<Slot> {
-    let (name, record) = (name(database).await?, database.name("_cdc"));
-    let recorded = async || database.int(&format!("SELECT backlog_to FROM {record}")).await;
-    let source = match source {
-        Some(adoption) => Some((adoption, Shape::discover(database, adoption).await.map_err(refused)?)),
+pub(super) async fn prepare(database: &Database<Postgres>, adoption: Option<&Adoption>) -> Result<Slot> {
+    let slot: String = database.value("slot_name", &[]).await?;
+    let source = match adoption {
+        Some(adoption) => Some(SourceTable::discover(database, &slot, adoption).await.map_err(refused)?),
         None => None,
     };
-    let (backlog_to, slot) = (recorded().await?, doctor::slot(database).await?);
-    if backlog_to.is_some() && slot.as_ref().is_none_or(|slot| slot.lost) {
+    let (is_recorded, found) =
+        (database.exists("slot_record", &[]).await?, slot_status::find(database, &slot).await?);
+    if is_recorded && found.as_ref().is_none_or(|found| found.lost) {
         return Err(fatal(format!(
-            "the replication slot {name} was dropped or invalidated, so messages that existed only in the log are \
+            "the replication slot {slot} was dropped or invalidated, so messages that existed only in the log are \
              gone; run `outbox remove-slot`, and the relay will start again from the rows in the table"
         )));
     }
-    if database.int("SELECT 1 WHERE current_setting('wal_level') = 'logical'").await?.is_none() {
-        return Err(fatal("change data capture needs wal_level = logical; set it, and restart PostgreSQL"));
+    let tables =
+        source.iter().map(|source| source.shape.quoted::<Postgres>()).chain([database.name("")]).collect();
+    let capture = Capture { slot, tables };
+    // A table that was added again would hide the gap in its messages, so it is published only here.
+    if !is_recorded {
+        create(database, &capture, found.is_some(), source.as_ref().zip(adoption)).await.map_err(refused)?;
     }
-    let to_copy = source.as_ref().filter(|(adoption, _)| !adoption.skips_existing()).map(|(_, shape)| shape);
-    // A table that was added again would hide the gap in its messages.
-    if backlog_to.is_none() {
-        let tables = tables(database, source.as_ref().map(|(_, shape)| shape));
-        publish(database, &name, &tables).await.map_err(refused)?;
+    if let Some(source) = &source
+        && database.exists("publication_comment", &holes![slot = &*capture.slot]).await?
+    {
+        source.record(database, &capture.slot).await?;
     }
-    if slot.is_none() {
-        // It waits for the transactions that are running.
-        let sql = format!(
-            "SET LOCAL lock_timeout = 0; SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')"
-        );
-        database.pool.execute(&sql).await.map_err(refused)?;
-    }
-    if backlog_to.is_none() {
-        let copy =
-            to_copy.map(|shape| copy_waiting_rows(database, shape, ids::derived_in_sql)).unwrap_or_default();
-        let created = format!(
-            "SELECT 1 FROM pg_replication_slots WHERE slot_name = '{name}' AND confirmed_flush_lsn IS NOT NULL"
-        );
-        if database.int(&created).await?.is_none() {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "the new slot is waiting for open transactions to end",
-            ));
-        }
-        let last_id = format!("coalesce(pg_sequence_last_value({}), 0)", sequence(&database.table));
-        database
-            .pool
-            .execute(&format!("{DEFAULT_PLANS}{copy} INSERT INTO {record} (backlog_to) VALUES ({last_id})"))
-            .await?;
-    }
-    Ok(Slot { name, backlog_to: recorded().await?.unwrap_or(0), source: source.map(|(_, shape)| shape) })
+    Ok(Slot { capture, backlog_to: database.value("slot_record", &[]).await?, source })
 }
 
-/// Takes the slot from a relay that has lost its lease.
-pub(super) async fn evict(database: &Database<Postgres>, Slot { name, .. }: &Slot) -> Result<()> {
-    let sql = format!(
-        "SELECT pg_terminate_backend(active_pid, 2000) FROM pg_replication_slots WHERE slot_name = '{name}' AND active"
-    );
-    database.pool.execute(&sql).await
+async fn create(
+    database: &Database<Postgres>,
+    capture: &Capture,
+    has_slot: bool,
+    source: Option<(&SourceTable, &Adoption)>,
+) -> Result<()> {
+    let (holes, mut copy) = (holes![slot = &*capture.slot], Vec::new());
+    if let Some((source, adoption)) = source {
+        let plan = AdoptionPlan::make(database, source.shape.clone(), adoption, false).await?;
+        tracing::info!("{}", printable(&plan.to_string()));
+        if !adoption.skips_existing() {
+            copy = source.copy(database)?;
+        }
+    }
+    publish(database, &capture.slot, &capture.tables).await?;
+    if !has_slot {
+        database.execute("create_slot", &holes).await?;
+    }
+    if !database.exists("slot_is_ready", &holes).await? {
+        return Err(Error::new(
+            ErrorKind::Unavailable,
+            "the new slot is waiting for open transactions to end",
+        ));
+    }
+    database.execute("record_slot", &holes![copy]).await
 }
 
 fn refused(error: Error) -> Error {
@@ -101,37 +106,25 @@ fn refused(error: Error) -> Error {
     }
 }
 
-/// A relay that died between copying a message to the table and parking it has left a row that nothing
-/// would settle. The log still has that message.
-pub(super) async fn remove_half_parked(database: &Database<Postgres>, slot: &Slot) -> Result<()> {
-    let copied = "published_at IS NULL AND state = 0 AND version = 1 AND replays = 0 AND last_error IS NULL";
-    let sql = format!("DELETE FROM {} WHERE {copied} AND id > {}", database.name(""), slot.backlog_to);
-    database.pool.execute(&sql).await
-}
-
-/// The tables that the publication must have.
-pub(super) fn tables(database: &Database<Postgres>, source: Option<&Shape>) -> Vec<String> {
-    source.map(Shape::quoted::<Postgres>).into_iter().chain([database.name("")]).collect()
-}
-
-async fn publish(database: &Database<Postgres>, name: &str, tables: &[String]) -> Result<()> {
-    if database.int(&format!("SELECT 1 FROM pg_publication WHERE pubname = '{name}'")).await?.is_none() {
-        let sql =
-            format!("CREATE PUBLICATION {name} WITH (publish = 'insert', publish_via_partition_root = true)");
-        database.pool.execute(&sql).await?;
+async fn publish(database: &Database<Postgres>, slot: &str, tables: &[String]) -> Result<()> {
+    if !database.exists("publication_comment", &holes![slot]).await? {
+        database.execute("create_publication", &holes![slot]).await?;
     }
-    for table in tables {
-        if !is_published(database, table).await? {
-            database.pool.execute(&format!("ALTER PUBLICATION {name} ADD TABLE {table}")).await?;
+    for relation in tables {
+        if !is_published(database, slot, relation).await? {
+            database.execute("publish_table", &holes![slot, relation = &**relation]).await?;
         }
     }
     Ok(())
 }
 
 /// The error for a table that is not in the publication. The server just leaves out its rows.
-pub(super) async fn uncaptured(database: &Database<Postgres>, tables: &[String]) -> Result<Option<Error>> {
+pub(super) async fn uncaptured(
+    database: &Database<Postgres>,
+    Capture { slot, tables }: &Capture,
+) -> Result<Option<Error>> {
     for table in tables {
-        if !is_published(database, table).await? {
+        if !is_published(database, slot, table).await? {
             return Ok(Some(fatal(format!(
                 "the slot was made without {table}, or that table or the publication was dropped since, so the log \
                  lacks its messages; run `outbox remove-slot`, and the relay will start again from the rows in the tables"
@@ -149,15 +142,16 @@ pub async fn create_slot(
     source_table: Option<&Adoption>,
 ) -> Result<()> {
     let database = outbox.database(pool.clone());
-    let Slot { name, source, .. } = prepare(&database, source_table).await?;
+    check_settings(&database).await?;
+    let Slot { capture, .. } = prepare(&database, source_table).await?;
     // Only making a slot waits for open transactions, so a later copy of waiting rows could miss theirs.
-    if let Some(shape) = source.as_ref().filter(|_| source_table.is_some_and(Adoption::skips_existing))
-        && !is_published(&database, &shape.quoted::<Postgres>()).await?
+    if source_table.is_some_and(Adoption::skips_existing)
+        && !is_published(&database, &capture.slot, &capture.tables[0]).await?
     {
         tracing::warn!("adding the source table to a slot that lacked it; its earlier rows are not sent");
-        publish(&database, &name, &[shape.quoted::<Postgres>()]).await.map_err(refused)?;
+        publish(&database, &capture.slot, &capture.tables[..1]).await.map_err(refused)?;
     }
-    uncaptured(&database, &tables(&database, source.as_ref())).await?.map_or(Ok(()), Err)
+    uncaptured(&database, &capture).await?.map_or(Ok(()), Err)
 }
 
 /// Drops an outbox's replication slot and publication, and returns whether there was a slot.
@@ -170,35 +164,22 @@ pub async fn remove_slot(
     force: bool,
 ) -> Result<bool> {
     let database = outbox.database(pool.clone());
-    let (name, slot) = (name(&database).await?, doctor::slot(&database).await?);
+    let name: String = database.value("slot_name", &[]).await?;
+    let (slot, holes) = (slot_status::find(&database, &name).await?, holes![slot = &*name]);
     let refusal = |message: String| Err(Error::new(ErrorKind::Other, message));
     if slot.as_ref().is_some_and(|slot| slot.active) {
         return refusal(format!("a relay is reading the slot {name}; stop it first"));
     }
-    if !force && slot.as_ref().is_some_and(|slot| !slot.lost) {
-        // An insert is `I`, the table's oid, and 8 bytes that end in the length of the first column, our id.
-        let sql = format!(
-            "SELECT count(*) FROM pg_logical_slot_peek_binary_changes('{name}', NULL, NULL, 'proto_version', '1', 'publication_names', '{name}')
-             WHERE CASE WHEN get_byte(data, 0) <> ascii('I') THEN false
-                        WHEN substring(data FROM 2 FOR 4) <> oidsend({}) THEN true
-                        ELSE NOT EXISTS (SELECT FROM {} WHERE id = convert_from(substring(data FROM 14 FOR get_byte(data, 12)), 'UTF8')::bigint) END",
-            regclass(&database.table),
-            database.name("")
-        );
-        if let Some(count @ 1..) = database.int(&sql).await? {
-            return refusal(format!(
-                "{count} messages exist only in the log; send them with `outbox relay --source cdc --until-empty`, or \
-                 give --force to drop them"
-            ));
-        }
+    if !force
+        && slot.as_ref().is_some_and(|slot| !slot.lost)
+        && let count @ 1u64.. = database.value("count_only_in_log", &holes).await?
+    {
+        return refusal(format!(
+            "{count} messages exist only in the log; send them with `outbox relay --source cdc --until-empty`, or \
+             give --force to drop them"
+        ));
     }
-    let drop_slot = format!(
-        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'"
-    );
-    database.pool.execute(&drop_slot).await?;
-    database
-        .pool
-        .execute(&format!("DROP PUBLICATION IF EXISTS {name}; DELETE FROM {}", database.name("_cdc")))
-        .await?;
+    database.execute("drop_slot", &holes).await?;
+    database.execute("drop_publication", &holes).await?;
     Ok(slot.is_some())
 }

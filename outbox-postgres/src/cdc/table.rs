@@ -5,15 +5,17 @@ use std::collections::{HashMap, HashSet};
 use async_trait::async_trait;
 use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Error, ErrorKind, Result};
-use txoutbox_sql::adopt::COLUMNS;
-use txoutbox_sql::dialect::{Database, Dialect, held_rows, join};
-use txoutbox_sql::drivers::{Begin, Param, Record, Statement, Transaction};
-use txoutbox_sql::internals::row_id;
+use txoutbox_sql::database::Database;
+use txoutbox_sql::dialect::Dialect;
+use txoutbox_sql::drivers::{Begin, Transaction};
+use txoutbox_sql::holes;
+use txoutbox_sql::operations::{id_and_stamp, reference};
+use txoutbox_sql::record::Record;
+use txoutbox_sql::statement::{Statement, Value};
 
 use super::ids;
 use super::logged::Logged;
-use crate::Postgres;
-use crate::dialect::{SETTINGS, sequence};
+use crate::dialect::{Postgres, bounded_settings};
 
 const ROWS_PER_INSERT: usize = 1000;
 
@@ -27,19 +29,19 @@ pub(super) struct Snapshot {
 
 impl Snapshot {
     pub(super) async fn take(database: &Database<Postgres>) -> Result<Self> {
-        let sql = format!(
-            "SELECT pg_current_snapshot()::text, (SELECT 1 FROM {} WHERE held_key IS NOT NULL ORDER BY held_key LIMIT 1)",
-            database.name("")
-        );
-        let (text, held) = database
-            .select(&sql, |mut record| (record.text(), record.int()))
-            .await?
-            .pop()
-            .unwrap_or_default();
-        // `xmin:xmax:running,…`, of which the log has the low 32 bits.
-        let mut xids =
-            text.split([':', ',']).skip(1).filter_map(|xid| xid.parse::<u64>().ok()).map(|xid| xid as u32);
-        Ok(Self { xmax: xids.next().unwrap_or(0), running: xids.collect(), any_held: held == 1 })
+        let decode = |record: &mut Record| {
+            // `xmin:xmax:running,…`, of which the log has the low 32 bits.
+            let text: String = record.get("snapshot")?;
+            let mut xids = text
+                .split([':', ','])
+                .skip(1)
+                .filter_map(|xid| xid.parse::<u64>().ok())
+                .map(|xid| xid as u32);
+            let any_held = record.get("any_held")?;
+            Ok(xids.next().map(|xmax| Self { xmax, running: xids.collect(), any_held }))
+        };
+        let snapshot = database.select("snapshot", &[], decode).await?.pop().flatten();
+        snapshot.ok_or_else(|| Error::new(ErrorKind::Other, "cannot read the current snapshot"))
     }
 
     pub(super) fn shows(&self, xid: u32) -> bool {
@@ -51,21 +53,11 @@ pub(super) async fn held_keys(database: &Database<Postgres>, keys: HashSet<Key>)
     if keys.is_empty() {
         return Ok(keys);
     }
-    let sql = format!(
-        "SELECT k.name FROM unnest(ARRAY[{}]) k(name), LATERAL ({}) p",
-        join(keys.iter().map(|key| Postgres::key(key.as_bytes()))),
-        held_rows::<Postgres>(&database.table, "1", "k.name", 1)
-    );
     Ok(database
-        .select(&sql, |mut record| record.bytes().map(Key::new))
+        .column("held_keys", &holes![key = Value::each(&keys, Key::as_bytes)])
         .await?
         .into_iter()
-        .flatten()
         .collect())
-}
-
-fn reference(record: &mut Record) -> RowRef {
-    RowRef { id: row_id(record.int(), record.int()), version: record.count() }
 }
 
 pub(super) struct Stored {
@@ -86,20 +78,12 @@ pub(super) async fn stored(database: &Database<Postgres>, ids: Vec<i64>) -> Resu
     if ids.is_empty() {
         return Ok(HashMap::new());
     }
-    let sql = format!(
-        "SELECT o.id, o.event_id, (o.state = 0 AND o.published_at IS NULL)::int, o.id, {}, o.version
-         FROM {} o WHERE o.id = ANY('{{{}}}')",
-        Postgres::STAMP,
-        database.name(""),
-        join(ids)
-    );
-    let rows = database.select(&sql, |mut record| {
-        (
-            record.int(),
-            Stored { event_id: record.text(), fresh: (record.int() == 1).then(|| reference(&mut record)) },
-        )
-    });
-    Ok(rows.await?.into_iter().collect())
+    let decode = |record: &mut Record| {
+        let (event_id, row, is_fresh): (_, _, bool) =
+            (record.get("event_id")?, reference(record)?, record.get("is_fresh")?);
+        Ok((id_and_stamp(row.id).0, Stored { event_id, fresh: is_fresh.then_some(row) }))
+    };
+    Ok(database.select("stored_by_id", &holes![id = ids], decode).await?.into_iter().collect())
 }
 
 /// Runs a statement with parameters, which keeps payloads out of the text that servers log.
@@ -112,80 +96,78 @@ pub(super) trait Writer: Send + Sync {
 impl<P: Begin<Postgres>> Writer for P {
     async fn write(&self, statement: Statement) -> Result<()> {
         let mut transaction = self.begin_writing().await?;
-        transaction
-            .run_unprepared(&format!("{SETTINGS} SET LOCAL idle_in_transaction_session_timeout = '5s'"))
-            .await?;
+        transaction.run_unprepared(&bounded_settings()).await?;
         transaction.run(statement).await?;
         P::commit(transaction).await
     }
 }
 
+/// A message that needs a row, or a new id for the row that it has.
+pub(super) struct ToStore<'a> {
+    pub logged: &'a Logged,
+    /// The id that it should get, if that is free.
+    pub id: Option<i64>,
+    /// The id that its row has.
+    pub moves: Option<i64>,
+}
+
+async fn by_event_id<T>(
+    database: &Database<Postgres>,
+    event_id: Value<'_>,
+    contents: bool,
+    decode: impl Fn(&mut Record) -> Result<T>,
+) -> Result<HashMap<String, T>> {
+    let decode = |record: &mut Record| Ok((record.get("event_id")?, decode(record)?));
+    Ok(database
+        .select("stored_by_event_id", &holes![event_id, contents], decode)
+        .await?
+        .into_iter()
+        .collect())
+}
+
 /// The event id under which each message is stored: its own, unless another message has that.
-async fn free_ids(database: &Database<Postgres>, rows: &[&Logged]) -> Result<Vec<String>> {
-    let sql = format!(
-        "SELECT o.event_id, {} FROM {} o WHERE o.event_id = ANY('{{{}}}')",
-        ids::contents_in_sql(),
-        database.name(""),
-        join(rows.iter().map(|row| row.event.id()))
-    );
-    let taken = database.select(&sql, |mut record| (record.text(), record.text())).await?;
-    let mut taken = HashMap::<_, _>::from_iter(taken);
-    let free_id = |row: &&Logged| {
-        let Logged { event, origin, .. } = row;
+async fn free_ids(database: &Database<Postgres>, rows: &[ToStore<'_>]) -> Result<Vec<String>> {
+    let own_ids = Value::each(rows.iter().filter(|row| row.moves.is_none()), |row| row.logged.event.id());
+    let mut taken = by_event_id(database, own_ids, true, |record| record.get::<String>("contents")).await?;
+    let free_id = |ToStore { logged: Logged { event, origin, .. }, moves, .. }: &ToStore<'_>| {
         let contents = ids::contents(event);
         let is_own = *taken.entry(event.id().to_owned()).or_insert_with(|| contents.clone()) == contents;
-        if is_own { event.id().to_owned() } else { origin.unique_id().to_string() }
+        if is_own || moves.is_some() { event.id().to_owned() } else { origin.unique_id().to_string() }
     };
     Ok(rows.iter().map(free_id).collect())
 }
 
 /// Inserts the messages that are not there already, in this order, and returns the row of each.
-/// Their version of 1 tells the log's reader that they are not new.
 pub(super) async fn store(
     database: &Database<Postgres>,
     writer: &dyn Writer,
-    rows: &[&Logged],
+    rows: &[ToStore<'_>],
 ) -> Result<Vec<RowRef>> {
-    let (table, sequence, mut references) = (database.name(""), sequence(&database.table), Vec::new());
+    let mut references = Vec::new();
     for rows in rows.chunks(ROWS_PER_INSERT) {
-        let mut statement = Statement::new();
-        let mut tuples = Vec::new();
-        let event_ids = free_ids(database, rows).await?;
-        for (Logged { id, event, order_key, defect, .. }, event_id) in rows.iter().zip(&event_ids) {
-            let headers =
-                (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string());
-            let headers = defect.as_ref().map(|(_, headers)| headers.as_str()).or(headers.as_deref());
-            let [event_id, topic, key, order_key, event_type, headers] = [
-                Some(event_id.as_str()),
-                Some(event.topic()),
-                event.key(),
-                order_key.as_deref(),
-                event.event_type(),
-                headers,
-            ]
-            .map(|text| statement.bind::<Postgres>(text));
-            let payload = statement.bind::<Postgres>(Param::Bytes(event.payload().cloned()));
-            let id = id.map_or_else(|| "NULL".to_owned(), |id| id.to_string());
-            tuples.push(format!("({id}::bigint, {event_id}::uuid, {topic}, {key}, {order_key}, {event_type}, {headers}::jsonb, {payload}::bytea)"));
-        }
+        let (event_ids, events) = (free_ids(database, rows).await?, rows.iter().map(|row| &row.logged.event));
+        let headers = |ToStore { logged: Logged { event, defect, .. }, .. }: &ToStore<'_>| match defect {
+            Some((_, headers)) => Some(headers.clone()),
+            None => (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string()),
+        };
+        let holes = holes![
+            place = Value::each(0..rows.len(), |place| place),
+            id = Value::each(rows, |row| row.id),
+            moves = Value::each(rows, |row| row.moves),
+            event_id = event_ids.clone(),
+            topic = Value::each(events.clone(), |event| event.topic()),
+            message_key = Value::each(events.clone(), |event| event.key()),
+            order_key = Value::each(rows, |row| row.logged.order_key.as_deref()),
+            event_type = Value::each(events.clone(), |event| event.event_type()),
+            headers = Value::each(rows, headers),
+            payload = Value::each(events, |event| event.payload().map(|payload| &payload[..])),
+            deliver_at = Value::each(rows, |row| row.logged.deliver_at),
+        ];
+        let mut statement =
+            Postgres::statements().bind::<Postgres>("store_logged", &database.table, &holes)?;
         statement.recurs = false;
-        // A message keeps its id, unless the sequence has given that to another row or has yet to.
-        let sql = format!(
-            "INSERT INTO {table} (id, {COLUMNS}, version) OVERRIDING SYSTEM VALUE
-             SELECT CASE WHEN v.id <= (SELECT pg_sequence_last_value({sequence}))
-                          AND (SELECT 1 FROM {table} o WHERE o.id = v.id) IS NULL
-                         THEN v.id ELSE nextval((SELECT {sequence})) END, {COLUMNS}, 1
-             FROM (VALUES {}) v(id, {COLUMNS}) ON CONFLICT DO NOTHING",
-            join(tuples)
-        );
-        writer.write(statement.with_sql(sql)).await?;
-        let sql = format!(
-            "SELECT o.event_id, o.id, {}, o.version FROM {table} o WHERE o.event_id = ANY('{{{}}}')",
-            Postgres::STAMP,
-            join(&event_ids)
-        );
-        let found = database.select(&sql, |mut record| (record.text(), reference(&mut record))).await?;
-        let found = HashMap::<_, _>::from_iter(found);
+        writer.write(statement).await?;
+        let found = by_event_id(database, event_ids.clone().into(), false, reference).await?;
         for event_id in &event_ids {
             let raced =
                 || Error::new(ErrorKind::Conflict, "another row took the id of a message from the log");

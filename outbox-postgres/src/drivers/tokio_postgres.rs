@@ -1,83 +1,112 @@
-//! tokio-postgres, with deadpool-postgres as the inbox's pool.
+//! tokio-postgres, with deadpool-postgres as its pool.
 
 use std::fmt;
 use std::ops::Deref;
 
 use async_trait::async_trait;
-use tokio_postgres::Client;
-use tokio_postgres::types::{ToSql, Type};
-use txoutbox_core::{Error, ErrorKind, Result};
+use deadpool_postgres::{Object, PoolError};
+use tokio_postgres::types::{FromSql, ToSql, Type};
+use tokio_postgres::{Client, SimpleQueryMessage};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 use txoutbox_sql::dialect::Dialect;
-use txoutbox_sql::drivers::{Begin, Param, Statement, Transaction, database_error};
+use txoutbox_sql::drivers::{Begin, Pool, Transaction, database_error, within_the_limit};
+use txoutbox_sql::record::{Cell, Record, Records};
+use txoutbox_sql::statement::{Param, Statement};
 
-use crate::Postgres;
+use crate::binary;
+use crate::dialect::{Postgres, bounded_settings};
 
 fn error(error: tokio_postgres::Error) -> Error {
-    match error.as_db_error() {
+    let ours = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<Error>());
+    match (error.as_db_error(), ours) {
         // The error's own text adds the detail, which can quote the row.
-        Some(refusal) => {
-            let code = refusal.code().code();
-            database_error(Postgres::classify(code), format!("{} (SQLSTATE {code})", refusal.message()))
+        (Some(refusal), _) => {
+            let (code, message) = (refusal.code().code(), refusal.message());
+            database_error(Postgres::classify(code, message), format!("{message} (SQLSTATE {code})"))
         }
-        None => database_error(ErrorKind::Unavailable, error),
+        (_, Some(ours)) => Error::new(ours.kind(), format!("{ours:#}")),
+        // It has no other way to tell these from a lost connection.
+        _ if ["authentication error", "invalid configuration"]
+            .iter()
+            .any(|kind| error.to_string().starts_with(kind)) =>
+        {
+            database_error(ErrorKind::Config, error)
+        }
+        _ => database_error(ErrorKind::Unavailable, error),
     }
 }
 
 /// Typed parameters need no named statement, and so one round trip.
 async fn run(client: &Client, statement: Statement) -> Result<u64> {
-    let params: Vec<(Box<dyn ToSql + Send + Sync + '_>, Type)> = (statement.params.iter())
-        .map(|param| match param {
-            Param::Int(value) => (Box::new(value) as _, Type::INT8),
-            Param::Text(value) => (Box::new(value) as _, Type::TEXT),
-            Param::Bytes(value) => (Box::new(value.as_deref()) as _, Type::BYTEA),
-        })
-        .collect();
-    let params: Vec<_> =
-        params.iter().map(|(value, kind)| (&**value as &(dyn ToSql + Sync), kind.clone())).collect();
-    client.execute_typed(&statement.sql, &params).await.map_err(error)
+    let Some(params) = &statement.params else {
+        return client.batch_execute(&statement.sql).await.map(|()| 0).map_err(error);
+    };
+    let params = params.iter().map(|param| match param {
+        Param::Int(value) => (value as &(dyn ToSql + Sync), Type::INT8),
+        Param::Text(value) => (value as _, Type::TEXT),
+        Param::Bytes(value) => (value as _, Type::BYTEA),
+    });
+    client.execute_typed(&statement.sql, &params.collect::<Vec<_>>()).await.map_err(error)
 }
 
-macro_rules! transaction {
-    ($($transaction:ty),*) => {$(
-        #[async_trait]
-        impl Transaction<Postgres> for $transaction {
-            async fn run(&mut self, statement: Statement) -> Result<u64> {
-                run(self.client(), statement).await
-            }
-
-            async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
-                self.client().batch_execute(sql).await.map_err(error)
-            }
-        }
-    )*};
+#[async_trait]
+impl Transaction<Postgres> for tokio_postgres::Transaction<'_> {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        run(self.client(), statement).await
+    }
 }
-transaction!(
-    tokio_postgres::Transaction<'_>,
-    &tokio_postgres::Transaction<'_>,
-    deadpool_postgres::Transaction<'_>,
-    PooledTransaction
-);
+
+#[async_trait]
+impl Transaction<Postgres> for &tokio_postgres::Transaction<'_> {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        run(self.client(), statement).await
+    }
+}
+
+#[async_trait]
+impl Transaction<Postgres> for deadpool_postgres::Transaction<'_> {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        run(self.client(), statement).await
+    }
+}
+
+#[async_trait]
+impl Transaction<Postgres> for PooledTransaction {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        run(self, statement).await
+    }
+}
 
 /// An inbox handler's client, inside a transaction. Dropped before the commit, its connection is
 /// closed, which rolls back.
-pub struct PooledTransaction(Option<deadpool_postgres::Object>);
+pub struct PooledTransaction(Option<Object>);
 
 impl PooledTransaction {
-    fn client(&self) -> &Client {
-        self.0.as_ref().expect("present until it is dropped")
+    async fn borrow(pool: &deadpool_postgres::Pool) -> Result<Self> {
+        let get = async || match pool.get().await {
+            Ok(object) => Ok(Self(Some(object))),
+            Err(PoolError::Backend(cause)) => Err(error(cause)),
+            Err(cause) => Err(database_error(ErrorKind::Unavailable, cause)),
+        };
+        let idle = || async { if pool.status().available > 0 { get().await.ok() } else { None } };
+        within_the_limit(get(), idle, || pool.status().size > 0).await
+    }
+
+    fn give_back(mut self) {
+        self.0 = None;
     }
 }
 
 impl Deref for PooledTransaction {
     type Target = Client;
     fn deref(&self) -> &Client {
-        self.client()
+        self.0.as_ref().expect("present until it is dropped")
     }
 }
 
 impl Drop for PooledTransaction {
     fn drop(&mut self) {
-        drop(self.0.take().map(deadpool_postgres::Object::take));
+        drop(self.0.take().map(Object::take));
     }
 }
 
@@ -92,15 +121,51 @@ impl Begin<Postgres> for deadpool_postgres::Pool {
     type Transaction = PooledTransaction;
 
     async fn begin_writing(&self) -> Result<PooledTransaction> {
-        let object = self.get().await.map_err(|cause| database_error(ErrorKind::Unavailable, cause))?;
-        let mut transaction = PooledTransaction(Some(object));
-        transaction.run_unprepared("BEGIN").await?;
-        Ok(transaction)
+        let mut transaction = PooledTransaction::borrow(self).await?;
+        transaction.run_unprepared("BEGIN").await.map(|()| transaction)
     }
 
     async fn commit(mut transaction: PooledTransaction) -> Result<()> {
-        transaction.run_unprepared("COMMIT").await?;
-        transaction.0 = None;
-        Ok(())
+        transaction.run_unprepared("COMMIT").await.map(|()| transaction.give_back())
+    }
+}
+
+struct AnyCell(Cell);
+
+impl FromSql<'_> for AnyCell {
+    fn from_sql(kind: &Type, bytes: &[u8]) -> Result<Self, BoxError> {
+        binary::cell(kind.oid(), bytes).map(Self)
+    }
+
+    fn from_sql_null(_: &Type) -> Result<Self, BoxError> {
+        Ok(Self(Cell::Null))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+#[async_trait]
+impl Pool<Postgres> for deadpool_postgres::Pool {
+    /// A simple query's result must be UTF-8 here. The three messages go out together, in this order.
+    async fn query(&self, sql: &str) -> Result<Vec<Record>> {
+        let (client, begin) =
+            (PooledTransaction::borrow(self).await?, format!("BEGIN; {}", bounded_settings()));
+        let (begun, rows, ended) = tokio::join!(biased; client.batch_execute(&begin), client.query_typed(sql, &[]), client.batch_execute("COMMIT"));
+        let mut records = Records::default();
+        for row in begun.and(rows).and_then(|rows| ended.map(|()| rows)).map_err(error)? {
+            let cell = |index| row.try_get(index).map(|AnyCell(cell)| cell);
+            records.push(row.len(), |index| row.columns()[index].name().to_owned(), cell).map_err(error)?;
+        }
+        client.give_back();
+        Ok(records.0)
+    }
+
+    async fn change(&self, sql: &str) -> Result<u64> {
+        let client = PooledTransaction::borrow(self).await?;
+        let last = client.simple_query(&Postgres::isolate(sql)).await.map_err(error)?.pop();
+        client.give_back();
+        Ok(if let Some(SimpleQueryMessage::CommandComplete(rows)) = last { rows } else { 0 })
     }
 }

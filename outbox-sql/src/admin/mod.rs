@@ -1,46 +1,114 @@
-//! The operator's statements.
+//! The operator's side of a SQL outbox.
 
 mod cleanup;
-mod filter;
-mod inspect;
 mod repair;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use txoutbox_core::admin::{Entry, Filter, Progress, Repair, Status};
-use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Uuid, limits};
+use txoutbox_core::admin::{Entry, Filter, Progress, RelayStatus, Repair, State, Status, TopicStatus};
+use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits};
 
 use crate::SqlStore;
-use crate::dialect::Dialect;
+use crate::backend::Backend;
+use crate::operations::Scan;
 
 /// Rows per statement: a few milliseconds of work.
 const BATCH: usize = 1000;
 
+/// The scans that together find the rows that match `filter` and are in one of `allowed`. Fresh rows come
+/// first and dead ones last, because that is the way that rows move.
+fn scans<'a>(filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
+    let among = |states: &[State], state| {
+        states.is_empty()
+            || states.contains(&state)
+            || (matches!(state, State::Failing | State::Held) && states.contains(&State::Pending))
+    };
+    let wanted =
+        State::ALL.iter().copied().filter(|&state| among(&filter.states, state) && among(allowed, state));
+    let states: Vec<_> = wanted.collect();
+    let stored_as = |stored| {
+        states.iter().any(|state| match state {
+            State::Dead => stored == 2,
+            State::Failing => stored == 1,
+            _ => stored < 2,
+        })
+    };
+    let stored_states = match &filter.event_ids {
+        Some(ids) if ids.is_empty() || states.is_empty() => Vec::new(),
+        None if !states.contains(&State::Published) => {
+            (0..3).filter(|&stored| stored_as(stored)).map(Some).collect()
+        }
+        _ => vec![None],
+    };
+    let scan =
+        |stored_state| Scan { filter, states: states.clone(), stored_state, ids: i64::MIN + 1..=i64::MAX };
+    stored_states.into_iter().map(scan).collect()
+}
+
 #[async_trait]
-impl<D: Dialect> Admin for SqlStore<D> {
+impl<D: Backend> Admin for SqlStore<D> {
     async fn status(&self) -> Result<Status> {
-        self.check_once().await?;
-        inspect::status(&self.database, self.read_leases().await?).await
+        let leases = self.lease(None).await?;
+        let (mut status, mut topics) = (Status::default(), BTreeMap::<String, TopicStatus>::new());
+        self.describe(&mut status).await?;
+        for (topic, more) in self.database.backlog().await? {
+            for backlog in [&mut topics.entry(topic).or_default().backlog, &mut status.backlog] {
+                (backlog.pending, backlog.held) = (backlog.pending + more.pending, backlog.held + more.held);
+                (backlog.scheduled, backlog.dead) =
+                    (backlog.scheduled + more.scheduled, backlog.dead + more.dead);
+                backlog.oldest_pending_seconds =
+                    backlog.oldest_pending_seconds.max(more.oldest_pending_seconds);
+            }
+        }
+        for topic in leases.paused_topics {
+            topics.entry(topic).or_default().paused = true;
+        }
+        for (name, mut topic) in topics {
+            topic.topic = name;
+            status.topics.push(topic);
+        }
+        for lease in leases.live {
+            let mut relay = RelayStatus::default();
+            (relay.id, relay.shards) = (lease.relay, lease.shards.len());
+            status.relays.push(relay);
+        }
+        status.relays.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(status)
     }
 
     async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>> {
-        self.check_once().await?;
-        inspect::list(&self.database, filter, before, limit).await
+        let (database, mut entries) = (self.checked().await?, Vec::<Entry>::new());
+        for mut scan in scans(filter, &[]) {
+            let first =
+                entries.last().filter(|_| entries.len() == limit).map_or(*scan.ids.start(), |last| last.id);
+            scan.ids = first..=before.map_or(i64::MAX, |before| before.saturating_sub(1));
+            // A row that has moved on since an earlier scan is shown as it is now.
+            entries
+                .splice(..0, database.list(&scan, limit, true).await?.into_iter().map(|listed| listed.entry));
+            entries.sort_by_key(|entry| std::cmp::Reverse(entry.id));
+            entries.dedup_by(|a, b| (a.id, &a.event_id) == (b.id, &b.event_id));
+            entries.truncate(limit);
+        }
+        Ok(entries)
     }
 
     async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
-        self.check_once().await?;
-        inspect::event(&self.database, event_id).await
+        let event = self.checked().await?.event(event_id).await?;
+        event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
     }
 
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
-        self.check_once().await?;
-        repair::preview(&self.database, repair, filter).await
+        let (database, mut count) = (self.checked().await?, 0);
+        for scan in scans(filter, repair.states(filter)) {
+            count += database.count(&scan).await?;
+        }
+        Ok(count)
     }
 
     async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
-        self.check_once().await?;
+        self.checked().await?;
         repair::run(self, repair, filter, progress).await
     }
 
@@ -49,25 +117,14 @@ impl<D: Dialect> Admin for SqlStore<D> {
             let message = format!("a topic has 1 to {} bytes", limits::TEXT_BYTES);
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        self.check_once().await?;
-        let (pauses, topic) = (self.database.name("_pauses"), D::key(topic.as_bytes()));
-        let sql = match paused {
-            true => format!(
-                "INSERT INTO {pauses} (topic) VALUES ({topic}) {}",
-                D::upsert("topic", &format!("topic = {topic}"))
-            ),
-            false => format!("DELETE FROM {pauses} WHERE topic = {topic}"),
-        };
-        self.database.pool.execute(&sql).await
+        self.checked().await?.set_paused(topic, paused).await
     }
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
-        self.check_once().await?;
-        cleanup::published(&self.database, retention, progress).await
+        cleanup::published(self.checked().await?, retention, progress).await
     }
 
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
-        self.check_once().await?;
-        cleanup::markers(&self.database, retention, progress).await
+        cleanup::markers(self.checked().await?, retention, progress).await
     }
 }

@@ -1,123 +1,131 @@
-//! The SQL that turns an adopted table's rows into ours.
+//! The expressions that turn an adopted table's rows into ours. No value may make one fail.
 
-use super::{AdoptDialect, COLUMNS, Field, Shape, SourceColumn};
-use crate::dialect::{Database, identifier, join};
+use txoutbox_core::Result;
 
-/// A script that copies all waiting rows at once, for a reader of the log. `fallback_id` gets the bytes
-/// of row `a`'s primary key and payload, and makes the event id of a row that has none.
-pub fn copy_waiting_rows<D: AdoptDialect>(
-    database: &Database<D>,
-    shape: &Shape,
-    fallback_id: impl Fn(&str, &str) -> String,
-) -> String {
-    let rows = Rows { database, shape, cursor: None, version: 1 };
-    let mut values = rows.values("a");
-    values[0] = format!("coalesce({}, {})", values[0], fallback_id(&rows.source_id("a"), &values[6]));
-    D::helpers(&database.table) + &rows.copy_values(values, "1 = 1")
-}
+use super::adoption::Field;
+use super::shape::{Shape, Source};
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::holes;
+use crate::operations::{Column, UNREADABLE};
+use crate::statement::{Hole, Value, identifier};
 
-pub(super) struct Rows<'a, D> {
+/// An adopted table, and the outbox that it feeds.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "the names say it")]
+pub struct Rows<'a, D> {
     pub database: &'a Database<D>,
     pub shape: &'a Shape,
-    /// [`AdoptDialect::row_cursor`], if the table has it.
-    pub cursor: Option<String>,
-    /// Of the rows that it inserts. The log's reader passes over all but 0.
-    pub version: u8,
 }
 
-impl<D: AdoptDialect> Rows<'_, D> {
-    /// Copies the waiting rows `a` that meet `condition`, except those that the outbox has already.
-    pub(super) fn copy(&self, condition: &str) -> String {
-        self.copy_values(self.values("a"), condition)
+/// An expression, and its [`Column::kind`].
+struct Typed<'a>(String, &'a str);
+
+impl<D: Dialect> Rows<'_, D> {
+    /// An expression of `adopt.sql` around `value`. Each kind of column is a flag there.
+    fn convert(&self, name: &str, Typed(value, kind): &Typed<'_>, more: &[Hole<'_>]) -> Result<String> {
+        let kinds = Column::KINDS.map(|flag| (flag, Value::Flag(flag == *kind)));
+        self.database.sql(name, &[&holes![value = &**value], &kinds[..], more].concat())
     }
 
-    /// Whether row `a` is still to be sent.
-    pub(super) fn waiting(&self) -> String {
-        self.column(Field::PublishedAt).map_or("1 = 1".to_owned(), |column| format!("{column} IS NULL"))
+    fn read<'s>(&self, row: &str, source: &'s Source) -> Result<Typed<'s>> {
+        let (column, path) = match source {
+            Source::Constant(text) => return Ok(Typed(D::text(text), "text")),
+            Source::Column(column, path) => (column, path),
+        };
+        let whole = Typed(format!("{row}.{}", identifier::<D>(&column.name)), &column.kind);
+        if path.is_empty() { Ok(whole) } else { self.member(&whole, path) }
     }
 
-    fn copy_values(&self, values: [String; 7], condition: &str) -> String {
-        let waiting = self.waiting();
-        let values =
-            values.into_iter().zip(COLUMNS.split(", ")).map(|(value, name)| format!("{value} AS {name}"));
-        let rows = format!(
-            "SELECT row_number() OVER (ORDER BY {}) AS seq, {} FROM {} a WHERE {waiting} AND {condition}",
-            self.insertion_order(),
-            join(values),
-            self.shape.quoted::<D>()
-        );
-        let fed = format!(
-            "SELECT 1 FROM {} f WHERE f.event_id = r.event_id AND f.topic = r.topic
-             AND (f.payload = r.payload OR f.payload IS NULL AND r.payload IS NULL)",
-            self.database.name("")
-        );
-        self.insert_in_order(&rows, &format!("NOT EXISTS ({fed})"))
+    fn member(&self, json: &Typed<'_>, path: &[String]) -> Result<Typed<'static>> {
+        let json_path = path.iter().fold("$".to_owned(), |text, member| format!("{text}.\"{member}\""));
+        Ok(Typed(self.convert("json_member", json, &holes![path = path.to_vec(), json_path])?, "text"))
     }
 
-    fn column(&self, field: Field) -> Option<String> {
-        self.shape.columns.get(&field).map(|column| format!("a.{}", identifier::<D>(&column.name)))
+    fn field(&self, row: &str, field: Field, conversion: &str) -> Result<Option<String>> {
+        self.shape
+            .fields
+            .get(&field)
+            .map(|source| self.convert(conversion, &self.read(row, source)?, &[]))
+            .transpose()
     }
 
-    /// The best that the table can tell.
-    fn insertion_order(&self) -> String {
-        let id = self.column(Field::Id);
-        match &self.cursor {
-            Some(cursor) => format!("a.{cursor}"),
-            None if self.shape.integer_id().is_some() => join(id),
-            None => {
-                let physical = D::PHYSICAL_ORDER.map(str::to_owned);
-                join([self.column(Field::CreatedAt), physical, id].into_iter().flatten())
-            }
-        }
+    /// Creates what the other expressions call.
+    pub fn helpers(&self) -> Result<String> {
+        self.database.sql("prepare_adoption", &[])
     }
 
-    /// Inserts those of `rows`, which have `seq` and [`COLUMNS`], that meet `condition` as `r`.
-    pub(super) fn insert_in_order(&self, rows: &str, condition: &str) -> String {
-        let outbox = self.database.name("");
-        format!(
-            "INSERT INTO {outbox} ({COLUMNS}, version)
-SELECT CASE WHEN r.event_id IS NULL OR r.occurrence > 1 OR EXISTS (SELECT 1 FROM {outbox} e WHERE e.event_id = r.event_id)
-       THEN {} ELSE r.event_id END, r.topic, r.message_key, r.order_key, r.event_type, r.headers, r.payload, {}
-FROM (SELECT q.*, row_number() OVER (PARTITION BY q.event_id ORDER BY q.seq) AS occurrence FROM ({rows}) q) r
-WHERE {condition} ORDER BY r.seq;\n",
-            D::NEW_UUID,
-            self.version
+    /// Whether `row` is still to be sent.
+    pub(super) fn waiting(&self, row: &str) -> Result<String> {
+        let Some(source) = self.shape.fields.get(&Field::Waiting) else { return Ok("1 = 1".to_owned()) };
+        let (value, waiting) = (self.read(row, source)?, &self.shape.waiting);
+        let values = Some(waiting.values.clone()).filter(|values| !values.is_empty());
+        self.convert(
+            "is_waiting",
+            &value,
+            &holes![text = self.convert("as_text", &value, &[])?, values, null = waiting.null],
         )
     }
 
-    /// The value of each of [`COLUMNS`] for `row`. The event id may be NULL.
-    pub(super) fn values(&self, row: &str) -> [String; 7] {
-        let table = &self.database.table;
-        let read = |field, convert: &dyn Fn(&str, &SourceColumn) -> String| {
-            let column = self.shape.columns.get(&field)?;
-            Some(convert(&format!("{row}.{}", identifier::<D>(&column.name)), column))
+    /// The holes for each of the outbox's columns and for `source_id` and `waiting`. The event id may be NULL.
+    pub fn values(&self, row: &str) -> Result<Vec<Hole<'static>>> {
+        let (shape, text) = (self.shape, |field| self.field(row, field, "as_text"));
+        let payload = self.read(row, &shape.fields[&Field::Payload])?;
+        let given_id = match text(Field::EventId)? {
+            None if !matches!(payload.1, "binary" | "uuid_bytes" | "large_object") => {
+                self.convert("as_text", &self.member(&payload, &["eventId".to_owned()])?, &[])?
+            }
+            id => id.unwrap_or_else(|| D::text("")),
         };
-        let text = |field| read(field, &D::to_text);
-        let null = || D::cast("NULL".to_owned(), "topic");
-        let raw_id = text(Field::EventId)
-            .or_else(|| read(Field::Payload, &|value, column| D::embedded_event_id(table, value, column)))
-            .unwrap_or_else(null);
-        let mut topic = text(Field::Topic).unwrap_or_else(null);
-        let mut headers = read(Field::Headers, &|value, column| D::to_headers(table, value, column));
-        if self.shape.debezium {
-            topic = D::concat(&format!("'{}'", Shape::DEBEZIUM_TOPIC_PREFIX), &topic);
-            headers.get_or_insert_with(|| D::json_object("id", &format!("coalesce({raw_id}, '')")));
-        } else if self.shape.columns[&Field::Payload].kind.contains("json") {
-            headers.get_or_insert_with(|| D::json_object("content-type", "'application/json'"));
+        let header = |name, value| self.convert("one_header", &Typed(value, "text"), &holes![header = name]);
+        let mut headers = match self.field(row, Field::Headers, "as_headers")? {
+            None if shape.debezium => Some(header("id", given_id.clone())?),
+            None if payload.1.starts_with("json") => {
+                Some(header("content-type", D::text("application/json"))?)
+            }
+            headers => headers,
+        };
+        if payload.1 == "large_object" {
+            let reason = format!(
+                "{UNREADABLE}its large object is missing, or the role that adopted the table may not read it"
+            );
+            headers = Some(self.convert("unless_unreadable", &payload, &holes![headers, reason])?);
         }
-        [
-            D::to_uuid(&raw_id),
-            format!("coalesce({topic}, '')"),
-            text(Field::Key).unwrap_or_else(null),
-            text(Field::OrderKey).unwrap_or_else(null),
-            text(Field::EventType).unwrap_or_else(null),
-            headers.unwrap_or_else(|| D::cast("NULL".to_owned(), "headers")),
-            read(Field::Payload, &D::to_bytes).unwrap_or_else(null),
-        ]
+        let prefix = shape.debezium.then_some(Shape::DEBEZIUM_TOPIC_PREFIX);
+        Ok(Vec::from(holes![
+            event_id = self.convert("as_uuid", &Typed(given_id, "text"), &[])?,
+            topic = self.database.sql("as_topic", &holes![value = text(Field::Topic)?, prefix])?,
+            message_key = text(Field::Key)?,
+            order_key = text(Field::OrderKey)?,
+            event_type = text(Field::EventType)?,
+            headers,
+            payload = self.convert("as_bytes", &payload, &[])?,
+            deliver_at = self.field(row, Field::DeliverAt, "as_future_time")?,
+            source_id = self.field(row, Field::Id, "as_key_bytes")?,
+            waiting = self.waiting(row)?,
+            source = shape.quoted::<D>(),
+        ]))
     }
 
-    pub(super) fn source_id(&self, row: &str) -> String {
-        let column = &self.shape.columns[&Field::Id];
-        D::to_bytes(&format!("{row}.{}", identifier::<D>(&column.name)), column)
+    /// Copies the waiting rows `a` that meet `condition`, except those that the outbox has already. `values`
+    /// are theirs, and `cursor` is a column that rises with each insert. The rows get this `version`.
+    pub fn copy(
+        &self,
+        values: &[Hole<'_>],
+        condition: &str,
+        cursor: Option<&str>,
+        version: i64,
+    ) -> Result<String> {
+        let name = |field| self.shape.column(field).map(|column| identifier::<D>(&column.name));
+        let counter =
+            cursor.map(str::to_owned).or(self.shape.whole(Field::Id, &["integer"]).and(name(Field::Id)));
+        let order = holes![counter, created_at = name(Field::CreatedAt), id = name(Field::Id), condition];
+        self.insert_in_order(self.database.sql("waiting_rows", &[values, &order].concat())?, true, version)
+    }
+
+    /// Inserts `rows`, which have a `seq`. With `unless_fed`, those that the outbox has are left out.
+    pub(super) fn insert_in_order(&self, rows: String, unless_fed: bool, version: i64) -> Result<String> {
+        let new_uuid = self.database.sql("new_uuid", &[])?;
+        self.database.sql("insert_in_order", &holes![rows, unless_fed, version, new_uuid])
     }
 }

@@ -2,91 +2,36 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::str::FromStr;
 
-use txoutbox_core::{Error, Result};
+use txoutbox_core::Result;
 
-use super::{Adoption, invalid};
-use crate::dialect::{Database, Dialect, qualified};
+use super::adoption::{Adoption, FIELDS, Field, invalid};
+use super::names;
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::operations::Column;
+use crate::statement::qualified;
 
-/// Something that adoption reads from a column.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Field {
-    /// The topic.
-    Topic,
-    /// The broker's key.
-    Key,
-    /// The order key.
-    OrderKey,
-    /// The event id. A value that is no UUID, or is a repeat, is replaced.
-    EventId,
-    /// The event type.
-    EventType,
-    /// The headers, as a JSON object of strings.
-    Headers,
-    /// The payload.
-    Payload,
-    /// The table's primary key. If it is an integer, it orders the waiting rows.
-    Id,
-    /// Orders the waiting rows if the primary key cannot.
-    CreatedAt,
-    /// NULL in the rows that are waiting. Without it, all rows are.
-    PublishedAt,
-}
-
-/// Each field, its name, and the columns that are taken for it, best first.
-const FIELDS: [(Field, &str, &[&str]); 10] = [
-    (Field::Topic, "topic", &["topic", "aggregatetype", "aggregate_type", "event_type"]),
-    (Field::Key, "message_key", &["message_key", "aggregateid", "aggregate_id"]),
-    (Field::OrderKey, "order_key", &[]),
-    (Field::EventId, "event_id", &["event_id"]),
-    (Field::EventType, "event_type", &["event_type", "type"]),
-    (Field::Headers, "headers", &[]),
-    (Field::Payload, "payload", &["payload"]),
-    (Field::Id, "id", &["id"]),
-    (Field::CreatedAt, "created_at", &["created_at", "timestamp"]),
-    (Field::PublishedAt, "published_at", &["published_at"]),
-];
-
-impl FromStr for Field {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let wanted = if text.eq_ignore_ascii_case("key") { "message_key" } else { text };
-        let found = FIELDS.iter().find(|(_, name, _)| name.eq_ignore_ascii_case(wanted));
-        let names = || FIELDS.map(|(_, name, _)| name).join(", ");
-        found
-            .map(|(field, ..)| *field)
-            .ok_or_else(|| invalid(format!("{text:?} is not a field; choose from {}", names())))
-    }
-}
-
-impl fmt::Display for Field {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(FIELDS[*self as usize].1)
-    }
-}
-
-/// A column of an adopted table.
+/// Where a field comes from.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SourceColumn {
-    /// Its name, unquoted.
-    pub name: String,
-    /// Its type, in lower case.
-    pub kind: String,
+pub enum Source {
+    /// The same text for every row.
+    Constant(String),
+    /// A column, or with a path a member of its JSON.
+    Column(Column, Vec<String>),
 }
 
-impl SourceColumn {
-    pub(super) fn is_integer(&self) -> bool {
-        (self.kind.contains("int") || self.kind.contains("serial"))
-            && !["point", "interval"].iter().any(|other| self.kind.contains(other))
-    }
+/// Which rows are still to be sent: those whose `Field::Waiting` is NULL if `null`, or one of `values`.
+#[derive(Clone, Debug, Default)]
+pub struct Waiting {
+    /// As text in lower case.
+    pub values: Vec<String>,
+    /// Whether NULL means that a row waits.
+    pub null: bool,
 }
 
 /// An adopted table, and how its columns are read. `Display` shows the mapping.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Shape {
     /// Its schema, if one was given.
@@ -95,23 +40,39 @@ pub struct Shape {
     /// Its name, unquoted.
     #[doc(hidden)]
     pub name: String,
-    /// The column of each field that has one.
+    /// The source of each field that has one. That of `PublishedAt` is under `Waiting`.
     #[doc(hidden)]
-    pub columns: BTreeMap<Field, SourceColumn>,
+    pub fields: BTreeMap<Field, Source>,
+    #[doc(hidden)]
+    pub waiting: Waiting,
     /// Whether topics and the `id` header are as Debezium's outbox router makes them.
     #[doc(hidden)]
     pub debezium: bool,
+    /// The fields that the user has said are absent.
+    #[doc(hidden)]
+    pub absent: Vec<Field>,
+    pub(super) unused: Vec<Column>,
 }
 
 impl Shape {
-    #[doc(hidden)]
-    pub fn integer_id(&self) -> Option<&SourceColumn> {
-        self.columns.get(&Field::Id).filter(|column| column.is_integer())
-    }
-
     /// What Debezium's outbox router puts before the aggregate type.
     #[doc(hidden)]
     pub const DEBEZIUM_TOPIC_PREFIX: &str = "outbox.event.";
+
+    /// The column that a field is read from, whole or in part.
+    #[doc(hidden)]
+    pub fn column(&self, field: Field) -> Option<&Column> {
+        if let Source::Column(column, _) = self.fields.get(&field)? { Some(column) } else { None }
+    }
+
+    /// The column that is a field, if it is of one of these kinds.
+    #[doc(hidden)]
+    pub fn whole(&self, field: Field, kinds: &[&str]) -> Option<&Column> {
+        match self.fields.get(&field)? {
+            Source::Column(column, path) if path.is_empty() && column.is(kinds) => Some(column),
+            _ => None,
+        }
+    }
 
     /// The table's quoted name.
     #[doc(hidden)]
@@ -119,73 +80,217 @@ impl Shape {
         qualified::<D>(self.schema.as_deref(), &self.name)
     }
 
-    pub(super) fn unmapped(schema: Option<String>, name: String) -> Self {
-        Self { schema, name, columns: BTreeMap::new(), debezium: false }
+    /// The table with no mapping, if there is one. The name is tried as typed, then in lower case.
+    pub(super) async fn find<D: Dialect>(database: &Database<D>, typed: &str) -> Result<Option<Self>> {
+        for text in [typed.to_owned(), typed.to_lowercase()] {
+            let text = text.replace(D::QUOTE, "");
+            let (schema, name) =
+                text.split_once('.').map_or((None, &*text), |(schema, name)| (Some(schema), name));
+            let unused = database.columns(schema, name).await?;
+            if !unused.is_empty() {
+                return Ok(Some(Self {
+                    schema: schema.map(str::to_owned),
+                    name: name.to_owned(),
+                    unused,
+                    ..Self::default()
+                }));
+            }
+        }
+        Ok(None)
     }
 
     /// Reads the table's columns, and decides what each means.
     #[doc(hidden)]
     pub async fn discover<D: Dialect>(database: &Database<D>, adoption: &Adoption) -> Result<Self> {
-        let (schema, name, available) = find_table(database, &adoption.table).await?;
-        let find = |name: &str| {
-            let exact = available.iter().find(|column| column.name == name);
-            exact.or_else(|| available.iter().find(|column| column.name.eq_ignore_ascii_case(name))).cloned()
-        };
-        let listed = available.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ");
-        if find("due_topic").is_some() {
-            return Err(invalid(format!("{name} is already one of our outboxes; name the old table")));
-        }
-        let mut shape = Self::unmapped(schema, name);
-        for (field, _, usual) in FIELDS {
-            shape.columns.extend(usual.iter().find_map(|name| find(name)).map(|column| (field, column)));
-        }
-        for (field, name) in &adoption.map {
-            let column =
-                find(name).ok_or_else(|| invalid(format!("there is no column {name:?}, only {listed}")))?;
-            shape.columns.insert(*field, column);
-        }
-        if let Some(field) =
-            [Field::Topic, Field::Payload, Field::Id].iter().find(|field| !shape.columns.contains_key(field))
-        {
+        let mut shape =
+            Self::find(database, &adoption.table).await?.ok_or_else(|| no_table(&adoption.table))?;
+        if shape.named("due_topic").is_some() {
             return Err(invalid(format!(
-                "cannot tell which of {listed} is the {field}; add --map {field}=COLUMN, or call `Adoption::map`"
+                "{} is already one of our outboxes; name the old table",
+                shape.name
             )));
         }
-        let id = shape.columns[&Field::Id].clone();
-        shape.debezium =
-            adoption.debezium || shape.columns[&Field::Topic].name.eq_ignore_ascii_case("aggregatetype");
-        if !id.is_integer() || shape.debezium {
-            shape.columns.entry(Field::EventId).or_insert(id);
+        for (field, _, usual) in FIELDS {
+            let column = usual.iter().find_map(|name| shape.named(name));
+            shape.fields.extend(column.map(|column| (field, Source::Column(column, Vec::new()))));
         }
+        let mut markers: Vec<_> =
+            shape.unused.iter().filter(|column| names::marks_sent(column)).cloned().collect();
+        if markers.len() > 1 {
+            markers.retain(|column| column.name.eq_ignore_ascii_case("published_at"));
+        }
+        if let Some(marker) = markers.pop() {
+            shape.mark_sent_by(Source::Column(marker, Vec::new()))?;
+        }
+        for (field, text) in &adoption.map {
+            shape.map(*field, text.trim())?;
+        }
+        if let Some(field) =
+            [Field::Topic, Field::Payload, Field::Id].iter().find(|field| !shape.fields.contains_key(field))
+        {
+            return Err(invalid(format!(
+                "cannot tell which of {} is the {field}; add --map {field}=COLUMN, or call `Adoption::map`",
+                shape.listed()
+            )));
+        }
+        shape.debezium = adoption.debezium
+            || shape
+                .column(Field::Topic)
+                .is_some_and(|column| column.name.eq_ignore_ascii_case("aggregatetype"));
+        if (shape.whole(Field::Id, &["integer"]).is_none() || shape.debezium)
+            && !shape.absent.contains(&Field::EventId)
+        {
+            let id = shape.fields[&Field::Id].clone();
+            shape.fields.entry(Field::EventId).or_insert(id);
+        }
+        shape.fields.iter().try_for_each(|(field, source)| check_readable(*field, source))?;
+        let used: Vec<_> =
+            FIELDS.iter().filter_map(|(field, ..)| Some(shape.column(*field)?.name.clone())).collect();
+        shape.unused.retain(|column| !used.contains(&column.name));
         Ok(shape)
+    }
+
+    fn named(&self, name: &str) -> Option<Column> {
+        let exact = self.unused.iter().find(|column| column.name == name);
+        exact.or_else(|| self.unused.iter().find(|column| column.name.eq_ignore_ascii_case(name))).cloned()
+    }
+
+    fn listed(&self) -> String {
+        self.unused.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    fn map(&mut self, field: Field, text: &str) -> Result<()> {
+        let stored_as = if field == Field::PublishedAt { Field::Waiting } else { field };
+        if text.is_empty() {
+            self.fields.remove(&stored_as);
+            self.absent.push(stored_as);
+        } else if field == Field::PublishedAt {
+            self.mark_sent_by(self.source(text)?)?;
+        } else if field == Field::Waiting {
+            let (column, values) = text.split_once('=').unwrap_or((text, "true"));
+            self.waiting = Waiting::default();
+            for value in values.split('|').map(|value| value.trim().to_lowercase()) {
+                match value.as_str() {
+                    "null" => self.waiting.null = true,
+                    // Each database writes a boolean in its own way.
+                    "true" => self.waiting.values.extend(["true", "t", "1"].map(str::to_owned)),
+                    "false" => self.waiting.values.extend(["false", "f", "0"].map(str::to_owned)),
+                    _ => self.waiting.values.push(unquoted(&value).unwrap_or(&value).to_owned()),
+                }
+            }
+            let source = self.source(column.trim())?;
+            if !text.contains('=')
+                && matches!(&source, Source::Column(column, _) if !column.is(&["boolean", "integer"]))
+            {
+                return Err(invalid(format!(
+                    "{column} is no boolean; give its value in waiting rows, as --map waiting={column}=VALUE"
+                )));
+            }
+            self.fields.insert(field, source);
+        } else {
+            self.fields.insert(field, self.source(text)?);
+        }
+        Ok(())
+    }
+
+    fn mark_sent_by(&mut self, source: Source) -> Result<()> {
+        self.waiting = Waiting { values: ["false", "f", "0"].map(str::to_owned).into(), null: true };
+        match &source {
+            Source::Column(column, _) if column.is(&["boolean", "integer"]) => {}
+            Source::Column(Column { name, filled: true, .. }, _) => {
+                return Err(invalid(format!(
+                    "{name} always has a value, so no row would be sent; give its value in waiting rows, as --map waiting={name}=VALUE"
+                )));
+            }
+            Source::Column(column, _) if column.is(&["time", "local_time"]) => self.waiting.values.clear(),
+            _ => {}
+        }
+        self.fields.insert(Field::Waiting, source);
+        Ok(())
+    }
+
+    fn source(&self, text: &str) -> Result<Source> {
+        if let Some(constant) = unquoted(text) {
+            return Ok(Source::Constant(constant.to_owned()));
+        } else if let Some(column) = self.named(text) {
+            return Ok(Source::Column(column, Vec::new()));
+        }
+        let mut parts = text.split('.');
+        let column = parts.next().and_then(|name| self.named(name)).ok_or_else(|| {
+            invalid(format!("there is no column {text:?}, only {}; a constant goes in single quotes, as \"topic='orders'\"", self.listed()))
+        })?;
+        let path: Vec<_> = parts.map(str::to_owned).collect();
+        if path.iter().any(|member| {
+            member.contains(['"', '\\', '[', '$']) || member.bytes().all(|byte| byte.is_ascii_digit())
+        }) {
+            return Err(invalid(format!(
+                "{text:?} is no path; write the column and names of members, like payload.order.id"
+            )));
+        }
+        Ok(Source::Column(column, path))
+    }
+}
+
+pub(super) fn no_table(typed: &str) -> txoutbox_core::Error {
+    invalid(format!("there is no table {typed:?}; check its name and schema"))
+}
+
+fn unquoted(text: &str) -> Option<&str> {
+    text.strip_prefix('\'')?.strip_suffix('\'')
+}
+
+fn check_readable(field: Field, source: &Source) -> Result<()> {
+    let fault = match source {
+        Source::Constant(_)
+            if matches!(
+                field,
+                Field::Id | Field::EventId | Field::CreatedAt | Field::Waiting | Field::DeliverAt
+            ) =>
+        {
+            "it differs from row to row, so it needs a column"
+        }
+        Source::Constant(_) => return Ok(()),
+        Source::Column(_, path)
+            if !path.is_empty()
+                && matches!(field, Field::Id | Field::CreatedAt | Field::Waiting | Field::DeliverAt) =>
+        {
+            "it needs a whole column"
+        }
+        Source::Column(column, _) if field == Field::DeliverAt && !column.holds_time => {
+            "its column holds no time"
+        }
+        Source::Column(column, path)
+            if (field == Field::Headers || !path.is_empty())
+                && column.is(&["binary", "uuid_bytes", "large_object"]) =>
+        {
+            "JSON is not read from a binary column"
+        }
+        Source::Column(..) => return Ok(()),
+    };
+    Err(invalid(format!("cannot take {field} from {source}: {fault}")))
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Constant(text) => write!(f, "'{text}'"),
+            Self::Column(column, path) => {
+                f.write_str(&[std::slice::from_ref(&column.name), path].concat().join("."))
+            }
+        }
     }
 }
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pairs: Vec<_> =
-            self.columns.iter().map(|(field, column)| format!("{field}={}", column.name)).collect();
-        write!(f, "{}{}", pairs.join(", "), if self.debezium { ", routed as by Debezium" } else { "" })
+        let pairs = self.fields.iter().map(|(field, source)| match (field, &self.waiting) {
+            (Field::Waiting, Waiting { values, null }) => {
+                let values = null.then_some("NULL").into_iter().chain(values.iter().map(String::as_str));
+                format!("waiting={source}={}", values.collect::<Vec<_>>().join("|"))
+            }
+            _ => format!("{field}={source}"),
+        });
+        let routing = if self.debezium { ", routed as by Debezium" } else { "" };
+        write!(f, "{}{routing}", pairs.collect::<Vec<_>>().join(", "))
     }
-}
-
-/// The table's schema, name and columns. The name is tried as typed, then in lower case.
-pub(super) async fn find_table<D: Dialect>(
-    database: &Database<D>,
-    typed: &str,
-) -> Result<(Option<String>, String, Vec<SourceColumn>)> {
-    for text in [typed.to_owned(), typed.to_lowercase()] {
-        let text = text.replace(D::QUOTE, "");
-        let (schema, name) =
-            text.split_once('.').map_or((None, &*text), |(schema, name)| (Some(schema), name));
-        let column = |mut record: crate::drivers::Record| SourceColumn {
-            name: record.text(),
-            kind: record.text().to_lowercase(),
-        };
-        let columns = database.select(&D::columns(schema, name), column).await?;
-        if !columns.is_empty() {
-            return Ok((schema.map(str::to_owned), name.to_owned(), columns));
-        }
-    }
-    Err(invalid(format!("there is no table {typed:?}; check its name and schema")))
 }

@@ -1,225 +1,232 @@
-//! The statements of an adoption, and their order.
+//! The steps of an adoption, and their order.
 
 use std::time::Duration;
 
 use txoutbox_core::{ErrorKind, Result};
 
+use super::adoption::Field;
 use super::rows::Rows;
-use super::{AdoptDialect, COLUMNS, Shape, Trigger, exists};
-use crate::dialect::{Database, join, qualified};
+use super::shape::Shape;
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::holes;
+use crate::statement::{Hole, identifier, qualified};
 
-const BATCH: i64 = 2000;
-const NOTHING_COPIED: i64 = i64::MIN + 1;
+const BATCH: usize = 2000;
 /// Each try at the lock holds writers up for a second at most, and then lets them through.
 const LOCK_TRIES: usize = 60;
 const PAUSE: Duration = Duration::from_secs(1);
 
+/// The trigger that copies new rows to the staging table, and the one that copies them to the outbox.
+const STAGE: &str = "_stage";
+const FEED: &str = "_feed";
+
 pub(super) struct Steps<'a, D> {
     database: &'a Database<D>,
-    shape: &'a Shape,
     rows: Rows<'a, D>,
     /// Starts the name of everything that this adoption creates.
     prefix: String,
+    /// What every statement of it may use.
+    holes: Vec<Hole<'a>>,
+    /// An integer column that rises with each insert, where one long statement would block writers.
+    cursor: Option<String>,
 }
 
-impl<'a, D: AdoptDialect> Steps<'a, D> {
+impl<'a, D: Dialect> Steps<'a, D> {
     pub(super) async fn new(database: &'a Database<D>, shape: &'a Shape) -> Result<Self> {
-        let schema = D::distinguishing_schema(&database.table, shape);
-        let name = database.select(&schema, |mut record| record.text()).await?.concat() + "." + &shape.name;
+        let mut holes = Vec::from(holes![
+            source = shape.quoted::<D>(),
+            source_schema = shape.schema.as_deref(),
+            source_name = &*shape.name,
+            in_schema = database.table.schema(),
+        ]);
+        let schema: String = database.value("distinguishing_schema", &holes).await?;
         // A hash, because the names together may be too long for one identifier.
-        let hash = name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-        let mut rows = Rows { database, shape, cursor: None, version: 0 };
-        // SQLite's tables have a row id unless they were made without one.
-        if let Some(cursor) = D::row_cursor(shape) {
-            let sql = format!("SELECT {cursor} FROM {} LIMIT 1", shape.quoted::<D>());
-            rows.cursor = database.pool.query(&sql).await.ok().map(|_| cursor);
-        }
-        Ok(Self { database, shape, rows, prefix: format!("{}_adopt_{hash:08x}", database.table.name()) })
+        let hash = format!("{schema}.{}", shape.name)
+            .bytes()
+            .fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+        let prefix = format!("{}_adopt_{hash:08x}", database.table.name());
+        let own = |suffix| qualified::<D>(database.table.schema(), &format!("{prefix}{suffix}"));
+        // An adoption that an older release began has no delivery times in its staging table.
+        let staged = database.columns(database.table.schema(), &format!("{prefix}_rows")).await?;
+        let timed = staged.is_empty() || staged.iter().any(|column| column.name == "deliver_at");
+        holes.extend(holes![
+            distinguishing_schema = schema,
+            staging = own("_rows"),
+            progress = own("_copied"),
+            timed
+        ]);
+
+        let integer_id = shape.whole(Field::Id, &["integer"]).map(|column| identifier::<D>(&column.name));
+        let cursor = database.column("row_cursor", &[&holes[..], &holes![integer_id]].concat()).await?.pop();
+        Ok(Self { database, rows: Rows { database, shape }, prefix, holes, cursor })
     }
 
+    pub(super) async fn is_feeding(&self) -> Result<bool> {
+        self.has_trigger(FEED).await
+    }
+
+    /// Where DDL is not atomic, one of the two triggers exists at every point, so no row is missed.
     pub(super) async fn run(&self, skip_existing: bool) -> Result<()> {
-        let before_feeding = if self.has_trigger("_feed").await? {
+        self.script(&[self.sql("prepare_adoption", &[])?, self.sql("create_staging", &[])?]).await?;
+        let mut script = if self.is_feeding().await? {
             // It is made again, since the mapping may have changed. Whatever is still staged was fed too.
-            self.drop_trigger("_feed")
+            self.script(&[self.sql("record_progress", &holes![upto = i64::MAX, done = i64::MAX - 1])?])
+                .await?;
+            [vec![self.sql("delete_staged", &holes![seq = None::<i64>])?], self.replace_trigger(STAGE)?]
+                .concat()
         } else {
             self.catch_up(skip_existing).await?;
-            self.move_staged("1 = 1")
+            self.move_staged(None)?
         };
-        self.locked(&format!("{before_feeding}{}{}", self.feeding_trigger(), self.drop_trigger("_stage")))
-            .await?;
-        self.drop_tables().await
+        script.extend(self.replace_trigger(FEED)?);
+        script.push(self.trigger_sql("drop_trigger", STAGE, &[])?);
+        self.locked(script, true).await?;
+        self.script(&[self.trigger_sql("record_adoption", FEED, &[])?, self.sql("drop_staging", &[])?]).await
     }
 
     /// Stages new rows, and copies until only a few staged ones are left.
     async fn catch_up(&self, skip_existing: bool) -> Result<()> {
-        let create = format!(
-            "{}CREATE TABLE IF NOT EXISTS {} ({});\nCREATE TABLE IF NOT EXISTS {} (upto BIGINT);\n",
-            D::helpers(&self.database.table),
-            self.own("_rows"),
-            D::STAGING_COLUMNS,
-            self.own("_copied")
-        );
-        self.database.pool.script(&create).await?;
-        if !self.has_trigger("_stage").await? {
-            self.locked(&self.staging_trigger()).await?;
+        if !self.has_trigger(STAGE).await? {
+            self.script(&[self.sql("forget_progress", &[])?]).await?;
+            self.locked(self.replace_trigger(STAGE)?, true).await?;
         }
         if !skip_existing {
             self.copy_waiting_rows().await?;
         }
-        while self.move_staged_batch().await? {}
-        Ok(())
+        loop {
+            let staged: Vec<i64> = self.database.column("staged", &self.with(&holes![limit = BATCH])).await?;
+            if staged.len() < BATCH {
+                return Ok(());
+            }
+            self.atomically(self.move_staged(Some(staged))?).await?;
+        }
     }
 
     /// An interrupted adoption's staged rows move to the outbox, since they may be nowhere else.
     pub(super) async fn undo(&self) -> Result<()> {
-        let only_staged = self.has_trigger("_stage").await? && !self.has_trigger("_feed").await?;
-        let staged = if only_staged { self.move_staged("1 = 1") } else { String::new() };
-        self.locked(&format!("{staged}{}{}", self.drop_trigger("_stage"), self.drop_trigger("_feed")))
-            .await?;
-        self.drop_tables().await
+        let only_staged = self.has_trigger(STAGE).await? && !self.is_feeding().await?;
+        let mut script = if only_staged { self.move_staged(None)? } else { Vec::new() };
+        script.extend([
+            self.trigger_sql("drop_trigger", STAGE, &[])?,
+            self.trigger_sql("drop_trigger", FEED, &[])?,
+        ]);
+        self.locked(script, only_staged).await?;
+        let forget = self.trigger_sql("forget_adoption", FEED, &[])?;
+        self.script(&[self.sql("prepare_adoption", &[])?, forget, self.sql("drop_staging", &[])?]).await
     }
 
-    pub(super) fn as_one_script(&self, skip_existing: bool) -> String {
-        let copy = if skip_existing { String::new() } else { self.rows.copy("1 = 1") };
-        let tables = self.tables(false);
-        let script = D::locked(&self.shape.quoted::<D>(), &tables, &(copy + &self.feeding_trigger()));
-        format!(
-            "-- `outbox adopt` has this effect, but copies the waiting rows without the lock.\n{}",
-            D::for_client(D::helpers(&self.database.table) + &script)
-        )
+    pub(super) fn as_one_script(&self, copies: bool) -> Result<String> {
+        let mut script = self.replace_trigger(FEED)?;
+        if copies {
+            script.insert(0, self.rows.copy(&self.rows.values("a")?, "1 = 1", self.cursor.as_deref(), 0)?);
+        }
+        let [prepare, record] =
+            [self.sql("prepare_adoption", &[])?, self.trigger_sql("record_adoption", FEED, &[])?];
+        let statement = [vec![prepare], self.under_lock(script, false)?, vec![record]].concat();
+        let script = self.sql("for_client", &holes![statement])?;
+        Ok(format!(
+            "-- `outbox adopt` has this effect, but copies the waiting rows without the lock.\n{script};\n"
+        ))
     }
 
     async fn copy_waiting_rows(&self) -> Result<()> {
-        let (database, source, progress) = (self.database, self.shape.quoted::<D>(), self.own("_copied"));
-        let unstaged = format!(
-            "NOT EXISTS (SELECT 1 FROM {} s WHERE s.source_id = {})",
-            self.own("_rows"),
-            self.rows.source_id("a")
-        );
+        let values = self.with(&self.rows.values("a")?);
         loop {
-            let done =
-                database.int(&format!("SELECT max(upto) FROM {progress}")).await?.unwrap_or(NOTHING_COPIED);
-            if done == i64::MAX {
+            let done: Option<i64> = self.database.value("copy_progress", &self.holes).await?;
+            if done == Some(i64::MAX) {
                 return Ok(());
             }
-            let not_copied = format!("NOT EXISTS (SELECT 1 FROM {progress} WHERE upto > {done})");
-            let (mut upto, mut condition) = (i64::MAX, format!("{unstaged} AND {not_copied}"));
-            if let Some(cursor) = &self.rows.cursor {
-                let sql = format!(
-                    "SELECT a.{cursor} FROM {source} a WHERE a.{cursor} > {done} AND {} ORDER BY 1 LIMIT 1 OFFSET {BATCH}",
-                    self.rows.waiting()
-                );
-                upto = database.int(&sql).await?.unwrap_or(i64::MAX);
-                // The first batch and the last are open-ended, so that no value is left out.
-                if done > NOTHING_COPIED {
-                    condition += &format!(" AND a.{cursor} > {done}");
-                }
-                if upto < i64::MAX {
-                    condition += &format!(" AND (a.{cursor} <= {upto} OR a.{cursor} IS NULL)");
-                }
-            }
-            let record = format!(
-                "INSERT INTO {progress} SELECT {upto} FROM (SELECT 1 AS n) one WHERE {not_copied};\n"
-            );
-            self.atomically(&(self.rows.copy(&condition) + &record)).await?;
+            let mut range =
+                [&values[..], &holes![cursor = self.cursor.as_deref(), done, limit = BATCH]].concat();
+            let upto = match self.cursor {
+                Some(_) => self.database.column::<i64>("end_of_batch", &range).await?.pop(),
+                None => None,
+            };
+            range.extend(holes![upto]);
+            let copy = self.rows.copy(
+                &values,
+                &self.database.sql("in_batch", &range)?,
+                self.cursor.as_deref(),
+                0,
+            )?;
+            let record = self.sql("record_progress", &holes![upto = upto.unwrap_or(i64::MAX), done])?;
+            self.atomically(vec![copy, record]).await?;
             // Writers that poll for the lock need a gap.
             tokio::time::sleep(PAUSE / 20).await;
         }
     }
 
-    /// Returns whether more may be staged than the final lock should move.
-    async fn move_staged_batch(&self) -> Result<bool> {
-        let sql = format!("SELECT seq FROM {} ORDER BY seq LIMIT {BATCH}", self.own("_rows"));
-        let staged = self.database.select(&sql, |mut record| record.int()).await?;
-        if staged.len() < BATCH as usize {
-            return Ok(false);
-        }
-        self.atomically(&self.move_staged(&format!("seq IN ({})", join(staged)))).await.map(|()| true)
+    /// Moves these staged rows, or all of them.
+    fn move_staged(&self, seq: Option<Vec<i64>>) -> Result<Vec<String>> {
+        let which = holes![seq];
+        Ok(vec![
+            self.rows.insert_in_order(self.sql("staged_rows", &which)?, false, 0)?,
+            self.sql("delete_staged", &which)?,
+        ])
     }
 
-    fn move_staged(&self, condition: &str) -> String {
-        let staging = self.own("_rows");
-        let rows = format!("SELECT seq, {COLUMNS} FROM {staging} WHERE {condition}");
-        format!("{}DELETE FROM {staging} WHERE {condition};\n", self.rows.insert_in_order(&rows, "1 = 1"))
-    }
-
-    fn staging_trigger(&self) -> String {
-        let (staging, id) = (self.own("_rows"), self.rows.source_id("NEW"));
-        let insert = format!(
-            "INSERT INTO {staging} (source_id, {COLUMNS}) VALUES ({id}, {})",
-            join(self.rows.values("NEW"))
-        );
-        self.trigger("_stage", insert, None)
-    }
-
-    fn feeding_trigger(&self) -> String {
-        let [event_id, rest @ ..] = self.rows.values("NEW");
-        let insert = |id: &str| {
-            format!("INSERT INTO {} ({COLUMNS}) VALUES ({id}, {})", self.database.name(""), join(&rest))
-        };
-        self.trigger(
-            "_feed",
-            insert(&format!("coalesce({event_id}, {})", D::NEW_UUID)),
-            Some(insert(D::NEW_UUID)),
-        )
-    }
-
-    fn trigger(&self, suffix: &str, insert: String, on_repeat: Option<String>) -> String {
-        let name = self.prefix.clone() + suffix;
-        D::create_trigger(&Trigger {
-            table: &self.database.table,
-            source: self.shape,
-            name,
-            insert,
-            on_repeat,
-        })
-    }
-
-    fn drop_trigger(&self, suffix: &str) -> String {
-        D::drop_trigger(&self.database.table, self.shape, &(self.prefix.clone() + suffix))
+    /// A trigger of that name may be on a table that was renamed to make way for this one.
+    fn replace_trigger(&self, suffix: &str) -> Result<Vec<String>> {
+        let mut values = self.rows.values("NEW")?;
+        values.extend(holes![stages = suffix == STAGE, new_uuid = self.sql("new_uuid", &[])?]);
+        let body = self.sql("trigger_body", &values)?;
+        values.extend(holes![body]);
+        Ok(vec![
+            self.trigger_sql("drop_trigger", suffix, &[])?,
+            self.trigger_sql("create_trigger", suffix, &values)?,
+        ])
     }
 
     async fn has_trigger(&self, suffix: &str) -> Result<bool> {
-        exists(self.database, &D::trigger_exists(self.shape, &(self.prefix.clone() + suffix))).await
+        self.database.exists("has_trigger", &self.with(&holes![trigger = self.prefix.clone() + suffix])).await
     }
 
-    async fn drop_tables(&self) -> Result<()> {
-        let sql = format!(
-            "DROP TABLE IF EXISTS {};\nDROP TABLE IF EXISTS {}",
-            self.own("_rows"),
-            self.own("_copied")
-        );
-        self.database.pool.script(&sql).await
+    fn with<'h>(&'h self, more: &[Hole<'h>]) -> Vec<Hole<'h>> {
+        [&self.holes[..], more].concat()
     }
 
-    fn own(&self, suffix: &str) -> String {
-        qualified::<D>(self.database.table.schema(), &(self.prefix.clone() + suffix))
+    fn sql(&self, name: &str, more: &[Hole<'_>]) -> Result<String> {
+        self.database.sql(name, &self.with(more))
     }
 
-    fn tables(&self, staging: bool) -> Vec<String> {
-        let outbox = self.database.name("");
-        let aliased =
-            [format!("{outbox} e"), format!("{outbox} f"), format!("{} a", self.shape.quoted::<D>())];
-        aliased.into_iter().chain([outbox]).chain(staging.then(|| self.own("_rows"))).collect()
+    fn trigger_sql(&self, name: &str, suffix: &str, more: &[Hole<'_>]) -> Result<String> {
+        let trigger = self.prefix.clone() + suffix;
+        let quoted = holes![
+            beside_source = qualified::<D>(self.rows.shape.schema.as_deref(), &trigger),
+            bare_source = identifier::<D>(&self.rows.shape.name),
+            trigger,
+        ];
+        self.sql(name, &[&quoted, more].concat())
     }
 
-    /// The server may still be running the last script of a command that was killed, so these take turns.
-    async fn atomically(&self, script: &str) -> Result<()> {
-        let turn = format!("UPDATE {} SET version = version;\n", self.database.name("_schema"));
-        self.database.pool.script(&format!("{}{turn}{script}{}", D::TRANSACTION.0, D::TRANSACTION.1)).await
+    async fn script(&self, statements: &[String]) -> Result<()> {
+        self.database.pool.script(&statements.join(";\n")).await
     }
 
-    async fn locked(&self, script: &str) -> Result<()> {
-        let tables = self.tables(script.contains(&self.own("_rows")));
-        let script = D::locked(&self.shape.quoted::<D>(), &tables, script);
+    async fn atomically(&self, statement: Vec<String>) -> Result<()> {
+        self.script(&[self.sql("take_turns", &holes![statement])?]).await
+    }
+
+    fn under_lock(&self, script: Vec<String>, uses_staging: bool) -> Result<Vec<String>> {
+        let mut script = [
+            vec![self.sql("lock_source", &holes![uses_staging])?],
+            script,
+            vec![self.sql("unlock_source", &[])?],
+        ]
+        .concat();
+        script.retain(|statement| !statement.is_empty());
+        Ok(script)
+    }
+
+    async fn locked(&self, script: Vec<String>, uses_staging: bool) -> Result<()> {
+        let script = self.under_lock(script, uses_staging)?;
         for _ in 1..LOCK_TRIES {
-            match self.database.pool.script(&script).await {
-                Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict) => {
-                    tokio::time::sleep(PAUSE).await;
-                }
+            match self.script(&script).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => tokio::time::sleep(PAUSE).await,
                 result => return result,
             }
         }
-        self.database.pool.script(&script).await
+        self.script(&script).await
     }
 }

@@ -13,8 +13,10 @@ use diesel_async::{AsyncConnection, AsyncConnectionCore, SimpleAsyncConnection, 
 use futures::TryStreamExt;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
-use super::{Param, Record, Statement, Value, database_error, outside_transaction};
+use super::{database_error, outside_transaction};
 use crate::dialect::Dialect;
+use crate::record::{Cell, Record, Records};
+use crate::statement::{Param, Statement};
 
 /// A dialect that diesel-async can drive.
 pub trait DieselDialect: Dialect {
@@ -23,20 +25,20 @@ pub trait DieselDialect: Dialect {
     /// diesel-async's connection to it.
     type Connection: AsyncConnection<Backend = Self::Backend> + 'static;
 
-    /// Begins the transaction for a query, as [`Dialect::isolate`] would. diesel cannot send it with
-    /// the query.
-    fn begin_reading() -> String;
+    /// What [`Dialect::isolate`] puts before a statement. diesel cannot send it with one that has a
+    /// result.
+    fn prelude() -> String;
 
     /// Reads one column.
-    fn value(raw: <Self::Backend as Backend>::RawValue<'_>) -> diesel::deserialize::Result<Value>;
+    fn cell(raw: <Self::Backend as Backend>::RawValue<'_>) -> diesel::deserialize::Result<Cell>;
 }
 
 fn error<D: Dialect>(error: DieselError) -> Error {
     let kind = match &error {
         DieselError::DatabaseError(DatabaseErrorKind::UniqueViolation, _) => ErrorKind::Duplicate,
-        DieselError::DatabaseError(_, details) => {
-            details.sqlstate().map_or(ErrorKind::Unavailable, |state| D::classify(&state.to_string()))
-        }
+        DieselError::DatabaseError(_, details) => details
+            .sqlstate()
+            .map_or(ErrorKind::Unavailable, |state| D::classify(&state.to_string(), details.message())),
         _ => ErrorKind::Other,
     };
     database_error(kind, error)
@@ -58,19 +60,16 @@ where
     Vec<u8>: ToSql<Binary, D::Backend>,
 {
     check_open(connection)?;
+    let Some(params) = statement.params else {
+        return connection.batch_execute(&statement.sql).await.map(|()| 0).map_err(error::<D>);
+    };
     let query: BoxedSqlQuery<'static, D::Backend, SqlQuery> = diesel::sql_query(statement.sql).into_boxed();
-    let query = statement.params.into_iter().fold(query, |query, param| match param {
-        Param::Int(value) => query.bind::<BigInt, _>(value),
+    let query = params.into_iter().fold(query, |query, param| match param {
+        Param::Int(value) => query.bind::<Nullable<BigInt>, _>(value),
         Param::Text(value) => query.bind::<Nullable<Text>, _>(value),
-        Param::Bytes(value) => query.bind::<Nullable<Binary>, _>(value.map(Vec::from)),
+        Param::Bytes(value) => query.bind::<Nullable<Binary>, _>(value),
     });
     Ok(connection.execute_returning_count(query).await.map_err(error::<D>)? as u64)
-}
-
-/// [`Transaction::run_unprepared`](super::Transaction::run_unprepared) for a connection.
-pub async fn run_unprepared<D: DieselDialect>(connection: &mut D::Connection, sql: &str) -> Result<()> {
-    check_open(connection)?;
-    connection.batch_execute(sql).await.map_err(error::<D>)
 }
 
 /// A pooled connection in use. Dropped before its work has ended, it is closed, which rolls back.
@@ -148,18 +147,28 @@ impl<C: AsyncConnection + 'static> DieselTransaction<C> {
         C: AsyncConnectionCore<Backend = D::Backend>,
     {
         let connection: &mut C = &mut self;
-        connection.batch_execute(&D::begin_reading()).await.map_err(error::<D>)?;
+        connection.batch_execute(&D::prelude()).await.map_err(error::<D>)?;
         let rows = AsyncConnectionCore::load(connection, diesel::sql_query(sql)).await.map_err(error::<D>)?;
-        let records = rows.and_then(|row| {
-            let values = (0..row.field_count()).map(|index| {
-                let field = row.get(index);
-                field.as_ref().and_then(Field::value).map_or(Ok(Value::Null), D::value)
-            });
-            let record = values.collect::<Result<_, _>>().map(Record::new);
-            std::future::ready(record.map_err(DieselError::DeserializationError))
+        let records = rows.try_fold(Records::default(), |mut records, row| {
+            let name =
+                |index| row.get(index).as_ref().and_then(Field::field_name).unwrap_or_default().to_owned();
+            let cell = |index| row.get(index).as_ref().and_then(Field::value).map_or(Ok(Cell::Null), D::cell);
+            let pushed = records.push(row.field_count(), name, cell);
+            std::future::ready(pushed.map(|()| records).map_err(DieselError::DeserializationError))
         });
-        let records = records.try_collect().await.map_err(error::<D>)?;
-        self.end_with::<D>("COMMIT").await.map(|()| records)
+        let records = records.await.map_err(error::<D>)?;
+        self.end_with::<D>("COMMIT").await.map(|()| records.0)
+    }
+
+    pub async fn change<D>(mut self, sql: &str) -> Result<u64>
+    where
+        D: DieselDialect<Connection = C>,
+        C: AsyncConnectionCore<Backend = D::Backend>,
+    {
+        C::batch_execute(&mut self, &D::prelude()).await.map_err(error::<D>)?;
+        let changed =
+            C::execute_returning_count(&mut self, diesel::sql_query(sql)).await.map_err(error::<D>)?;
+        self.end_with::<D>("COMMIT").await.map(|()| changed as u64)
     }
 
     pub async fn end_with<D: Dialect>(mut self, sql: &str) -> Result<()> {
@@ -189,15 +198,25 @@ macro_rules! diesel_connection {
         const _: () = {
             use diesel_async::pooled_connection::{bb8, deadpool};
             use txoutbox_core::Result;
-            use $crate::drivers::diesel_async::{DieselTransaction, run, run_unprepared};
-            use $crate::drivers::{Begin, Pool, Record, Statement, Transaction};
+            use $crate::drivers::diesel_async::{DieselTransaction, run};
+            use $crate::drivers::{Begin, Pool, Transaction, within_the_limit};
+            use $crate::record::Record;
+            use $crate::statement::Statement;
+
+            async fn from_deadpool(pool: &deadpool::Pool<$connection>) -> Result<DieselTransaction<$connection>> {
+                let get = || async { DieselTransaction::new(pool.get().await, |one| drop(deadpool::Object::take(one))) };
+                let idle = || async { if pool.status().available > 0 { get().await.ok() } else { None } };
+                within_the_limit(get(), idle, || pool.status().size > 0).await
+            }
+
+            async fn from_bb8(pool: &bb8::Pool<$connection>) -> Result<DieselTransaction<$connection>> {
+                DieselTransaction::new(pool.get_owned().await, DieselTransaction::mark_broken)
+            }
 
             $crate::diesel_connection!(@transaction $dialect: $connection, DieselTransaction<$connection>,
                 deadpool::Object<$connection>, bb8::PooledConnection<'_, $connection>);
-            $crate::diesel_connection!(@pool $dialect, $connection, deadpool::Pool<$connection>, get,
-                |object| drop(deadpool::Object::take(object)));
-            $crate::diesel_connection!(@pool $dialect, $connection, bb8::Pool<$connection>, get_owned,
-                DieselTransaction::mark_broken);
+            $crate::diesel_connection!(@pool $dialect, $connection, deadpool::Pool<$connection>, from_deadpool);
+            $crate::diesel_connection!(@pool $dialect, $connection, bb8::Pool<$connection>, from_bb8);
         };
     };
     (@transaction $dialect:ty: $($holder:ty),*) => {$(
@@ -206,20 +225,20 @@ macro_rules! diesel_connection {
             async fn run(&mut self, statement: Statement) -> Result<u64> {
                 run::<$dialect>(self, statement).await
             }
-            async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
-                run_unprepared::<$dialect>(self, sql).await
-            }
         }
     )*};
-    (@pool $dialect:ty, $connection:ty, $pool:ty, $get:ident, $close:expr) => {
+    (@pool $dialect:ty, $connection:ty, $pool:ty, $get:ident) => {
         #[async_trait::async_trait]
         impl Pool<$dialect> for $pool {
             async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-                DieselTransaction::new(self.$get().await, $close)?.select::<$dialect>(sql).await
+                $get(self).await?.select::<$dialect>(sql).await
+            }
+            async fn change(&self, sql: &str) -> Result<u64> {
+                $get(self).await?.change::<$dialect>(sql).await
             }
             async fn execute(&self, sql: &str) -> Result<()> {
                 let sql = <$dialect as $crate::dialect::Dialect>::isolate(sql);
-                DieselTransaction::new(self.$get().await, $close)?.end_with::<$dialect>(&sql).await
+                $get(self).await?.end_with::<$dialect>(&sql).await
             }
         }
 
@@ -227,7 +246,7 @@ macro_rules! diesel_connection {
         impl Begin<$dialect> for $pool {
             type Transaction = DieselTransaction<$connection>;
             async fn begin_writing(&self) -> Result<Self::Transaction> {
-                DieselTransaction::new(self.$get().await, $close)?.start::<$dialect>().await
+                $get(self).await?.start::<$dialect>().await
             }
             async fn commit(transaction: Self::Transaction) -> Result<()> {
                 transaction.finish::<$dialect>().await

@@ -7,12 +7,13 @@ pub mod sea_orm;
 #[cfg(feature = "sqlx")]
 pub mod sqlx;
 
-use std::fmt;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use txoutbox_core::{BoxError, Bytes, Error, ErrorKind, Result};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
-use crate::dialect::Dialect;
+use crate::record::Record;
+use crate::statement::Statement;
 
 /// A transaction that the caller has open. Enqueue needs this.
 ///
@@ -23,14 +24,16 @@ use crate::dialect::Dialect;
     note = "pass the transaction that does the business write, not a pool; each driver has its own feature"
 )]
 pub trait Transaction<D>: Send {
-    /// Runs a statement with parameters, and returns how many rows it matched. It fails with
+    /// Runs a statement, and returns how many rows it matched. It fails with
     /// [`outside_transaction`] if no transaction is open.
     #[doc(hidden)]
     async fn run(&mut self, statement: Statement) -> Result<u64>;
 
     /// Like [`run`](Self::run), for a statement that cannot be prepared.
     #[doc(hidden)]
-    async fn run_unprepared(&mut self, sql: &str) -> Result<()>;
+    async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
+        self.run(Statement { sql: sql.to_owned(), params: None, recurs: false }).await.map(drop)
+    }
 }
 
 /// A pool that begins transactions. The inbox needs this.
@@ -62,7 +65,13 @@ pub trait Pool<D>: Send + Sync + 'static {
 
     /// Runs statements that return nothing.
     #[doc(hidden)]
-    async fn execute(&self, sql: &str) -> Result<()>;
+    async fn execute(&self, sql: &str) -> Result<()> {
+        self.change(sql).await.map(drop)
+    }
+
+    /// Runs one statement, and returns how many rows it changed.
+    #[doc(hidden)]
+    async fn change(&self, sql: &str) -> Result<u64>;
 
     /// Runs a script, which is atomic where the database has transactional DDL.
     #[doc(hidden)]
@@ -71,133 +80,35 @@ pub trait Pool<D>: Send + Sync + 'static {
     }
 }
 
-/// SQL and its parameters.
-#[non_exhaustive]
-pub struct Statement {
-    /// The text, with [`Dialect::placeholder`]s.
-    pub sql: String,
-    /// The parameters, in order.
-    pub params: Vec<Param>,
-    /// Whether the same text will come again, so that it is worth keeping prepared.
-    pub recurs: bool,
-}
-
-impl Statement {
-    /// Starts a statement, to which [`bind`](Self::bind) adds parameters.
-    pub fn new() -> Self {
-        Self { sql: String::new(), params: Vec::new(), recurs: true }
-    }
-
-    /// Adds a parameter, and returns its placeholder. Use placeholders in the order of these calls.
-    pub fn bind<D: Dialect>(&mut self, param: impl Into<Param>) -> String {
-        self.params.push(param.into());
-        D::placeholder(self.params.len())
-    }
-
-    /// Sets the text.
-    #[must_use]
-    pub fn with_sql(self, sql: String) -> Self {
-        Self { sql, ..self }
-    }
-}
-
-impl Default for Statement {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-impl fmt::Debug for Statement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Statement").field("sql", &self.sql).finish_non_exhaustive()
-    }
-}
-
-/// A statement's parameter.
-#[expect(missing_debug_implementations, reason = "it holds payloads")]
-pub enum Param {
-    /// A 64-bit integer.
-    Int(i64),
-    /// Text, or NULL.
-    Text(Option<String>),
-    /// Bytes, or NULL.
-    Bytes(Option<Bytes>),
-}
-
-impl From<i64> for Param {
-    fn from(value: i64) -> Self {
-        Self::Int(value)
-    }
-}
-
-impl From<&str> for Param {
-    fn from(value: &str) -> Self {
-        Some(value).into()
-    }
-}
-
-impl From<Option<&str>> for Param {
-    fn from(value: Option<&str>) -> Self {
-        Self::Text(value.map(str::to_owned))
-    }
-}
-
-/// One column of a [`Record`].
-#[expect(missing_debug_implementations, reason = "it holds payloads")]
-pub enum Value {
-    /// NULL.
-    Null,
-    /// Any integer.
-    Int(i64),
-    /// Bytes, or text that may not be valid.
-    Bytes(Vec<u8>),
-}
-
-/// A row of a query's result, read from left to right. A value of another type reads as NULL.
-#[expect(missing_debug_implementations, reason = "it holds payloads")]
-pub struct Record(std::vec::IntoIter<Value>);
-
-impl Record {
-    /// A record of these values.
-    pub fn new(values: Vec<Value>) -> Self {
-        Self(values.into_iter())
-    }
-
-    /// The next column, as an integer.
-    pub fn optional_int(&mut self) -> Option<i64> {
-        match self.0.next()? {
-            Value::Int(value) => Some(value),
-            _ => None,
+/// A pool's connection, even if the server allows fewer than the pool would open. `get` may try to open
+/// one, `idle` takes only one that has come back, and `has_others` says whether any can.
+pub async fn within_the_limit<C, F: Future<Output = Option<C>>>(
+    get: impl Future<Output = Result<C>>,
+    idle: impl Fn() -> F,
+    has_others: impl Fn() -> bool,
+) -> Result<C> {
+    const LOOK: Duration = Duration::from_millis(10);
+    /// Time for an ordinary login, which is not worth interrupting.
+    const HEAD_START: Duration = Duration::from_millis(100);
+    const PATIENCE: Duration = Duration::from_secs(3);
+    let returned = async |first_look| {
+        tokio::time::sleep(first_look).await;
+        loop {
+            match idle().await {
+                Some(connection) => return connection,
+                None => tokio::time::sleep(LOOK).await,
+            }
         }
-    }
-
-    /// The next column, or 0.
-    pub fn int(&mut self) -> i64 {
-        self.optional_int().unwrap_or(0)
-    }
-
-    /// The next column, or 0 if it does not fit.
-    pub fn count<T: TryFrom<i64> + Default>(&mut self) -> T {
-        self.int().try_into().unwrap_or_default()
-    }
-
-    /// The next column, as bytes.
-    pub fn bytes(&mut self) -> Option<Vec<u8>> {
-        match self.0.next()? {
-            Value::Bytes(value) => Some(value),
-            _ => None,
-        }
-    }
-
-    /// The next column, as text to show.
-    pub fn optional_text(&mut self) -> Option<String> {
-        self.bytes().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-    }
-
-    /// The next column, or empty text.
-    pub fn text(&mut self) -> String {
-        self.optional_text().unwrap_or_default()
-    }
+    };
+    let error = tokio::select! {
+        biased;
+        got = get => match got {
+            Err(error) if error.kind() == ErrorKind::Unavailable && has_others() => error,
+            got => return got,
+        },
+        connection = returned(HEAD_START) => return Ok(connection),
+    };
+    tokio::time::timeout(PATIENCE, returned(Duration::ZERO)).await.map_err(|_| error)
 }
 
 /// The error for a connection that has no transaction open.

@@ -7,8 +7,9 @@ use sea_orm::{
 };
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::{Begin, Param, Statement, Transaction, database_error};
+use super::{Begin, Transaction, database_error};
 use crate::dialect::Dialect;
+use crate::statement::{Param, Statement};
 
 /// A dialect that SeaORM can drive.
 pub trait SeaOrmDialect: Dialect {
@@ -41,18 +42,16 @@ fn check_backend<D: SeaOrmDialect>(transaction: &DatabaseTransaction) -> Result<
 impl<D: SeaOrmDialect> Transaction<D> for &DatabaseTransaction {
     async fn run(&mut self, statement: Statement) -> Result<u64> {
         check_backend::<D>(self)?;
-        let values = statement.params.into_iter().map(|param| match param {
+        let Some(params) = statement.params else {
+            return Ok(self.execute_unprepared(&statement.sql).await.map_err(error::<D>)?.rows_affected());
+        };
+        let values = params.into_iter().map(|param| match param {
             Param::Int(value) => value.into(),
             Param::Text(value) => value.into(),
-            Param::Bytes(value) => value.map(Vec::from).into(),
+            Param::Bytes(value) => value.into(),
         });
         let statement = sea_orm::Statement::from_sql_and_values(D::BACKEND, statement.sql, values);
         Ok(self.execute_raw(statement).await.map_err(error::<D>)?.rows_affected())
-    }
-
-    async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
-        check_backend::<D>(self)?;
-        self.execute_unprepared(sql).await.map(drop).map_err(error::<D>)
     }
 }
 
@@ -60,10 +59,6 @@ impl<D: SeaOrmDialect> Transaction<D> for &DatabaseTransaction {
 impl<D: SeaOrmDialect> Transaction<D> for DatabaseTransaction {
     async fn run(&mut self, statement: Statement) -> Result<u64> {
         Transaction::<D>::run(&mut &*self, statement).await
-    }
-
-    async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
-        Transaction::<D>::run_unprepared(&mut &*self, sql).await
     }
 }
 

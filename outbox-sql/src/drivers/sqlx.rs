@@ -5,12 +5,17 @@ use std::ops::{Deref, DerefMut};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use sqlx::pool::PoolConnection;
-use sqlx::query::Query;
-use sqlx::{AssertSqlSafe, Encode, Executor, Row, Type};
+use sqlx::{
+    AssertSqlSafe, Column, ConnectOptions, Connection, Either, Encode, Executor, IntoArguments, Row, Type,
+};
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::{Begin, Param, Record, Statement, Transaction, Value, database_error};
+use super::{Begin, Transaction, database_error, outside_transaction, within_the_limit};
 use crate::dialect::Dialect;
+use crate::record::{Cell, Record, Records};
+use crate::statement::{Param, Statement};
+
+const CAUSE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// A dialect that sqlx can drive.
 pub trait SqlxDialect: Dialect {
@@ -21,7 +26,10 @@ pub trait SqlxDialect: Dialect {
     const BEGIN: &str = "BEGIN";
 
     /// Reads one column.
-    fn value(row: &<Self::Sqlx as sqlx::Database>::Row, index: usize) -> sqlx::Result<Value>;
+    fn cell(row: &<Self::Sqlx as sqlx::Database>::Row, index: usize) -> sqlx::Result<Cell>;
+
+    /// How many rows a statement matched.
+    fn rows_affected(done: &<Self::Sqlx as sqlx::Database>::QueryResult) -> u64;
 }
 
 /// Classifies an error of sqlx's.
@@ -29,7 +37,7 @@ pub fn kind<D: Dialect>(error: &sqlx::Error) -> ErrorKind {
     use sqlx::Error as E;
     match error {
         E::Database(error) if error.is_unique_violation() => ErrorKind::Duplicate,
-        E::Database(error) => error.code().map_or(ErrorKind::Other, |code| D::classify(&code)),
+        E::Database(error) => D::classify(&error.code().unwrap_or_default(), &error.to_string()),
         E::Io(error) if error.kind() == std::io::ErrorKind::InvalidData => ErrorKind::Config,
         E::Configuration(_) | E::Tls(_) => ErrorKind::Config,
         E::Io(_) | E::Protocol(_) | E::PoolTimedOut | E::PoolClosed | E::WorkerCrashed => {
@@ -44,41 +52,63 @@ pub fn error<D: Dialect>(error: sqlx::Error) -> Error {
     database_error(kind::<D>(&error), error)
 }
 
-/// Fails unless the connection is in a transaction.
-pub fn check_open(connection: &impl sqlx::Connection) -> Result<()> {
-    if connection.is_in_transaction() { Ok(()) } else { Err(super::outside_transaction()) }
-}
-
-/// The statement as a query.
-pub fn query<DB: sqlx::Database>(statement: Statement) -> Query<'static, DB, DB::Arguments>
+/// [`Transaction::run`] for a connection, which keeps the statement prepared if it `may_name` it.
+pub async fn run<
+    D: SqlxDialect<Sqlx = DB>,
+    DB: sqlx::Database<Arguments: IntoArguments<DB>> + sqlx::database::HasStatementCache,
+>(
+    connection: &mut DB::Connection,
+    statement: Statement,
+    may_name: bool,
+) -> Result<u64>
 where
-    i64: for<'a> Encode<'a, DB> + Type<DB>,
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+    Option<i64>: for<'a> Encode<'a, DB> + Type<DB>,
     Option<String>: for<'a> Encode<'a, DB> + Type<DB>,
-    for<'a> Option<&'a [u8]>: Encode<'a, DB> + Type<DB>,
+    Option<Vec<u8>>: for<'a> Encode<'a, DB> + Type<DB>,
 {
-    let query = sqlx::query(AssertSqlSafe(statement.sql));
-    statement.params.into_iter().fold(query, |query, param| match param {
-        Param::Int(value) => query.bind(value),
-        Param::Text(value) => query.bind(value),
-        Param::Bytes(value) => query.bind(value.as_deref()),
-    })
+    if !connection.is_in_transaction() {
+        return Err(outside_transaction());
+    }
+    let sql = AssertSqlSafe(statement.sql);
+    let done = match statement.params {
+        None => connection.execute(sql),
+        Some(params) => connection.execute(params.into_iter().fold(
+            sqlx::query(sql).persistent(may_name && statement.recurs),
+            |query, param| match param {
+                Param::Int(value) => query.bind(value),
+                Param::Text(value) => query.bind(value),
+                Param::Bytes(value) => query.bind(value),
+            },
+        )),
+    };
+    Ok(D::rows_affected(&done.await.map_err(error::<D>)?))
 }
 
-/// Runs `sql` as [`Dialect::isolate`] describes, and collects any rows.
+/// Runs `sql` as [`Dialect::isolate`] describes. Returns any rows, and how many it changed.
 pub async fn fetch<'e, D: SqlxDialect>(
     executor: impl Executor<'e, Database = D::Sqlx> + 'e,
     sql: &str,
-) -> Result<Vec<Record>> {
-    let rows = executor.fetch(sqlx::raw_sql(AssertSqlSafe(D::isolate(sql))));
-    let records = rows.and_then(|row| {
-        let values: sqlx::Result<_> = (0..row.len()).map(|index| D::value(&row, index)).collect();
-        std::future::ready(values.map(Record::new))
-    });
-    records.try_collect().await.map_err(error::<D>)
+) -> Result<(Vec<Record>, u64)> {
+    let mut results = executor.fetch_many(sqlx::raw_sql(AssertSqlSafe(D::isolate(sql))));
+    let (mut records, mut changed) = (Records::default(), 0);
+    while let Some(result) = results.try_next().await.map_err(error::<D>)? {
+        match result {
+            Either::Left(done) => changed += D::rows_affected(&done),
+            Either::Right(row) => {
+                let name = |index: usize| row.columns()[index].name().to_owned();
+                records.push(row.len(), name, |index| D::cell(&row, index)).map_err(error::<D>)?;
+            }
+        }
+    }
+    Ok((records.0, changed))
 }
 
 /// Like [`fetch`], and closes the connection unless it succeeds.
-pub async fn fetch_or_close<D: SqlxDialect>(pool: &sqlx::Pool<D::Sqlx>, sql: &str) -> Result<Vec<Record>>
+pub async fn fetch_or_close<D: SqlxDialect>(
+    pool: &sqlx::Pool<D::Sqlx>,
+    sql: &str,
+) -> Result<(Vec<Record>, u64)>
 where
     for<'c> &'c mut <D::Sqlx as sqlx::Database>::Connection: Executor<'c, Database = D::Sqlx>,
 {
@@ -90,10 +120,27 @@ where
     }
 
     let mut guard = CloseOnDrop(None);
-    let connection = guard.0.insert(pool.acquire().await.map_err(error::<D>)?);
-    let records = fetch::<D>(&mut **connection, sql).await?;
+    let connection = guard.0.insert(acquire::<D>(pool).await?);
+    let fetched = fetch::<D>(&mut **connection, sql).await?;
     guard.0 = None;
-    Ok(records)
+    Ok(fetched)
+}
+
+async fn acquire<D: SqlxDialect>(pool: &sqlx::Pool<D::Sqlx>) -> Result<PoolConnection<D::Sqlx>> {
+    let get = async {
+        let mut failure = match pool.acquire().await {
+            Err(failure) => failure,
+            Ok(connection) => return Ok(connection),
+        };
+        // The pool retries a server that is down or full until its time is up, and keeps no cause.
+        if matches!(failure, sqlx::Error::PoolTimedOut) && pool.size() < pool.options().get_max_connections()
+        {
+            let direct = tokio::time::timeout(CAUSE_TIMEOUT, pool.connect_options().connect()).await;
+            failure = direct.ok().and_then(Result::err).unwrap_or(failure);
+        }
+        Err(error::<D>(failure))
+    };
+    within_the_limit(get, || async { pool.try_acquire() }, || pool.size() > 0).await
 }
 
 /// An inbox handler's transaction. Like sqlx's own, `&mut **tx` is its connection.
@@ -115,28 +162,26 @@ impl<DB: sqlx::Database> DerefMut for OwnedTransaction<DB> {
     }
 }
 
-macro_rules! forward {
-    ($($transaction:ty),*) => {$(
-        #[async_trait]
-        impl<D: SqlxDialect> Transaction<D> for $transaction {
-            async fn run(&mut self, statement: Statement) -> Result<u64> {
-                (**self).run(statement).await
-            }
-
-            async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
-                (**self).run_unprepared(sql).await
-            }
-        }
-    )*};
+#[async_trait]
+impl<D: SqlxDialect> Transaction<D> for sqlx::Transaction<'_, D::Sqlx> {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        (**self).run(statement).await
+    }
 }
-forward!(sqlx::Transaction<'_, D::Sqlx>, OwnedTransaction<D::Sqlx>);
+
+#[async_trait]
+impl<D: SqlxDialect> Transaction<D> for OwnedTransaction<D::Sqlx> {
+    async fn run(&mut self, statement: Statement) -> Result<u64> {
+        (**self).run(statement).await
+    }
+}
 
 #[async_trait]
 impl<D: SqlxDialect> Begin<D> for sqlx::Pool<D::Sqlx> {
     type Transaction = OwnedTransaction<D::Sqlx>;
 
     async fn begin_writing(&self) -> Result<Self::Transaction> {
-        let connection = self.acquire().await.map_err(error::<D>)?;
+        let connection = acquire::<D>(self).await?;
         let begin = sqlx::Transaction::begin(connection, Some(sqlx::SqlStr::from_static(D::BEGIN)));
         uninterrupted(begin).await?.map(OwnedTransaction).map_err(error::<D>)
     }
@@ -152,47 +197,4 @@ pub(super) async fn uninterrupted<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<T> {
     tokio::spawn(work).await.map_err(|cause| database_error(ErrorKind::Other, cause))
-}
-
-/// Implements [`Transaction`] for a dialect's connection. The closure says whether that connection
-/// may keep named statements.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! sqlx_connection {
-    ($dialect:ty, $connection:ty, $may_name:expr) => {
-        #[async_trait::async_trait]
-        impl $crate::drivers::Transaction<$dialect> for $connection {
-            async fn run(&mut self, statement: $crate::drivers::Statement) -> txoutbox_core::Result<u64> {
-                $crate::drivers::sqlx::check_open(self)?;
-                let may_name: fn(&Self) -> bool = $may_name;
-                let named = statement.recurs && may_name(self);
-                let done = $crate::drivers::sqlx::query(statement).persistent(named).execute(self).await;
-                Ok(done.map_err($crate::drivers::sqlx::error::<$dialect>)?.rows_affected())
-            }
-
-            async fn run_unprepared(&mut self, sql: &str) -> txoutbox_core::Result<()> {
-                $crate::drivers::sqlx::check_open(self)?;
-                let done = sqlx::Executor::execute(self, sqlx::AssertSqlSafe(sql)).await;
-                done.map(drop).map_err($crate::drivers::sqlx::error::<$dialect>)
-            }
-        }
-    };
-}
-
-/// Implements [`Pool`](super::Pool) for a pool of connections to a server.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! sqlx_server_pool {
-    ($dialect:ty, $pool:ty) => {
-        #[async_trait::async_trait]
-        impl $crate::drivers::Pool<$dialect> for $pool {
-            async fn query(&self, sql: &str) -> txoutbox_core::Result<Vec<$crate::drivers::Record>> {
-                $crate::drivers::sqlx::fetch_or_close::<$dialect>(self, sql).await
-            }
-
-            async fn execute(&self, sql: &str) -> txoutbox_core::Result<()> {
-                self.query(sql).await.map(drop)
-            }
-        }
-    };
 }

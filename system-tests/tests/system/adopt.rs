@@ -6,7 +6,7 @@ use crate::support::{Db, Kind, SECOND, assert_complete_and_ordered, text, texts}
 
 const ID: &str = "0189ab00-0000-7000-8000-00000000000a";
 
-async fn create(db: &Db, name: &str, columns: &str) {
+pub(crate) async fn create(db: &Db, name: &str, columns: &str) {
     let types = db.pick([
         ["bigserial", "uuid", "jsonb", "timestamptz"],
         ["BIGINT AUTO_INCREMENT", "CHAR(36)", "JSON", "DATETIME(6)"],

@@ -7,11 +7,10 @@ use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::lapin::BasicProperties;
 use txoutbox::{Event, Publisher, Uuid};
 use txoutbox_examples::consumers;
-use txoutbox_testkit::{check_publisher, check_publisher_failures};
 
 use crate::support::brokers::{NatsTopic, RabbitQueue, Topic, rabbit_channel};
 use crate::support::{
-    Db, Endpoint, Kind, SECOND, assert_complete_and_ordered, closed_address, eventually, unique, variable,
+    Db, Endpoint, Kind, SECOND, assert_complete_and_ordered, closed_address, eventually, variable,
 };
 
 pub(crate) fn event(topic: &str, payload: impl Into<txoutbox::Bytes>) -> Event {
@@ -24,20 +23,13 @@ pub(crate) async fn classes(publisher: &impl Publisher, events: Vec<Event>) -> V
     outcomes.into_iter().map(|(_, outcome)| outcome.err().map(|error| error.class())).collect()
 }
 
-pub(crate) async fn conforms<P: Publisher + 'static>(
-    mut topic: impl Topic,
-    connect: impl AsyncFn() -> P,
-    unreachable: P,
-) {
-    let name = topic.name().to_owned();
-    check_publisher(connect().await, &name, async || topic.receive().await).await;
+pub(crate) async fn rejects_wildcards_and_adds_nothing(mut topic: impl Topic, publisher: impl Publisher) {
     for odd in ["a.*", ">"].into_iter().filter(|_| !topic.takes_any_name()) {
-        assert_eq!(classes(&connect().await, vec![event(odd, "x")]).await, [Some(FailureClass::Rejected)]);
+        assert_eq!(classes(&publisher, vec![event(odd, "x")]).await, [Some(FailureClass::Rejected)]);
     }
-    let sent = event(&name, "x").with_key("k").with_event_type("T").with_header("tenant", "north");
-    connect().await.publish(&sent).await.unwrap();
-    eventually("it has arrived, with nothing added", async || topic.receive().await.contains(&sent)).await;
-    check_publisher_failures(connect().await, &name, &unique("missing"), unreachable).await;
+    let sent = event(topic.name(), "x").with_key("k").with_event_type("T").with_header("tenant", "north");
+    publisher.publish(&sent).await.unwrap();
+    assert_eq!(topic.receives(1).await, [sent]);
 }
 
 /// Writes steadily while `outage` takes the broker away and brings it back.

@@ -11,7 +11,7 @@ use crate::support::{
 };
 
 /// Slots belong to the server, so these tests leave the shared one alone.
-async fn database() -> (Db, Endpoint, PrivateServer) {
+pub(crate) async fn database() -> (Db, Endpoint, PrivateServer) {
     let server = PrivateServer::new("postgres");
     (
         Db::on_server(Kind::Postgres, &server.variable("TEST_POSTGRES_URL")).await.migrated().await,
@@ -20,7 +20,7 @@ async fn database() -> (Db, Endpoint, PrivateServer) {
     )
 }
 
-async fn reading(db: &Db, options: &str) -> Process {
+pub(crate) async fn reading(db: &Db, options: &str) -> Process {
     let relay = db.spawn(&format!("relay --source cdc {options}"));
     eventually("the slot is being read", async || {
         db.count("pg_stat_replication WHERE state = 'streaming'").await == 1

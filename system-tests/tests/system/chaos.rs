@@ -136,9 +136,9 @@ async fn chaos(kind: Kind, options: &str) {
 
 /// The outbox drains, and the topic has each committed event and no other, each key in order.
 async fn check(db: &Db, topic: &KafkaTopic) {
-    let mut committed = BTreeMap::<_, Vec<_>>::new();
+    let mut committed = BTreeMap::<String, Vec<i64>>::new();
     for mut order in db.records("SELECT k, n FROM orders ORDER BY n").await {
-        committed.entry(order.text()).or_default().push(order.int());
+        committed.entry(order.get("k").unwrap()).or_default().push(order.get("n").unwrap());
     }
     let (total, mut events) = (committed.values().map(Vec::len).sum::<usize>(), Vec::new());
     // The pace depends on the machine, so only a standstill fails.

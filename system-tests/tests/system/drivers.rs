@@ -12,14 +12,14 @@ use txoutbox::postgres::sea_orm::TransactionTrait;
 use txoutbox::postgres::{AfterPublish, PgOutbox, Postgres, deadpool_postgres, sea_orm, tokio_postgres};
 use txoutbox::{BoxError, ErrorKind, Inbox, Message, Uuid};
 use txoutbox_sql::Outbox;
-use txoutbox_sql::dialect::Dialect;
+use txoutbox_sql::backend::Backend;
 use txoutbox_sql::drivers::{Begin, Pool, Transaction};
 use txoutbox_testkit::{check_inbox, check_store, enqueued};
 
 use crate::support::{Db, Kind, begin, texts};
 
 /// What a driver with a store must do. `pool` writes too.
-async fn check_store_driver<D: Dialect, P: Pool<D> + Begin<D> + Clone>(db: &Db, outbox: &Outbox<D>, pool: P) {
+async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D> + Clone>(db: &Db, outbox: &Outbox<D>, pool: P) {
     outbox.migrate(&pool).await.unwrap();
     check_writer(db, outbox, pool.clone()).await;
     check_store(outbox.store(pool.clone()), async |messages| commit(outbox, &pool, messages).await).await;
@@ -27,14 +27,14 @@ async fn check_store_driver<D: Dialect, P: Pool<D> + Begin<D> + Clone>(db: &Db, 
     assert!(findings.iter().any(|finding| finding.message.starts_with("2 dead")), "{findings:?}");
 }
 
-async fn commit<D: Dialect, P: Begin<D>>(outbox: &Outbox<D>, pool: &P, messages: Vec<Message>) {
+async fn commit<D: Backend, P: Begin<D>>(outbox: &Outbox<D>, pool: &P, messages: Vec<Message>) {
     let mut transaction = begin(outbox, pool).await;
     outbox.enqueue_all(&mut transaction, messages).await.unwrap();
     P::commit(transaction).await.unwrap();
 }
 
 /// What every driver must do.
-async fn check_writer<D: Dialect, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool: P) {
+async fn check_writer<D: Backend, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool: P) {
     let named = |name: &'static str| Message::new("t", name);
     let with_id = |name, id| named(name).event_id(Uuid::from_u128(id));
 
@@ -119,7 +119,7 @@ async fn check_writer<D: Dialect, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool
     assert!(inbox.once("c", "doomed", async |_| Ok::<_, BoxError>(())).await.unwrap().is_applied());
 }
 
-async fn assert_refused_outside_a_transaction<D: Dialect>(
+async fn assert_refused_outside_a_transaction<D: Backend>(
     outbox: &Outbox<D>,
     connection: &mut impl Transaction<D>,
 ) {
@@ -137,7 +137,7 @@ async fn assert_only_the_outer_one_is_kept(db: &Db) {
     );
 }
 
-async fn check_nested_diesel<D: Dialect, C: AsyncConnection + Transaction<D>>(
+async fn check_nested_diesel<D: Backend, C: AsyncConnection + Transaction<D>>(
     db: &Db,
     outbox: &Outbox<D>,
     connection: &mut C,
@@ -204,10 +204,10 @@ async fn sea_orm_on(kind: Kind) {
 }
 
 async fn tokio_postgres_on(kind: Kind) {
-    let (db, outbox) = (Db::new(kind).await, PgOutbox::default());
+    let (db, outbox) = (Db::empty(kind).await, PgOutbox::default());
     let manager = deadpool_postgres::Manager::new(db.url.parse().unwrap(), tokio_postgres::NoTls);
     let pool = deadpool_postgres::Pool::builder(manager).max_size(8).build().unwrap();
-    check_writer(&db, &outbox, pool.clone()).await;
+    check_store_driver(&db, &outbox, pool.clone()).await;
 
     let mut client = pool.get().await.unwrap();
     let mut transaction = tokio_postgres::Client::transaction(&mut client).await.unwrap();

@@ -12,27 +12,9 @@ use rustls::server::WebPkiClientVerifier;
 use txoutbox::http::HttpPublisher;
 use txoutbox::publisher::FailureClass::{Failed, Rejected, Unavailable};
 use txoutbox::{Bytes, Publisher};
-use txoutbox_testkit::{check_publisher, check_publisher_failures};
 
 use crate::brokers::{classes, event};
-use crate::support::{
-    Db, Endpoint, Kind, Pools, Process, address_of, closed_address, outbox, serve, variable,
-};
-
-#[tokio::test(flavor = "multi_thread")]
-async fn http_conforms() {
-    let endpoint = Endpoint::start().await;
-    endpoint.answer(|event| if event.topic() == "topic" { 204 } else { 404 });
-    let publisher = || HttpPublisher::connect(&endpoint.url).unwrap();
-    check_publisher(publisher(), "topic", async || endpoint.take()).await;
-    check_publisher_failures(
-        publisher(),
-        "topic",
-        "missing",
-        HttpPublisher::connect(&format!("http://{}", closed_address())).unwrap(),
-    )
-    .await;
-}
+use crate::support::{Db, Endpoint, Kind, Pools, Process, address_of, outbox, serve, variable};
 
 #[tokio::test]
 async fn each_status_has_its_class_and_redirects_are_not_followed() {

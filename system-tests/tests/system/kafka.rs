@@ -1,4 +1,4 @@
-//! Kafka: conformance, TLS, transactions, and its client's traps.
+//! Kafka: TLS, transactions, and its client's traps.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -13,7 +13,9 @@ use txoutbox::publisher::FailureClass;
 use txoutbox::{Message, Publisher};
 use txoutbox_examples::consumers;
 
-use crate::brokers::{classes, conforms, event, example_applies_once, sends_with_config};
+use crate::brokers::{
+    classes, event, example_applies_once, rejects_wildcards_and_adds_nothing, sends_with_config,
+};
 use crate::support::brokers::{KafkaTopic, Topic};
 use crate::support::{
     Db, KafkaProxy, Kind, SECOND, assert_complete_and_ordered, closed_address, eventually, text, texts,
@@ -33,13 +35,11 @@ async fn through_a_proxy(settings: &[(&str, &str)]) -> (KafkaTopic, Arc<KafkaPro
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn kafka_conforms() {
+async fn kafka_carries_an_event_unchanged() {
     let brokers = variable("TEST_KAFKA_BROKERS");
-    let unreachable = KafkaPublisher::connect(&closed_address()).unwrap();
-    conforms(
+    rejects_wildcards_and_adds_nothing(
         KafkaTopic::new(&brokers).await,
-        async || KafkaPublisher::connect(&brokers).unwrap(),
-        unreachable,
+        KafkaPublisher::connect(&brokers).unwrap(),
     )
     .await;
 }

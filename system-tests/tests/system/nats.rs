@@ -6,9 +6,11 @@ use txoutbox::nats::{NatsPublisher, async_nats};
 use txoutbox::publisher::FailureClass;
 use txoutbox_examples::consumers;
 
-use crate::brokers::{classes, conforms, event, example_applies_once, sends_with_config, survives};
+use crate::brokers::{
+    classes, event, example_applies_once, rejects_wildcards_and_adds_nothing, sends_with_config, survives,
+};
 use crate::support::brokers::{NatsTopic, Topic};
-use crate::support::{Db, Kind, PrivateServer, closed_address, eventually, unique, variable};
+use crate::support::{Db, Kind, PrivateServer, eventually, unique, variable};
 
 /// A publisher whose messages on `subject` get this in place of a stream's acknowledgement.
 async fn answered_with(
@@ -27,11 +29,13 @@ async fn answered_with(
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn nats_conforms() {
+async fn nats_carries_an_event_unchanged() {
     let url = variable("TEST_NATS_URL");
-    let unreachable = NatsPublisher::connect(&closed_address()).await.unwrap();
-    conforms(NatsTopic::new(&url).await, async || NatsPublisher::connect(&url).await.unwrap(), unreachable)
-        .await;
+    rejects_wildcards_and_adds_nothing(
+        NatsTopic::new(&url).await,
+        NatsPublisher::connect(&url).await.unwrap(),
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

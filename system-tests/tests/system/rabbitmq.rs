@@ -7,26 +7,21 @@ use txoutbox::rabbitmq::lapin::types::AMQPValue;
 use txoutbox_examples::consumers;
 
 use crate::brokers::{
-    classes, conforms, event, example_applies_once, passes_a_topic_that_hangs, sends_with_config, survives,
+    classes, event, example_applies_once, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing,
+    sends_with_config, survives,
 };
 use crate::support::brokers::{RabbitQueue, Topic, rabbit_channel, table};
-use crate::support::{
-    Db, Kind, PrivateServer, assert_complete_and_ordered, closed_address, eventually, unique, variable,
-};
+use crate::support::{Db, Kind, PrivateServer, assert_complete_and_ordered, eventually, unique, variable};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn rabbitmq_conforms() {
+async fn rabbitmq_carries_an_event_unchanged() {
     let url = variable("TEST_AMQP_URL");
-    for queue_type in ["classic", "quorum"] {
-        let unreachable = RabbitMqPublisher::connect(&format!("amqp://{}", closed_address())).unwrap();
-        conforms(
-            RabbitQueue::of_type(&url, queue_type).await,
-            async || RabbitMqPublisher::connect(&url).unwrap(),
-            unreachable,
-        )
-        .await;
-    }
+    rejects_wildcards_and_adds_nothing(
+        RabbitQueue::new(&url).await,
+        RabbitMqPublisher::connect(&url).unwrap(),
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -8,7 +8,7 @@ async fn eight_processes_migrate_at_once(db: Db) {
     for output in join_all((0..8).map(|_| db.run("migrate"))).await {
         output.ok();
     }
-    assert_eq!(db.count("outbox_schema WHERE version = 1 AND shard_count = 64").await, 1);
+    assert_eq!(db.count("outbox_schema WHERE version = 2 AND shard_count = 64").await, 1);
     db.fill("t", 0..1, 1).await;
     db.run("migrate").await.ok();
     assert_eq!(texts(&db.drain().await), ["0"]);
@@ -17,8 +17,8 @@ async fn eight_processes_migrate_at_once(db: Db) {
 async fn the_printed_sql_makes_the_same_schema(db: Db) {
     db.sql(&db.run("migrate --print --table order").await.ok()).await;
     assert_eq!(db.run("status --json --table order").await.json()["pending"], 0);
-    assert_eq!(db.run("migrate --print --from 1").await.ok().trim(), "");
-    db.run("migrate --print --from 2").await.fails(2, "the latest is 1");
+    assert_eq!(db.run("migrate --print --from 2").await.ok().trim(), "");
+    db.run("migrate --print --from 3").await.fails(2, "the latest is 2");
 }
 
 async fn a_missing_foreign_or_newer_table_is_refused(db: Db) {
@@ -37,7 +37,7 @@ async fn a_missing_foreign_or_newer_table_is_refused(db: Db) {
     let db = db.migrated().await;
     let running = db.spawn(commands[0]);
     running.logs("relay started").await;
-    db.sql("UPDATE outbox_schema SET version = 99").await;
+    db.sql("UPDATE outbox_schema SET version = 99, usable_from = NULL").await;
     running.wait().await.fails(1, "newer release");
     db.sql("DELETE FROM outbox_relays").await;
     db.fill("t", 0..1, 1).await;

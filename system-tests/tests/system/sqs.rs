@@ -9,11 +9,12 @@ use txoutbox::publisher::FailureClass;
 use txoutbox::sqs::SqsPublisher;
 use txoutbox::{Message, Publisher, Relay};
 
-use crate::brokers::{classes, conforms, event, example_applies_once, passes_a_topic_that_hangs, survives};
-use crate::support::brokers::{SqsQueue, Topic, sqs_client};
-use crate::support::{
-    Db, Kind, Process, Proxy, address_of, closed_address, outbox, serve, variable, with_address,
+use crate::brokers::{
+    classes, event, example_applies_once, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing,
+    survives,
 };
+use crate::support::brokers::{SqsQueue, Topic, sqs_client};
+use crate::support::{Db, Kind, Process, Proxy, address_of, outbox, serve, variable, with_address};
 
 fn publisher(endpoint: &str) -> SqsPublisher {
     SqsPublisher::new(&sqs_client(endpoint))
@@ -21,11 +22,10 @@ fn publisher(endpoint: &str) -> SqsPublisher {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn sqs_conforms_with_standard_and_fifo_queues() {
+async fn sqs_carries_an_event_unchanged() {
     let endpoint = variable("TEST_SQS_ENDPOINT");
     for fifo in [false, true] {
-        let unreachable = publisher(&format!("http://{}", closed_address()));
-        conforms(SqsQueue::new(&endpoint, fifo).await, async || publisher(&endpoint), unreachable).await;
+        rejects_wildcards_and_adds_nothing(SqsQueue::new(&endpoint, fifo).await, publisher(&endpoint)).await;
     }
 }
 

@@ -1,3 +1,4 @@
+use serde_json::Value;
 use sqlx::mysql::MySqlPoolOptions;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{AssertSqlSafe, MySqlPool, PgPool, SqlitePool};
@@ -8,7 +9,8 @@ use txoutbox::postgres::PgOutbox;
 use txoutbox::sqlite::SqliteOutbox;
 use txoutbox::{Admin, Event, Message, Store, Uuid};
 use txoutbox_sql::Outbox;
-use txoutbox_sql::drivers::{Begin, Pool, Record};
+use txoutbox_sql::drivers::{Begin, Pool};
+use txoutbox_sql::record::Record;
 
 use super::{Output, Process, eventually, outbox, unique, variable};
 
@@ -63,7 +65,7 @@ impl Db {
         Self::connect(kind, url.as_str(), server.folder)
     }
 
-    fn connect(kind: Kind, url: &str, folder: TempDir) -> Self {
+    pub(crate) fn connect(kind: Kind, url: &str, folder: TempDir) -> Self {
         let pools = if url.starts_with("postgres") {
             let options = url.parse::<PgConnectOptions>().unwrap().extra_float_digits(None);
             Pools::Postgres(
@@ -143,7 +145,7 @@ impl Db {
     }
 
     pub(crate) async fn int(&self, sql: &str) -> i64 {
-        self.records(sql).await[0].optional_int().unwrap()
+        self.records(sql).await[0].first().unwrap()
     }
 
     pub(crate) async fn count(&self, from: &str) -> i64 {
@@ -183,6 +185,34 @@ impl Db {
             "INSERT INTO outbox (topic, message_key, payload) SELECT '{topic}', concat('k', n % {keys}), {payload} FROM {numbers} ORDER BY numbers.n"
         ))
         .await;
+    }
+
+    pub(crate) fn name(&self) -> String {
+        url::Url::parse(&self.url).unwrap().path()[1..].to_owned()
+    }
+
+    /// A new role that may do anything to the tables and owns none, and its URL.
+    pub(crate) async fn role(&self) -> (String, String) {
+        let (role, mut url) = (unique("role"), url::Url::parse(&self.url).unwrap());
+        self.sql(&self.pick([
+            format!("CREATE ROLE {role} LOGIN PASSWORD 'secret'; GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}"),
+            format!("CREATE USER {role}@'127.0.0.1' IDENTIFIED BY 'secret'; GRANT ALL ON {}.* TO {role}@'127.0.0.1'", self.name()),
+            String::new(),
+        ]))
+        .await;
+        url.set_username(&role).and(url.set_password(Some("secret"))).unwrap();
+        (role, url.into())
+    }
+
+    /// What the command sends until the outbox is empty, as JSON.
+    pub(crate) async fn relayed(&self, options: &str) -> Vec<Value> {
+        let lines = self.run(&format!("relay --publish stdout: --until-empty {options}")).await.ok();
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The payloads of that, in order.
+    pub(crate) async fn payloads(&self, options: &str) -> Vec<Value> {
+        self.relayed(options).await.iter().map(|event| event["payload"].clone()).collect()
     }
 
     pub(crate) fn spawn(&self, arguments: &str) -> Process {

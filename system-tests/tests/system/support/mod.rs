@@ -15,7 +15,7 @@ pub(crate) use command::{Output, Process, outbox};
 pub(crate) use database::{Db, Kind, Pools, begin, commit};
 pub(crate) use endpoint::{Endpoint, http_client, serve};
 pub(crate) use kafka_proxy::KafkaProxy;
-pub(crate) use servers::{PrivateServer, address_of, closed_address, variable, with_address};
+pub(crate) use servers::{PrivateServer, address_of, closed_address, slow_link, variable, with_address};
 use txoutbox::Event;
 pub(crate) use txoutbox_testkit::{Proxy, eventually};
 

@@ -1,7 +1,12 @@
 use std::collections::HashMap;
 use std::process::Command;
+use std::sync::Arc;
 
-use super::unique;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Mutex;
+
+use super::{SECOND, unique};
 
 const SERVICES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dev/services");
 
@@ -25,6 +30,30 @@ pub(crate) fn closed_address() -> String {
     let socket = Box::leak(Box::new(tokio::net::TcpSocket::new_v4().unwrap()));
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     socket.local_addr().unwrap().to_string()
+}
+
+/// A proxy through which the server's answers come at this rate, on all connections together.
+pub(crate) async fn slow_link(target: String, bytes_per_second: u32) -> String {
+    let (listener, wire) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(Mutex::new(())));
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let (mut from_client, mut to_client) = client.into_split();
+            let (mut from_server, mut to_server) = TcpStream::connect(&target).await.unwrap().into_split();
+            let (wire, mut buffer) = (Arc::clone(&wire), vec![0; 32 << 10]);
+            tokio::spawn(async move { tokio::io::copy(&mut from_client, &mut to_server).await });
+            tokio::spawn(async move {
+                while let length @ 1.. = from_server.read(&mut buffer).await? {
+                    let turn = wire.lock().await;
+                    tokio::time::sleep(SECOND * length as u32 / bytes_per_second).await;
+                    drop(turn);
+                    to_client.write_all(&buffer[..length]).await?;
+                }
+                std::io::Result::Ok(())
+            });
+        }
+    });
+    address
 }
 
 /// A server that one test may stop, so it is not the shared one.

@@ -1,0 +1,58 @@
+//! sqlx ignores an option that it does not know, even one that asks to verify the server.
+
+use anyhow::{Result, anyhow};
+use sqlx::ConnectOptions;
+use sqlx::mysql::{MySqlConnectOptions, MySqlSslMode};
+use txoutbox_core::url_options;
+use url::Url;
+
+use crate::values::ENCODE_THE_PASSWORD;
+
+/// Under sqlx's names.
+const HEEDED: [&str; 9] = [
+    "ssl-mode",
+    "ssl-ca",
+    "ssl-cert",
+    "ssl-key",
+    "charset",
+    "collation",
+    "tls-sni-servername",
+    "socket",
+    "timezone",
+];
+
+pub(crate) fn parse(url: &str) -> Result<MySqlConnectOptions> {
+    let given = Url::parse(url)
+        .map_err(|cause| anyhow!("the database URL is malformed ({cause}); {ENCODE_THE_PASSWORD}"))?;
+    let (mut url, mut asked) = (given.clone(), None);
+    url.set_query(None);
+    for (name, value) in given.query_pairs() {
+        let plain = url_options::spelled_plainly(&name);
+        if let Some(name) = HEEDED.iter().find(|name| url_options::spelled_plainly(name) == plain) {
+            let value = if *name == "ssl-mode" { value.replace('-', "_") } else { value.into() };
+            url.query_pairs_mut().append_pair(name, &value);
+            continue;
+        }
+        // Other drivers' words for TLS.
+        match (&*plain, &*value.to_lowercase()) {
+            ("sslaccept", "strict") | ("tls", "true") => asked = Some(MySqlSslMode::VerifyIdentity),
+            ("ssl" | "usessl", "true") | ("tls", "skip-verify") => {
+                asked = asked.or(Some(MySqlSslMode::Required))
+            }
+            ("sslaccept", "accept_invalid_certs") | ("tls", "preferred") => {}
+            ("ssl" | "usessl" | "tls", "false") => asked = asked.or(Some(MySqlSslMode::Disabled)),
+            _ => url_options::pass_over(&name)?,
+        }
+    }
+    let has = |wanted| url.query_pairs().any(|(name, _)| name == wanted);
+    let options = MySqlConnectOptions::from_url(&url)
+        .map_err(|cause| anyhow!("the database URL cannot be used: {cause}"))?;
+    Ok(match asked {
+        Some(MySqlSslMode::VerifyIdentity) => options.ssl_mode(MySqlSslMode::VerifyIdentity),
+        _ if has("ssl-mode") => options,
+        // As in MySQL's own client.
+        _ if has("ssl-ca") => options.ssl_mode(MySqlSslMode::VerifyCa),
+        Some(mode) => options.ssl_mode(mode),
+        None => options,
+    })
+}

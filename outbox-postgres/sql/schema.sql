@@ -1,0 +1,107 @@
+-- The schema, and the database's health. A statement named `check_…` selects a fault and its fix, or nothing.
+
+-- name: migrate
+SET LOCAL lock_timeout = '60s'; SET LOCAL enable_seqscan = on; SET LOCAL enable_hashjoin = on; SET LOCAL enable_sort = on;
+SELECT pg_advisory_xact_lock(hashtextextended('txoutbox migration of {name}', 0))::text;
+{migration:sql}
+
+-- name: columns
+-- A domain counts as the type that it is made of.
+WITH RECURSIVE typed(attnum, name, filled, type) AS (
+    SELECT attnum, attname, attnotnull OR atthasdef, atttypid FROM pg_attribute
+    WHERE attrelid = to_regclass(concat(quote_ident({in_schema:text}) || '.', quote_ident({of_table:text})))
+      AND attnum > 0 AND NOT attisdropped
+    UNION ALL
+    SELECT attnum, name, filled OR typnotnull, typbasetype FROM typed JOIN pg_type t ON t.oid = type WHERE typtype = 'd')
+SELECT name::text,
+       CASE WHEN typname IN ('int2', 'int4', 'int8') THEN 'integer' WHEN typname = 'bool' THEN 'boolean'
+            WHEN typname = 'timestamptz' THEN 'time' WHEN typname IN ('timestamp', 'date') THEN 'local_time'
+            WHEN typname IN ('json', 'jsonb') THEN typname::text WHEN typname = 'bytea' THEN 'binary'
+            WHEN typname = 'oid' THEN 'large_object' ELSE 'text' END AS kind,
+       filled, typname IN ('timestamptz', 'timestamp', 'date') AS holds_time
+FROM typed JOIN pg_type t ON t.oid = type WHERE typtype <> 'd' ORDER BY attnum;
+
+-- name: refusals
+-- Row-level security hides rows with no error. It does no harm where the role's policies are just `true`.
+SELECT format('row-level security hides rows of %1$s from the role %2$I; run CREATE POLICY txoutbox ON %1$s TO %2$I USING (true), and exempt the role from any restrictive policy',
+              needed.relation, current_user)
+FROM (VALUES {if other}(to_regclass(concat(quote_ident({in_schema:text}) || '.', quote_ident({other:text}))), 'r')
+             {else}(to_regclass('{table}'), 'r'), (to_regclass('{table}'), 'w'), (to_regclass('{table}'), 'd'),
+                   (to_regclass('{table_schema}'), 'r'), (to_regclass('{table_relays}'), 'r'), (to_regclass('{table_pauses}'), 'r'),
+                   ((SELECT inhparent::regclass FROM pg_inherits
+                     WHERE inhparent = to_regclass('{table_archive}') AND has_table_privilege(inhparent, 'SELECT') LIMIT 1), 'r'){end}
+     ) needed(relation, command)
+WHERE row_security_active(needed.relation) AND (
+    SELECT bool_or(polpermissive AND passes) AND bool_and(polpermissive OR passes)
+    FROM pg_policy, LATERAL (SELECT coalesce(pg_get_expr(polqual, polrelid) = 'true', NOT polpermissive) AS passes) p
+    WHERE polrelid = needed.relation AND polcmd::text IN ('*', needed.command)
+      AND EXISTS (SELECT FROM unnest(polroles) r WHERE CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END)) IS NOT TRUE
+LIMIT 1;
+
+-- name: doubtful_sequence
+-- One that was restarted has no last value, so `sequence_behind` reads the sequence itself.
+SELECT s::text FROM CAST(pg_get_serial_sequence('{table}', 'id') AS regclass) s
+WHERE CASE WHEN has_sequence_privilege(s, 'SELECT') AND NOT pg_is_in_recovery()
+           THEN (SELECT max(id) FROM {table}) > coalesce(pg_sequence_last_value(s), 0) END;
+
+-- name: sequence_behind
+SELECT format('the sequence is behind the ids in the table, as after a restore, so enqueue will fail and order can break; run SELECT setval(%L, max(id)) FROM {table}',
+              {sequence:text})
+FROM {sequence:sql} WHERE (SELECT 1 FROM {table} WHERE id > last_value - (NOT is_called)::int ORDER BY id LIMIT 1) = 1;
+
+-- name: check_indexes
+SELECT string_agg('{name}' || suffix, ', ') || ' missing or invalid; create it as `outbox migrate --print` shows'
+FROM unnest(ARRAY['_unpublished', '_published', '_held', '_due']) suffix
+WHERE NOT EXISTS (SELECT FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+                  WHERE indrelid = '{table}'::regclass AND indisvalid AND relname = '{name}' || suffix)
+HAVING count(*) > 0;
+
+-- name: check_primary
+SELECT 'the server is read-only; connect to the primary'
+WHERE pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean;
+
+-- name: check_durability
+SELECT 'the table is UNLOGGED, so a crash empties it; run ALTER TABLE {table} SET LOGGED'
+FROM pg_class WHERE oid = '{table}'::regclass AND relpersistence <> 'p';
+
+-- name: check_sequence
+SELECT 'it caches ids, which breaks key order; run ALTER SEQUENCE ' || seqrelid::regclass || ' CACHE 1'
+FROM pg_sequence WHERE seqrelid = pg_get_serial_sequence('{table}', 'id')::regclass AND seqcache > 1;
+
+-- name: check_scan_floor
+SELECT 'polling will slow down under an old snapshot, and the sequence is not checked against the table; run GRANT SELECT ON SEQUENCE '
+       || s || ' TO ' || current_user
+FROM pg_get_serial_sequence('{table}', 'id') s WHERE NOT has_sequence_privilege(s, 'SELECT');
+
+-- name: check_archive
+SELECT 'this role may not use it; for --after-publish archive, run GRANT INSERT ON {table_archive}; GRANT EXECUTE ON FUNCTION {table_extend_archive}, {table_trim_archive}'
+WHERE NOT (has_table_privilege('{table_archive}', 'INSERT') AND has_function_privilege('{table_extend_archive}()', 'EXECUTE')
+           AND has_function_privilege('{table_trim_archive}(timestamptz)', 'EXECUTE'));
+
+-- name: check_transactions
+SELECT 'process ' || pid || ' has held a transaction or snapshot for ' || date_trunc('second', now() - xact_start)
+       || ', so vacuum cannot remove settled rows; end it, or run SELECT pg_terminate_backend(' || pid || ')'
+FROM pg_stat_activity WHERE xact_start < now() - interval '1 minute' AND datname = current_database()
+  AND backend_type = 'client backend' AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
+UNION ALL
+SELECT 'the prepared transaction ' || quote_literal(gid) || ' is over a minute old; commit it or roll it back'
+FROM pg_prepared_xacts WHERE prepared < now() - interval '1 minute' AND database = current_database()
+UNION ALL
+SELECT 'not checked for process ' || pid || ', of another role; that needs GRANT pg_read_all_stats'
+FROM pg_stat_activity WHERE backend_type IS NULL AND usesysid IS NOT NULL AND datname = current_database()
+  AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL);
+
+-- name: check_vacuum
+SELECT 'autovacuum is off for the table; turn it on' FROM pg_class
+WHERE oid = '{table}'::regclass
+  AND (NOT current_setting('autovacuum')::boolean OR array_to_string(reloptions, ',') ~* 'autovacuum_enabled=(f|off|0)')
+UNION ALL
+SELECT n_dead_tup || ' dead row versions; run VACUUM ' || relid::regclass || ', and give autovacuum more time'
+FROM pg_stat_all_tables WHERE relid = '{table}'::regclass AND n_dead_tup > greatest(n_live_tup, 1000000);
+
+-- name: add_notify
+CREATE OR REPLACE FUNCTION {table_notify}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NOTIFY txoutbox_{name}; RETURN NULL; END $$;
+CREATE OR REPLACE TRIGGER txoutbox_{name} AFTER INSERT ON {table} EXECUTE FUNCTION {table_notify}();
+
+-- name: drop_notify
+DROP FUNCTION IF EXISTS {table_notify} CASCADE;

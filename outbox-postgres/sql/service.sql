@@ -1,0 +1,26 @@
+-- What runs in a service's own transactions. Their values are parameters, except for the keys to lock.
+
+-- name: enqueue
+-- ON CONFLICT names no column, because that would need the right to SELECT it.
+INSERT INTO {table} (event_id, topic, message_key, order_key, event_type, headers, payload, deliver_at)
+VALUES {each event_id ,}({event_id:text}::text::uuid, {topic:text}, {message_key:text}, {order_key:text}, {event_type:text},
+        {headers:text}::text::jsonb, {payload:bytes},
+        {if at}timestamptz 'epoch' + {at:int}::bigint * interval '1 microsecond'
+        {else}{if after}statement_timestamp() + {after:int}::bigint * interval '1 microsecond'{else}NULL{end}{end}){end}
+{if pass_over_repeats}ON CONFLICT DO NOTHING{end};
+
+-- name: lock_keys
+-- The same lock as the SQL function's `lock_key`.
+SELECT pg_advisory_xact_lock(hashtextextended('{name}:' || k, 0))::text FROM unnest({key:texts}) k;
+
+-- name: cancel
+-- A relay may be reading a message that is within 100 ms of its time.
+DELETE FROM {table}
+WHERE event_id = {event_id:text}::text::uuid AND published_at IS NULL AND deliver_at > statement_timestamp() + interval '100 ms';
+
+-- name: insert_marker
+INSERT INTO {table_inbox} (consumer, event_id) VALUES ({consumer:text}, {event_id:text}) ON CONFLICT DO NOTHING;
+
+-- name: ensure_version
+INSERT INTO {table_inbox_versions} AS v (consumer, event_key) VALUES ({consumer:text}, {key:text})
+ON CONFLICT (consumer, event_key) DO UPDATE SET version = v.version;

@@ -1,0 +1,138 @@
+//! What PostgreSQL adds to the shared operations: the floor, the archive and the slot.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use txoutbox_core::Result;
+use txoutbox_core::admin::{Repair, Status};
+use txoutbox_core::store::{Read, Row};
+use txoutbox_sql::backend::{Backend, Occasion};
+use txoutbox_sql::database::Database;
+use txoutbox_sql::finding::Check;
+use txoutbox_sql::operations::References;
+use txoutbox_sql::reader::Reader;
+use txoutbox_sql::{AfterPublish, Finding, Severity, holes};
+
+use crate::dialect::Postgres;
+use crate::floor::Floor;
+use crate::slot_status;
+
+const EXTEND_ARCHIVE_EVERY: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Default)]
+pub struct Memory {
+    floor: Mutex<Floor>,
+    archive_extended: Mutex<Option<Instant>>,
+    /// Whether new messages come from the log, and not from the table.
+    pub(crate) reads_the_log: AtomicBool,
+}
+
+#[async_trait]
+impl Backend for Postgres {
+    type Memory = Memory;
+
+    const AFTER_PUBLISH: &[AfterPublish] = &[AfterPublish::Mark, AfterPublish::Delete, AfterPublish::Archive];
+    const CHECKS: &[Check] = &[
+        Check { name: "primary", severity: Severity::Problem, fine: "takes writes" },
+        Check { name: "durability", severity: Severity::Problem, fine: "the table is logged" },
+        Check { name: "sequence", severity: Severity::Problem, fine: "caches no ids" },
+        Check { name: "scan floor", severity: Severity::Warning, fine: "available" },
+        Check { name: "archive", severity: Severity::Ok, fine: "this role may use it" },
+        Check { name: "transactions", severity: Severity::Warning, fine: "none open for over a minute" },
+        Check { name: "vacuum", severity: Severity::Warning, fine: "keeps up" },
+    ];
+
+    async fn fresh(
+        database: &Database<Self>,
+        memory: &Memory,
+        reader: &Reader,
+        read: &Read,
+    ) -> Result<Vec<Row>> {
+        let mut remembered = memory.floor.lock().await;
+        // Put back only on success, so that an error or a cancellation resets it.
+        let mut floor = std::mem::take(&mut *remembered);
+        let rows = floor.fresh(database, reader, read).await?;
+        *remembered = floor;
+        Ok(rows)
+    }
+
+    async fn published(
+        database: &Database<Self>,
+        memory: &Memory,
+        how: AfterPublish,
+        rows: &References,
+    ) -> Result<()> {
+        if how != AfterPublish::Archive {
+            return how.apply(database, rows).await;
+        }
+        let mut extended = memory.archive_extended.lock().await;
+        // Put back only on success, in case a missing partition was the cause.
+        let at = extended.take().filter(|at| at.elapsed() < EXTEND_ARCHIVE_EVERY);
+        if at.is_none() {
+            database.execute("extend_archive", &[]).await?;
+        }
+        database.execute("archive_published", &rows.holes([])).await?;
+        *extended = at.or(Some(Instant::now()));
+        Ok(())
+    }
+
+    /// The archive comes second, because that is where a relay may move a row meanwhile.
+    async fn repair(database: &Database<Self>, repair: Repair, rows: &References) -> Result<u64> {
+        let (live, holes) = (database.repair(repair, rows).await?, rows.holes([]));
+        let archived = match repair {
+            _ if live == rows.count() => 0,
+            Repair::Discard => database.change("discard_archived", &holes).await?,
+            Repair::Replay => {
+                database.execute("restore_archived", &holes).await?;
+                if let rows @ 1u64.. = database.value("count_archived", &holes).await? {
+                    tracing::warn!(rows, "archived rows were not replayed, because live rows have their ids");
+                }
+                database.repair(repair, rows).await?
+            }
+            _ => 0,
+        };
+        Ok(live + archived)
+    }
+
+    /// A relay that never archives needs no right to the function.
+    async fn clean_up_elsewhere(database: &Database<Self>, cutoff: i64) -> Result<u64> {
+        let holes = holes![cutoff];
+        if database.exists("any_expired_in_archive", &holes).await? {
+            database.value("trim_archive", &holes).await
+        } else {
+            Ok(0)
+        }
+    }
+
+    async fn describe(database: &Database<Self>, status: &mut Status) -> Result<()> {
+        for sequence in database.column::<String>("doubtful_sequence", &[]).await? {
+            status.problems.extend(database.column::<String>("sequence_behind", &holes![sequence]).await?);
+        }
+        status.slot = slot_status::expected(database).await?;
+        Ok(())
+    }
+
+    /// Polling beside a slot is no error, because it is the way back when the slot cannot be read.
+    async fn warn(database: &Database<Self>, memory: &Memory, occasion: Occasion) -> Result<()> {
+        match (occasion, slot_status::expected(database).await?) {
+            (Occasion::Relaying, Some(slot)) if !memory.reads_the_log.load(Relaxed) => tracing::warn!(
+                slot = slot.name,
+                "polling beside a replication slot, whose log may hold messages that are not in the table; \
+                 stop, run `outbox relay --source cdc --until-empty`, then `outbox remove-slot`"
+            ),
+            (Occasion::DiscardingPending, Some(slot)) if !slot.lost => tracing::warn!(
+                "a message that is still unread in the log is sent even if its row is discarded; to erase, \
+                 discard again once the slot has caught up"
+            ),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn diagnose(database: &Database<Self>) -> Result<Vec<Finding>> {
+        Ok(Vec::from_iter(slot_status::expected(database).await?.map(slot_status::finding)))
+    }
+}

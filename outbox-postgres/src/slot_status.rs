@@ -1,0 +1,59 @@
+//! The state of the replication slot, which an outbox may have however it is relayed.
+
+use txoutbox_core::Result;
+use txoutbox_core::admin::SlotStatus;
+use txoutbox_sql::database::Database;
+use txoutbox_sql::record::Record;
+use txoutbox_sql::{Finding, Severity, holes};
+
+use crate::dialect::Postgres;
+
+const MUCH_LOG: u64 = 1 << 30;
+
+/// The slot called `slot`, if there is one.
+pub(crate) async fn find(database: &Database<Postgres>, slot: &str) -> Result<Option<SlotStatus>> {
+    let decode = |record: &mut Record| {
+        let mut status = SlotStatus::default();
+        (status.name, status.active, status.lost) =
+            (slot.to_owned(), record.get("active")?, record.get("lost")?);
+        (status.lag_bytes, status.retained_bytes) = (record.get("lag_bytes")?, record.get("retained_bytes")?);
+        Ok(status)
+    };
+    Ok(database.select("slot", &holes![slot], decode).await?.pop())
+}
+
+/// Whether the slot's publication has every insert into `relation`.
+pub(crate) async fn is_published(database: &Database<Postgres>, slot: &str, relation: &str) -> Result<bool> {
+    database.exists("is_published", &holes![slot, relation]).await
+}
+
+/// The outbox's slot, which is lost too if someone has dropped it or its publication. A polling relay
+/// may lack the right to tell.
+pub(crate) async fn expected(database: &Database<Postgres>) -> Result<Option<SlotStatus>> {
+    let slot: String = database.value("slot_name", &[]).await?;
+    if let Some(mut found) = find(database, &slot).await? {
+        found.lost |= !is_published(database, &slot, &database.name("")).await?;
+        return Ok(Some(found));
+    }
+    let mut dropped = SlotStatus::default();
+    dropped.lost = database.exists("may_read_slot_record", &[]).await?
+        && database.exists("slot_was_dropped", &holes![slot = &*slot]).await?;
+    dropped.name = slot;
+    Ok(dropped.lost.then_some(dropped))
+}
+
+pub(crate) fn finding(
+    SlotStatus { name, active, lost, lag_bytes, retained_bytes, .. }: SlotStatus,
+) -> Finding {
+    let state = format!("{name} lags by {lag_bytes} bytes and retains {retained_bytes} bytes of log");
+    let fault = if lost {
+        Some(format!("{name} is lost; run `outbox remove-slot`, then start the relay"))
+    } else if !active {
+        Some(format!(
+            "{state}, and nothing reads it; start `outbox relay --source cdc`, or run `outbox remove-slot`"
+        ))
+    } else {
+        (retained_bytes > MUCH_LOG).then(|| format!("{state}; check the relay's log and long transactions"))
+    };
+    Finding::new("slot", if lost { Severity::Problem } else { Severity::Warning }, fault, &state)
+}

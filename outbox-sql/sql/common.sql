@@ -1,0 +1,29 @@
+-- The statements that are the same in every database.
+
+-- name: version
+SELECT version, usable_from, shard_count FROM {table_schema};
+
+-- name: resume
+DELETE FROM {table_pauses} WHERE topic = {topic:key};
+
+-- name: count
+-- `list` is the statement of that name, with no limit.
+SELECT count(*) FROM ({list:sql}) listed;
+
+-- name: raise_version
+UPDATE {table_inbox_versions} SET version = {version:int}
+WHERE consumer = {consumer:text} AND event_key = {key:text} AND (version IS NULL OR version < {version:int});
+
+-- The next four need a right and touch no row.
+
+-- name: may_select
+SELECT {column:sql} FROM {relation:sql} WHERE 1 = 0;
+
+-- name: may_insert
+INSERT INTO {relation:sql} ({column:sql}) SELECT '' FROM (SELECT 1 AS n) one WHERE 1 = 0;
+
+-- name: may_update
+UPDATE {relation:sql} SET {column:sql} = NULL WHERE 1 = 0;
+
+-- name: may_delete
+DELETE FROM {relation:sql} WHERE 1 = 0;

@@ -1,0 +1,103 @@
+//! The operations in which a database may do more than run one statement.
+
+use async_trait::async_trait;
+use txoutbox_core::Result;
+use txoutbox_core::admin::{Repair, Status};
+use txoutbox_core::store::{Read, Row};
+
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::finding::{Check, Finding};
+use crate::operations::References;
+use crate::reader::Reader;
+
+/// What becomes of a row once it is published.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AfterPublish {
+    /// It gets a `published_at`, and can be replayed until cleanup deletes it.
+    #[default]
+    Mark,
+    /// It is deleted. This is the fastest, and leaves nothing to replay.
+    Delete,
+    /// It moves to a table that is partitioned by day, whose old days are dropped whole. PostgreSQL only.
+    Archive,
+}
+
+impl AfterPublish {
+    /// Settles the rows in one of the ways that every database has.
+    #[doc(hidden)]
+    pub async fn apply<D: Dialect>(self, database: &Database<D>, rows: &References) -> Result<()> {
+        if self == Self::Delete {
+            database.delete_published(rows).await
+        } else {
+            database.mark_published(rows).await
+        }
+    }
+}
+
+/// Something that a database may have to warn of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    /// A relay makes its first claim.
+    Relaying,
+    /// Rows that have not been sent are about to be discarded.
+    DiscardingPending,
+}
+
+/// A database that an outbox can be in.
+#[async_trait]
+pub trait Backend: Dialect {
+    /// What a store keeps for it between calls.
+    type Memory: Default + Send + Sync;
+
+    /// What it can do with published rows.
+    const AFTER_PUBLISH: &[AfterPublish] = &[AfterPublish::Mark, AfterPublish::Delete];
+    /// Its own checks, for `doctor`.
+    const CHECKS: &[Check];
+
+    /// Reads the fresh rows.
+    async fn fresh(
+        database: &Database<Self>,
+        _: &Self::Memory,
+        reader: &Reader,
+        read: &Read,
+    ) -> Result<Vec<Row>> {
+        reader.fresh(database, read, &[], reader.is_idle()).await
+    }
+
+    /// Settles published rows.
+    async fn published(
+        database: &Database<Self>,
+        _: &Self::Memory,
+        how: AfterPublish,
+        rows: &References,
+    ) -> Result<()> {
+        how.apply(database, rows).await
+    }
+
+    /// Repairs rows that were listed, and returns how many it changed.
+    async fn repair(database: &Database<Self>, repair: Repair, rows: &References) -> Result<u64> {
+        database.repair(repair, rows).await
+    }
+
+    /// Deletes the expired rows that it keeps outside the outbox table, and returns how many.
+    async fn clean_up_elsewhere(_: &Database<Self>, _cutoff_micros: i64) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Adds what only it knows.
+    async fn describe(_: &Database<Self>, _: &mut Status) -> Result<()> {
+        Ok(())
+    }
+
+    /// Logs a warning, if there is cause.
+    async fn warn(_: &Database<Self>, _: &Self::Memory, _: Occasion) -> Result<()> {
+        Ok(())
+    }
+
+    /// The checks that take more than one statement.
+    async fn diagnose(_: &Database<Self>) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,55 @@
+//! What the database says about its own tables.
+
+use txoutbox_core::{Error, ErrorKind, Result};
+
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::holes;
+
+/// A column of any table.
+#[derive(Clone, Debug)]
+pub struct Column {
+    /// Its name, unquoted.
+    pub name: String,
+    /// One of [`KINDS`](Self::KINDS), or `text` for any other type.
+    pub kind: String,
+    /// Whether a new row has a value there without being given one, or must be given one.
+    pub filled: bool,
+    /// Whether it can be read as a time.
+    pub holds_time: bool,
+}
+
+impl Column {
+    /// The types that are read in a way of their own. A `local_time` has no zone.
+    pub const KINDS: [&str; 9] =
+        ["integer", "boolean", "time", "local_time", "json", "jsonb", "binary", "uuid_bytes", "large_object"];
+
+    /// Whether it is of one of these kinds.
+    pub fn is(&self, kinds: &[&str]) -> bool {
+        kinds.contains(&self.kind.as_str())
+    }
+}
+
+impl<D: Dialect> Database<D> {
+    /// In their order, or none if there is no such table.
+    pub async fn columns(&self, schema: Option<&str>, name: &str) -> Result<Vec<Column>> {
+        self.select("columns", &holes![in_schema = schema, of_table = name], |record| {
+            let (name, kind) = (record.get("name")?, record.get("kind")?);
+            Ok(Column { name, kind, filled: record.get("filled")?, holds_time: record.get("holds_time")? })
+        })
+        .await
+    }
+
+    /// The names of the columns of the table, or of its companion with this suffix.
+    pub(crate) async fn own_columns(&self, suffix: &str) -> Result<Vec<String>> {
+        let columns = self.columns(self.table.schema(), &format!("{}{suffix}", self.table.name())).await?;
+        Ok(columns.into_iter().map(|column| column.name).collect())
+    }
+
+    /// Fails if statements on our tables, or on this other one, would succeed with a wrong result.
+    pub(crate) async fn refusals(&self, schema: Option<&str>, other: Option<&str>) -> Result<()> {
+        let holes = holes![in_schema = if other.is_some() { schema } else { self.table.schema() }, other];
+        let refusal = self.column::<String>("refusals", &holes).await?.pop();
+        refusal.map_or(Ok(()), |message| Err(Error::new(ErrorKind::Config, message)))
+    }
+}

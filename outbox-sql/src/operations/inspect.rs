@@ -1,0 +1,125 @@
+//! The operator's reads.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use txoutbox_core::admin::{Backlog, Entry, Filter, State};
+use txoutbox_core::store::{Key, RowRef};
+use txoutbox_core::{Event, Result, Uuid};
+
+use super::epoch_micros;
+use super::rows::{self, LARGEST_CONTENTS, id_and_stamp};
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::holes;
+use crate::record::Record;
+use crate::statement::{Hole, Value};
+
+/// The rows that match a filter, as far as one index finds them in id order.
+pub(crate) struct Scan<'a> {
+    pub filter: &'a Filter,
+    /// In place of the filter's. Here a row has one state, so pending does not include failing or held.
+    pub states: Vec<State>,
+    /// Only unpublished rows with this in their `state` column.
+    pub stored_state: Option<i64>,
+    pub ids: RangeInclusive<i64>,
+}
+
+impl Scan<'_> {
+    fn holes(&self, limit: Option<usize>, newest_first: bool) -> [Hole<'_>; 12] {
+        let Filter { event_ids, topic, key, since, until, .. } = self.filter;
+        let every_state = self.states.len() == State::ALL.len();
+        holes![
+            states = (!every_state).then(|| Value::each(&self.states, |state| state.as_str())),
+            stored_state = self.stored_state,
+            published = self.states.contains(&State::Published),
+            event_ids = event_ids.as_ref().map(|ids| Value::each(ids, Uuid::to_string)),
+            topic = topic.as_deref(),
+            key = key.as_deref(),
+            since = since.map(epoch_micros),
+            until = until.map(epoch_micros),
+            first_id = *self.ids.start(),
+            last_id = *self.ids.end(),
+            limit,
+            newest_first,
+        ]
+    }
+}
+
+pub(crate) struct Listed {
+    pub reference: RowRef,
+    pub order_key: Option<Key>,
+    pub entry: Entry,
+}
+
+fn listed(record: &mut Record) -> Result<Listed> {
+    let reference = rows::reference(record)?;
+    let (event_id, state) = (record.get("event_id")?, record.get::<String>("standing")?.parse()?);
+    let id = id_and_stamp(reference.id).0;
+    let mut entry = Entry::new(id, event_id, state, record.get("topic")?, record.get("created_at")?);
+    (entry.key, entry.order_key) = (record.get("message_key")?, record.get("order_key")?);
+    (entry.event_type, entry.payload_bytes) = (record.get("event_type")?, record.get("payload_bytes")?);
+    (entry.attempts, entry.last_error) = (record.get("attempts")?, record.get("last_error")?);
+    (entry.due_at, entry.published_at) = (record.get("due_at")?, record.get("published_at")?);
+    entry.held = record.get("held")?;
+    Ok(Listed { reference, order_key: record.get("ordered_by")?, entry })
+}
+
+impl<D: Dialect> Database<D> {
+    /// The unpublished rows of each topic.
+    pub(crate) async fn backlog(&self) -> Result<Vec<(String, Backlog)>> {
+        self.select("backlog", &[], |record| {
+            let (topic, mut backlog) = (record.get("topic")?, Backlog::default());
+            (backlog.pending, backlog.held) = (record.get("pending")?, record.get("held")?);
+            (backlog.scheduled, backlog.dead) = (record.get("scheduled")?, record.get("dead")?);
+            backlog.oldest_pending_seconds = record.get::<Duration>("oldest")?.as_secs_f64();
+            Ok((topic, backlog))
+        })
+        .await
+    }
+
+    pub(crate) async fn list(
+        &self,
+        scan: &Scan<'_>,
+        limit: usize,
+        newest_first: bool,
+    ) -> Result<Vec<Listed>> {
+        self.select("list", &scan.holes(Some(limit), newest_first), listed).await
+    }
+
+    pub(crate) async fn count(&self, scan: &Scan<'_>) -> Result<u64> {
+        self.value("count", &holes![list = self.sql("list", &scan.holes(None, false))?]).await
+    }
+
+    /// With `published`, of such rows too that are kept outside the outbox table.
+    pub(crate) async fn newest_id(&self, published: bool) -> Result<Option<i64>> {
+        self.value("newest_id", &holes![published]).await
+    }
+
+    /// The event, or why it cannot be read.
+    pub(crate) async fn event(&self, id: Uuid) -> Result<Option<Result<Event, String>>> {
+        let holes = holes![event_id = id.to_string(), share = LARGEST_CONTENTS];
+        Ok(self.select("event", &holes, |record| Ok(rows::event(record, LARGEST_CONTENTS)?.0)).await?.pop())
+    }
+
+    /// The database's clock. Times here are in microseconds since 1970.
+    pub(crate) async fn now(&self) -> Result<i64> {
+        self.value("now", &[]).await
+    }
+
+    /// The id and time of the first rows that were published in this range.
+    pub(crate) async fn expired(
+        &self,
+        from: Option<i64>,
+        cutoff: i64,
+        limit: usize,
+    ) -> Result<Vec<(i64, i64)>> {
+        let decode = |record: &mut Record| Ok((record.get("id")?, record.get("published_at")?));
+        self.select("expired", &holes![from, cutoff, limit], decode).await
+    }
+
+    /// The time of the marker that has `skip` older ones.
+    pub(crate) async fn marker_time(&self, skip: usize) -> Result<Option<i64>> {
+        Ok(self.column("marker_time", &holes![skip]).await?.pop())
+    }
+}

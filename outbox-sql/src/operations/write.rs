@@ -1,0 +1,101 @@
+//! The relay's and the operator's writes.
+//!
+//! The relay's never wait for a row that someone has locked. Those that settle fail at once, with
+//! an error of kind `Conflict`. The others pass over such a row, which a later call finds again.
+
+use std::time::Duration;
+
+use txoutbox_core::admin::Repair;
+use txoutbox_core::store::Lease;
+use txoutbox_core::{Error, ErrorKind, Result};
+
+use super::micros;
+use super::rows::References;
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::holes;
+use crate::statement::Value;
+
+pub(crate) struct Failure<'a> {
+    /// `None` for a dead row.
+    pub after: Option<Duration>,
+    pub counted: bool,
+    pub holds: bool,
+    pub error: &'a str,
+}
+
+impl<D: Dialect> Database<D> {
+    pub(crate) async fn mark_published(&self, rows: &References) -> Result<()> {
+        self.execute("mark_published", &rows.holes([])).await
+    }
+
+    pub(crate) async fn delete_published(&self, rows: &References) -> Result<()> {
+        self.execute("delete_published", &rows.holes([])).await
+    }
+
+    /// `after` is -1 for a dead row.
+    pub(crate) async fn record_failures(&self, rows: &References<Failure<'_>>) -> Result<()> {
+        let failures = || rows.0.iter().map(|(_, failure)| failure);
+        let holes = holes![
+            after = Value::each(failures(), |failure| failure.after.map_or(-1, micros)),
+            counted = Value::each(failures(), |failure| failure.counted),
+            holds = Value::each(failures(), |failure| failure.holds),
+            error = Value::each(failures(), |failure| failure.error),
+        ];
+        self.execute("record_failures", &rows.holes(holes)).await
+    }
+
+    /// Each row says whether it becomes due.
+    pub(crate) async fn park(&self, rows: &References<bool>) -> Result<()> {
+        self.execute("park", &rows.holes(holes![due = Value::each(&rows.0, |&(_, due)| due)])).await
+    }
+
+    /// Moves up to `limit` rows whose time has come from a shelf to their topics.
+    pub(crate) async fn take_from_shelf(&self, shelf: &[u8], limit: usize) -> Result<()> {
+        self.execute("take_from_shelf", &holes![shelf, limit]).await
+    }
+
+    /// Makes those of these rows due that are parked with no time.
+    pub(crate) async fn unblock(&self, ids: Vec<i64>) -> Result<()> {
+        if ids.is_empty() {
+            Ok(())
+        } else {
+            self.execute("unblock", &holes![count = ids.len(), id = ids]).await
+        }
+    }
+
+    /// Each relay writes only its own row, so relays never wait for each other.
+    pub(crate) async fn claim(&self, claim: &Lease) -> Result<()> {
+        let holes =
+            holes![relay = &*claim.relay, shards = claim.shards.bits() as i64, ttl = micros(claim.ttl)];
+        self.execute("claim", &holes).await
+    }
+
+    pub(crate) async fn forget_old_relays(&self) -> Result<()> {
+        self.execute("forget_old_relays", &[]).await
+    }
+
+    pub(crate) async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
+        self.execute(if paused { "pause" } else { "resume" }, &holes![topic]).await
+    }
+
+    /// Repairs those rows of the outbox table that are as they were listed, and returns how many.
+    pub async fn repair(&self, repair: Repair, rows: &References) -> Result<u64> {
+        let name = match repair {
+            Repair::Retry => "retry",
+            Repair::Replay => "replay",
+            Repair::Discard => "discard",
+            _ => return Err(Error::new(ErrorKind::InvalidInput, format!("this store cannot {repair:?}"))),
+        };
+        self.change(name, &rows.holes([])).await
+    }
+
+    /// Times here are in microseconds since 1970.
+    pub(crate) async fn delete_expired(&self, ids: Vec<i64>, cutoff: i64) -> Result<u64> {
+        self.change("delete_expired", &holes![count = ids.len(), id = ids, cutoff]).await
+    }
+
+    pub(crate) async fn delete_markers(&self, before: i64) -> Result<u64> {
+        self.change("delete_markers", &holes![before]).await
+    }
+}

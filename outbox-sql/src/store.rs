@@ -1,0 +1,225 @@
+//! The relay's side of a SQL outbox.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use txoutbox_core::admin::Status;
+use txoutbox_core::store::{Change, Key, Lease, Leases, Read, Row, RowRef, Scope, Shards};
+use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
+
+use crate::backend::{AfterPublish, Backend, Occasion};
+use crate::database::Database;
+use crate::operations::{Failure, References};
+use crate::reader::Reader;
+use crate::{adopt, schema};
+
+/// Keeps a statement, with its error texts, well within a packet.
+const FAILURES_PER_STATEMENT: usize = 1000;
+/// A few milliseconds of work.
+const KEYS_PER_STATEMENT: usize = 500;
+const WATCH_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The [`Store`] and the [`Admin`] of a SQL outbox. Cheap to clone.
+#[derive(Clone)]
+pub struct SqlStore<D: Backend> {
+    pub(crate) database: Database<D>,
+    after_publish: AfterPublish,
+    memory: Arc<Memory<D>>,
+}
+
+/// What the store remembers between calls. Losing it costs only time.
+#[derive(Default)]
+struct Memory<D: Backend> {
+    own: D::Memory,
+    reader: Reader,
+    checked: AtomicBool,
+    has_claimed: AtomicBool,
+    /// When it last looked for problems, and those that it has logged.
+    watched: Mutex<(Option<Instant>, Vec<String>)>,
+    /// Where a sweep that was cut short goes on.
+    swept_to: Mutex<Option<Key>>,
+}
+
+impl<D: Backend> SqlStore<D> {
+    pub(crate) fn new(database: Database<D>) -> Self {
+        Self { database, after_publish: AfterPublish::Mark, memory: Arc::default() }
+    }
+
+    /// Chooses what becomes of published rows. By default they are marked.
+    #[must_use]
+    pub fn after_publish(self, after_publish: AfterPublish) -> Self {
+        Self { after_publish, ..self }
+    }
+
+    /// The table and its pool, for an adapter's own statements.
+    #[doc(hidden)]
+    pub fn database(&self) -> &Database<D> {
+        &self.database
+    }
+
+    #[doc(hidden)]
+    pub fn backend_memory(&self) -> &D::Memory {
+        &self.memory.own
+    }
+
+    /// The database, once it is known to have an outbox that this store can use.
+    pub(crate) async fn checked(&self) -> Result<&Database<D>> {
+        if !D::AFTER_PUBLISH.contains(&self.after_publish) {
+            let message =
+                format!("this database cannot {:?} published rows; mark or delete them", self.after_publish);
+            return Err(Error::new(ErrorKind::Config, message.to_lowercase()));
+        }
+        if !self.memory.checked.load(Relaxed) {
+            schema::check(&self.database).await?;
+            self.memory.checked.store(true, Relaxed);
+        }
+        Ok(&self.database)
+    }
+
+    /// Adds to `status` what the counts cannot show.
+    pub(crate) async fn describe(&self, status: &mut Status) -> Result<()> {
+        self.database.refusals(None, None).await?;
+        status.problems = adopt::lost_triggers(&self.database).await?;
+        D::describe(&self.database, status).await
+    }
+
+    /// What was true at the start can change under a running relay.
+    async fn watch(&self) -> Result<()> {
+        let (watched, logged) = &mut *self.memory.watched.lock().await;
+        if watched.is_none_or(|at| at.elapsed() >= WATCH_INTERVAL) {
+            let mut status = Status::default();
+            self.describe(&mut status).await?;
+            for problem in status.problems.iter().filter(|problem| !logged.contains(problem)) {
+                tracing::error!("{}", printable(problem));
+            }
+            (*watched, *logged) = (Some(Instant::now()), status.problems);
+        }
+        Ok(())
+    }
+
+    /// Unblocks every held key of `shards`, a page at a time.
+    async fn sweep(&self, shards: Shards) -> Result<()> {
+        let mut swept_to = self.memory.swept_to.lock().await;
+        loop {
+            let heads = self.database.heads(swept_to.as_ref(), KEYS_PER_STATEMENT).await?;
+            let blocked =
+                heads.iter().filter(|head| head.parked && !head.timed && shards.contains(head.shard));
+            self.database.unblock(blocked.map(|head| head.id).collect()).await?;
+            *swept_to = heads.get(KEYS_PER_STATEMENT - 1).map(|head| head.key.clone());
+            if swept_to.is_none() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl<D: Backend> Store for SqlStore<D> {
+    /// It reads the schema's version too, so that a relay stops when a newer release migrates under it.
+    async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+        let database = self.checked().await?;
+        if let Some(claim) = claim {
+            if !claim.ttl.is_zero() {
+                self.watch().await?;
+            }
+            if !self.memory.has_claimed.load(Relaxed) {
+                D::warn(database, &self.memory.own, Occasion::Relaying).await?;
+                // Every start adds a row, so every start removes those that are long gone.
+                database.forget_old_relays().await?;
+                self.memory.has_claimed.store(true, Relaxed);
+            }
+            database.claim(claim).await?;
+        }
+        let (leases, version) = database.leases().await?;
+        if version.0 == 0 {
+            database.refusals(None, None).await?;
+        }
+        schema::check_version::<D>(&database.table, version).map(|()| leases)
+    }
+
+    async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+        D::fresh(&self.database, &self.memory.own, &self.memory.reader, read).await
+    }
+
+    async fn due(&self, read: &Read) -> Result<Vec<Row>> {
+        self.memory.reader.due(&self.database, read).await
+    }
+
+    /// A key's published rows come before its failed row, and that before its parked ones. So this
+    /// order of statements applies a prefix of each key's changes wherever it stops.
+    async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        let (mut published, mut failures, mut parks) = (Vec::new(), Vec::new(), Vec::new());
+        for &(row, ref change) in changes {
+            match *change {
+                Change::Published => published.push((row, ())),
+                Change::Park { due } => parks.push((row, due)),
+                Change::Retry { after, counted, ref error } => {
+                    failures.push((row, Failure { after: Some(after), counted, holds: true, error }));
+                }
+                Change::Dead { hold, ref error } => {
+                    failures.push((row, Failure { after: None, counted: true, holds: hold, error }));
+                }
+            }
+        }
+        if let Some(rows) = References::new(published) {
+            D::published(&self.database, &self.memory.own, self.after_publish, &rows).await?;
+        }
+        let mut failures = failures.into_iter();
+        while let Some(rows) = References::new(failures.by_ref().take(FAILURES_PER_STATEMENT)) {
+            self.database.record_failures(&rows).await?;
+        }
+        if let Some(rows) = References::new(parks) {
+            self.database.park(&rows).await?;
+        }
+        Ok(())
+    }
+
+    /// It finds the heads with a read and updates them by id, so that it locks no range.
+    async fn unblock(&self, scope: &Scope) -> Result<()> {
+        match scope {
+            Scope::Shards(shards) => self.sweep(*shards).await,
+            Scope::Keys(keys) => {
+                for keys in keys.chunks(KEYS_PER_STATEMENT) {
+                    self.database.unblock(self.database.held_ids(keys, 1).await?).await?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Fresh rows are asked for first, because a row can become parked between the questions.
+    async fn is_drained(&self) -> Result<bool> {
+        self.database.refusals(None, None).await?;
+        if self.database.any_fresh_to_send().await? {
+            return Ok(false);
+        }
+        let mut after = None;
+        loop {
+            let mut heads = self.database.heads(after.as_ref(), KEYS_PER_STATEMENT).await?;
+            if heads.iter().any(|head| head.parked) {
+                return Ok(false);
+            } else if heads.len() < KEYS_PER_STATEMENT {
+                return Ok(!self.database.any_keyless_to_send().await?);
+            }
+            after = heads.pop().map(|head| head.key);
+        }
+    }
+
+    fn admin(&self) -> Option<&dyn Admin> {
+        Some(self)
+    }
+}
+
+impl<D: Backend> fmt::Debug for SqlStore<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SqlStore")
+            .field("table", &self.database.table)
+            .field("after_publish", &self.after_publish)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,58 @@
+//! The conformance suites.
+
+use txoutbox_core::Uuid;
+use txoutbox_sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
+use txoutbox_sqs::aws_sdk_sqs::types::QueueAttributeName;
+use txoutbox_sqs::aws_sdk_sqs::{Client, Config};
+use txoutbox_sqs::{SqsPublisher, event_from, http_client};
+use txoutbox_testkit::{check_publisher, check_publisher_failures};
+
+fn client(endpoint: &str) -> Client {
+    let config = Config::builder().behavior_version(BehaviorVersion::latest()).http_client(http_client());
+    let config = config.credentials_provider(Credentials::new("test", "test", None, None, "test"));
+    Client::from_conf(config.region(Region::new("us-east-1")).endpoint_url(endpoint).build())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sqs_conforms_with_standard_and_fifo_queues() {
+    let sqs = client(&std::env::var("TEST_SQS_ENDPOINT").unwrap());
+    // Bound, and never listening.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    for suffix in ["", ".fifo"] {
+        let name = format!("test_{}{suffix}", Uuid::now_v7().simple());
+        let fifo = (!suffix.is_empty()).then(|| [(QueueAttributeName::FifoQueue, "true".to_owned())].into());
+        let url = sqs
+            .create_queue()
+            .queue_name(&name)
+            .set_attributes(fifo)
+            .send()
+            .await
+            .unwrap()
+            .queue_url
+            .unwrap();
+        let receive = async || {
+            let (request, mut events) =
+                (sqs.receive_message().queue_url(&url).message_attribute_names("All"), Vec::new());
+            while let messages @ [_, ..] =
+                request.clone().max_number_of_messages(10).send().await.unwrap().messages()
+            {
+                for message in messages {
+                    events.push(event_from(&name, message, None).unwrap());
+                    sqs.delete_message()
+                        .queue_url(&url)
+                        .receipt_handle(message.receipt_handle().unwrap())
+                        .send()
+                        .await
+                        .unwrap();
+                }
+            }
+            events
+        };
+
+        check_publisher(SqsPublisher::new(&sqs), &name, receive).await;
+        let unreachable = SqsPublisher::new(&client(&format!("http://{}", closed.local_addr().unwrap())));
+        check_publisher_failures(SqsPublisher::new(&sqs), &name, "missing", unreachable).await;
+    }
+}

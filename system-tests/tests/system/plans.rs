@@ -1,0 +1,151 @@
+//! No statement of the relay scans a large table. The measure is what the database counts, and not time.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use sqlx::pool::PoolOptions;
+use txoutbox::admin::{Filter, Repair};
+use txoutbox::store::{Change, Key, Lease, Read, Scope, Shards};
+use txoutbox::{Message, Store};
+
+use crate::support::{Db, Pools, SECOND};
+
+/// The table has at least ten times as many rows of each kind.
+const MOST_ROWS: i64 = 1000;
+
+/// A store with one connection, and how many rows that has looked at.
+struct Meter {
+    store: Box<dyn Store>,
+    pools: Pools,
+    steps: Arc<AtomicI64>,
+}
+
+impl Meter {
+    async fn new(db: &Db) -> Self {
+        let mut pools = db.pools.clone();
+        match &mut pools {
+            Pools::Postgres(_, pool) => {
+                *pool = PoolOptions::new().max_connections(1).connect_lazy(&db.url).unwrap()
+            }
+            Pools::MySql(_, pool) => {
+                *pool = PoolOptions::new().max_connections(1).connect_lazy(&db.url).unwrap()
+            }
+            Pools::Sqlite(_, pool) => {
+                *pool = PoolOptions::new().max_connections(1).connect_lazy(&db.url).unwrap()
+            }
+        }
+        let steps = Arc::new(AtomicI64::new(0));
+        if let Pools::Sqlite(_, pool) = &pools {
+            // The plainest scan takes three instructions for a row.
+            let (mut connection, steps) = (pool.acquire().await.unwrap(), steps.clone());
+            connection
+                .lock_handle()
+                .await
+                .unwrap()
+                .set_progress_handler(12, move || steps.fetch_add(1, Relaxed) >= 0);
+        }
+        let store = match &pools {
+            Pools::Postgres(outbox, pool) => Box::new(outbox.store(pool.clone())) as Box<dyn Store>,
+            Pools::MySql(outbox, pool) => Box::new(outbox.store(pool.clone())),
+            Pools::Sqlite(outbox, pool) => Box::new(outbox.store(pool.clone())),
+        };
+        Self { store, pools, steps }
+    }
+
+    async fn rows(&self) -> i64 {
+        match &self.pools {
+            Pools::Postgres(_, pool) => {
+                sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(pool).await.unwrap();
+                let sql = "SELECT (seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::bigint
+                           FROM pg_stat_user_tables t WHERE relname = 'outbox'";
+                sqlx::query_scalar(sql).fetch_one(pool).await.unwrap()
+            }
+            Pools::MySql(_, pool) => {
+                let counters: Vec<(String, String)> =
+                    sqlx::query_as("SHOW SESSION STATUS LIKE 'Handler_read%'").fetch_all(pool).await.unwrap();
+                counters.iter().map(|(_, count)| count.parse::<i64>().unwrap()).sum()
+            }
+            Pools::Sqlite(..) => self.steps.load(Relaxed),
+        }
+    }
+
+    async fn cost<T>(&self, work: impl Future<Output = txoutbox::Result<T>>) -> (T, i64) {
+        let before = self.rows().await;
+        (work.await.unwrap(), self.rows().await - before)
+    }
+
+    async fn cheaply<T>(&self, what: &str, work: impl Future<Output = txoutbox::Result<T>>) -> T {
+        let (result, rows) = self.cost(work).await;
+        assert!(rows < MOST_ROWS, "{what} looked at {rows} rows");
+        result
+    }
+}
+
+async fn the_relay_reads_only_what_it_needs(db: Db) {
+    let db = db.migrated().await;
+    let (numbers, later) = (Db::numbers(0..10_000), "'2090-01-01 00:00:00'");
+    db.fill("published", 0..10_000, 100).await;
+    db.sql(&format!(
+        "INSERT INTO outbox (topic, message_key, headers) VALUES ('t', 'held0', '1'), ('t', 'held1', '1');
+         INSERT INTO outbox (topic, message_key) SELECT 't', concat('held', n % 2) FROM {numbers};
+         INSERT INTO outbox (topic, headers) SELECT 't', '1' FROM {numbers};
+         INSERT INTO outbox (topic, deliver_at) SELECT concat('scheduled', n), {later} FROM {numbers}"
+    ))
+    .await;
+    let relay = db.spawn("relay --publish stdout:");
+    crate::support::eventually("all are settled", async || {
+        db.count("outbox WHERE state = 0 AND published_at IS NULL").await == 0
+    })
+    .await;
+    relay.stop().await.ok();
+    if let Pools::Postgres(..) = db.pools {
+        db.sql("VACUUM outbox").await;
+    }
+
+    let (meter, read) = (Meter::new(&db).await, Read::new(Shards::ALL, 1000));
+    let store = &meter.store;
+    assert!(meter.cost(store.admin().unwrap().status()).await.1 > MOST_ROWS, "the meter sees a scan");
+    store.lease(Some(&Lease::new("warm-up", Shards::NONE, SECOND))).await.unwrap();
+    meter.cheaply("a lease", store.lease(Some(&Lease::new("a", Shards::ALL, SECOND)))).await;
+    assert!(meter.cheaply("an idle poll", store.fresh(&read)).await.is_empty());
+    assert!(meter.cheaply("an idle look at parked rows", store.due(&read)).await.is_empty());
+    assert!(meter.cheaply("asking whether it is drained", store.is_drained()).await);
+    meter.cheaply("a sweep", store.unblock(&Scope::Shards(Shards::ALL))).await;
+    meter.cheaply("cleanup", store.admin().unwrap().cleanup(3600 * SECOND, &|_| ())).await;
+
+    db.enqueue(["a", "b", "b", "c", "held0"].map(|key| Message::new("t", "").key(key))).await;
+    let rows = meter.cheaply("a poll", store.fresh(&read)).await;
+    let changes = [
+        Change::Published,
+        Change::Retry { after: std::time::Duration::ZERO, counted: true, error: String::new() },
+        Change::Park { due: false },
+        Change::Dead { hold: true, error: String::new() },
+        Change::Park { due: false },
+    ];
+    meter
+        .cheaply("a settle", store.settle(&Vec::from_iter(rows.iter().map(|row| row.reference).zip(changes))))
+        .await;
+    assert_eq!(meter.cheaply("a read of parked rows", store.due(&read)).await.len(), 2);
+    meter.cheaply("unblocking", store.unblock(&Scope::Keys(vec![Key::new("b"), Key::new("held0")]))).await;
+}
+
+async fn retrying_costs_the_same_for_each_row(db: Db) {
+    let (db, mut costs) = (db.migrated().await, Vec::new());
+    let meter = Meter::new(&db).await;
+    for rows in [3000, 30_000] {
+        let key = db.pick(["n::text", "n", "CAST(CAST(n AS TEXT) AS BLOB)"]);
+        let numbers = Db::numbers(0..rows);
+        db.sql(db.pick(["TRUNCATE outbox", "TRUNCATE outbox", "DELETE FROM outbox"])).await;
+        db.sql(&format!(
+            "INSERT INTO outbox (topic, message_key, held_key, state, last_error) SELECT 't', concat(n, ''), {key}, 2, 'no' FROM {numbers}"
+        ))
+        .await;
+        let (retried, cost) =
+            meter.cost(meter.store.admin().unwrap().repair(Repair::Retry, &Filter::default(), &|_| ())).await;
+        assert_eq!(retried as i64, rows);
+        costs.push(cost / rows);
+    }
+    assert!(costs[1] * 2 <= costs[0] * 3, "{costs:?}");
+}
+
+on!([postgres, mysql, mariadb, sqlite]: the_relay_reads_only_what_it_needs, retrying_costs_the_same_for_each_row);

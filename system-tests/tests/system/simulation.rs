@@ -1,0 +1,135 @@
+//! The core's simulation, over the SQL stores. Databases keep their own time, so it runs on the real clock,
+//! many seeds at once. A seed decides the set-up and the first steps. `SQL_SIMULATION_SEEDS` asks for more.
+
+#[path = "../../../outbox-core/tests/relay/faults.rs"]
+mod faults;
+#[path = "../../../outbox-core/tests/relay/ledger.rs"]
+mod ledger;
+#[expect(clippy::module_inception, reason = "it is the core's file")]
+#[path = "../../../outbox-core/tests/relay/simulation.rs"]
+mod simulation;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use txoutbox::admin::{Filter, Repair, State};
+use txoutbox::{Message, Store, Uuid, async_trait};
+
+use self::faults::{Commit, Table};
+use self::simulation::Simulation;
+use crate::support::{Db, Kind, begin, commit};
+
+impl Db {
+    async fn numbers_in(&self, states: &[State]) -> Vec<usize> {
+        let entries = self.admin().list(&Filter::default().states(states), None, 1000).await.unwrap();
+        entries.iter().map(|entry| entry.event_id.parse::<Uuid>().unwrap().as_u128() as usize).collect()
+    }
+
+    async fn repairs(&self, repair: Repair, event_id: Uuid) -> bool {
+        self.admin().repair(repair, &Filter::event(event_id), &|_| ()).await.unwrap() > 0
+    }
+}
+
+#[async_trait]
+impl Table for Db {
+    fn is_instant(&self) -> bool {
+        false
+    }
+
+    fn store(&self) -> Arc<dyn Store> {
+        Db::store(self).into()
+    }
+
+    /// SQLite has one writer at a time, so there the whole transaction happens at its commit.
+    async fn begin(&self, messages: Vec<Message>) -> Commit {
+        with_pool!(self, |outbox, pool| {
+            let (outbox, pool) = (outbox.clone(), pool.clone());
+            let begun = async move {
+                let mut transaction = begin(&outbox, &pool).await;
+                outbox.enqueue_all(&mut transaction, messages).await.unwrap();
+                Some(Box::pin(async move { commit(&outbox, &pool, transaction).await }) as Commit)
+            };
+            if self.kind == Kind::Sqlite {
+                Box::pin(async { begun.await.unwrap().await }) as Commit
+            } else {
+                begun.await.unwrap()
+            }
+        })
+    }
+
+    async fn dead(&self) -> Vec<usize> {
+        self.numbers_in(&[State::Dead]).await
+    }
+
+    async fn first_unsent(&self) -> Option<usize> {
+        self.numbers_in(&[State::Pending, State::Scheduled, State::Dead]).await.pop()
+    }
+
+    async fn send_again(&self, event_id: Uuid) -> bool {
+        self.repairs(Repair::Retry, event_id).await || self.repairs(Repair::Replay, event_id).await
+    }
+
+    async fn discard(&self, event_id: Uuid) -> bool {
+        self.repairs(Repair::Discard, event_id).await
+    }
+}
+
+fn simulate(kind: Kind, seed: u64) -> BTreeMap<&'static str, u64> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let db = Db::new(kind).await;
+        fastrand::seed(seed);
+        let world = Simulation::new(db).run().await;
+        let mut ledger = world.ledger();
+        assert!(ledger.breaches.is_empty(), "seed {seed}: {}", ledger.breaches[0]);
+        std::mem::take(&mut ledger.seen)
+    })
+}
+
+fn every_guarantee_holds(kind: Kind, at_once: u64, seeds: u64) {
+    let seeds = std::env::var("SQL_SIMULATION_SEEDS").map_or(seeds, |count| count.parse().unwrap());
+    let share = move |first| {
+        (first..seeds).step_by(at_once as usize).flat_map(|seed| simulate(kind, seed)).collect::<Vec<_>>()
+    };
+    let mut seen = BTreeMap::<_, u64>::new();
+    for worker in Vec::from_iter((0..at_once).map(|first| std::thread::spawn(move || share(first)))) {
+        worker.join().unwrap().into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
+    }
+    println!("{seeds} seeds: {seen:?}");
+    for what in [
+        "published",
+        "parked",
+        "retried",
+        "dead",
+        "duplicate",
+        "late commit",
+        "crash",
+        "discard",
+        "retry or replay",
+    ] {
+        assert!(seen.contains_key(what), "no {what} in {seen:?}");
+    }
+}
+
+#[test]
+fn on_sqlite() {
+    every_guarantee_holds(Kind::Sqlite, 25, 100);
+}
+
+#[test]
+#[ignore = "needs a server; run dev/test"]
+fn on_postgres() {
+    every_guarantee_holds(Kind::Postgres, 5, 5);
+}
+
+#[test]
+#[ignore = "needs a server; run dev/test"]
+fn on_mysql() {
+    every_guarantee_holds(Kind::MySql, 5, 5);
+}
+
+#[test]
+#[ignore = "needs a server; run dev/test"]
+fn on_mariadb() {
+    every_guarantee_holds(Kind::MariaDb, 5, 5);
+}
