@@ -10,6 +10,11 @@ groups:
         expr: max by (outbox) (outbox_dead) > 0
         labels: { severity: page }
         annotations: { summary: "{{ $labels.outbox }} has dead messages" }
+      - alert: OutboxProblem
+        expr: max by (outbox) (outbox_problems) > 0
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.outbox }} has a problem that `outbox status` names" }
       - alert: OutboxNoRelay
         # The last part is for one outbox of several. It also fires for a day after you retire one.
         expr: >-

@@ -4,7 +4,7 @@
 -- Rows are grouped by key first, so that each key's head is looked up once.
 SELECT topic,
        CAST(SUM(IF(kind = 'pending', total, 0)) AS SIGNED) AS pending,
-       CAST(COALESCE(SUM(IF(kind = 'pending',
+       CAST(COALESCE(SUM(IF(kind = 'pending' AND g.name IS NOT NULL,
             (SELECT CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END
              FROM {table} h FORCE INDEX ({name}_held) WHERE h.held_key = g.name ORDER BY h.held_key, h.id LIMIT 1), 0)), 0) AS SIGNED) AS held,
        CAST(SUM(IF(kind = 'scheduled', total, 0)) AS SIGNED) AS scheduled,
@@ -24,7 +24,7 @@ GROUP BY topic LIMIT 1000000;
 SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS stamp, o.version, o.event_id,
        CASE WHEN o.published_at IS NOT NULL THEN 'published' WHEN o.state = 2 THEN 'dead'
             WHEN o.deliver_at > UTC_TIMESTAMP(6) THEN 'scheduled' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
-            WHEN o.deliver_at IS NOT NULL THEN 'pending'
+            WHEN o.deliver_at IS NOT NULL OR COALESCE(o.order_key, o.message_key) IS NULL THEN 'pending'
             WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table} h FORCE INDEX ({name}_held)
                   WHERE h.held_key = LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256)
                   ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'

@@ -10,6 +10,8 @@ SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS st
        IF(o.deliver_at IS NULL, LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256), NULL) AS order_key, o.attempts,
        COALESCE(TIMESTAMPDIFF(MICROSECOND, COALESCE(o.replayed_at, IF(o.deliver_at > o.created_at, o.deliver_at, o.created_at)), UTC_TIMESTAMP(6)), 0) AS age,
        CASE WHEN o.deliver_at IS NOT NULL THEN 'later'
+            -- MariaDB would look NULL up, and so pass every row that holds no key.
+            WHEN COALESCE(o.order_key, o.message_key) IS NULL THEN 'ready'
             -- This is asked once, and usually saves the look-up for each row.
             WHEN (SELECT 1 FROM {table} h FORCE INDEX ({name}_held) WHERE h.held_key IS NOT NULL ORDER BY h.held_key LIMIT 1) IS NULL THEN 'ready'
             WHEN (SELECT 1 FROM {table} h FORCE INDEX ({name}_held)

@@ -42,7 +42,7 @@ LIMIT 1;
 -- One that was restarted has no last value, so `sequence_behind` reads the sequence itself.
 SELECT s::text FROM CAST(pg_get_serial_sequence('{table}', 'id') AS regclass) s
 WHERE CASE WHEN has_sequence_privilege(s, 'SELECT') AND NOT pg_is_in_recovery()
-           THEN (SELECT max(id) FROM {table}) > coalesce(pg_sequence_last_value(s), 0) END;
+           THEN (SELECT true FROM {table} WHERE id > (SELECT coalesce(pg_sequence_last_value(s), 0)) ORDER BY id LIMIT 1) END;
 
 -- name: sequence_behind
 SELECT format('the sequence is behind the ids in the table, as after a restore, so enqueue will fail and order can break; run SELECT setval(%L, max(id)) FROM {table}',

@@ -6,7 +6,7 @@ SELECT topic,
        sum(iif(kind = 'pending', total, 0)) AS pending,
        coalesce(sum(iif(kind = 'pending',
            (SELECT CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END
-            FROM {table} h WHERE h.held_key = g.name ORDER BY h.held_key, h.id LIMIT 1), 0)), 0) AS held,
+            FROM {table} h WHERE h.held_key = +g.name ORDER BY h.held_key, h.id LIMIT 1), 0)), 0) AS held,
        sum(iif(kind = 'scheduled', total, 0)) AS scheduled, sum(iif(kind = 'dead', total, 0)) AS dead,
        coalesce(CAST((unixepoch('subsec') - unixepoch(min(iif(kind = 'pending', since, NULL)), 'subsec')) * 1e6 AS INTEGER), 0) AS oldest
 FROM (SELECT coalesce(substr(CAST(o.topic AS BLOB), 1, 256), CAST(o.topic AS BLOB)) AS topic,
@@ -23,7 +23,7 @@ GROUP BY topic;
 SELECT o.id, o.id AS stamp, o.version, coalesce(substr(CAST(o.event_id AS BLOB), 1, 256), CAST(o.event_id AS BLOB)) AS event_id,
        CASE WHEN o.published_at IS NOT NULL THEN 'published' WHEN o.state = 2 THEN 'dead'
             WHEN o.at > strftime('%Y-%m-%d %H:%M:%f', 'now') THEN 'scheduled' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
-            WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table} h WHERE h.held_key = o.name ORDER BY h.held_key, h.id LIMIT 1)
+            WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table} h WHERE h.held_key = +o.name ORDER BY h.held_key, h.id LIMIT 1)
             THEN 'held' ELSE 'pending' END AS standing,
        coalesce(substr(CAST(o.topic AS BLOB), 1, 256), CAST(o.topic AS BLOB)) AS topic,
        coalesce(CAST(round(unixepoch(o.created_at, 'auto', 'subsec') * 1000) AS INTEGER) * 1000, 0) AS created_at,

@@ -84,8 +84,9 @@ ORDER BY o.due_topic, o.due_at LIMIT {limit:int};
 UPDATE {table} NOT INDEXED SET version = version WHERE id IN {id:ints} RETURNING id;
 
 -- name: held_ids
+-- Without the +, newer versions sort all of the key's rows.
 SELECT p.id FROM (VALUES {each key ,}({key:key}){end}) k CROSS JOIN {table} p
-WHERE p.id IN (SELECT id FROM {table} WHERE held_key = k.column1 ORDER BY held_key, id LIMIT {limit:int});
+WHERE p.id IN (SELECT id FROM {table} WHERE held_key = +k.column1 ORDER BY held_key, id LIMIT {limit:int});
 
 -- name: heads
 -- It steps from one key to the next in the index.

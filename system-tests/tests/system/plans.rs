@@ -114,6 +114,7 @@ async fn the_relay_reads_only_what_it_needs(db: Db) {
     meter.cheaply("cleanup", store.admin().unwrap().cleanup(3600 * SECOND, &|_| ())).await;
 
     db.enqueue(["a", "b", "b", "c", "held0"].map(|key| Message::new("t", "").key(key))).await;
+    db.enqueue([Message::new("t", "no key")]).await;
     let rows = meter.cheaply("a poll", store.fresh(&read)).await;
     let changes = [
         Change::Published,

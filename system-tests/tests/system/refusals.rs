@@ -49,7 +49,7 @@ async fn erasing_a_key_follows_its_rows_into_the_archive(db: Db) {
     db.fill("t", 0..900, 1).await;
     // What a relay does, held open until the discard has listed the rows and waits for them.
     db.sql("SELECT outbox_extend_archive()").await;
-    let columns = "id, event_id, topic, message_key, payload, created_at, attempts, version, replays";
+    let columns = "id, event_id, topic, message_key, payload, created_at, attempts, version, replays, state";
     let archiving = format!(
         "BEGIN; WITH moved AS (DELETE FROM outbox WHERE id <= 600 RETURNING *)
          INSERT INTO outbox_archive ({columns}, published_at) SELECT {columns}, now() FROM moved"

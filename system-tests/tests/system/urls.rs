@@ -38,6 +38,8 @@ async fn postgres_options_mean_what_they_do_to_libpq_for_polling_and_cdc() {
     let (unnamed, no_password) =
         (plain.replace("127.0.0.1", "elsewhere.invalid"), plain.replace(":secret", ""));
     let passwords = db.file("pgpass", "*:*:*:postgres:secret\n");
+    // A certificate that has signed no other.
+    let stranger = format!("{tls}/server.crt");
     let cases = [
         (format!("{plain}?schema=billing"), Some("--table")),
         (format!("{plain}?sslcrl=revoked.pem"), Some("option sslcrl")),
@@ -45,7 +47,7 @@ async fn postgres_options_mean_what_they_do_to_libpq_for_polling_and_cdc() {
         (format!("{plain}?sslrootcert=system"), None),
         (format!("{plain}?sslrootcert=system&sslmode=require"), Some("verify-full")),
         (format!("{plain}?sslmode=require&sslrootcert={tls}/ca.crt"), None),
-        (format!("{plain}?sslmode=require&sslrootcert={tls}/client.crt"), Some("certificate")),
+        (format!("{plain}?sslmode=require&sslrootcert={stranger}"), Some("certificate")),
         (format!("{plain}?channel_binding=require"), None),
         (format!("{plain}?channel_binding=require&sslmode=disable"), Some("channel binding")),
         (format!("{unnamed}?hostaddr=127.0.0.1&sslmode=verify-ca&sslrootcert={tls}/ca.crt"), None),
