@@ -101,11 +101,11 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
     line
 }
 
-/// Whether a character can forge a log line, drive a terminal or reverse the text around it.
+/// Whether a character can forge a log line, drive a terminal, hide, or reverse the text around it.
 #[doc(hidden)]
 pub fn is_unprintable(character: char) -> bool {
     character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || matches!(character, '\u{61c}' | '\u{200b}' | '\u{2060}' | '\u{feff}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Escapes those characters in a topic, key or error.

@@ -6,6 +6,13 @@ CASE WHEN NOT JSON_VALID(CAST({value:sql} AS CHAR CHARACTER SET utf8mb4)) THEN N
      WHEN JSON_TYPE(JSON_EXTRACT(CAST({value:sql} AS CHAR CHARACTER SET utf8mb4), {json_path:text})) <> 'NULL'
      THEN JSON_UNQUOTE(JSON_EXTRACT(CAST({value:sql} AS CHAR CHARACTER SET utf8mb4), {json_path:text})) END
 
+-- name: lacks_member
+CASE WHEN {value:sql} IS NULL THEN FALSE WHEN NOT JSON_VALID(CAST({value:sql} AS CHAR CHARACTER SET utf8mb4)) THEN TRUE
+     ELSE NOT JSON_CONTAINS_PATH(CAST({value:sql} AS CHAR CHARACTER SET utf8mb4), 'one', {json_path:text}) END
+
+-- name: unless_unreadable
+IF({condition:sql}, {reason:text} COLLATE utf8mb4_bin, CAST({headers:sql} AS CHAR CHARACTER SET utf8mb4))
+
 -- name: as_text
 -- Bytes that are not UTF-8 would fail the insert, so binary columns become hex.
 (LEFT(CAST({if uuid_bytes}INSERT(INSERT(INSERT(INSERT(LOWER(HEX({value:sql})), 21, 0, '-'), 17, 0, '-'), 13, 0, '-'), 9, 0, '-')
@@ -53,6 +60,9 @@ SELECT {staging:sql}.*{if timed}{else}, NULL AS deliver_at{end} FROM {staging:sq
 -- Nothing for the outbox's own database, which may be restored under another name.
 SELECT COALESCE(NULLIF({if source_schema}{source_schema:key}{else}CAST(DATABASE() AS BINARY){end},
                        {if in_schema}{in_schema:key}{else}CAST(DATABASE() AS BINARY){end}), X'');
+
+-- name: unfed_children
+SELECT '' FROM DUAL WHERE FALSE;
 
 -- name: schema_for_trigger
 -- A trigger looks for tables in its own database.
@@ -138,7 +148,7 @@ WHERE NOT EXISTS (
 -- Without autocommit, the writes up to the next DDL are atomic. If one fails, the connection is closed,
 -- which undoes the settings and the locks.
 SET @txoutbox_wait = @@lock_wait_timeout, @txoutbox_commit = @@autocommit, lock_wait_timeout = 1, autocommit = 0;
-LOCK TABLES {source:sql} WRITE, {source:sql} a WRITE, {table} WRITE, {table} e WRITE, {table} f WRITE{if uses_staging}, {staging:sql} WRITE{end};
+LOCK TABLES {if is_named_a}{else}{source:sql} WRITE, {end}{source:sql} a WRITE, {table} WRITE, {table} e WRITE, {table} f WRITE{if uses_staging}, {staging:sql} WRITE{end};
 
 -- name: unlock_source
 COMMIT;

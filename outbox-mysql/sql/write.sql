@@ -26,7 +26,7 @@ DELETE o FROM (SELECT c.id
 
 -- name: record_failures
 -- `after` is the delay in microseconds, or -1 for a dead row. The errors travel as hex, so the JSON needs
--- no escaping.
+-- no escaping. A dead row has no `due_topic`, or `due_topics` would visit it.
 UPDATE (SELECT c.*
      FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{after:int},{counted:int},{holds:int},"{error:hex}"]{end}]', '$[*]'
                COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]',
@@ -38,7 +38,7 @@ UPDATE (SELECT c.*
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.state = IF(c.delay < 0, 2, 1),
     o.held_key = IF(c.holds AND o.deliver_at IS NULL, LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256), NULL),
-    o.due_topic = IF(c.delay > 0, X'01', LEFT(CAST(o.topic AS BINARY), 256)),
+    o.due_topic = CASE WHEN c.delay > 0 THEN X'01' WHEN c.delay = 0 THEN LEFT(CAST(o.topic AS BINARY), 256) END,
     o.due_at = IF(c.delay >= 0, UTC_TIMESTAMP(6) + INTERVAL c.delay MICROSECOND, NULL),
     o.attempts = o.attempts + c.counted, o.last_error = CONVERT(UNHEX(c.error) USING utf8mb4), o.version = c.version + 1;
 

@@ -31,8 +31,14 @@ coalesce({if prefix}{prefix:text} || {end}{value:sql}, '')
 -- name: one_header
 jsonb_build_object({header:text}, coalesce({value:sql}, ''))
 
+-- name: lacks_member
+{value:sql} IS NOT NULL AND ({if jsonb}{value:sql}{else}{table_as_json}({value:sql}::text){end} #> {path:texts}) IS NULL
+
+-- name: lacks_large_object
+{value:sql} IS NOT NULL AND {table_large_object}({value:sql}) IS NULL
+
 -- name: unless_unreadable
-CASE WHEN {value:sql} IS NOT NULL AND {table_large_object}({value:sql}) IS NULL THEN to_jsonb({reason:text}::text) ELSE {headers:sql} END
+CASE WHEN {condition:sql} THEN {reason:text}::jsonb ELSE {headers:sql} END
 
 -- name: new_uuid
 gen_random_uuid()
@@ -50,6 +56,15 @@ SELECT *{if timed}{else}, NULL::timestamptz AS deliver_at{end} FROM {staging:sql
 
 -- name: distinguishing_schema
 SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = {source:text}::regclass;
+
+-- name: any_with_value
+-- It only looks for the member's name, because the function that reads JSON is not there yet.
+SELECT 1 FROM {source:sql} a WHERE strpos({whole:sql}, '"' || {member:text} || '"') > 0 LIMIT 1;
+
+-- name: unfed_children
+-- A partition inherits its parent's triggers, and a plain child does not.
+SELECT inhrelid::regclass::text FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
+WHERE inhparent = {source:text}::regclass AND relkind = 'r' LIMIT 1;
 
 -- name: schema_for_trigger
 -- None: the trigger's function has its own search path.
@@ -127,12 +142,13 @@ SELECT 1 FROM pg_trigger WHERE tgrelid = {source:text}::regclass AND tgname = {t
 -- name: lost_triggers
 -- A table that was only renamed takes its trigger along, and still feeds the outbox.
 SELECT source_schema || '.' || source_name AS source,
-       CASE WHEN t.disabled THEN 'has our trigger disabled' WHEN c.oid IS NULL THEN 'is gone' ELSE 'has lost our trigger' END AS cause
+       CASE WHEN t.disabled THEN 'has our trigger disabled' WHEN c.oid IS NULL THEN 'is gone'
+            WHEN t.present THEN 'has a child table, which lacks our trigger' ELSE 'has lost our trigger' END AS cause
 FROM {table_adoptions}
      LEFT JOIN pg_class c ON relname = source_name::name AND relnamespace::regnamespace::text = source_schema,
      LATERAL (SELECT bool_or(tgenabled NOT IN ('O', 'A')) AS disabled, bool_or(c.oid IS NULL OR tgrelid = c.oid) AS present
               FROM pg_trigger WHERE tgname = trigger_name::name) t
-WHERE t.disabled OR t.present IS NOT TRUE;
+WHERE t.disabled OR t.present IS NOT TRUE OR relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid);
 
 -- name: lock_source
 -- Dropping a trigger needs the strongest lock. Taking it at once avoids a deadlock.

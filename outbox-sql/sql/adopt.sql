@@ -7,6 +7,13 @@
 -- name: count_adopted
 SELECT count(*) AS total, count(CASE WHEN {waiting:sql} THEN 1 END) AS waiting FROM {source:sql} a;
 
+-- name: any_with_value
+SELECT 1 FROM {source:sql} a WHERE {text:sql} IS NOT NULL LIMIT 1;
+
+-- name: placeholder_time
+SELECT {text:sql} FROM {source:sql} a
+WHERE substr({text:sql}, 1, 5) IN ('0000-', '0001-', '1753-', '1900-', '1969-', '1970-', '9999-', 'infin', '-infi') LIMIT 1;
+
 -- name: insert_in_order
 -- An event id that is missing or taken is replaced.
 INSERT INTO {table} (event_id, topic, message_key, order_key, event_type, headers, payload, deliver_at, version)

@@ -6,6 +6,13 @@ CASE WHEN NOT json_valid(CAST({value:sql} AS TEXT)) THEN NULL
      WHEN json_type(CAST({value:sql} AS TEXT), {json_path:text}) IN ('true', 'false') THEN json_type(CAST({value:sql} AS TEXT), {json_path:text})
      ELSE json_extract(CAST({value:sql} AS TEXT), {json_path:text}) END
 
+-- name: lacks_member
+CASE WHEN {value:sql} IS NULL THEN 0 WHEN NOT json_valid(CAST({value:sql} AS TEXT)) THEN 1
+     ELSE json_type(CAST({value:sql} AS TEXT), {json_path:text}) IS NULL END
+
+-- name: unless_unreadable
+CASE WHEN {condition:sql} THEN {reason:text} ELSE {headers:sql} END
+
 -- name: as_text
 CASE WHEN typeof({value:sql}) = 'blob' AND length({value:sql}) = 16
      THEN lower(substr(hex({value:sql}), 1, 8) || '-' || substr(hex({value:sql}), 9, 4) || '-' || substr(hex({value:sql}), 13, 4) || '-'
@@ -51,6 +58,9 @@ SELECT *{if timed}{else}, NULL AS deliver_at{end} FROM {staging:sql} {if seq}WHE
 
 -- name: distinguishing_schema
 SELECT '';
+
+-- name: unfed_children
+SELECT '' WHERE false;
 
 -- name: schema_for_trigger
 SELECT '' WHERE false;

@@ -87,7 +87,15 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// It releases its lease after an error too, so that the corrected command need not wait for it.
     async fn run(mut self, shutdown: impl Future<Output = ()>) -> Result<bool> {
+        let result = self.work(shutdown).await;
+        self.sending.clear();
+        self.leave().await;
+        result.map(|()| self.scheduler.drained)
+    }
+
+    async fn work(&mut self, shutdown: impl Future<Output = ()>) -> Result<()> {
         let mut shutdown = pin!(shutdown);
         let mut notified = self.relay.store.notified();
         let mut timer = pin!(sleep_until(Instant::now()));
@@ -99,7 +107,7 @@ impl<'a> Driver<'a> {
                 self.stop(now);
             }
             if self.is_finished(now) {
-                break;
+                return Ok(());
             }
             timer.as_mut().reset(self.start_work(now));
             tokio::select! {
@@ -121,9 +129,6 @@ impl<'a> Driver<'a> {
                 () = &mut timer => {}
             }
         }
-        drop(notified);
-        self.leave().await;
-        Ok(self.scheduler.drained)
     }
 
     /// Starts whatever can start, and returns when to look again.

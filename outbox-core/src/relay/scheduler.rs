@@ -357,12 +357,16 @@ impl<'a> Scheduler<'a> {
     pub(super) fn next_sends(&mut self, now: Instant) -> Sends {
         let (hot, mut sends) = (self.rows_per_key() / 2, Sends::default());
         let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
-        // Topics that share a limit take turns at it.
+        // Topics that share a limit take turns at it, and each gets one place before any gets a second.
         let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| !topic.waiting.is_empty()).collect();
         topics.sort_unstable_by_key(|(_, topic)| topic.last_used);
-        for (name, topic) in topics {
+        let count = topics.len();
+        for (is_first_round, position) in
+            [true, false].into_iter().flat_map(|round| (0..count).map(move |at| (round, at)))
+        {
+            let (name, topic) = &mut topics[position];
             let paused = paused_by_operator.contains(name);
-            loop {
+            while !is_first_round || topic.in_flight.rows == 0 {
                 let closed = paused || topic.is_closed(now);
                 if !closed && !topic.has_room(self.budget.free_to_send(), shared) {
                     break;

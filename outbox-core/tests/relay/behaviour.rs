@@ -184,6 +184,17 @@ async fn topics_that_hang_do_not_take_every_request() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn more_hanging_topics_than_requests_cost_another_one_timeout() {
+    let store = MemoryStore::new();
+    let broker = Broker::new(|event| if event.topic() == "good" { quick() } else { (NEVER, Ok(())) });
+    (0..70).for_each(|topic| fill(&store, &topic.to_string(), 5, 5));
+    let _relay = spawn(Relay::new(store.clone(), Bounded(Permits::new(64), broker.clone())));
+    sleep(3 * SECOND).await;
+    fill(&store, "good", 1, 1);
+    within(30 * SECOND, || broker.accepted("good") == 1).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn many_busy_topics_do_not_time_out_in_the_publishers_queue() {
     let (store, broker) = (MemoryStore::new(), Broker::new(|_| (SECOND, Ok(()))));
     (0..100).for_each(|topic| fill(&store, &topic.to_string(), 48, 48));

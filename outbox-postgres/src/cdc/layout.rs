@@ -131,6 +131,9 @@ impl Layout {
             },
         };
         while kind == oid::CHAR && bytes.pop_if(|byte| *byte == b' ').is_some() {}
+        if field == Field::Payload && !path.is_empty() && raw_member(&bytes, path).is_none() {
+            return Err(Shape::NO_PAYLOAD.to_owned());
+        }
         Ok(if path.is_empty() { Some(bytes) } else { member(&bytes, path).map(Into::into) })
     }
 
@@ -233,12 +236,16 @@ fn storable_headers(json: &str) -> Result<BTreeMap<String, String>, Defect> {
     if has_nul { Err("headers has a NUL character".to_owned()) } else { Ok(headers) }
 }
 
+/// Like the operator `#>`.
+fn raw_member<'a>(json: &'a [u8], path: &[String]) -> Option<&'a str> {
+    path.iter().try_fold(str::from_utf8(json).ok()?, |value, name| {
+        Some(serde_json::from_str::<HashMap<String, &RawValue>>(value).ok()?.remove(name)?.get())
+    })
+}
+
 /// Like the operator `#>>`.
 fn member(json: &[u8], path: &[String]) -> Option<String> {
-    let mut value = str::from_utf8(json).ok()?;
-    for name in path {
-        value = serde_json::from_str::<HashMap<String, &RawValue>>(value).ok()?.remove(name)?.get();
-    }
+    let value = raw_member(json, path)?;
     serde_json::from_str::<Option<String>>(value)
         .unwrap_or_else(|_| Some(value.to_owned()))
         .filter(|text| !text.contains('\0'))

@@ -30,6 +30,20 @@ const OPTIONS: [(&str, &str); 16] = [
     ("channelbinding", "PGCHANNELBINDING"),
 ];
 
+/// libpq's variables that choose or verify the server, and that are judged like the options of their names.
+const OTHER_VARIABLES: [(&str, &str); 10] = [
+    ("service", "PGSERVICE"),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("gssencmode", "PGGSSENCMODE"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+];
+
 /// Whether SCRAM proves that the server is the one that holds the TLS certificate.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Binding {
@@ -160,7 +174,13 @@ fn settings(url: &str) -> Result<Settings, BoxError> {
         settings.insert(name.to_owned(), percent_decode_str(part).decode_utf8()?.into_owned());
     }
     let mut strict = false;
-    for (given, value) in url.query_pairs() {
+    let variables = OTHER_VARIABLES.iter().filter_map(|&(name, variable)| {
+        let value = std::env::var(variable).ok().filter(|value| !value.is_empty())?;
+        url.query_pairs()
+            .all(|(given, _)| given != name)
+            .then(|| ((name.into(), value.into()), Some(variable)))
+    });
+    for ((given, value), variable) in url.query_pairs().map(|pair| (pair, None)).chain(variables) {
         let name = url_options::spelled_plainly(&given);
         match (&*name, &*value.to_lowercase()) {
             _ if OPTIONS.iter().any(|(known, _)| *known == name) => drop(settings.insert(name, value.into())),
@@ -186,6 +206,9 @@ fn settings(url: &str) -> Result<Settings, BoxError> {
             }
             ("schema" | "currentschema" | "searchpath", _) => {
                 return Err(format!("its option {given} is not supported; remove it, and name the table as SCHEMA.outbox, with --table").into());
+            }
+            _ if let Some(variable) = variable => {
+                return Err(format!("the variable {variable} is not supported; unset it").into());
             }
             _ => url_options::pass_over(&given)?,
         }

@@ -69,6 +69,14 @@ async fn plan<D: Dialect>(
     adoption: &Adoption,
 ) -> Result<(Database<D>, AdoptionPlan)> {
     let shape = Shape::discover(&database, adoption).await?;
+    if let Some(child) =
+        database.column::<String>("unfed_children", &holes![source = shape.quoted::<D>()]).await?.pop()
+    {
+        return Err(adoption::invalid(format!(
+            "{child} inherits from {}, and a trigger would miss its rows; adopt each child table, or use --source cdc",
+            shape.name
+        )));
+    }
     if database.table.schema().is_none()
         && let Some(schema) = database
             .column::<String>("schema_for_trigger", &holes![source_schema = shape.schema.as_deref()])

@@ -24,10 +24,23 @@ pub(super) fn marks_sent(column: &Column) -> bool {
     }
 }
 
+/// It may keep a row from being sent even where another column says that it has not been.
+pub(super) fn may_be_a_status(column: &Column) -> bool {
+    mentions(column, &["status", "state", "phase", "stage", "step", "blocked", "cancel"])
+}
+
+pub(super) fn may_be_the_key(column: &Column) -> bool {
+    let kinds = ["", "partition", "routing", "ordering", "kafka", "record", "event", "message"];
+    letters(column).strip_suffix("key").is_some_and(|kind| kinds.contains(&kind))
+}
+
+pub(super) fn may_be_headers(column: &Column) -> bool {
+    mentions(column, &["headers"])
+}
+
 pub(super) fn may_mark_sent(column: &Column) -> bool {
-    const WORDS: [&str; 16] = [
-        "status",
-        "state",
+    const WORDS: [&str; 15] = [
+        "offset",
         "publish",
         "process",
         "sent",
@@ -46,11 +59,13 @@ pub(super) fn may_mark_sent(column: &Column) -> bool {
     let is_set_later = column.is(&["time", "local_time"])
         && !column.filled
         && !mentions(column, &["creat", "insert", "updat", "modif", "occur", "expir"]);
-    !may_delay(column) && (mentions(column, &WORDS) || column.is(&["boolean"]) || is_set_later)
+    !may_delay(column)
+        && (may_be_a_status(column) || mentions(column, &WORDS) || column.is(&["boolean"]) || is_set_later)
 }
 
 pub(super) fn may_delay(column: &Column) -> bool {
-    const WORDS: [&str; 12] = [
+    const WORDS: [&str; 13] = [
+        "nextattempt",
         "deliverat",
         "deliverafter",
         "deliverytime",

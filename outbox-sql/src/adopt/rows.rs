@@ -21,6 +21,11 @@ pub struct Rows<'a, D> {
 /// An expression, and its [`Column::kind`].
 struct Typed<'a>(String, &'a str);
 
+fn path_holes(path: &[String]) -> [Hole<'static>; 2] {
+    let json_path = path.iter().fold("$".to_owned(), |text, member| format!("{text}.\"{member}\""));
+    holes![path = path.to_vec(), json_path]
+}
+
 impl<D: Dialect> Rows<'_, D> {
     /// An expression of `adopt.sql` around `value`. Each kind of column is a flag there.
     fn convert(&self, name: &str, Typed(value, kind): &Typed<'_>, more: &[Hole<'_>]) -> Result<String> {
@@ -38,8 +43,7 @@ impl<D: Dialect> Rows<'_, D> {
     }
 
     fn member(&self, json: &Typed<'_>, path: &[String]) -> Result<Typed<'static>> {
-        let json_path = path.iter().fold("$".to_owned(), |text, member| format!("{text}.\"{member}\""));
-        Ok(Typed(self.convert("json_member", json, &holes![path = path.to_vec(), json_path])?, "text"))
+        Ok(Typed(self.convert("json_member", json, &path_holes(path))?, "text"))
     }
 
     fn field(&self, row: &str, field: Field, conversion: &str) -> Result<Option<String>> {
@@ -48,6 +52,10 @@ impl<D: Dialect> Rows<'_, D> {
             .get(&field)
             .map(|source| self.convert(conversion, &self.read(row, source)?, &[]))
             .transpose()
+    }
+
+    pub(super) fn text(&self, row: &str, source: &Source) -> Result<String> {
+        self.convert("as_text", &self.read(row, source)?, &[])
     }
 
     /// Creates what the other expressions call.
@@ -85,11 +93,22 @@ impl<D: Dialect> Rows<'_, D> {
             }
             headers => headers,
         };
-        if payload.1 == "large_object" {
-            let reason = format!(
-                "{UNREADABLE}its large object is missing, or the role that adopted the table may not read it"
-            );
-            headers = Some(self.convert("unless_unreadable", &payload, &holes![headers, reason])?);
+        // Either would otherwise be a tombstone.
+        let lacking = match &shape.fields[&Field::Payload] {
+            Source::Column(column, path) if !path.is_empty() => {
+                let whole = Source::Column(column.clone(), Vec::new());
+                let condition = self.convert("lacks_member", &self.read(row, &whole)?, &path_holes(path))?;
+                Some((condition, Shape::NO_PAYLOAD))
+            }
+            _ if payload.1 == "large_object" => Some((
+                self.convert("lacks_large_object", &payload, &[])?,
+                "its large object is missing, or the role that adopted the table may not read it",
+            )),
+            _ => None,
+        };
+        if let Some((condition, reason)) = lacking {
+            let reason = serde_json::json!(format!("{UNREADABLE}{reason}")).to_string();
+            headers = Some(self.database.sql("unless_unreadable", &holes![condition, headers, reason])?);
         }
         let prefix = shape.debezium.then_some(Shape::DEBEZIUM_TOPIC_PREFIX);
         Ok(Vec::from(holes![

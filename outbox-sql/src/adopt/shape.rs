@@ -28,6 +28,8 @@ pub struct Waiting {
     pub values: Vec<String>,
     /// Whether NULL means that a row waits.
     pub null: bool,
+    /// Whether the user named no values, so that any other value means sent.
+    pub implied: bool,
 }
 
 /// An adopted table, and how its columns are read. `Display` shows the mapping.
@@ -58,6 +60,10 @@ impl Shape {
     /// What Debezium's outbox router puts before the aggregate type.
     #[doc(hidden)]
     pub const DEBEZIUM_TOPIC_PREFIX: &str = "outbox.event.";
+
+    /// Why a row is dead whose payload is a member that its JSON lacks.
+    #[doc(hidden)]
+    pub const NO_PAYLOAD: &str = "the old row's JSON lacks the member that is mapped to the payload";
 
     /// The column that a field is read from, whole or in part.
     #[doc(hidden)]
@@ -194,7 +200,8 @@ impl Shape {
     }
 
     fn mark_sent_by(&mut self, source: Source) -> Result<()> {
-        self.waiting = Waiting { values: ["false", "f", "0"].map(str::to_owned).into(), null: true };
+        self.waiting =
+            Waiting { values: ["false", "f", "0"].map(str::to_owned).into(), null: true, implied: true };
         match &source {
             Source::Column(column, _) if column.is(&["boolean", "integer"]) => {}
             Source::Column(Column { name, filled: true, .. }, _) => {
@@ -284,7 +291,7 @@ impl fmt::Display for Source {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pairs = self.fields.iter().map(|(field, source)| match (field, &self.waiting) {
-            (Field::Waiting, Waiting { values, null }) => {
+            (Field::Waiting, Waiting { values, null, .. }) => {
                 let values = null.then_some("NULL").into_iter().chain(values.iter().map(String::as_str));
                 format!("waiting={source}={}", values.collect::<Vec<_>>().join("|"))
             }

@@ -210,7 +210,7 @@ impl<'a, D: Dialect> Steps<'a, D> {
 
     fn under_lock(&self, script: Vec<String>, uses_staging: bool) -> Result<Vec<String>> {
         let mut script = [
-            vec![self.sql("lock_source", &holes![uses_staging])?],
+            vec![self.sql("lock_source", &holes![uses_staging, is_named_a = self.rows.shape.name == "a"])?],
             script,
             vec![self.sql("unlock_source", &[])?],
         ]

@@ -25,7 +25,7 @@ const COMMON: [&str; 2] = [include_str!("../../sql/common.sql"), include_str!(".
 pub struct Statements(HashMap<&'static str, Template>);
 
 impl Statements {
-    /// In these files, each statement follows a line `-- name: NAME`.
+    /// In these files, each statement follows a line `-- name: NAME`. A later one replaces an earlier one.
     pub fn new(files: &[&'static str]) -> Self {
         let named = COMMON.iter().chain(files).flat_map(|file| file.split("-- name: ").skip(1));
         let parsed = named.filter_map(|named| {

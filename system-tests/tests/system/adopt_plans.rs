@@ -56,6 +56,39 @@ async fn a_map_can_say_constants_paths_and_times(db: Db) {
     assert_eq!(db.status().await.backlog.scheduled, 2);
 }
 
+async fn a_status_a_key_headers_and_a_zero_time_are_asked_about(db: Db) {
+    let columns = "id SERIAL PRIMARY KEY, topic text, payload text, processed_at timestamp NULL, status text, partition_key text, headers text, note text";
+    create(&db, "a", &columns.replace("timestamp", db.pick(["timestamp", "datetime", "datetime"]))).await;
+    db.sql("INSERT INTO a (topic, payload, processed_at) VALUES ('t', 'null', NULL), ('t', 'zero', '0001-01-01 00:00:00')").await;
+    db.run("adopt a").await.fails(2, "--map waiting=status=VALUE");
+    db.run("adopt a --map published_at=processed_at").await.fails(2, "--map message_key=partition_key");
+    db.run("adopt a --map published_at=processed_at,key=").await.fails(2, "--map headers=headers");
+    db.run("adopt a --map published_at=processed_at,key=,headers=")
+        .await
+        .fails(2, "NULL|0001-01-01 00:00:00");
+    let mut adopt =
+        crate::support::outbox(&format!("adopt a --map key=,headers= --database {} --map", db.url));
+    let said = crate::support::Process::spawn(adopt.arg("waiting=processed_at=NULL|0001-01-01 00:00:00"))
+        .wait()
+        .await
+        .ok();
+    assert!(
+        said.contains("Rows to send: 2") && said.contains("left out: status, partition_key, headers, note"),
+        "{said}"
+    );
+}
+
+async fn a_payload_that_the_json_lacks_is_dead_and_no_tombstone(db: Db) {
+    create(&db, "old", "id SERIAL PRIMARY KEY, topic text, body text").await;
+    let insert = r#"INSERT INTO old (topic, body) VALUES ('t', '{"data": "x"}'), ('t', '{"other": 1}'), ('t', 'no JSON')"#;
+    db.sql(insert).await;
+    let said = db.run("adopt old --map payload=body.data,key=body.ordr").await.ok();
+    assert!(said.contains("NO ROW HAS body.ordr") && !said.contains("HAS body.data"), "{said}");
+    db.sql(insert).await;
+    assert_eq!(db.payloads("").await, ["x"; 2]);
+    assert_eq!(db.count("outbox WHERE last_error LIKE '%lacks the member%'").await, 4);
+}
+
 async fn a_table_that_was_rebuilt_is_reported_until_it_is_adopted_again(db: Db) {
     let columns = "id SERIAL PRIMARY KEY, topic text, payload text";
     create(&db, "old", columns).await;
@@ -83,6 +116,8 @@ on!([postgres, mysql, mariadb, sqlite]:
     only_waiting_rows_are_sent_however_they_are_marked,
     a_column_that_may_matter_is_asked_about_before_anything_changes,
     a_map_can_say_constants_paths_and_times,
+    a_status_a_key_headers_and_a_zero_time_are_asked_about,
+    a_payload_that_the_json_lacks_is_dead_and_no_tombstone,
     a_table_that_was_rebuilt_is_reported_until_it_is_adopted_again,
 );
 
@@ -108,7 +143,15 @@ async fn a_row_that_moves_to_another_partition_is_one_event(db: Db) {
     assert_eq!(db.payloads("").await, ["once"]);
 }
 
-on!([postgres]: a_large_object_is_sent_as_its_content, a_row_that_moves_to_another_partition_is_one_event);
+async fn a_child_table_that_the_trigger_would_miss_is_named(db: Db) {
+    db.sql("CREATE TABLE old (id serial PRIMARY KEY, topic text, payload text)").await;
+    db.run("adopt old").await.ok();
+    db.sql("CREATE TABLE child () INHERITS (old)").await;
+    assert!(db.status().await.problems[0].contains("child table"));
+    db.run("adopt old").await.fails(2, "child inherits from old");
+}
+
+on!([postgres]: a_child_table_that_the_trigger_would_miss_is_named, a_large_object_is_sent_as_its_content, a_row_that_moves_to_another_partition_is_one_event);
 
 /// MySQL cannot replace a trigger in one step, so the connection may end between any two.
 async fn adopting_again_misses_no_row_if_its_last_step_fails(db: Db) {

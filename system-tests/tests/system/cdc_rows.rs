@@ -133,3 +133,14 @@ async fn a_key_that_is_not_utf8_dies_alone_for_polling_and_cdc() {
         );
     }
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_payload_that_the_json_lacks_is_dead_in_the_log_too() {
+    let (db, _, _server) = database().await;
+    db.sql(DEBEZIUM).await;
+    db.run("create-slot --source-table outboxevent --map payload=payload.data").await.ok();
+    db.sql(r#"INSERT INTO outboxevent (aggregateid, payload) VALUES ('a', '{"data": "x"}'), ('b', '{"other": 1}')"#).await;
+    assert_eq!(db.payloads(&format!("{SOURCE} --map payload=payload.data")).await, ["x"]);
+    assert_eq!(db.count("outbox WHERE last_error LIKE '%lacks the member%'").await, 1);
+}

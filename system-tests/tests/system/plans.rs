@@ -88,7 +88,7 @@ async fn the_relay_reads_only_what_it_needs(db: Db) {
     db.sql(&format!(
         "INSERT INTO outbox (topic, message_key, headers) VALUES ('t', 'held0', '1'), ('t', 'held1', '1');
          INSERT INTO outbox (topic, message_key) SELECT 't', concat('held', n % 2) FROM {numbers};
-         INSERT INTO outbox (topic, headers) SELECT 't', '1' FROM {numbers};
+         INSERT INTO outbox (topic, headers) SELECT concat('dead', n), '1' FROM {numbers};
          INSERT INTO outbox (topic, deliver_at) SELECT concat('scheduled', n), {later} FROM {numbers}"
     ))
     .await;
@@ -126,7 +126,18 @@ async fn the_relay_reads_only_what_it_needs(db: Db) {
     meter
         .cheaply("a settle", store.settle(&Vec::from_iter(rows.iter().map(|row| row.reference).zip(changes))))
         .await;
-    assert_eq!(meter.cheaply("a read of parked rows", store.due(&read)).await.len(), 2);
+    let due = meter.cheaply("a read of parked rows", store.due(&read)).await;
+    assert_eq!(due.len(), 2);
+    let mut narrow = Read::new((0..63).collect(), 1000);
+    narrow.skip = vec![rows[0].reference.id];
+    meter.cheaply("a poll of some shards", store.fresh(&narrow)).await;
+    let shelved = Change::Retry { after: SECOND / 1000, counted: false, error: String::new() };
+    store.settle(&[(due[0].reference, shelved)]).await.unwrap();
+    narrow.shards = Shards::ALL;
+    crate::support::eventually("the retry is due", async || {
+        !meter.cheaply("a look at the shelf", store.due(&narrow)).await.is_empty()
+    })
+    .await;
     meter.cheaply("unblocking", store.unblock(&Scope::Keys(vec![Key::new("b"), Key::new("held0")]))).await;
 }
 

@@ -16,6 +16,14 @@ async fn mysql_options(db: Db) {
 }
 on!([mysql]: mysql_options);
 
+async fn libpq_variables(db: Db) {
+    for variable in ["PGREQUIREAUTH", "PGGSSENCMODE", "PGSERVICE", "PGSSLCRL"] {
+        let mut list = outbox(&format!("list --database {}", db.url));
+        Process::spawn(list.env(variable, "require")).wait().await.fails(2, variable);
+    }
+}
+on!([postgres]: libpq_variables);
+
 async fn sqlite_and_broker_options(db: Db) {
     let db = db.migrated().await;
     db.run(&format!("status --database {}?journal=off", db.url)).await.fails(2, "journal");
