@@ -90,7 +90,7 @@ impl KafkaTopic {
     }
 }
 
-async fn filled(topic: &str, rows: u64, keys: u64) -> Result<Pg> {
+pub(crate) async fn filled(topic: &str, rows: u64, keys: u64) -> Result<Pg> {
     let pg = Pg::new().await?;
     pg.fill("outbox", topic, rows, keys).await.map(|()| pg)
 }

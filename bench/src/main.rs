@@ -2,6 +2,7 @@
 
 mod baselines;
 mod brokers;
+mod consumer;
 mod debezium;
 mod drain;
 mod live;
@@ -26,13 +27,16 @@ struct Options {
     /// Rows in the usual backlog
     #[arg(long, default_value_t = 100_000)]
     rows: u64,
+    /// Run one consumer, as the group of that name does for each measure
+    #[arg(long, hide = true, num_args = 4)]
+    consume: Vec<String>,
     /// Write a chart of the drain rates to this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
 }
 
 /// All but the last run by default.
-const GROUPS: [&str; 11] = [
+const GROUPS: [&str; 12] = [
     "drain",
     "peers",
     "stress",
@@ -40,6 +44,7 @@ const GROUPS: [&str; 11] = [
     "kafka",
     "cdc",
     "brokers",
+    "consumer",
     "latency",
     "writers",
     "debezium",
@@ -48,7 +53,10 @@ const GROUPS: [&str; 11] = [
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (Options { groups, runs, rows, chart }, mut report) = (Options::parse(), Report::default());
+    let (Options { groups, runs, rows, consume, chart }, mut report) = (Options::parse(), Report::default());
+    if let [url, topic, way, concurrency] = &consume[..] {
+        return consumer::process(url, topic, way, concurrency.parse()?).await;
+    }
     let chosen = |group: &&str| {
         if groups.is_empty() { *group != "large" } else { groups.iter().any(|name| name == group) }
     };
@@ -64,6 +72,7 @@ async fn main() -> Result<()> {
                 "kafka" => brokers::kafka(report, rows).await,
                 "cdc" => debezium::rates(report, 2 * rows).await,
                 "brokers" => brokers::others(report, rows).await,
+                "consumer" => consumer::from_kafka(report, rows).await,
                 "latency" => live::latency(report).await,
                 "writers" => live::writers(report).await,
                 "debezium" if run == 0 => debezium::same_bytes().await.and(debezium::cutover().await),

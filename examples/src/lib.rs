@@ -1,19 +1,26 @@
 //! What the examples share. The programs are in `src/bin`.
 
-#[cfg(feature = "consumers")]
-pub mod consumers;
 #[cfg(all(doctest, feature = "manual"))]
 mod manual;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
-use txoutbox::{Event, PublishError, Publisher, Relay, Store, async_trait};
+use txoutbox::{Event, Kind, PublishError, Publisher, Relay, Store, async_trait};
 
 /// The event that the shop publishes, and that shipping consumes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OrderPaid {
     /// Which order.
     pub order_id: i64,
+}
+
+impl Kind for OrderPaid {
+    const TOPIC: &str = "orders";
+    const TYPE: &str = "OrderPaid";
+
+    fn key(&self) -> Option<String> {
+        Some(format!("order-{}", self.order_id))
+    }
 }
 
 /// Runs a relay, and drops it after the broker's first acknowledgement, before it can mark the row.

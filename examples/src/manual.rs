@@ -11,6 +11,7 @@ pages! {
     Readme: "README.md",
     GettingStarted: "docs/getting-started.md",
     Consuming: "docs/consuming.md",
+    Inbox: "docs/inbox.md",
     Postgres: "docs/databases/postgres.md",
     MySql: "docs/databases/mysql.md",
     Sqlite: "docs/databases/sqlite.md",

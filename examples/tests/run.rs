@@ -17,15 +17,31 @@ fn run(program: &str, arguments: &[String]) -> String {
 #[test]
 fn checkout() {
     let story = run(env!("CARGO_BIN_EXE_checkout"), &[]);
-    assert!(story.ends_with("2 deliveries, 1 job\n") && !story.contains("for order 43"), "{story}");
+    let (before, after) = story.split_once("order-2 is dead, and holds 1 more").expect(&story);
+    assert!(before.matches("is shipped").count() == 2 && after.contains("order 2 is shipped"), "{story}");
+    assert!(!story.contains("has 4 messages") && story.ends_with("orders [1, 2, 3]\n"), "{story}");
 }
 
 #[test]
 #[ignore = "needs a server; run dev/test"]
-fn checkout_kafka() {
-    let story =
-        run(env!("CARGO_BIN_EXE_checkout-kafka"), &["TEST_POSTGRES_URL", "TEST_KAFKA_BROKERS"].map(variable));
-    assert!(story.ends_with("skipped\nresult:   1 job\n"), "{story}");
+fn two_services_on_kafka() {
+    let servers =
+        [("DATABASE_URL", variable("TEST_POSTGRES_URL")), ("KAFKA", variable("TEST_KAFKA_BROKERS"))];
+    let order = std::process::id().to_string();
+    assert!(
+        Command::new(env!("CARGO_BIN_EXE_shop"))
+            .arg(&order)
+            .envs(servers.clone())
+            .status()
+            .unwrap()
+            .success()
+    );
+    let mut shipping =
+        Command::new(env!("CARGO_BIN_EXE_shipping")).envs(servers).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(shipping.stdout.take().unwrap()).lines();
+    let is_shipped = lines.any(|line| line.unwrap() == format!("order {order} is shipped"));
+    Command::new("kill").args(["-s", "INT", &shipping.id().to_string()]).status().unwrap();
+    assert!(shipping.wait().unwrap().success() && is_shipped);
 }
 
 #[test]

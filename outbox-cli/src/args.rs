@@ -5,15 +5,15 @@ use std::time::{Duration, SystemTime};
 
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use txoutbox::Uuid;
 use txoutbox::admin::{Filter, State};
+use txoutbox::{Admin, Uuid};
 
 use crate::config::Settings;
-use crate::values::{self, Preset, Secret};
+use crate::values::{self, Preset, Secret, Start};
 
 const GLOBAL: &str = "Options of every command";
 
-/// Relays a transactional outbox to a broker, and inspects and repairs it.
+/// Relays a transactional outbox to a broker, consumes from one, and inspects and repairs both.
 #[derive(Parser)]
 #[command(name = "outbox", version)]
 pub(crate) struct Cli {
@@ -23,6 +23,9 @@ pub(crate) struct Cli {
     /// The outbox table, as name or schema.name [default: outbox]
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_TABLE")]
     pub table: Option<String>,
+    /// The consumer to run, or whose events to work on instead of the outbox's
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_CONSUMER")]
+    pub consumer: Option<String>,
     /// A TOML file with options, routes and broker settings
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "FILE", env = "OUTBOX_CONFIG")]
     pub config: Option<PathBuf>,
@@ -58,7 +61,9 @@ pub(crate) enum Command {
     },
     /// Publish messages until SIGTERM
     Relay(Box<Settings>),
-    /// Show the backlog and the live relays
+    /// Receive events, and deliver each key's in order to an endpoint, until SIGTERM
+    Consume(Box<ConsumeArgs>),
+    /// Show the backlog, the live relays and the consumers
     Status(StatusArgs),
     /// List rows, newest first
     List {
@@ -73,8 +78,7 @@ pub(crate) enum Command {
     },
     /// Show one row, with its headers and payload
     Show {
-        #[arg(value_parser = values::event_id)]
-        event_id: Uuid,
+        event_id: String,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -97,6 +101,9 @@ pub(crate) enum Command {
         /// Also forget inbox markers this old; their events would be applied again
         #[arg(long, value_name = "D", env = "OUTBOX_INBOX_RETENTION", value_parser = values::retention)]
         inbox_retention: Option<Duration>,
+        /// Also forget version gates that have not moved for this long
+        #[arg(long, value_name = "D", env = "OUTBOX_VERSION_RETENTION", value_parser = values::retention)]
+        version_retention: Option<Duration>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -136,6 +143,54 @@ pub(crate) enum Command {
 }
 
 #[derive(Args)]
+pub(crate) struct ConsumeArgs {
+    /// kafka://, nats://, amqp:// or sqs://; leave it out to serve `relay --publish inbox:NAME`
+    #[arg(long, value_name = "URL", env = "OUTBOX_FROM", hide_env_values = true)]
+    from: Option<Secret>,
+    /// A Kafka topic, NATS subject, RabbitMQ queue or SQS queue; it may repeat
+    #[arg(long = "topic", value_name = "NAME", env = "OUTBOX_TOPIC", value_delimiter = ',')]
+    topics: Option<Vec<String>>,
+    /// Where a new consumer starts, on Kafka and NATS [default: earliest]
+    #[arg(long, env = "OUTBOX_START", ignore_case = true)]
+    start: Option<Start>,
+    /// Take event ids from this header, where a message has it
+    #[arg(long, value_name = "NAME", env = "OUTBOX_ID_HEADER")]
+    id_header: Option<String>,
+    /// The most requests at once [default: 64]
+    #[arg(long, value_name = "N", env = "OUTBOX_CONCURRENCY")]
+    concurrency: Option<usize>,
+    /// Stop receiving when this many events can run [default: 20000]
+    #[arg(long, value_name = "N", env = "OUTBOX_BACKLOG")]
+    backlog: Option<u64>,
+    /// Stop receiving at this many events, with held and dead ones [default: 1000000]
+    #[arg(long, value_name = "N", env = "OUTBOX_HARD_BACKLOG")]
+    hard_backlog: Option<u64>,
+    /// The same in bytes [default: 2147483648]
+    #[arg(long, value_name = "N", env = "OUTBOX_HARD_BACKLOG_BYTES")]
+    hard_backlog_bytes: Option<u64>,
+    #[command(flatten)]
+    relay: Settings,
+}
+
+impl ConsumeArgs {
+    pub(crate) fn settings(&self) -> Settings {
+        let &Self { start, concurrency, backlog, hard_backlog, hard_backlog_bytes, .. } = self;
+        let (from, topics, id_header) = (self.from.clone(), self.topics.clone(), self.id_header.clone());
+        Settings {
+            from,
+            topics,
+            start,
+            id_header,
+            concurrency,
+            backlog,
+            hard_backlog,
+            hard_backlog_bytes,
+            ..self.relay.clone()
+        }
+    }
+}
+
+#[derive(Args)]
 pub(crate) struct StatusArgs {
     /// Print JSON
     #[arg(long)]
@@ -152,8 +207,7 @@ pub(crate) struct StatusArgs {
 #[group(id = "selection", multiple = true)]
 pub(crate) struct Selection {
     /// Only these events
-    #[arg(value_parser = values::event_id)]
-    event_ids: Option<Vec<Uuid>>,
+    event_ids: Option<Vec<String>>,
     /// Only this topic
     #[arg(long)]
     topic: Option<String>,
@@ -172,11 +226,27 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
-    pub(crate) fn into_filter(self) -> Filter {
-        let mut filter = Filter::default().states(&self.state.concat());
-        (filter.event_ids, filter.topic, filter.key) = (self.event_ids, self.topic, self.key);
-        (filter.since, filter.until) = (self.since, self.until);
-        filter
+    pub(crate) async fn into_filter(self, admin: &dyn Admin, settings: &Settings) -> anyhow::Result<Filter> {
+        let mut ids = Vec::new();
+        for typed in self.event_ids.iter().flatten() {
+            ids.push(event_id(typed, admin, settings).await?);
+        }
+        let mut filter = if ids.is_empty() { Filter::default() } else { Filter::events_named(ids) };
+        (filter.topic, filter.key, filter.since, filter.until) =
+            (self.topic, self.key, self.since, self.until);
+        Ok(filter.states(&self.state.concat()))
+    }
+}
+
+/// An outbox's ids are UUIDs. A consumer's are any text, so what was typed is tried as it is first.
+pub(crate) async fn event_id(typed: &str, admin: &dyn Admin, settings: &Settings) -> anyhow::Result<String> {
+    match (typed.trim().parse::<Uuid>(), &settings.consumer) {
+        (Ok(id), None) => Ok(id.to_string()),
+        (Err(_), None) => Err(crate::usage("an event id is a UUID, as in the first column of `outbox list`")),
+        (Ok(id), _) if admin.list(&Filter::events_named([typed]), None, 1).await?.is_empty() => {
+            Ok(id.to_string())
+        }
+        _ => Ok(typed.to_owned()),
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use txoutbox_sql::Adoption;
 
 use crate::usage;
-use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Secret, Source};
+use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Secret, Source, Start};
 
 #[derive(Clone, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -21,7 +21,7 @@ pub(crate) struct Settings {
     pub database: Option<Secret>,
     #[arg(skip)]
     pub table: Option<String>,
-    /// kafka://, nats://, amqp://, sqs://, http(s):// or stdout:
+    /// kafka://, nats://, amqp://, sqs://, http(s)://, inbox:CONSUMER,… or stdout:
     #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
     pub publish: Option<Secret>,
     /// How long others wait before they take over from a relay that died [default: 10s]
@@ -52,6 +52,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "D", env = "OUTBOX_INBOX_RETENTION", value_parser = values::retention)]
     #[serde(alias = "inbox-retention", deserialize_with = "values::file_retention")]
     pub inbox_retention: Option<Duration>,
+    /// How long a version gate that has not moved is kept [default: forever]
+    #[arg(long, value_name = "D", env = "OUTBOX_VERSION_RETENTION", value_parser = values::retention)]
+    #[serde(alias = "version-retention", deserialize_with = "values::file_retention")]
+    pub version_retention: Option<Duration>,
     /// Poll the table, or read PostgreSQL's log [default: poll]
     #[arg(long, env = "OUTBOX_SOURCE", ignore_case = true)]
     pub source: Option<Source>,
@@ -113,6 +117,27 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "TOKEN", env = "OUTBOX_DASHBOARD_TOKEN", hide_env_values = true)]
     #[serde(alias = "dashboard-token")]
     pub dashboard_token: Option<Secret>,
+    #[arg(skip)]
+    pub consumer: Option<String>,
+    #[arg(skip)]
+    pub from: Option<Secret>,
+    #[arg(skip)]
+    pub topics: Option<Vec<String>>,
+    #[arg(skip)]
+    pub start: Option<Start>,
+    #[arg(skip)]
+    #[serde(alias = "id-header")]
+    pub id_header: Option<String>,
+    #[arg(skip)]
+    pub concurrency: Option<usize>,
+    #[arg(skip)]
+    pub backlog: Option<u64>,
+    #[arg(skip)]
+    #[serde(alias = "hard-backlog")]
+    pub hard_backlog: Option<u64>,
+    #[arg(skip)]
+    #[serde(alias = "hard-backlog-bytes")]
+    pub hard_backlog_bytes: Option<u64>,
     #[arg(skip)]
     pub kafka: Option<toml::Table>,
     #[arg(skip)]
@@ -224,6 +249,7 @@ impl Settings {
         for (option, clashes) in [
             ("database", several && self.database.is_some()),
             ("table", has_own(|settings| settings.table.is_some())),
+            ("consumer", has_own(|settings| settings.consumer.is_some())),
             ("publish", has_own(|settings| settings.publish.is_some())),
         ] {
             if clashes {
@@ -254,7 +280,9 @@ impl Settings {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             // So does its message about a value of the wrong type.
             let message = match error.message().rsplit_once(", expected ") {
-                Some((_, "u32" | "usize")) => "expected a positive whole number, without quotes".to_owned(),
+                Some((_, "u32" | "u64" | "usize")) => {
+                    "expected a positive whole number, without quotes".to_owned()
+                }
                 Some((found, expected)) if found.starts_with("invalid ") => format!("expected {expected}"),
                 _ => error.message().to_owned(),
             };
@@ -275,7 +303,8 @@ impl Settings {
             name database table publish lease publish_timeout max_attempts on_dead after_publish retention
             inbox_retention source source_table preset converter poll_interval window window_bytes shutdown_grace
             max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
-            until_empty map
+            until_empty map version_retention consumer from topics start id_header concurrency backlog hard_backlog
+            hard_backlog_bytes
         )
     }
 }

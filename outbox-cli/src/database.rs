@@ -138,6 +138,18 @@ impl Database {
         on!(self, |outbox, pool| Arc::new(outbox.store(pool.clone())))
     }
 
+    /// The operator's queries on a consumer's events, or else on the outbox.
+    pub(crate) fn admin_of(&self, consumer: Option<&str>) -> Arc<dyn Admin> {
+        match consumer {
+            Some(name) => on!(self, |outbox, pool| Arc::new(outbox.received(pool.clone(), name).admin())),
+            None => self.admin(),
+        }
+    }
+
+    pub(crate) async fn consumers(&self) -> txoutbox::Result<Vec<String>> {
+        on!(self, |outbox, pool| outbox.consumers(pool).await)
+    }
+
     pub(crate) fn postgres(&self, feature: &str) -> Result<(&PgOutbox, &PgPool)> {
         match self {
             Self::Postgres(outbox, pool, _) => Ok((outbox, pool)),

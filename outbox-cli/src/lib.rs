@@ -1,6 +1,7 @@
 //! The `outbox` command. It is a library only so that the system tests can link it.
 
 mod args;
+mod brokers;
 mod commands;
 mod config;
 mod database;
@@ -9,6 +10,7 @@ mod logs;
 mod mysql_url;
 mod output;
 mod publishers;
+mod sources;
 mod stdout;
 mod values;
 

@@ -14,7 +14,7 @@ use txoutbox::dashboard::Dashboard;
 use txoutbox::{Health, RelayHandle};
 
 use crate::config::Settings;
-use crate::database::{Database, on};
+use crate::database::Database;
 use crate::values::Secret;
 
 const LATENCY_BUCKETS: [f64; 14] =
@@ -56,8 +56,11 @@ pub(crate) async fn start(address: &str, outboxes: &[(&Settings, Current)]) -> R
             (settings.name(), settings.dashboard_token.as_ref().map(Secret::reveal).transpose()?);
         // With its own pool, so that slow pages cannot starve the relay.
         let dashboard =
-            on!(Database::open(settings, false)?, |outbox, pool| Dashboard::new(outbox.store(pool)));
-        let dashboard = dashboard.name(name).token(token.unwrap_or_default()).into_router();
+            Dashboard::new(Database::open(settings, false)?.admin_of(settings.consumer.as_deref()));
+        let dashboard = dashboard
+            .name(settings.consumer.as_deref().unwrap_or(name))
+            .token(token.unwrap_or_default())
+            .into_router();
         router = if outboxes.len() == 1 {
             router.merge(dashboard)
         } else {
@@ -93,6 +96,7 @@ fn readiness(relays: &[(String, Current)]) -> (StatusCode, String) {
         }
         let state = match health {
             _ if health.is_ready() => "ready",
+            Health { store_available: true, unavailable_sources: 1.., .. } => "it cannot receive",
             Health { store_available: true, .. } => "the broker is unavailable",
             _ => "the database is unavailable",
         };

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow, ensure};
 use txoutbox::http::HttpPublisher;
 use txoutbox::{Publisher, Router};
 
-use crate::config::{Http, Route, Settings, Tls};
+use crate::brokers::{self, reveal, rustls_config};
+use crate::config::{Http, Route, Settings};
+use crate::database::{Database, on};
 use crate::stdout::StdoutPublisher;
 use crate::usage;
-use crate::values::Secret;
 
 /// Each route's topics and publisher. `--publish` takes the topics that no route does.
 pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<dyn Publisher>)>> {
@@ -51,61 +52,44 @@ pub(crate) async fn build(settings: &Settings) -> Result<Arc<dyn Publisher>> {
 }
 
 async fn connect(route: Route, settings: &Settings) -> Result<Box<dyn Publisher>> {
-    let (url, scheme) = route.publish.url()?;
-    // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
-    let heeded: Option<&[&str]> = match scheme.as_str() {
-        "stdout" | "nats" | "tls" => Some(&[]),
-        "amqp" | "amqps" => {
-            Some(&["heartbeat", "connection_timeout", "channel_max", "frame_max", "auth_mechanism"])
-        }
-        _ => None,
-    };
-    let mut options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
-    if let Some((name, _)) = heeded.and_then(|heeded| options.find(|(name, _)| !heeded.contains(&&**name))) {
-        return Err(txoutbox_core::url_options::unknown(&name).into());
-    }
+    let (url, scheme) = brokers::url(&route.publish)?;
     Ok(match scheme.as_str() {
         "stdout" => Box::new(StdoutPublisher::default()),
-        "http" | "https" => Box::new(http(&url, route.http.or(settings.http.clone()).unwrap_or_default())?),
-        #[cfg(feature = "kafka")]
-        "kafka" => {
-            Box::new(kafka::connect(&url, route.kafka.as_ref().or(settings.kafka.as_ref()), settings)?)
+        "inbox" => Box::new(intake(&url, settings)?),
+        "http" | "https" => {
+            let publisher = http(&url, route.http.or(settings.http.clone()).unwrap_or_default())?;
+            Box::new(match (&settings.consumer, settings.concurrency) {
+                // The consumer keeps to the number. One topic gets only three quarters of the publisher's.
+                (Some(_), Some(requests)) => {
+                    publisher.escape_headers().concurrency(requests.saturating_mul(2))
+                }
+                (Some(_), None) => publisher.escape_headers(),
+                (None, _) => publisher,
+            })
         }
+        #[cfg(feature = "kafka")]
+        "kafka" => Box::new(kafka(&url, route.kafka.as_ref().or(settings.kafka.as_ref()), settings)?),
         #[cfg(feature = "nats")]
         "nats" | "tls" => {
-            Box::new(nats(&url, route.nats.or(settings.nats.clone()).unwrap_or_default()).await?)
+            let options = brokers::nats(route.nats.or(settings.nats.clone()).unwrap_or_default())?;
+            Box::new(txoutbox::nats::NatsPublisher::connect_with(&url, options).await?)
         }
         #[cfg(feature = "rabbitmq")]
         "amqp" | "amqps" => {
-            Box::new(rabbitmq(&url, route.rabbitmq.or(settings.rabbitmq.clone()).unwrap_or_default())?)
+            let own = route.rabbitmq.or(settings.rabbitmq.clone()).unwrap_or_default();
+            let publisher =
+                txoutbox::rabbitmq::RabbitMqPublisher::connect_with(&url, brokers::rabbitmq(&url, &own)?)?;
+            Box::new(publisher.exchange(own.exchange.as_deref().unwrap_or_default())?)
         }
         #[cfg(feature = "sqs")]
         "sqs" if url.trim_end_matches('/') == "sqs:" => {
             Box::new(txoutbox::sqs::SqsPublisher::from_env().await?)
         }
         _ => anyhow::bail!(
-            "the broker's URL must be kafka://host:port, nats://host:port, amqp(s)://…, http(s)://…, or just sqs:// \
+            "the broker's URL must be kafka://host:port, nats://host:port, amqp(s)://…, http(s)://…, inbox:NAME, or just sqs:// \
              or stdout:, and its feature must be in this build"
         ),
     })
-}
-
-fn reveal(secret: Option<&Secret>) -> Result<Option<String>> {
-    secret.map(Secret::reveal).transpose()
-}
-
-fn client_identity(tls: &Tls) -> Result<Option<(String, String)>> {
-    match (reveal(tls.certificate.as_ref())?, reveal(tls.key.as_ref())?) {
-        (Some(certificate), Some(key)) => Ok(Some((certificate, key))),
-        (None, None) => Ok(None),
-        _ => anyhow::bail!("a client certificate needs both `certificate` and `key`"),
-    }
-}
-
-fn rustls_config(tls: &Tls) -> Result<txoutbox::http::rustls::ClientConfig> {
-    let (authorities, identity) = (Some(tls.ca.reveal()?), client_identity(tls)?);
-    let config = txoutbox_tls::Tls { authorities, identity, ..Default::default() }.config();
-    config.context("check `tls`; to read a file, write ca = { file = \"path\" }")
 }
 
 fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
@@ -125,94 +109,37 @@ fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
     Ok(settings.concurrency.into_iter().fold(publisher, HttpPublisher::concurrency))
 }
 
-#[cfg(feature = "nats")]
-async fn nats(url: &str, settings: crate::config::Nats) -> Result<txoutbox::nats::NatsPublisher> {
-    use txoutbox::nats::{NatsPublisher, async_nats::ConnectOptions};
-    let mut options = match &settings.tls {
-        Some(tls) => ConnectOptions::new().require_tls(true).tls_client_config(rustls_config(tls)?),
-        None => NatsPublisher::default_options()?,
-    };
-    if let Some(token) = reveal(settings.token.as_ref())? {
-        options = options.token(token);
+/// `inbox:billing,shipping`, on a pool of its own.
+fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
+    let names = url.split_once(':').unwrap_or_default().1.trim_start_matches("//").split(',').map(str::trim);
+    let names: std::collections::BTreeSet<_> = names.collect();
+    for name in &names {
+        txoutbox::limits::check_name("consumer name", name)
+            .map_err(|fault| anyhow!("{fault}, as in inbox:billing,shipping"))?;
+        ensure!(!name.contains('?'), "inbox: takes no options");
+        ensure!(settings.consumer.as_deref() != Some(name), "a consumer cannot deliver to itself");
     }
-    if let Some(seed) = reveal(settings.nkey.as_ref())? {
-        options = options.nkey(seed);
-    }
-    if let Some(credentials) = reveal(settings.credentials.as_ref())? {
-        options = options.credentials(&(credentials + "\n"))?;
-    }
-    Ok(NatsPublisher::connect_with(url, options).await?)
-}
-
-#[cfg(feature = "rabbitmq")]
-fn rabbitmq(url: &str, settings: crate::config::RabbitMq) -> Result<txoutbox::rabbitmq::RabbitMqPublisher> {
-    use txoutbox::rabbitmq::lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
-    anyhow::ensure!(
-        settings.tls.is_none() || url.starts_with("amqps:"),
-        "RabbitMQ's `tls` needs an amqps:// URL"
-    );
-    let ca = reveal(settings.tls.as_ref().map(|tls| &tls.ca))?;
-    let identity = settings.tls.as_ref().map(client_identity).transpose()?.flatten();
-    let tls = move || OwnedTLSConfig {
-        cert_chain: ca.clone(),
-        identity: identity
-            .clone()
-            .map(|(pem, key)| OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() }),
-    };
-    let publisher = txoutbox::rabbitmq::RabbitMqPublisher::connect_with(url, tls)?;
-    Ok(publisher.exchange(settings.exchange.as_deref().unwrap_or_default())?)
+    Ok(on!(Database::open(settings, false)?, |outbox, pool| outbox.intake(pool, &names)))
 }
 
 #[cfg(feature = "kafka")]
-mod kafka {
-    use anyhow::Result;
-    use txoutbox::kafka::rdkafka::ClientConfig;
+fn kafka(
+    url: &str,
+    properties: Option<&toml::Table>,
+    settings: &Settings,
+) -> Result<txoutbox::kafka::KafkaPublisher> {
     use txoutbox::kafka::{self, KafkaPublisher};
 
-    use crate::config::Settings;
-    use crate::values::{Converter, Secret};
-
-    /// `kafka://host:port,host:port?property=value`
-    pub(super) fn connect(
-        url: &str,
-        properties: Option<&toml::Table>,
-        settings: &Settings,
-    ) -> Result<KafkaPublisher> {
-        let rest = url.strip_prefix("kafka://").unwrap_or_default();
-        let (brokers, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let brokers = brokers.trim_end_matches('/').replace("kafka://", "");
-        anyhow::ensure!(
-            !brokers.contains(['@', '/']),
-            "write Kafka's URL as kafka://host:port; credentials go under [kafka] in the config file"
-        );
-        let mut config = ClientConfig::new();
-        add(&mut config, "", properties.unwrap_or(&toml::Table::new()))?;
-        config.extend(url::form_urlencoded::parse(query.as_bytes()).into_owned());
-        if !brokers.is_empty() {
-            config.set("bootstrap.servers", brokers);
-        }
-        let mut publisher = KafkaPublisher::new(&config)?;
-        if settings.hot_key_transactions == Some(true) {
-            publisher = publisher.hot_key_transactions();
-        }
-        Ok(match (settings.preset, settings.converter) {
-            (None, _) => publisher,
-            (_, Some(Converter::Json)) => publisher.debezium(kafka::Converter::Json),
-            (_, Some(Converter::JsonWithSchemas)) => publisher.debezium(kafka::Converter::JsonWithSchemas),
-            (_, Some(Converter::String) | None) => publisher.debezium(kafka::Converter::String),
-        })
+    use crate::values::Converter;
+    let config = brokers::kafka(url, properties)?;
+    let mut publisher = KafkaPublisher::new(&config)?;
+    if settings.hot_key_transactions == Some(true) {
+        publisher = publisher.hot_key_transactions();
     }
-
-    /// TOML reads an unquoted `sasl.password` as nested tables, so they are joined again.
-    fn add(config: &mut ClientConfig, prefix: &str, properties: &toml::Table) -> Result<()> {
-        for (name, value) in properties {
-            let name = format!("{prefix}{name}");
-            match (value.clone().try_into::<Secret>(), value) {
-                (Ok(secret), _) => drop(config.set(name, secret.reveal()?)),
-                (_, toml::Value::Table(nested)) => add(config, &format!("{name}."), nested)?,
-                (_, other) => drop(config.set(name, other.to_string())),
-            }
-        }
-        Ok(())
-    }
+    Ok(match (settings.preset, settings.converter) {
+        (None, _) => publisher,
+        (_, Some(Converter::Json)) => publisher.debezium(kafka::Converter::Json),
+        (_, Some(Converter::JsonWithSchemas)) => publisher.debezium(kafka::Converter::JsonWithSchemas),
+        (_, Some(Converter::String) | None) => publisher.debezium(kafka::Converter::String),
+    })
 }

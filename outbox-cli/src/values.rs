@@ -89,6 +89,7 @@ choices! {
     OnDead { Hold, Skip }
     AfterPublish { Mark, Delete, Archive }
     Source { Poll, Cdc }
+    Start { Earliest, Latest }
     Preset { Debezium }
     Converter { String, Json, JsonWithSchemas }
 }
@@ -111,6 +112,10 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub(crate) const FOREVER: Duration = Duration::MAX;
+
+pub(crate) fn finite(retention: Option<Duration>) -> Option<Duration> {
+    retention.filter(|&retention| retention != FOREVER)
+}
 
 pub(crate) fn retention(text: &str) -> Result<Duration, String> {
     match text.trim() {
@@ -153,10 +158,6 @@ pub(crate) fn states(text: &str) -> Result<&'static [State], String> {
     }
     let state: State = text.trim().parse().map_err(|error| format!("{error}, or all"))?;
     Ok(State::ALL.chunks(1).find(|one| one[0] == state).unwrap_or_default())
-}
-
-pub(crate) fn event_id(text: &str) -> Result<txoutbox::Uuid, &'static str> {
-    text.trim().parse().map_err(|_| "an event id is a UUID, as in the first column of `outbox list`")
 }
 
 pub(crate) fn mapping(text: &str) -> Result<(Field, String), String> {

@@ -25,6 +25,14 @@ pub trait Admin: Send + Sync {
     /// One event, with its payload and headers. It fails for a row that cannot be read.
     async fn event(&self, event_id: Uuid) -> Result<Option<Event>>;
 
+    /// Like [`event`](Self::event), for a consumer's event, whose id may be any text.
+    async fn event_named(&self, event_id: &str) -> Result<Option<Event>> {
+        match event_id.parse() {
+            Ok(event_id) => self.event(event_id).await,
+            Err(_) => Ok(None),
+        }
+    }
+
     /// How many rows [`repair`](Self::repair) would change.
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64>;
 
@@ -42,6 +50,12 @@ pub trait Admin: Send + Sync {
     /// Forgets inbox markers older than `retention`, and returns how many. An event that comes again
     /// after its marker has gone is applied again.
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64>;
+
+    /// Forgets version gates that have not moved for `retention`, and returns how many.
+    async fn cleanup_versions(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+        let _ = (retention, progress);
+        Err(Error::new(crate::ErrorKind::Config, "this store cannot expire version gates"))
+    }
 }
 
 /// Hears how many rows a long operation has done so far. Pass `&|_| ()` to ignore that.
@@ -121,6 +135,9 @@ impl FromStr for State {
 pub struct Filter {
     /// Any of these events. An empty list selects no row.
     pub event_ids: Option<Vec<Uuid>>,
+    /// Set by [`events_named`](Self::events_named), for a store whose event ids are any text. It takes
+    /// the place of `event_ids` there.
+    pub event_names: Option<Vec<String>>,
     /// Any of these states, if there are any.
     pub states: Vec<State>,
     /// This topic.
@@ -142,6 +159,13 @@ impl Filter {
     /// Selects these events.
     pub fn events(event_ids: impl IntoIterator<Item = Uuid>) -> Self {
         Self { event_ids: Some(event_ids.into_iter().collect()), ..Self::default() }
+    }
+
+    /// Selects these events of a consumer, whose ids may be any text.
+    pub fn events_named(event_ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let names: Vec<String> = event_ids.into_iter().map(Into::into).collect();
+        let uuids = Self::events(names.iter().filter_map(|name| name.parse().ok()));
+        Self { event_names: Some(names), ..uuids }
     }
 
     /// Narrows it to these states.

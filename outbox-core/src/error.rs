@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The transaction lost a deadlock or a serialization conflict, or gave up on a lock. Run it again.
     Conflict,
-    /// An inbox handler failed. [`source`](StdError::source) is the handler's error.
+    /// An inbox handler failed, and the database was not at fault. [`source`](StdError::source) is the handler's error.
     Handler,
     /// Anything else.
     Other,

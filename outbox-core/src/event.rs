@@ -5,12 +5,29 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Deserialize;
 
+use crate::store::{Key, Row};
 use crate::{Error, Result, limits, trace};
 
 /// A message on its way: what a publisher sends, and what a consumer receives. Cheap to clone.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Eq)]
 #[must_use]
-pub struct Event(Arc<Fields>);
+pub struct Event(Arc<Fields>, Option<Arc<Course>>);
+
+/// What the relay knows of an event's row, if that is anything unusual.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Course {
+    pub order_key: Option<Key>,
+    pub attempts: u32,
+    /// It has failed in any way, or an operator has repaired it.
+    pub is_retry: bool,
+    pub unfinished_runs: u32,
+}
+
+impl PartialEq for Event {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
 
 #[derive(Clone, Default, PartialEq, Eq)]
 struct Fields {
@@ -32,7 +49,7 @@ impl Event {
     /// An event with no payload. Stores and consumers build events; services build a
     /// [`Message`](crate::Message).
     pub fn new(id: impl Into<String>, topic: impl Into<String>) -> Self {
-        Self(Arc::new(Fields { id: id.into(), topic: topic.into(), ..Fields::default() }))
+        Self(Arc::new(Fields { id: id.into(), topic: topic.into(), ..Fields::default() }), None)
     }
 
     /// Reverses [`wire_headers`](Self::wire_headers). `fallback_id` serves for a message from
@@ -61,7 +78,7 @@ impl Event {
                 "the message has no id; send an `event-id` header, or supply a fallback id",
             ));
         }
-        Ok(Self(Arc::new(fields)))
+        Ok(Self(Arc::new(fields), None))
     }
 
     /// The event id: a hyphenated UUID for our events, any text for another producer's.
@@ -77,6 +94,43 @@ impl Event {
     /// The broker's key.
     pub fn key(&self) -> Option<&str> {
         self.0.key.as_deref()
+    }
+
+    /// Which attempt this is, from 1. Outages and timeouts do not count.
+    pub fn attempt(&self) -> u32 {
+        self.1.as_ref().map_or(0, |course| course.attempts).saturating_add(1)
+    }
+
+    pub(crate) fn order_key(&self) -> Option<&[u8]> {
+        match &self.1 {
+            Some(course) => course.order_key.as_ref().map(Key::as_bytes),
+            None => self.key().map(str::as_bytes),
+        }
+    }
+
+    pub(crate) fn is_retry(&self) -> bool {
+        self.1.as_ref().is_some_and(|course| course.is_retry)
+    }
+
+    pub(crate) fn unfinished_runs(&self) -> u32 {
+        self.1.as_ref().map_or(0, |course| course.unfinished_runs)
+    }
+
+    /// Without what a broker would not carry.
+    pub(crate) fn as_sent(&self) -> Self {
+        Self(Arc::clone(&self.0), None)
+    }
+
+    pub(crate) fn of_row(self, row: &Row) -> Self {
+        let usual = row.order_key.as_ref().map(Key::as_bytes) == self.key().map(str::as_bytes)
+            && (row.attempts, row.reference.version, row.unfinished_runs) == (0, 0, 0);
+        let course = || Course {
+            order_key: row.order_key.clone(),
+            attempts: row.attempts,
+            is_retry: row.reference.version > 0,
+            unfinished_runs: row.unfinished_runs,
+        };
+        Self(self.0, (!usual).then(|| Arc::new(course())))
     }
 
     /// What kind of event this is.
@@ -154,6 +208,11 @@ impl Event {
     /// Replaces the id.
     pub fn with_id(self, id: impl Into<String>) -> Self {
         self.edit(|fields| fields.id = id.into())
+    }
+
+    /// Replaces the topic.
+    pub fn with_topic(self, topic: impl Into<String>) -> Self {
+        self.edit(|fields| fields.topic = topic.into())
     }
 
     /// Sets the broker's key.

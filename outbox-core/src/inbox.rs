@@ -1,9 +1,11 @@
 //! Applying each event once.
 
 use std::fmt;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use auto_impl::auto_impl;
+use futures::future::BoxFuture;
 
 use crate::{BoxError, Error, ErrorKind, Result, limits};
 
@@ -25,10 +27,41 @@ pub trait Inbox: Send + Sync {
     /// Commits, and fails unless the marker is committed too.
     async fn commit(&self, transaction: Self::Transaction) -> Result<()>;
 
+    /// Like [`begin`](Self::begin), for a [`Consumer`](crate::Consumer). It returns `None` if any of the
+    /// events was applied before, and waits only briefly for another transaction's marker.
+    ///
+    /// By default it serves one event, at the database's own isolation level.
+    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<Self::Transaction>> {
+        match (work.event_ids, work.isolation) {
+            ([event_id], None) => self.begin(&Marker::new(work.consumer, event_id)).await,
+            _ => Err(Error::new(ErrorKind::Config, "this inbox has no batches and no isolation levels")),
+        }
+    }
+
+    /// Rolls back after a handler has failed with `cause`, and says whose fault that was:
+    /// [`Unavailable`](ErrorKind::Unavailable) or [`Conflict`](ErrorKind::Conflict) if it was the
+    /// database's, and otherwise [`Handler`](ErrorKind::Handler).
+    fn roll_back<'a>(
+        &'a self,
+        transaction: Self::Transaction,
+        cause: &'a BoxError,
+    ) -> BoxFuture<'a, ErrorKind> {
+        let _ = (transaction, cause);
+        Box::pin(std::future::ready(ErrorKind::Handler))
+    }
+
+    /// How many transactions it can have open.
+    fn capacity(&self) -> Capacity {
+        Capacity::Unknown
+    }
+
     /// Runs `handler` in a transaction, unless `consumer` has already applied this event.
     ///
     /// Acknowledge the broker's message after either [`Outcome`]. After an error, a panic or a
     /// cancellation, let the message come again: the work and the marker stand or fall together.
+    ///
+    /// A handler's error has the kind [`Handler`](ErrorKind::Handler), unless the database was at fault:
+    /// then it is [`Unavailable`](ErrorKind::Unavailable) or [`Conflict`](ErrorKind::Conflict).
     ///
     /// In code that is generic over the inbox, call it on an `Arc<I>` to get a future that is `Send`.
     #[auto_impl(keep_default_for(Arc, Box))]
@@ -72,9 +105,13 @@ async fn apply<I: Inbox, T, E: Into<BoxError>>(
         metrics::counter!("outbox_inbox_duplicates_total").increment(1);
         return Ok(Outcome::Skipped);
     };
-    let value = handler(&mut transaction)
-        .await
-        .map_err(|cause| Error::new(ErrorKind::Handler, "the inbox handler failed").with_source(cause))?;
+    let value = match handler(&mut transaction).await.map_err(Into::into) {
+        Ok(value) => value,
+        Err(cause) => {
+            let kind = inbox.roll_back(transaction, &cause).await;
+            return Err(Error::new(kind, "the inbox handler failed").with_source(cause));
+        }
+    };
     inbox.commit(transaction).await?;
     Ok(Outcome::Applied(value))
 }
@@ -111,6 +148,60 @@ impl fmt::Debug for Marker<'_> {
             .field("event_id", &self.event_id)
             .finish_non_exhaustive()
     }
+}
+
+/// One transaction of a consumer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Work<'a> {
+    /// Who applies the events.
+    pub consumer: &'a str,
+    /// Which events. No id is in it twice.
+    pub event_ids: &'a [&'a str],
+    /// The level to run at, unless it is the database's own.
+    pub isolation: Option<Isolation>,
+    /// How long its handlers may take. Have the server enforce that where it can, for a process that freezes.
+    pub timeout: Duration,
+}
+
+impl<'a> Work<'a> {
+    /// At the database's own isolation level.
+    pub fn new(consumer: &'a str, event_ids: &'a [&'a str], timeout: Duration) -> Self {
+        Self { consumer, event_ids, isolation: None, timeout }
+    }
+}
+
+/// A transaction's isolation level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "they are SQL's")]
+pub enum Isolation {
+    ReadCommitted,
+    RepeatableRead,
+    Serializable,
+}
+
+impl Isolation {
+    /// Its name in SQL.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ReadCommitted => "READ COMMITTED",
+            Self::RepeatableRead => "REPEATABLE READ",
+            Self::Serializable => "SERIALIZABLE",
+        }
+    }
+}
+
+/// How many transactions an inbox can have open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Capacity {
+    /// It does not say.
+    Unknown,
+    /// One for each connection of a pool of this size, which also serves the consumer's leases.
+    Connections(usize),
+    /// One, which keeps every other writer waiting, as in SQLite.
+    OneWriter,
 }
 
 /// What the inbox did with an event. There will be no third case: either way, acknowledge it.

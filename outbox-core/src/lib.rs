@@ -2,10 +2,12 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod admin;
+pub mod consumer;
 pub mod envelope;
 mod error;
 mod event;
 pub mod inbox;
+mod kind;
 pub mod limits;
 pub mod memory;
 mod message;
@@ -19,9 +21,11 @@ mod trace;
 pub mod url_options;
 
 pub use admin::Admin;
+pub use consumer::{Consumer, HandlerError, Intake, Source};
 pub use error::{BoxError, Error, ErrorKind, Result, is_unprintable, printable};
 pub use event::Event;
 pub use inbox::Inbox;
+pub use kind::Kind;
 pub use message::Message;
 pub use publisher::{PublishError, Publisher};
 pub use relay::{Health, OnDead, Relay, RelayHandle};

@@ -26,7 +26,8 @@ pub(crate) fn check_text(what: &str, text: &[u8]) -> Checked {
     }
 }
 
-pub(crate) fn check_name(what: &str, name: &str) -> Checked {
+#[doc(hidden)]
+pub fn check_name(what: &str, name: &str) -> Checked {
     if name.is_empty() {
         return Err(format!("the {what} is empty; give one"));
     }

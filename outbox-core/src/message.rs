@@ -6,7 +6,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use crate::store::{Delivery, NewRow};
-use crate::{Error, Event, Result, limits, trace};
+use crate::{Error, Event, Kind, Result, limits, trace};
 
 /// What a service enqueues. It reaches publishers and consumers as an [`Event`].
 ///
@@ -38,6 +38,12 @@ impl Message {
         let payload = serde_json::to_vec(value)
             .map_err(|cause| Error::invalid("the payload cannot be written as JSON").with_source(cause))?;
         Ok(Self::new(topic, payload).header("content-type", "application/json"))
+    }
+
+    /// A typed event as JSON, with its topic, type and key.
+    pub fn of<K: Kind + Serialize>(event: &K) -> Result<Self> {
+        let message = Self::json(K::TOPIC, event)?.event_type(K::TYPE);
+        Ok(event.key().into_iter().fold(message, Self::key))
     }
 
     /// A message with no payload, which on a compacted Kafka topic deletes its key.

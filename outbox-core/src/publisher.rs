@@ -121,12 +121,14 @@ pub struct PublishError {
     class: FailureClass,
     cause: Arc<dyn StdError + Send + Sync>,
     retry_after: Option<Duration>,
+    /// It is not counted, and yet says nothing about other messages.
+    pub(crate) is_own: bool,
 }
 
 impl PublishError {
     /// A failure of the given class.
     pub fn new(class: FailureClass, cause: impl Into<BoxError>) -> Self {
-        Self { class, cause: cause.into().into(), retry_after: None }
+        Self { class, cause: cause.into().into(), retry_after: None, is_own: false }
     }
 
     /// This message can never go as it is: too large, or malformed.
@@ -142,6 +144,15 @@ impl PublishError {
     /// The broker is down, throttling or silent, and may or may not have the message.
     pub fn unavailable(cause: impl Into<BoxError>) -> Self {
         Self::new(FailureClass::Unavailable, cause)
+    }
+
+    /// A handler's timeout or conflict. It counts no attempt, backs off like a failure, and pauses no topic.
+    pub(crate) fn interrupted(cause: impl Into<BoxError>) -> Self {
+        Self { is_own: true, ..Self::unavailable(cause) }
+    }
+
+    pub(crate) fn is_outage(&self) -> bool {
+        self.class == FailureClass::Unavailable && !self.is_own
     }
 
     /// Asks the relay to wait this long before it retries the message. It waits an hour at most.

@@ -9,7 +9,6 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use serde::Deserialize;
-use txoutbox_core::Uuid;
 use txoutbox_core::admin::{Filter, Repair};
 
 use crate::view::{Page, Search};
@@ -75,10 +74,15 @@ pub(crate) async fn act(
         Verb::Discard => (Repair::Discard, "discarded"),
         Verb::Replay => (Repair::Replay, "replayed"),
     };
-    let Ok(event_id) = form.event_id.parse::<Uuid>() else {
-        return (StatusCode::BAD_REQUEST, "The event id is not a UUID.").into_response();
-    };
-    match dashboard.admin.repair(repair, &Filter::event(event_id), &|_| ()).await {
+    // A consumer's ids are any text.
+    let filter = Filter::events_named([&form.event_id]);
+    if form.event_id.parse::<txoutbox_core::Uuid>().is_err()
+        && dashboard.admin.list(&filter, None, 1).await.is_ok_and(|rows| rows.is_empty())
+    {
+        return (StatusCode::BAD_REQUEST, "The event id is not a UUID, or that of a waiting event.")
+            .into_response();
+    }
+    match dashboard.admin.repair(repair, &filter, &|_| ()).await {
         Ok(count) => {
             Redirect::to(&format!("?notice={}", if count > 0 { done } else { "unchanged" })).into_response()
         }

@@ -66,9 +66,9 @@ impl<'a> Page<'a> {
             for state in [State::Dead, State::Failing] {
                 rows.extend(admin.list(&Filter::default().states(&[state]), None, ROWS).await?);
             }
-        } else if let Ok(event_id) = find.parse() {
-            rows = admin.list(&Filter::event(event_id), None, 1).await?;
-            detail = admin.event(event_id).await.ok().flatten().map(|event| Detail::new(&event, reveal));
+        } else {
+            rows = admin.list(&Filter::events_named([find]), None, 1).await?;
+            detail = admin.event_named(find).await.ok().flatten().map(|event| Detail::new(&event, reveal));
         }
         // A search by key may read the whole table, and would tell a stranger which keys exist.
         if rows.is_empty() && !find.is_empty() && unlocked {

@@ -1,9 +1,11 @@
 #![doc = include_str!("../README.md")]
 
+mod intake;
 mod publisher;
 mod signing;
 mod wire;
 
+pub use intake::HttpIntake;
 pub use publisher::HttpPublisher;
 pub use wire::event_from;
 pub use {http, rustls};

@@ -23,6 +23,7 @@ pub struct HttpPublisher {
     fixed_headers: HeaderMap,
     signer: Option<Signer>,
     permits: Permits,
+    escapes_headers: bool,
 }
 
 fn wrong(message: &str) -> Error {
@@ -47,7 +48,14 @@ impl HttpPublisher {
             return Err(not_http());
         }
         let client = client(txoutbox_tls::Tls::default().config()?)?;
-        Ok(Self { client, url, fixed_headers: HeaderMap::new(), signer: None, permits: Permits::new(64) })
+        Ok(Self {
+            client,
+            url,
+            fixed_headers: HeaderMap::new(),
+            signer: None,
+            permits: Permits::new(64),
+            escapes_headers: false,
+        })
     }
 
     /// Uses these TLS settings: a private authority, say, or a client certificate.
@@ -75,6 +83,12 @@ impl HttpPublisher {
         Ok(Self { signer: Some(Signer::new(secret)?), ..self })
     }
 
+    /// Percent-encodes a header that HTTP cannot carry, instead of rejecting its event. Other producers'
+    /// messages often have binary headers.
+    pub fn escape_headers(self) -> Self {
+        Self { escapes_headers: true, ..self }
+    }
+
     /// The most requests at once, from 1 to 10,000. Default: 64. One topic gets three quarters of them.
     pub fn concurrency(self, requests: usize) -> Self {
         Self { permits: Permits::new(requests.min(10_000)), ..self }
@@ -84,7 +98,8 @@ impl HttpPublisher {
 #[async_trait]
 impl Publisher for HttpPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        let (mut headers, body) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
+        let (mut headers, body) =
+            (wire::headers(event, self.escapes_headers)?, event.payload().cloned().unwrap_or_default());
         let _permit = self.permits.acquire(event.topic()).await;
         if !self.url.username().is_empty() || self.url.password().is_some() {
             // It would replace the URL's credentials.

@@ -7,6 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use ring::hmac;
 use txoutbox_core::{Error, ErrorKind, Result};
 
+#[derive(Clone)]
 pub(crate) struct Signer(hmac::Key);
 
 impl Signer {
@@ -18,6 +19,15 @@ impl Signer {
                 "a signing secret is base64, with or without `whsec_` before it",
             )),
         }
+    }
+
+    /// Whether one of the signatures, which have spaces between them, is right.
+    pub(crate) fn verifies(&self, id: &str, timestamp: &str, body: &[u8], signatures: &str) -> bool {
+        let signed = [id.as_bytes(), timestamp.as_bytes(), body].join(&b'.');
+        let given =
+            signatures.split(' ').filter_map(|one| BASE64_STANDARD.decode(one.strip_prefix("v1,")?).ok());
+        // Each costs a pass over the body.
+        given.take(8).any(|signature| hmac::verify(&self.0, &signed, &signature).is_ok())
     }
 
     pub(crate) fn headers(&self, id: &str, body: &[u8]) -> [(&'static str, String); 3] {

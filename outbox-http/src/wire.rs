@@ -4,11 +4,11 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use txoutbox_core::{Bytes, Event, PublishError, Result};
 
-const ID: &str = "idempotency-key";
+pub(crate) const ID: &str = "idempotency-key";
 const TOPIC: &str = "outbox-topic";
 const KEY: &str = "outbox-key";
 const EVENT_TYPE: &str = "outbox-event-type";
-const TOMBSTONE: &str = "outbox-tombstone";
+pub(crate) const TOMBSTONE: &str = "outbox-tombstone";
 const RESERVED_IN_KEY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// These belong to us or to the connection, and never to a writer.
@@ -29,7 +29,8 @@ const NOT_A_WRITERS: [&str; 14] = [
     "upgrade",
 ];
 
-pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
+/// With `escapes`, what HTTP cannot carry is percent-encoded, and otherwise it is rejected.
+pub(crate) fn headers(event: &Event, escapes: bool) -> Result<HeaderMap, PublishError> {
     let key = event.key().map(|key| utf8_percent_encode(key, RESERVED_IN_KEY).to_string());
     let ours = [
         (ID, Some(event.id())),
@@ -44,9 +45,12 @@ pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
 
     let mut headers = HeaderMap::new();
     for (name, value) in writers.chain(ours.into_iter().filter_map(|(name, value)| Some((name, value?)))) {
-        match (name.parse::<HeaderName>(), HeaderValue::from_bytes(value.as_bytes())) {
-            // A receiver would trim the spaces.
-            (Ok(name), Ok(parsed)) if value.trim_ascii() == value => headers.append(name, parsed),
+        let escaped = |text| escapes.then(|| utf8_percent_encode(text, RESERVED_IN_KEY).to_string());
+        // A receiver would trim the spaces.
+        let plain = HeaderValue::from_bytes(value.as_bytes()).ok().filter(|_| value.trim_ascii() == value);
+        let parsed = name.parse::<HeaderName>().ok().or_else(|| escaped(name)?.parse().ok());
+        match (parsed, plain.or_else(|| escaped(value)?.parse().ok())) {
+            (Some(name), Some(value)) => headers.append(name, value),
             _ => {
                 return Err(PublishError::rejected(format!(
                     "the header {name:?} cannot be sent over HTTP: a name must be a token, and a value can have no \

@@ -4,8 +4,10 @@ use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use txoutbox_core::{Error, ErrorKind, Result};
 
-/// Each property, its other names, and the values that keep the guarantees. The first is set.
-const REQUIRED: [(&[&str], &[&str]); 3] = [
+/// A property, its other names, and the values that keep the guarantees. The first is set.
+type Rule = (&'static [&'static str], &'static [&'static str]);
+
+const REQUIRED: [Rule; 3] = [
     (&["acks", "request.required.acks", "topic.acks", "topic.request.required.acks"], &["all", "-1"]),
     (&["enable.idempotence"], &["true", "t", "1"]),
     (&["delivery.report.only.error"], &["false", "f", "0"]),
@@ -36,7 +38,41 @@ fn refusal(message: String) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
+const CONSUMER_REQUIRED: [Rule; 3] = [
+    (&["enable.auto.offset.store"], &["false", "f", "0"]),
+    (&["enable.auto.commit", "auto.commit.enable"], &["true", "t", "1"]),
+    (&["isolation.level"], &["read_committed"]),
+];
+
+const CONSUMER_DEFAULTS: [(&[&str], &str); 9] = [
+    (&["auto.commit.interval.ms"], "500"),
+    // The backlog stays in the broker.
+    (&["queued.max.messages.kbytes"], "4096"),
+    (&["queued.min.messages"], "10000"),
+    (&["fetch.max.bytes"], "4194304"),
+    (&["fetch.queue.backoff.ms"], "20"),
+    // How soon a new topic or partition is found.
+    (&["topic.metadata.refresh.interval.ms"], "5000"),
+    (&["socket.nagle.disable"], "true"),
+    (&["reconnect.backoff.max.ms"], "2000"),
+    (&["client.id"], "txoutbox"),
+];
+
 pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
+    if given.get("transactional.id").is_some() {
+        return Err(refusal(
+            "the Kafka publisher names its own transactions; remove transactional.id".to_owned(),
+        ));
+    }
+    completed(given, &REQUIRED, &DEFAULTS)
+}
+
+pub(crate) fn for_consumer(given: &ClientConfig) -> Result<ClientConfig> {
+    let config = completed(given, &CONSUMER_REQUIRED, &CONSUMER_DEFAULTS)?;
+    config.create_native_config().map_err(creation_error).map(|_| config)
+}
+
+fn completed(given: &ClientConfig, required: &[Rule], defaults: &[(&[&str], &str)]) -> Result<ClientConfig> {
     let mut config = given.clone();
     if ["bootstrap.servers", "metadata.broker.list"]
         .iter()
@@ -44,12 +80,7 @@ pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
     {
         return Err(refusal("no Kafka broker is named; set bootstrap.servers to host:port".to_owned()));
     }
-    if given.get("transactional.id").is_some() {
-        return Err(refusal(
-            "the Kafka publisher names its own transactions; remove transactional.id".to_owned(),
-        ));
-    }
-    for (names, safe) in REQUIRED {
+    for &(names, safe) in required {
         for (name, value) in names.iter().filter_map(|name| Some((name, given.get(name)?))) {
             if !safe.iter().any(|safe| safe.eq_ignore_ascii_case(value)) {
                 return Err(refusal(format!(
@@ -60,7 +91,7 @@ pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
         }
         config.set(names[0], safe[0]);
     }
-    for (names, value) in DEFAULTS {
+    for &(names, value) in defaults {
         if names.iter().all(|name| given.get(name).is_none()) {
             config.set(names[0], value);
         }

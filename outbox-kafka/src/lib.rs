@@ -2,12 +2,15 @@
 
 mod client;
 mod config;
-mod consumer;
 mod debezium;
+mod member;
 mod publisher;
+mod source;
 mod transactions;
+mod wire;
 
-pub use consumer::event_from;
 pub use debezium::Converter;
 pub use publisher::KafkaPublisher;
 pub use rdkafka;
+pub use source::KafkaSource;
+pub use wire::event_from;

@@ -57,9 +57,7 @@ impl KafkaPublisher {
 
     /// The event as Kafka gets it.
     fn prepare(&self, event: &Event) -> Result<Event, PublishError> {
-        let topic = event.topic();
-        let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if topic.len() > 249 || matches!(topic, "" | "." | "..") || !topic.bytes().all(legal) {
+        if !crate::wire::is_topic(event.topic()) {
             return Err(PublishError::rejected(
                 "a Kafka topic has 1 to 249 letters, digits, '.', '_' and '-'",
             ));

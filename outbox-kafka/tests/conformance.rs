@@ -6,8 +6,8 @@ use txoutbox_core::{Event, Uuid};
 use txoutbox_kafka::rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use txoutbox_kafka::rdkafka::consumer::{BaseConsumer, Consumer};
 use txoutbox_kafka::rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use txoutbox_kafka::{KafkaPublisher, event_from};
-use txoutbox_testkit::{check_publisher, check_publisher_failures, check_publisher_runs};
+use txoutbox_kafka::{KafkaPublisher, KafkaSource, event_from};
+use txoutbox_testkit::{check_publisher, check_publisher_failures, check_publisher_runs, check_source};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
@@ -39,4 +39,16 @@ async fn kafka_conforms() {
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let unreachable = KafkaPublisher::connect(&closed.local_addr().unwrap().to_string()).unwrap();
     check_publisher_failures(publisher(), &name, &format!("{name}_missing"), unreachable).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_kafka_source_conforms() {
+    let (brokers, name) =
+        (std::env::var("TEST_KAFKA_BROKERS").unwrap(), format!("test_{}", Uuid::now_v7().simple()));
+    let admin: AdminClient<_> = ClientConfig::new().set("bootstrap.servers", &brokers).create().unwrap();
+    let topic = NewTopic::new(&name, 3, TopicReplication::Fixed(1));
+    admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+    let open = async || KafkaSource::connect(&brokers).unwrap().topic(&name);
+    check_source(open, KafkaPublisher::connect(&brokers).unwrap(), &name).await;
 }

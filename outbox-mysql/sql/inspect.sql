@@ -60,16 +60,9 @@ SELECT event_id, LEFT(CAST(topic AS BINARY), 256) AS topic, LEFT(CAST(message_ke
        IF(COALESCE(headers_bytes, 0) + COALESCE(payload_bytes, 0) <= {share:int}, payload, NULL) AS payload
 FROM {table} WHERE event_id = CONVERT({event_id:text} USING ascii) LIMIT 1;
 
--- name: now
-SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', UTC_TIMESTAMP(6));
-
 -- name: expired
 SELECT o.id, COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', o.published_at), 0) AS published_at
 FROM {table} o FORCE INDEX ({name}_unpublished)
 WHERE o.published_at <= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {cutoff:int} MICROSECOND
   {if from}AND o.published_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
 ORDER BY o.published_at LIMIT {limit:int};
-
--- name: marker_time
-SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', applied_at) FROM {table_inbox}
-ORDER BY applied_at LIMIT 1 OFFSET {skip:int};

@@ -111,7 +111,3 @@ DELETE o FROM (SELECT l.id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' 
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE l.published_at <= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {cutoff:int} MICROSECOND LIMIT {count:int} FOR UPDATE /*!80000 OF l */ SKIP LOCKED) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id;
-
--- name: delete_markers
-DELETE i FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied)
-WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND;

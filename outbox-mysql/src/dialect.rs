@@ -16,7 +16,9 @@ pub struct MySql;
 pub(crate) const READ_COMMITTED: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED";
 
 /// The errors that their SQLSTATE would misplace, by number and, for a driver that drops that, by words.
-const EXCEPTIONS: [(u16, &str, ErrorKind); 17] = [
+const EXCEPTIONS: [(u16, &str, ErrorKind); 19] = [
+    (1060, "Duplicate column name", Other),
+    (1066, "Not unique table/alias", Other),
     (1203, "'max_user_connections' active connections", Unavailable),
     (1226, "has exceeded the", Unavailable),
     (1461, "max_prepared_stmt_count", Unavailable),
@@ -50,16 +52,52 @@ impl Dialect for MySql {
         &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions", "_key_locks"];
     const EVENT_ID_INDEX: &str = "_event_id'";
+    const FAULTS: &[(&str, ErrorKind)] = &[
+        ("Deadlock found", Conflict),
+        ("Lock wait timeout exceeded", Conflict),
+        ("NOWAIT is set", Conflict),
+        ("Record has changed since last read", Conflict),
+        ("Query execution was interrupted", Conflict),
+        ("read-only option", Unavailable),
+        ("Running in read-only mode", Unavailable),
+        ("Disk full", Unavailable),
+        ("' is full", Unavailable),
+    ];
+
+    /// HY000 also covers a failed CHECK and a missing default, so only numbers count.
+    #[cfg(feature = "sqlx")]
+    fn fault(cause: &(dyn std::error::Error + 'static)) -> Option<ErrorKind> {
+        let refusal = txoutbox_sql::drivers::sqlx::refusal(cause)?
+            .try_downcast_ref::<sqlx::mysql::MySqlDatabaseError>()?;
+        Some(match refusal.number() {
+            1020 | 1205 | 1213 | 1317 | 1969 | 3024 | 3572 => Conflict,
+            1021 | 1040 | 1053 | 1114 | 1203 | 1290 | 1836 => Unavailable,
+            _ => ErrorKind::Handler,
+        })
+    }
 
     fn statements() -> &'static Statements {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
+                include_str!("../sql/shared.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
                 include_str!("../sql/service.sql"),
                 include_str!("../sql/inspect.sql"),
                 include_str!("../sql/schema.sql"),
                 include_str!("../sql/adopt.sql"),
+            ])
+        });
+        &STATEMENTS
+    }
+
+    fn received_statements() -> &'static Statements {
+        static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
+            Statements::new(&[
+                include_str!("../sql/shared.sql"),
+                include_str!("../sql/received/intake.sql"),
+                include_str!("../sql/received/relay.sql"),
+                include_str!("../sql/received/operator.sql"),
             ])
         });
         &STATEMENTS

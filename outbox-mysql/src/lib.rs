@@ -18,7 +18,7 @@ pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
     Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
-    SqlStore, Table, Transaction,
+    SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in MySQL or MariaDB.
@@ -27,3 +27,6 @@ pub type MySqlOutbox = Outbox<MySql>;
 pub type MySqlStore = SqlStore<MySql>;
 /// What [`MySqlOutbox::inbox`] returns, for a pool of type `P`.
 pub type MySqlInbox<P> = SqlInbox<MySql, P>;
+/// What a handler gets from a sqlx pool.
+#[cfg(feature = "sqlx")]
+pub type MySqlTx = OwnedTransaction<sqlx::MySql>;

@@ -3,8 +3,11 @@
 mod complaints;
 mod connect;
 mod publisher;
+mod reader;
+mod source;
 mod wire;
 
 pub use async_nats;
 pub use publisher::NatsPublisher;
+pub use source::NatsSource;
 pub use wire::event_from;

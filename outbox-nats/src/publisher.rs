@@ -23,7 +23,7 @@ const MAX_IN_FLIGHT: usize = 4096;
 
 /// Publishes each event to JetStream, on the subject of its topic's name.
 pub struct NatsPublisher {
-    client: Client,
+    pub(crate) client: Client,
     jetstream: Context,
     pub(crate) complaints: watch::Receiver<Complaints>,
     streams: Arc<Mutex<HashMap<String, Durability>>>,

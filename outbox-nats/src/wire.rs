@@ -2,6 +2,7 @@
 
 use async_nats::header::NATS_MESSAGE_ID;
 use async_nats::{HeaderMap, HeaderName, HeaderValue};
+use txoutbox_core::consumer::Arrival;
 use txoutbox_core::{Event, PublishError, Result, envelope};
 
 /// The client lets wildcards and empty tokens through, and a `$` subject could reach the server's API.
@@ -44,4 +45,28 @@ pub fn event_from(message: &async_nats::Message, fallback_id: Option<&str>) -> R
         message.headers.as_ref().and_then(|headers| headers.get(NATS_MESSAGE_ID)).map(HeaderValue::as_str);
     let headers = headers.filter(|(name, _)| !name.starts_with("Nats-"));
     envelope::open_with_body(&message.subject, headers, message.payload.clone(), fallback_id.or(nats_id))
+}
+
+/// `place` says where the stream holds it, for a message with no id.
+pub(crate) fn arrival(message: &async_nats::Message, place: impl Fn() -> String) -> Arrival {
+    event_from(message, None).or_else(|_| event_from(message, Some(&place()))).map_or_else(
+        |fault| {
+            Arrival::from(Event::new(place(), message.subject.as_str()).with_payload(message.payload.clone()))
+                .unreadable(fault)
+        },
+        Arrival::from,
+    )
+}
+
+/// Whether a subject is one of those that `filter` stands for.
+pub(crate) fn matches(filter: &str, subject: &str) -> bool {
+    let mut tokens = subject.split('.');
+    for wanted in filter.split('.') {
+        match (wanted, tokens.next()) {
+            (">", Some(_)) => return true,
+            (_, Some(token)) if wanted == "*" || wanted == token => {}
+            _ => return false,
+        }
+    }
+    tokens.next().is_none()
 }

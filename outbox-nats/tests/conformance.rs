@@ -3,8 +3,8 @@
 use futures::StreamExt;
 use txoutbox_core::Uuid;
 use txoutbox_nats::async_nats::jetstream::consumer::{AckPolicy, pull};
-use txoutbox_nats::{NatsPublisher, async_nats, event_from};
-use txoutbox_testkit::{check_publisher, check_publisher_failures};
+use txoutbox_nats::{NatsPublisher, NatsSource, async_nats, event_from};
+use txoutbox_testkit::{check_publisher, check_publisher_failures, check_source};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
@@ -27,4 +27,18 @@ async fn nats_conforms() {
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let unreachable = publisher(&closed.local_addr().unwrap().to_string()).await;
     check_publisher_failures(publisher(&url).await, &name, &format!("{name}_missing"), unreachable).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_nats_source_conforms_with_limits_and_work_queue_streams() {
+    use async_nats::jetstream::stream::{Config, RetentionPolicy};
+    let url = std::env::var("TEST_NATS_URL").unwrap();
+    let context = async_nats::jetstream::new(async_nats::connect(&url).await.unwrap());
+    for retention in [RetentionPolicy::Limits, RetentionPolicy::WorkQueue] {
+        let name = format!("test_{}", Uuid::now_v7().simple());
+        context.create_stream(Config { name: name.clone(), retention, ..Config::default() }).await.unwrap();
+        let open = async || NatsSource::connect(&url).await.unwrap().subject(&name);
+        check_source(open, NatsPublisher::connect(&url).await.unwrap(), &name).await;
+    }
 }

@@ -1,5 +1,70 @@
 -- txoutbox schema version 2. Programs that know only version 1 go on working with it.
 
+-- What consumers have taken from their brokers, and not yet handled. All of it is private.
+CREATE TABLE IF NOT EXISTS {table_received} (
+    id              bigint GENERATED ALWAYS AS IDENTITY (CACHE 1) PRIMARY KEY,
+    -- Random, to tell it from a later row that gets its id after a crash.
+    stamp           bigint NOT NULL,
+    created_at      timestamptz NOT NULL DEFAULT statement_timestamp(),
+    bytes           integer NOT NULL,
+    attempts        integer NOT NULL DEFAULT 0,
+    version         integer NOT NULL DEFAULT 0,
+    unfinished_runs smallint NOT NULL DEFAULT 0,
+    shard           smallint NOT NULL,
+    state           smallint NOT NULL DEFAULT 0,
+    consumer        text COLLATE "C" NOT NULL,
+    event_id        text COLLATE "C" NOT NULL,
+    topic           text COLLATE "C" NOT NULL,
+    message_key     text COLLATE "C",
+    order_key       text COLLATE "C",
+    event_type      text,
+    held_key        text COLLATE "C",
+    due_topic       text COLLATE "C",
+    due_at          timestamptz,
+    last_error      text,
+    fault           text,
+    headers         bytea,
+    payload         bytea,
+    -- In this order, so that no plan takes it for a way to find a consumer's rows.
+    UNIQUE (event_id, consumer)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX IF NOT EXISTS {name}_received_state ON {table_received} (consumer, state, id);
+CREATE INDEX IF NOT EXISTS {name}_received_held ON {table_received} (consumer, held_key, id) WHERE held_key IS NOT NULL;
+CREATE INDEX IF NOT EXISTS {name}_received_due ON {table_received} (consumer, due_topic, due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS {table_consumers} (consumer text COLLATE "C" PRIMARY KEY);
+
+CREATE TABLE IF NOT EXISTS {table_consumer_relays} (
+    consumer   text COLLATE "C",
+    id         text COLLATE "C",
+    shards     bigint NOT NULL,
+    expires_at timestamptz NOT NULL,
+    PRIMARY KEY (consumer, id)
+);
+
+CREATE TABLE IF NOT EXISTS {table_consumer_pauses} (consumer text COLLATE "C", topic text COLLATE "C", PRIMARY KEY (consumer, topic));
+
+-- A row for each partition or queue. An intake locks it while it inserts.
+CREATE TABLE IF NOT EXISTS {table_streams} (consumer text COLLATE "C", stream text COLLATE "C", position text, PRIMARY KEY (consumer, stream));
+
+-- Cleanup spares the markers of received rows, so whoever may clean up must see which those are.
+DO $$
+DECLARE
+    cleaner regrole;
+BEGIN
+    FOR cleaner IN
+        SELECT grantee FROM pg_class, aclexplode(relacl) WHERE oid = '{table_inbox}'::regclass AND privilege_type = 'DELETE' AND grantee <> 0
+    LOOP
+        EXECUTE format('GRANT SELECT (consumer, event_id) ON {table_received} TO %s', cleaner);
+    END LOOP;
+END $$;
+
+-- A trigger keeps the time, so that it is right whichever release raises the version.
+ALTER TABLE {table_inbox_versions} ADD COLUMN IF NOT EXISTS raised_at timestamptz NOT NULL DEFAULT now();
+CREATE OR REPLACE FUNCTION {table_version_raised}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.raised_at := now(); RETURN NEW; END $$;
+CREATE OR REPLACE TRIGGER version_raised BEFORE UPDATE ON {table_inbox_versions}
+FOR EACH ROW WHEN (NEW.version IS DISTINCT FROM OLD.version) EXECUTE FUNCTION {table_version_raised}();
+
 -- The archive has no primary key. Without a replica identity, its rows cannot be deleted in a database
 -- that has a publication FOR ALL TABLES.
 CREATE OR REPLACE FUNCTION {table_extend_archive}() RETURNS void

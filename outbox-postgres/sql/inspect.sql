@@ -71,15 +71,8 @@ FROM (SELECT event_id, topic, message_key, event_type, replays, headers, payload
                      octet_length(o.payload) AS payload_bytes) s
 WHERE o.event_id = {event_id:text}::uuid LIMIT 1;
 
--- name: now
-SELECT (date_part('epoch', statement_timestamp()) * 1e6)::bigint;
-
 -- name: expired
 SELECT o.id, (greatest(date_part('epoch', o.published_at), 0) * 1e6)::bigint AS published_at FROM {table} o
 WHERE o.published_at <= timestamptz 'epoch' + {cutoff:int} * interval '1 microsecond'
   {if from}AND o.published_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
 ORDER BY o.published_at LIMIT {limit:int};
-
--- name: marker_time
-SELECT (least(greatest(date_part('epoch', applied_at), 0), 2.5e11) * 1e6)::bigint FROM {table_inbox}
-ORDER BY applied_at LIMIT 1 OFFSET {skip:int};

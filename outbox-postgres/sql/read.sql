@@ -126,9 +126,8 @@ FROM {table_relays} WHERE expires_at > statement_timestamp()
 UNION ALL SELECT NULL, NULL, NULL, topic, NULL, NULL FROM {table_pauses}
 UNION ALL SELECT NULL, NULL, NULL, NULL, version, usable_from FROM {table_schema};
 
--- The next three serve `src/floor.rs`.
-
 -- name: sequence_state
+-- For `src/floor.rs`.
 -- The era changes at a restart, a crash, a failover and a reset of the sequence. Ids can repeat after any
 -- of these, and a pool may reconnect without reporting an error.
 SELECT coalesce(CASE WHEN has_sequence_privilege(s, 'SELECT,USAGE') THEN pg_sequence_last_value(s) END, 0) AS last_value,
@@ -136,12 +135,3 @@ SELECT coalesce(CASE WHEN has_sequence_privilege(s, 'SELECT,USAGE') THEN pg_sequ
        concat(date_part('epoch', pg_postmaster_start_time())::numeric, ' ',
               date_part('epoch', pg_stat_get_bgwriter_stat_reset_time())::numeric, ' ', pg_relation_filenode(s)) AS era
 FROM CAST(pg_get_serial_sequence('{table}', 'id') AS regclass) s WHERE s IS NOT NULL;
-
--- name: sequence_users
--- NULL for a prepared transaction, which has no process and may have changed its name since we saw it.
-SELECT CASE WHEN pid IS NOT NULL THEN virtualtransaction END FROM pg_locks
-WHERE relation = {sequence:int} AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
-  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
-
--- name: sequence_value
-SELECT coalesce(pg_sequence_last_value({sequence:int}::oid), 0);

@@ -5,22 +5,6 @@ SET LOCAL lock_timeout = '60s'; SET LOCAL enable_seqscan = on; SET LOCAL enable_
 SELECT pg_advisory_xact_lock(hashtextextended('txoutbox migration of {name}', 0))::text;
 {migration:sql}
 
--- name: columns
--- A domain counts as the type that it is made of.
-WITH RECURSIVE typed(attnum, name, filled, type) AS (
-    SELECT attnum, attname, attnotnull OR atthasdef, atttypid FROM pg_attribute
-    WHERE attrelid = to_regclass(concat(quote_ident({in_schema:text}) || '.', quote_ident({of_table:text})))
-      AND attnum > 0 AND NOT attisdropped
-    UNION ALL
-    SELECT attnum, name, filled OR typnotnull, typbasetype FROM typed JOIN pg_type t ON t.oid = type WHERE typtype = 'd')
-SELECT name::text,
-       CASE WHEN typname IN ('int2', 'int4', 'int8') THEN 'integer' WHEN typname = 'bool' THEN 'boolean'
-            WHEN typname = 'timestamptz' THEN 'time' WHEN typname IN ('timestamp', 'date') THEN 'local_time'
-            WHEN typname IN ('json', 'jsonb') THEN typname::text WHEN typname = 'bytea' THEN 'binary'
-            WHEN typname = 'oid' THEN 'large_object' ELSE 'text' END AS kind,
-       filled, typname IN ('timestamptz', 'timestamp', 'date') AS holds_time
-FROM typed JOIN pg_type t ON t.oid = type WHERE typtype <> 'd' ORDER BY attnum;
-
 -- name: refusals
 -- Row-level security hides rows with no error. It does no harm where the role's policies are just `true`.
 SELECT format('row-level security hides rows of %1$s from the role %2$I; run CREATE POLICY txoutbox ON %1$s TO %2$I USING (true), and exempt the role from any restrictive policy',
@@ -56,10 +40,6 @@ WHERE NOT EXISTS (SELECT FROM pg_index JOIN pg_class c ON c.oid = indexrelid
                   WHERE indrelid = '{table}'::regclass AND indisvalid AND relname = '{name}' || suffix)
 HAVING count(*) > 0;
 
--- name: check_primary
-SELECT 'the server is read-only; connect to the primary'
-WHERE pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean;
-
 -- name: check_durability
 SELECT 'the table is UNLOGGED, so a crash empties it; run ALTER TABLE {table} SET LOGGED'
 FROM pg_class WHERE oid = '{table}'::regclass AND relpersistence <> 'p';
@@ -77,19 +57,6 @@ FROM pg_get_serial_sequence('{table}', 'id') s WHERE NOT has_sequence_privilege(
 SELECT 'this role may not use it; for --after-publish archive, run GRANT INSERT ON {table_archive}; GRANT EXECUTE ON FUNCTION {table_extend_archive}, {table_trim_archive}'
 WHERE NOT (has_table_privilege('{table_archive}', 'INSERT') AND has_function_privilege('{table_extend_archive}()', 'EXECUTE')
            AND has_function_privilege('{table_trim_archive}(timestamptz)', 'EXECUTE'));
-
--- name: check_transactions
-SELECT 'process ' || pid || ' has held a transaction or snapshot for ' || date_trunc('second', now() - xact_start)
-       || ', so vacuum cannot remove settled rows; end it, or run SELECT pg_terminate_backend(' || pid || ')'
-FROM pg_stat_activity WHERE xact_start < now() - interval '1 minute' AND datname = current_database()
-  AND backend_type = 'client backend' AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
-UNION ALL
-SELECT 'the prepared transaction ' || quote_literal(gid) || ' is over a minute old; commit it or roll it back'
-FROM pg_prepared_xacts WHERE prepared < now() - interval '1 minute' AND database = current_database()
-UNION ALL
-SELECT 'not checked for process ' || pid || ', of another role; that needs GRANT pg_read_all_stats'
-FROM pg_stat_activity WHERE backend_type IS NULL AND usesysid IS NOT NULL AND datname = current_database()
-  AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL);
 
 -- name: check_vacuum
 SELECT 'autovacuum is off for the table; turn it on' FROM pg_class

@@ -150,6 +150,3 @@ SELECT 1 FROM {table_archive} WHERE published_at <= timestamptz 'epoch' + {cutof
 
 -- name: trim_archive
 SELECT {table_trim_archive}(timestamptz 'epoch' + {cutoff:int} * interval '1 microsecond');
-
--- name: delete_markers
-DELETE FROM {table_inbox} WHERE applied_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond';

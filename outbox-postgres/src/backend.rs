@@ -83,7 +83,7 @@ impl Backend for Postgres {
     async fn repair(database: &Database<Self>, repair: Repair, rows: &References) -> Result<u64> {
         let (live, holes) = (database.repair(repair, rows).await?, rows.holes([]));
         let archived = match repair {
-            _ if live == rows.count() => 0,
+            _ if live == rows.count() || database.consumer.is_some() => 0,
             Repair::Discard => database.change("discard_archived", &holes).await?,
             Repair::Replay => {
                 database.execute("restore_archived", &holes).await?;

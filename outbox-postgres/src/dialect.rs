@@ -57,10 +57,37 @@ impl Dialect for Postgres {
         &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
     const COMPANIONS: &[&str] = &["_cdc", "_relays", "_pauses", "_inbox", "_inbox_versions", "_archive"];
     const EVENT_ID_INDEX: &str = "_event_id_key";
+    const FAULTS: &[(&str, ErrorKind)] = &[
+        ("deadlock detected", ErrorKind::Conflict),
+        ("could not serialize access", ErrorKind::Conflict),
+        ("could not obtain lock", ErrorKind::Conflict),
+        ("due to lock timeout", ErrorKind::Conflict),
+        ("due to statement timeout", ErrorKind::Conflict),
+        ("in a read-only transaction", ErrorKind::Unavailable),
+        ("could not extend file", ErrorKind::Unavailable),
+    ];
+
+    /// A statement's timeout is retried as a conflict is, because it says nothing about other events.
+    #[cfg(any(feature = "sqlx", feature = "tokio-postgres"))]
+    fn fault(cause: &(dyn std::error::Error + 'static)) -> Option<ErrorKind> {
+        let code: Option<String> = None;
+        #[cfg(feature = "sqlx")]
+        let code = code.or_else(|| Some(txoutbox_sql::drivers::sqlx::refusal(cause)?.code()?.into_owned()));
+        #[cfg(feature = "tokio-postgres")]
+        let code = code.or_else(|| {
+            Some(cause.downcast_ref::<tokio_postgres::error::DbError>()?.code().code().to_owned())
+        });
+        Some(match (Self::classify(code.as_ref()?, ""), &*code?) {
+            (_, "57014") => ErrorKind::Conflict,
+            (kind @ (ErrorKind::Conflict | ErrorKind::Unavailable), _) => kind,
+            _ => ErrorKind::Handler,
+        })
+    }
 
     fn statements() -> &'static Statements {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
+                include_str!("../sql/shared.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
                 include_str!("../sql/service.sql"),
@@ -68,6 +95,18 @@ impl Dialect for Postgres {
                 include_str!("../sql/schema.sql"),
                 include_str!("../sql/adopt.sql"),
                 include_str!("../sql/cdc.sql"),
+            ])
+        });
+        &STATEMENTS
+    }
+
+    fn received_statements() -> &'static Statements {
+        static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
+            Statements::new(&[
+                include_str!("../sql/shared.sql"),
+                include_str!("../sql/received/intake.sql"),
+                include_str!("../sql/received/relay.sql"),
+                include_str!("../sql/received/operator.sql"),
             ])
         });
         &STATEMENTS

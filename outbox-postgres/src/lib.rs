@@ -41,7 +41,7 @@ pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
     Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
-    SqlStore, Table, Transaction,
+    SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in PostgreSQL.
@@ -50,3 +50,6 @@ pub type PgOutbox = Outbox<Postgres>;
 pub type PgStore = SqlStore<Postgres>;
 /// What [`PgOutbox::inbox`] returns, for a pool of type `P`.
 pub type PgInbox<P> = SqlInbox<Postgres, P>;
+/// What a handler gets from a sqlx pool.
+#[cfg(feature = "sqlx")]
+pub type PgTx = OwnedTransaction<sqlx::Postgres>;

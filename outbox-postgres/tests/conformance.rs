@@ -2,7 +2,7 @@
 
 use txoutbox_core::Message;
 use txoutbox_postgres::{PgOutbox, sqlx};
-use txoutbox_testkit::{check_admin, check_inbox, check_late_commit, check_store};
+use txoutbox_testkit::{check_admin, check_inbox, check_late_commit, check_received, check_store};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
@@ -26,6 +26,7 @@ async fn postgres_conforms() {
     })
     .await;
     check_store(outbox.store(pool.clone()), enqueue).await;
+    check_received(|name| outbox.received(pool.clone(), name), outbox.inbox(pool.clone())).await;
 
     let count = async |name: &str| {
         let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM jobs WHERE name = $1").bind(name);

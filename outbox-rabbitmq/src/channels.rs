@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
 use lapin::options::ConfirmSelectOptions;
 use lapin::{Channel, Connection};
 use tokio::sync::Mutex;
@@ -11,10 +10,11 @@ use tokio::time::{Instant, timeout};
 use txoutbox_core::publisher::{Permit, Permits};
 use txoutbox_core::{BoxError, PublishError};
 
+use crate::connect::Connector;
+
+const HEARTBEAT_SECONDS: u16 = 10;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CHANNELS: usize = 64;
-
-pub(crate) type Connector = Box<dyn Fn() -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync>;
 
 pub(crate) struct Channels {
     connector: Connector,
@@ -64,7 +64,7 @@ impl Channels {
             Some(connection) => connection,
             None => {
                 state.idle.clear();
-                Arc::clone(state.connection.insert(Arc::new((self.connector)().await?)))
+                Arc::clone(state.connection.insert(Arc::new((self.connector)(HEARTBEAT_SECONDS).await?)))
             }
         };
         let frame_bytes = connection.configuration().frame_max() as usize;

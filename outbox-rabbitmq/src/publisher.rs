@@ -4,17 +4,17 @@ use std::fmt;
 use async_trait::async_trait;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt, stream};
+use futures::{StreamExt, stream};
 use lapin::options::BasicPublishOptions;
-use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
+use lapin::protocol::AMQPSoftError;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::types::ShortString;
-use lapin::uri::AMQPUri;
-use lapin::{Confirmation, Connection, ConnectionProperties};
+use lapin::{Confirmation, Connection};
 use txoutbox_core::publisher::Outcomes;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::channels::{Channels, Lent};
+use crate::connect::{self, soft_error};
 use crate::wire;
 
 /// A run's outcomes are known only together, and a fault makes all of it go again.
@@ -39,24 +39,7 @@ impl RabbitMqPublisher {
 
     /// Like [`connect`](Self::connect), with a private authority or a client certificate.
     pub fn connect_with(url: &str, tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static) -> Result<Self> {
-        // The parser's message can quote the password.
-        let wrong = |_| {
-            Error::new(ErrorKind::Config, "the broker is not a URL like amqp://user:password@host:5672/vhost")
-        };
-        let mut uri: AMQPUri = url.parse().map_err(wrong)?;
-        uri.query.heartbeat.get_or_insert(10);
-        // A URL that ends in `/` names the empty virtual host, which nobody means.
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".to_owned();
-        }
-        Ok(Self::new(move || {
-            let (uri, tls) = (uri.clone(), tls());
-            async move {
-                let properties = ConnectionProperties::default().with_connection_name("txoutbox".into());
-                Connection::connect_uri_with_config(uri, properties, tls, lapin::runtime::default_runtime()?)
-                    .await
-            }
-        }))
+        Ok(Self { channels: Channels::new(connect::to_url(url, tls)?), exchange: ShortString::default() })
     }
 
     /// A publisher that calls `connect` whenever it needs a connection.
@@ -64,10 +47,7 @@ impl RabbitMqPublisher {
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self {
-            channels: Channels::new(Box::new(move || connect().boxed())),
-            exchange: ShortString::default(),
-        }
+        Self { channels: Channels::new(connect::by_calling(connect)), exchange: ShortString::default() }
     }
 
     /// Publishes to this exchange, instead of the default one.
@@ -159,12 +139,6 @@ impl RabbitMqPublisher {
         }
         failure.cloned().map_or(Ok(()), Err)
     }
-}
-
-/// An error that closed only the channel.
-fn soft_error(error: &lapin::Error) -> Option<&AMQPSoftError> {
-    let lapin::ErrorKind::ProtocolError(error) = error.kind() else { return None };
-    if let AMQPErrorKind::Soft(soft) = error.kind() { Some(soft) } else { None }
 }
 
 #[async_trait]

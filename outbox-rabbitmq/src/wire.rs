@@ -3,6 +3,7 @@
 use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
+use txoutbox_core::consumer::Arrival;
 use txoutbox_core::{Event, PublishError, Result, envelope};
 
 const PERSISTENT: u8 = 2;
@@ -54,4 +55,28 @@ pub fn event_from(delivery: &Delivery, fallback_id: Option<&str>) -> Result<Even
         delivery.data.clone(),
         fallback_id.or(message_id),
     )
+}
+
+/// A queue has no positions, so a message with no id has none.
+pub(crate) fn arrival(queue: &str, delivery: &Delivery) -> Arrival {
+    let topic = Some(delivery.routing_key.as_str()).filter(|key| !key.is_empty()).unwrap_or(queue);
+    let mut event =
+        match event_from(delivery, None).or_else(|_| event_from(delivery, Some(&Arrival::no_id()))) {
+            Ok(event) => event.with_topic(topic),
+            Err(fault) => {
+                let id = delivery.properties.message_id().as_ref().map_or("", ShortString::as_str);
+                return Arrival::from(Event::new(id, topic).with_payload(delivery.data.clone()))
+                    .unreadable(fault);
+            }
+        };
+    // Other producers say these in AMQP's own properties.
+    if let Some(event_type) = delivery.properties.kind().as_ref().filter(|_| event.event_type().is_none()) {
+        event = event.with_event_type(event_type.as_str());
+    }
+    if let Some(content_type) =
+        delivery.properties.content_type().as_ref().filter(|_| event.header("content-type").is_none())
+    {
+        event = event.with_header("content-type", content_type.as_str());
+    }
+    event.into()
 }

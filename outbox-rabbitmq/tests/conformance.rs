@@ -4,8 +4,8 @@ use txoutbox_core::Uuid;
 use txoutbox_rabbitmq::lapin::Connection;
 use txoutbox_rabbitmq::lapin::options::{BasicGetOptions, QueueDeclareOptions};
 use txoutbox_rabbitmq::lapin::types::{AMQPValue, FieldTable};
-use txoutbox_rabbitmq::{RabbitMqPublisher, event_from};
-use txoutbox_testkit::{check_publisher, check_publisher_failures};
+use txoutbox_rabbitmq::{RabbitMqPublisher, RabbitMqSource, event_from};
+use txoutbox_testkit::{check_publisher, check_publisher_failures, check_source};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
@@ -35,5 +35,23 @@ async fn rabbitmq_conforms_with_classic_and_quorum_queues() {
         check_publisher(publisher(&url), &name, receive).await;
         let unreachable = publisher(&format!("amqp://{}", closed.local_addr().unwrap()));
         check_publisher_failures(publisher(&url), &name, &format!("{name}_missing"), unreachable).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_rabbitmq_source_conforms_with_classic_and_quorum_queues() {
+    let url = std::env::var("TEST_AMQP_URL").unwrap();
+    let connection = Connection::connect(&url, Default::default()).await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    for (queue_type, is_single) in [("classic", false), ("classic", true), ("quorum", true)] {
+        let (name, mut arguments) = (format!("test_{}", Uuid::now_v7().simple()), FieldTable::default());
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString(queue_type.into()));
+        if is_single {
+            arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));
+        }
+        channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
+        let open = async || RabbitMqSource::connect(&url).unwrap().queue(&name);
+        check_source(open, RabbitMqPublisher::connect(&url).unwrap(), &name).await;
     }
 }

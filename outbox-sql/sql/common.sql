@@ -14,13 +14,19 @@ SELECT count(*) FROM ({list:sql}) listed;
 UPDATE {table_inbox_versions} SET version = {version:int}
 WHERE consumer = {consumer:text} AND event_key = {key:text} AND (version IS NULL OR version < {version:int});
 
+-- name: consumers
+SELECT consumer FROM {table_consumers} ORDER BY consumer LIMIT 1000000;
+
+-- name: position
+SELECT position FROM {table_streams} WHERE consumer = {consumer:text} AND stream = {stream:text};
+
 -- The next four need a right and touch no row.
 
 -- name: may_select
 SELECT {column:sql} FROM {relation:sql} WHERE 1 = 0;
 
 -- name: may_insert
-INSERT INTO {relation:sql} ({column:sql}) SELECT '' FROM (SELECT 1 AS n) one WHERE 1 = 0;
+INSERT INTO {relation:sql} ({column:sql}) SELECT ''{if is_pair} AS first, ''{end} FROM (SELECT 1 AS n) one WHERE 1 = 0;
 
 -- name: may_update
 UPDATE {relation:sql} SET {column:sql} = NULL WHERE 1 = 0;

@@ -3,11 +3,11 @@ use std::sync::Arc;
 
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use crate::Table;
 use crate::dialect::Dialect;
 use crate::drivers::Pool;
 use crate::record::{FromCell, Record};
 use crate::statement::{Hole, quoted};
+use crate::{Table, holes};
 
 /// An outbox table, and a pool that reaches it. It runs the database's statements by their names.
 #[derive(Clone)]
@@ -16,6 +16,8 @@ pub struct Database<D> {
     pub pool: Arc<dyn Pool<D>>,
     /// The outbox table.
     pub table: Table,
+    /// With one, the statements are those of its received rows, and not of the outbox.
+    pub consumer: Option<Arc<str>>,
 }
 
 impl<D: Dialect> Database<D> {
@@ -26,7 +28,8 @@ impl<D: Dialect> Database<D> {
 
     /// The text of a statement.
     pub fn sql(&self, name: &str, holes: &[Hole<'_>]) -> Result<String> {
-        D::statements().fill::<D>(name, &self.table, holes)
+        let statements = if self.consumer.is_some() { D::received_statements() } else { D::statements() };
+        statements.fill_for::<D>(name, &self.table, &[holes, &holes![consumer = self.consumer.as_deref()]])
     }
 
     /// Runs a query, and decodes each record.

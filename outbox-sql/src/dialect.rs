@@ -18,6 +18,26 @@ pub trait Dialect: Syntax + Copy + Default + fmt::Debug + Send + Sync + 'static 
     /// Its statements.
     fn statements() -> &'static Statements;
 
+    /// The statements of the same names for a consumer's received rows, and those that only it needs.
+    fn received_statements() -> &'static Statements;
+
+    /// Whether a transaction that writes keeps every other writer waiting.
+    const ONE_WRITER: bool = false;
+
+    /// Words by which an error is known as the database's fault, and not the handler's, after a wrapper has
+    /// hidden its code.
+    const FAULTS: &[(&str, ErrorKind)];
+
+    /// The same, for an error whose code can be read. Unlike `classify`, it blames the database only when sure.
+    fn fault(_cause: &(dyn std::error::Error + 'static)) -> Option<ErrorKind> {
+        None
+    }
+
+    /// Bytes as text that its SQL can decode.
+    fn encode(bytes: &[u8]) -> String {
+        base64::Engine::encode(&base64::prelude::BASE64_STANDARD, bytes)
+    }
+
     /// What an error means, from its SQLSTATE or the database's own code, and its text.
     fn classify(code: &str, text: &str) -> ErrorKind;
 

@@ -20,55 +20,88 @@ pub(crate) async fn diagnose<D: Backend>(database: Database<D>) -> Result<Vec<Fi
     let latest = D::MIGRATIONS.len();
     let old = (version < latest)
         .then(|| format!("version {version} works, and {latest} is the latest; run `outbox migrate`"));
+    let (is_consumer, who) = if database.consumer.is_some() { (true, "consumer") } else { (false, "relay") };
     let mut findings = vec![
         Finding::new("schema", Severity::Warning, old, &format!("version {version}")),
         run(&database, &INDEXES).await?,
-        problem("grants", check_grants(&database).await?, "enough for a relay"),
+        problem("grants", check_grants(&database, who).await?, &format!("enough for a {who}")),
     ];
     let usable = findings.iter().all(|finding| finding.severity < Severity::Problem);
-    for check in D::CHECKS {
+    for check in
+        D::CHECKS.iter().filter(|check| !is_consumer || D::received_statements().has(&statement(check)))
+    {
         findings.push(run(&database, check).await?);
     }
-    findings.extend(D::diagnose(&database).await?);
+    if !is_consumer {
+        findings.extend(D::diagnose(&database).await?);
+    }
     if !usable {
         return Ok(findings);
     }
 
     let status = SqlStore::new(database).status().await?;
     findings.extend(status.problems.into_iter().map(|fault| problem("writers", Some(fault), "")));
+    let (command, option) = if is_consumer { ("consume", " --consumer NAME") } else { ("relay", "") };
     let fault = status
         .relays
         .is_empty()
-        .then(|| "no relay is running; start `outbox relay`, or the service that embeds one".to_owned());
+        .then(|| format!("no {who} is running; start `outbox {command}`, or the service that embeds one"));
     findings.push(problem("relays", fault, &format!("{} running", status.relays.len())));
     let dead = status.backlog.dead;
-    let fault =
-        (dead > 0).then(|| format!("{dead} dead; see `outbox list --state dead`, then retry or discard"));
+    let fault = (dead > 0)
+        .then(|| format!("{dead} dead; see `outbox list{option} --state dead`, then retry or discard"));
     findings.push(Finding::new("messages", Severity::Warning, fault, "none dead"));
     Ok(findings)
 }
 
-async fn run<D: Backend>(database: &Database<D>, check: &Check) -> Result<Finding> {
-    let statement = format!("check_{}", check.name.replace(' ', "_"));
-    Ok(match database.column::<String>(&statement, &holes![in_schema = database.table.schema()]).await {
-        Err(error) if error.kind() == ErrorKind::Config => {
-            Finding::new(check.name, Severity::Warning, Some(format!("not checked: {error:#}")), "")
-        }
-        faults => Finding::new(check.name, check.severity, faults?.into_iter().next(), check.fine),
-    })
+fn statement(check: &Check) -> String {
+    format!("check_{}", check.name.replace(' ', "_"))
 }
 
-/// Tries each kind of statement that a relay runs, on no rows.
-async fn check_grants<D: Backend>(database: &Database<D>) -> Result<Option<String>> {
+async fn run<D: Backend>(database: &Database<D>, check: &Check) -> Result<Finding> {
+    Ok(
+        match database.column::<String>(&statement(check), &holes![in_schema = database.table.schema()]).await
+        {
+            Err(error) if error.kind() == ErrorKind::Config => {
+                Finding::new(check.name, Severity::Warning, Some(format!("not checked: {error:#}")), "")
+            }
+            faults => Finding::new(check.name, check.severity, faults?.into_iter().next(), check.fine),
+        },
+    )
+}
+
+/// A table's suffix, one of its columns, and the rights that it takes.
+type Need = (&'static str, &'static str, &'static [&'static str]);
+
+const EVERY_RIGHT: &[&str] = &["insert", "update", "delete", "select"];
+const RELAYS_NEEDS: &[Need] = &[
+    ("", "state", &["update", "delete", "select"]),
+    ("_relays", "id", EVERY_RIGHT),
+    ("_pauses", "topic", &["select"]),
+];
+const CONSUMERS_NEEDS: &[Need] = &[
+    ("_received", "consumer", EVERY_RIGHT),
+    ("_consumer_relays", "id", EVERY_RIGHT),
+    ("_streams", "stream", &["insert", "update", "select"]),
+    ("_consumers", "consumer", &["insert", "select"]),
+    ("_consumer_pauses", "topic", &["select"]),
+    ("_inbox", "consumer, event_id", &["insert", "select"]),
+];
+
+/// Tries each kind of statement that a relay or a consumer runs, on no rows.
+async fn check_grants<D: Backend>(database: &Database<D>, who: &str) -> Result<Option<String>> {
     let mut missing = Vec::new();
-    for (suffix, column, rights) in [
-        ("", "state", &["update", "delete", "select"][..]),
-        ("_relays", "id", &["insert", "update", "delete", "select"]),
-        ("_pauses", "topic", &["select"]),
-    ] {
+    for &(suffix, column, rights) in if database.consumer.is_some() { CONSUMERS_NEEDS } else { RELAYS_NEEDS }
+    {
         let relation = database.name(suffix);
         for right in rights {
-            match database.execute(&format!("may_{right}"), &holes![relation = &*relation, column]).await {
+            match database
+                .execute(
+                    &format!("may_{right}"),
+                    &holes![relation = &*relation, column, is_pair = column.contains(',')],
+                )
+                .await
+            {
                 Err(error) if error.kind() == ErrorKind::Config => {
                     missing.push(format!("GRANT {} ON {relation}", right.to_uppercase()))
                 }
@@ -76,5 +109,5 @@ async fn check_grants<D: Backend>(database: &Database<D>) -> Result<Option<Strin
             }
         }
     }
-    Ok((!missing.is_empty()).then(|| format!("a relay's role needs: {}", missing.join("; "))))
+    Ok((!missing.is_empty()).then(|| format!("a {who}'s role needs: {}", missing.join("; "))))
 }

@@ -23,7 +23,7 @@ pub(crate) async fn lock_keys<D: Dialect>(
 ) -> Result<()> {
     let keys = Vec::from_iter(rows.iter().filter_map(NewRow::effective_order_key).collect::<BTreeSet<_>>());
     let (none, sql) = (keys.is_empty(), D::statements().fill::<D>("lock_keys", table, &holes![key = keys])?);
-    if none || sql.is_empty() { Ok(()) } else { transaction.run_unprepared(&sql).await }
+    if none { Ok(()) } else { transaction.run_if_any(&sql).await }
 }
 
 pub(crate) async fn insert<D: Dialect>(

@@ -2,11 +2,13 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use async_trait::async_trait;
-use txoutbox_core::inbox::Marker;
-use txoutbox_core::{Error, ErrorKind, Inbox, Result};
+use futures::future::BoxFuture;
+use txoutbox_core::inbox::{Capacity, Isolation, Marker, Work};
+use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result};
 
 use crate::dialect::Dialect;
 use crate::drivers::{Begin, Transaction};
+use crate::statement::Value;
 use crate::{Table, holes};
 
 /// Consumers that race for a marker can conflict before any handler has run.
@@ -63,6 +65,59 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
             }
         }
         self.try_begin(marker).await
+    }
+
+    /// One script, and so one round trip. A repeat is an error there, because not every driver can count a
+    /// script's rows.
+    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<P::Transaction>> {
+        let holes = holes![
+            consumer = work.consumer,
+            event_id = Value::each(work.event_ids, |&id| id),
+            isolation = work.isolation.map(Isolation::as_str),
+            // A little longer than our own, so that the error is ours unless the process is frozen.
+            timeout_ms = work.timeout.as_millis().saturating_add(250).min(i32::MAX as u128) as i64,
+        ];
+        let sql = |name| D::received_statements().fill::<D>(name, &self.table, &holes);
+        let mut transaction = self.pool.begin_writing().await?;
+        let Err(error) = transaction.run_unprepared(&sql("begin_work")?).await else {
+            return Ok(Some(transaction));
+        };
+        if transaction.run_if_any(&sql("after_failed_begin")?).await.is_ok() {
+            P::roll_back(transaction).await;
+        }
+        if error.kind() == ErrorKind::Duplicate { Ok(None) } else { Err(error) }
+    }
+
+    /// The connection itself says whether it was lost, however the handler has wrapped the error.
+    fn roll_back<'a>(
+        &'a self,
+        mut transaction: P::Transaction,
+        cause: &'a BoxError,
+    ) -> BoxFuture<'a, ErrorKind> {
+        Box::pin(async move {
+            let probe = transaction.run_unprepared("ROLLBACK TO SAVEPOINT txoutbox_marker").await;
+            if probe.is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+                return ErrorKind::Unavailable;
+            }
+            P::roll_back(transaction).await;
+            let causes =
+                || std::iter::successors(Some(&**cause as &dyn std::error::Error), |&cause| cause.source());
+            let by_words = |text: String| {
+                D::FAULTS.iter().find(|(words, _)| text.contains(words)).map(|&(_, kind)| kind)
+            };
+            let kind = causes()
+                .find_map(D::fault)
+                .or_else(|| causes().find_map(|cause| by_words(cause.to_string())));
+            kind.unwrap_or(ErrorKind::Handler)
+        })
+    }
+
+    fn capacity(&self) -> Capacity {
+        if D::ONE_WRITER {
+            Capacity::OneWriter
+        } else {
+            self.pool.size().map_or(Capacity::Unknown, Capacity::Connections)
+        }
     }
 
     /// PostgreSQL's `COMMIT` of a failed transaction raises no error, and MySQL ends a transaction at

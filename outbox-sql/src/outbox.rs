@@ -1,12 +1,12 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use txoutbox_core::{Message, Result, Uuid};
+use txoutbox_core::{Consumer, Intake, Message, Result, Uuid};
 
 use crate::backend::Backend;
 use crate::database::Database;
 use crate::drivers::{Begin, Pool, Transaction};
-use crate::{Finding, SqlInbox, SqlStore, Table, doctor, enqueue, schema};
+use crate::{Finding, SqlInbox, SqlReceived, SqlStore, Table, doctor, enqueue, schema};
 
 /// An outbox table. It holds no connection: each method borrows the service's own transaction or
 /// pool. The default table is `outbox`.
@@ -95,6 +95,42 @@ impl<D: Backend> Outbox<D> {
         SqlInbox::new(self.table.clone(), pool)
     }
 
+    /// A consumer whose handlers get this pool's transactions. The pool needs no rights on the outbox table.
+    pub fn consumer<P>(&self, pool: P, name: &str) -> Consumer<SqlInbox<D, P>>
+    where
+        P: Pool<D> + Begin<D, Transaction: 'static> + Clone,
+    {
+        Consumer::new(self.received(pool.clone(), name), self.inbox(pool))
+    }
+
+    /// The events that a consumer has received and not yet handled, which the operator's queries can reach.
+    pub fn received<P: Pool<D> + Begin<D> + Clone>(&self, pool: P, consumer: &str) -> SqlReceived<D, P> {
+        SqlReceived::new(Database { consumer: Some(consumer.into()), ..self.database(pool.clone()) }, pool)
+    }
+
+    /// A publisher that delivers to these consumers in this database, with no broker.
+    pub fn intake(
+        &self,
+        pool: impl Pool<D> + Begin<D> + Clone,
+        consumers: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Intake {
+        Intake::new(consumers.into_iter().map(|consumer| self.received(pool.clone(), consumer.as_ref())))
+    }
+
+    /// The names of the consumers that have run on this database, or been delivered to.
+    pub async fn consumers(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<String>> {
+        let database = self.database(pool.clone());
+        match database.column("consumers", &[]).await {
+            Err(error)
+                if error.kind() == txoutbox_core::ErrorKind::Schema
+                    && schema::check(&database).await? == 1 =>
+            {
+                Ok(Vec::new())
+            }
+            names => names,
+        }
+    }
+
     /// Checks the schema, the indexes, the grants and the database's health.
     pub async fn doctor(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<Finding>> {
         doctor::diagnose(self.database(pool.clone())).await
@@ -103,6 +139,6 @@ impl<D: Backend> Outbox<D> {
     /// The table and a pool together, for an adapter's own statements.
     #[doc(hidden)]
     pub fn database(&self, pool: impl Pool<D>) -> Database<D> {
-        Database { pool: Arc::new(pool), table: self.table.clone() }
+        Database { pool: Arc::new(pool), table: self.table.clone(), consumer: None }
     }
 }

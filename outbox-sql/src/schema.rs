@@ -1,7 +1,7 @@
 //! The migrations, and telling our tables from others.
 
 use txoutbox_core::store::Shards;
-use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_core::{Error, ErrorKind, Result, limits};
 
 use crate::database::Database;
 use crate::dialect::Dialect;
@@ -11,6 +11,17 @@ use crate::{Table, holes};
 
 /// The schema's `version`, or 0 if there is none, and its `usable_from`.
 type Version = (usize, Option<usize>);
+
+/// The first version that has a consumer's tables.
+pub(crate) const WITH_CONSUMERS: usize = 2;
+/// Those tables, each with a column that tells it from someone else's.
+const CONSUMERS_TABLES: [(&str, &str); 5] = [
+    ("_received", "unfinished_runs"),
+    ("_consumers", "consumer"),
+    ("_consumer_relays", "shards"),
+    ("_consumer_pauses", "consumer"),
+    ("_streams", "stream"),
+];
 
 pub(crate) fn sql<D: Dialect>(table: &Table, from: usize) -> Result<String> {
     let Some(migrations) = D::MIGRATIONS.get(from..) else {
@@ -27,11 +38,24 @@ fn fill<D: Dialect>(migration: &str, table: &Table) -> Result<String> {
 
 pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
     let installed = version(database).await?.0;
+    for (suffix, telltale) in CONSUMERS_TABLES.iter().filter(|_| installed < WITH_CONSUMERS) {
+        let columns = database.own_columns(suffix).await?;
+        if !columns.is_empty() && !columns.iter().any(|column| column == telltale) {
+            let message = format!("the table {}{suffix} exists and is not ours; rename it", database.table);
+            return Err(Error::new(ErrorKind::Schema, message));
+        }
+    }
     for (done, migration) in D::MIGRATIONS.iter().enumerate().skip(installed) {
         let script = database.sql("migrate", &holes![migration = fill::<D>(migration, &database.table)?])?;
-        if let Err(cause) = database.pool.script(&script).await {
-            // Another process may have got there first.
-            if version(database).await?.0 <= done {
+        // Where DDL is not atomic, another process may be halfway through. Its statements can be repeated.
+        for is_last_try in [false, true] {
+            let Err(cause) = database.pool.script(&script).await else { break };
+            // MySQL hides the outbox table from a role that only consumes.
+            let as_consumer = Database { consumer: Some("".into()), ..database.clone() };
+            let seen_by = if cause.kind() == ErrorKind::Config { &as_consumer } else { database };
+            if version(seen_by).await?.0 > done {
+                break;
+            } else if is_last_try || cause.kind() != ErrorKind::Other {
                 return Err(
                     Error::new(cause.kind(), format!("migration {} failed", done + 1)).with_source(cause)
                 );
@@ -45,6 +69,17 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
 pub(crate) async fn check<D: Dialect>(database: &Database<D>) -> Result<usize> {
     database.refusals(None, None).await?;
     let version = version(database).await?;
+    if let Some(consumer) = &database.consumer {
+        limits::check_name("consumer name", consumer)
+            .map_err(|fault| Error::new(ErrorKind::Config, fault))?;
+        if version.0 < WITH_CONSUMERS {
+            let message = format!(
+                "the table {}_received does not exist, or this role cannot see it; check the name and the grants, or run `outbox migrate`",
+                database.table
+            );
+            return Err(Error::new(ErrorKind::Schema, message));
+        }
+    }
     check_version::<D>(&database.table, version).map(|()| version.0)
 }
 
@@ -75,12 +110,14 @@ async fn version<D: Dialect>(database: &Database<D>) -> Result<Version> {
     };
     let has = |columns: &[String], wanted: &str| columns.iter().any(|column| column == wanted);
 
-    let own_columns = database.own_columns("").await?;
+    let (own, companions) =
+        if database.consumer.is_some() { ("_received", &[][..]) } else { ("", D::COMPANIONS) };
+    let own_columns = database.own_columns(own).await?;
     if !own_columns.is_empty() && !has(&own_columns, "due_topic") {
-        return foreign("");
+        return foreign(own);
     }
     let mut taken = None;
-    for suffix in D::COMPANIONS.iter().filter(|_| own_columns.is_empty()) {
+    for suffix in companions.iter().filter(|_| own_columns.is_empty()) {
         taken = taken.or((!database.own_columns(suffix).await?.is_empty()).then_some(suffix));
     }
     // Read last, because a migration that is running creates it first.

@@ -84,6 +84,9 @@ impl<D: Backend> SqlStore<D> {
     /// Adds to `status` what the counts cannot show.
     pub(crate) async fn describe(&self, status: &mut Status) -> Result<()> {
         self.database.refusals(None, None).await?;
+        if self.database.consumer.is_some() {
+            return Ok(());
+        }
         status.problems = adopt::lost_triggers(&self.database).await?;
         D::describe(&self.database, status).await
     }
@@ -128,7 +131,10 @@ impl<D: Backend> Store for SqlStore<D> {
                 self.watch().await?;
             }
             if !self.memory.has_claimed.load(Relaxed) {
-                D::warn(database, &self.memory.own, Occasion::Relaying).await?;
+                match database.consumer {
+                    Some(_) => database.execute("register", &[]).await?,
+                    None => D::warn(database, &self.memory.own, Occasion::Relaying).await?,
+                }
                 // Every start adds a row, so every start removes those that are long gone.
                 database.forget_old_relays().await?;
                 self.memory.has_claimed.store(true, Relaxed);

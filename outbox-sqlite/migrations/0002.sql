@@ -13,4 +13,65 @@ BEGIN
     WHERE id = NEW.id AND published_at IS NULL;
 END;
 
+-- What consumers have taken from their brokers, and not yet handled. All of it is private.
+CREATE TABLE IF NOT EXISTS {table_received} (
+    id              INTEGER PRIMARY KEY AUTOINCREMENT,
+    created_at      DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
+    bytes           INTEGER NOT NULL,
+    attempts        INTEGER NOT NULL DEFAULT 0,
+    version         INTEGER NOT NULL DEFAULT 0,
+    unfinished_runs INTEGER NOT NULL DEFAULT 0,
+    shard           INTEGER NOT NULL,
+    state           INTEGER NOT NULL DEFAULT 0,
+    consumer        TEXT NOT NULL,
+    event_id        TEXT NOT NULL,
+    topic           BLOB NOT NULL,
+    message_key     BLOB,
+    order_key       BLOB,
+    event_type      TEXT,
+    held_key        BLOB,
+    due_topic       BLOB,
+    due_at          DATETIME,
+    last_error      TEXT,
+    fault           TEXT,
+    headers         BLOB,
+    payload         BLOB,
+    UNIQUE (event_id, consumer)
+);
+CREATE INDEX IF NOT EXISTS {schema}{name}_received_state ON {name}_received (consumer, state, id);
+CREATE INDEX IF NOT EXISTS {schema}{name}_received_held ON {name}_received (consumer, held_key, id) WHERE held_key IS NOT NULL;
+CREATE INDEX IF NOT EXISTS {schema}{name}_received_due ON {name}_received (consumer, due_topic, due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS {table_consumers} (consumer TEXT PRIMARY KEY) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS {table_consumer_relays} (
+    consumer   TEXT NOT NULL,
+    id         BLOB NOT NULL,
+    shards     INTEGER NOT NULL,
+    expires_at DATETIME NOT NULL,
+    PRIMARY KEY (consumer, id)
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS {table_consumer_pauses} (consumer TEXT, topic BLOB, PRIMARY KEY (consumer, topic)) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS {table_streams} (consumer TEXT, stream TEXT, position TEXT, PRIMARY KEY (consumer, stream)) WITHOUT ROWID;
+
+-- ADD COLUMN cannot be repeated, and takes no default of the time, so the table is made anew. A trigger keeps
+-- the time, so that it is right whichever release raises the version.
+CREATE TEMP TABLE txoutbox_versions AS SELECT consumer, event_key, version FROM {table_inbox_versions};
+DROP TABLE {table_inbox_versions};
+CREATE TABLE {table_inbox_versions} (
+    consumer  TEXT NOT NULL,
+    event_key TEXT NOT NULL,
+    version   INTEGER,
+    raised_at DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
+    PRIMARY KEY (consumer, event_key)
+) WITHOUT ROWID;
+INSERT INTO {table_inbox_versions} (consumer, event_key, version) SELECT * FROM txoutbox_versions;
+DROP TABLE txoutbox_versions;
+CREATE TRIGGER {schema}{name}_version_raised AFTER UPDATE OF version ON {name}_inbox_versions
+BEGIN
+    UPDATE {name}_inbox_versions SET raised_at = strftime('%Y-%m-%d %H:%M:%f', 'now') WHERE consumer = NEW.consumer AND event_key = NEW.event_key;
+END;
+
 UPDATE {table_schema} SET version = 2, usable_from = 1;

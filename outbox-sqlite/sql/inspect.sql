@@ -61,14 +61,8 @@ SELECT coalesce(substr(CAST(o.event_id AS BLOB), 1, 256), CAST(o.event_id AS BLO
        iif(coalesce(octet_length(o.headers), 0) + coalesce(octet_length(o.payload), 0) <= {share:int}, CAST(o.payload AS BLOB), NULL) AS payload
 FROM {table} o WHERE o.event_id = {event_id:text};
 
--- name: now
-SELECT CAST(round(unixepoch('subsec') * 1000) AS INTEGER) * 1000;
-
 -- name: expired
 SELECT o.id, coalesce(CAST(round(unixepoch(o.published_at, 'subsec') * 1000) AS INTEGER) * 1000, 0) AS published_at FROM {table} o
 WHERE o.published_at <= strftime('%Y-%m-%d %H:%M:%f', {cutoff:int} / 1e6, 'unixepoch')
   {if from}AND o.published_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
 ORDER BY o.published_at LIMIT {limit:int};
-
--- name: marker_time
-SELECT CAST(round(unixepoch(applied_at, 'subsec') * 1000) AS INTEGER) * 1000 FROM {table_inbox} ORDER BY applied_at LIMIT 1 OFFSET {skip:int};

@@ -78,6 +78,3 @@ DELETE FROM {table} WHERE id IN (
 
 -- name: delete_expired
 DELETE FROM {table} NOT INDEXED WHERE id IN {id:ints} AND published_at <= strftime('%Y-%m-%d %H:%M:%f', {cutoff:int} / 1e6, 'unixepoch');
-
--- name: delete_markers
-DELETE FROM {table_inbox} WHERE applied_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch');

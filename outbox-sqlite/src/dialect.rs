@@ -22,16 +22,39 @@ impl Dialect for Sqlite {
         &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions"];
     const EVENT_ID_INDEX: &str = ".event_id";
+    const ONE_WRITER: bool = true;
+    const FAULTS: &[(&str, ErrorKind)] = &[
+        ("database is locked", ErrorKind::Conflict),
+        ("database or disk is full", ErrorKind::Unavailable),
+        ("disk I/O error", ErrorKind::Unavailable),
+    ];
+
+    fn encode(bytes: &[u8]) -> String {
+        const_hex::encode(bytes)
+    }
 
     fn statements() -> &'static Statements {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
+                include_str!("../sql/shared.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
                 include_str!("../sql/service.sql"),
                 include_str!("../sql/inspect.sql"),
                 include_str!("../sql/schema.sql"),
                 include_str!("../sql/adopt.sql"),
+            ])
+        });
+        &STATEMENTS
+    }
+
+    fn received_statements() -> &'static Statements {
+        static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
+            Statements::new(&[
+                include_str!("../sql/shared.sql"),
+                include_str!("../sql/received/intake.sql"),
+                include_str!("../sql/received/relay.sql"),
+                include_str!("../sql/received/operator.sql"),
             ])
         });
         &STATEMENTS

@@ -48,6 +48,12 @@ impl SqlxDialect for Sqlite {
 #[cfg(feature = "sea-orm")]
 impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for Sqlite {
     const BACKEND: sea_orm::DbBackend = sea_orm::DbBackend::Sqlite;
+
+    fn pool(connection: &sea_orm::DatabaseConnection) -> Option<&SqlitePool> {
+        let is_ours =
+            matches!(connection.inner, sea_orm::DatabaseConnectionType::SqlxSqlitePoolConnection(_));
+        is_ours.then(|| connection.get_sqlite_connection_pool())
+    }
 }
 
 #[async_trait]

@@ -17,7 +17,7 @@ pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
     Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
-    SqlStore, Table, Transaction,
+    SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in SQLite.
@@ -26,3 +26,6 @@ pub type SqliteOutbox = Outbox<Sqlite>;
 pub type SqliteStore = SqlStore<Sqlite>;
 /// What [`SqliteOutbox::inbox`] returns, for a pool of type `P`.
 pub type SqliteInbox<P> = SqlInbox<Sqlite, P>;
+/// What a handler gets from a sqlx pool.
+#[cfg(feature = "sqlx")]
+pub type SqliteTx = OwnedTransaction<sqlx::Sqlite>;

@@ -2,7 +2,7 @@
 
 use txoutbox_core::Message;
 use txoutbox_sqlite::{SqliteOutbox, connect_options, sqlx};
-use txoutbox_testkit::{check_admin, check_inbox, check_store};
+use txoutbox_testkit::{check_admin, check_inbox, check_received, check_store};
 
 // SQLite has one writer at a time, so no commit is late.
 #[tokio::test]
@@ -20,6 +20,7 @@ async fn sqlite_conforms() {
     check_admin(outbox.store(pool.clone()), enqueue).await;
     sqlx::raw_sql("DELETE FROM outbox; CREATE TABLE jobs (name varchar(50))").execute(&pool).await.unwrap();
     check_store(outbox.store(pool.clone()), enqueue).await;
+    check_received(|name| outbox.received(pool.clone(), name), outbox.inbox(pool.clone())).await;
 
     let count = async |name: &str| {
         let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM jobs WHERE name = ?").bind(name);

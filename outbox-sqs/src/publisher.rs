@@ -1,27 +1,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use aws_sdk_sqs::Client;
-use aws_sdk_sqs::config::retry::RetryConfig;
-use aws_sdk_sqs::config::timeout::TimeoutConfig;
-use aws_sdk_sqs::config::{BehaviorVersion, SharedHttpClient};
-use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
 use tokio::sync::OnceCell;
 use txoutbox_core::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
-use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
+use txoutbox_core::{Event, PublishError, Publisher, Result};
 
 use crate::errors::{refusal, request_error};
 use crate::wire::{self, Entry, MAX_BYTES};
 
 const MAX_ENTRIES: usize = 10;
 const MAX_REQUESTS: usize = 64;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const KNOWN_QUEUES: usize = 10_000;
 
 type Settled = Vec<(usize, Result<(), PublishError>)>;
@@ -33,29 +27,17 @@ pub struct SqsPublisher {
     requests: Permits,
 }
 
-/// An HTTPS client for the AWS SDK, which this crate builds without its default one.
-pub fn http_client() -> SharedHttpClient {
-    aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https()
-}
-
 impl SqsPublisher {
     /// A publisher with the settings of a client that the service already has. Retries are left to
     /// the relay, and a request gets 10 s.
     pub fn new(client: &Client) -> Self {
-        let config = (client.config().to_builder())
-            .retry_config(RetryConfig::disabled())
-            .timeout_config(TimeoutConfig::builder().operation_timeout(REQUEST_TIMEOUT).build());
-        let client = Client::from_conf(config.build());
+        let client = crate::client::impatient(client);
         Self { client, queue_urls: Mutex::default(), requests: Permits::new(MAX_REQUESTS) }
     }
 
     /// A publisher with the usual `AWS_*` variables, profiles and roles.
     pub async fn from_env() -> Result<Self> {
-        let config = aws_config::defaults(BehaviorVersion::latest()).http_client(http_client()).load().await;
-        if config.region().is_none() {
-            return Err(Error::new(ErrorKind::Config, "no AWS region is set; set AWS_REGION"));
-        }
-        Ok(Self::new(&Client::new(&config)))
+        Ok(Self::new(&crate::client::from_env().await?))
     }
 
     async fn queue_url(&self, queue: &str) -> Result<String, PublishError> {

@@ -1,8 +1,11 @@
 //! An event as an SQS message, and back.
 
-use aws_sdk_sqs::types::{Message, MessageAttributeValue, SendMessageBatchRequestEntry};
+use aws_sdk_sqs::types::{
+    Message, MessageAttributeValue, MessageSystemAttributeName, SendMessageBatchRequestEntry,
+};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use txoutbox_core::consumer::Arrival;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Result, envelope};
 
 /// The most for one message, and for one batch.
@@ -97,4 +100,21 @@ pub fn event_from(queue: &str, message: &Message, fallback_id: Option<&str>) -> 
         Some(BASE64) => event.with_payload(BASE64_STANDARD.decode(body).map_err(damaged)?),
         _ => event.with_payload(body.to_owned()),
     })
+}
+
+/// Another producer's message has SQS's id, and its FIFO group as its key.
+pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
+    if let Ok(event) = event_from(queue, message, None) {
+        return event.into();
+    }
+    let arrival = event_from(queue, message, message.message_id()).map_or_else(
+        |fault| {
+            let event = Event::new(message.message_id().unwrap_or_default(), queue);
+            Arrival::from(event.with_payload(message.body().unwrap_or_default().to_owned())).unreadable(fault)
+        },
+        Arrival::from,
+    );
+    let group = message.attributes().and_then(|all| all.get(&MessageSystemAttributeName::MessageGroupId));
+    let group = group.filter(|_| queue.ends_with(".fifo") && arrival.order_key().is_none());
+    group.map(String::as_bytes).into_iter().fold(arrival, Arrival::with_key)
 }

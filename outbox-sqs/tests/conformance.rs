@@ -4,8 +4,8 @@ use txoutbox_core::Uuid;
 use txoutbox_sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
 use txoutbox_sqs::aws_sdk_sqs::types::QueueAttributeName;
 use txoutbox_sqs::aws_sdk_sqs::{Client, Config};
-use txoutbox_sqs::{SqsPublisher, event_from, http_client};
-use txoutbox_testkit::{check_publisher, check_publisher_failures};
+use txoutbox_sqs::{SqsPublisher, SqsSource, event_from, http_client};
+use txoutbox_testkit::{check_publisher, check_publisher_failures, check_source};
 
 fn client(endpoint: &str) -> Client {
     let config = Config::builder().behavior_version(BehaviorVersion::latest()).http_client(http_client());
@@ -55,4 +55,20 @@ async fn sqs_conforms_with_standard_and_fifo_queues() {
         let unreachable = SqsPublisher::new(&client(&format!("http://{}", closed.local_addr().unwrap())));
         check_publisher_failures(SqsPublisher::new(&sqs), &name, "missing", unreachable).await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_sqs_source_conforms() {
+    let (sqs, name) = (
+        client(&std::env::var("TEST_SQS_ENDPOINT").unwrap()),
+        format!("test_{}.fifo", Uuid::now_v7().simple()),
+    );
+    sqs.create_queue()
+        .queue_name(&name)
+        .attributes(QueueAttributeName::FifoQueue, "true")
+        .send()
+        .await
+        .unwrap();
+    check_source(async || SqsSource::new(&sqs, &name), SqsPublisher::new(&sqs), &name).await;
 }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use txoutbox_core::memory::MemoryPublisher;
+use txoutbox_core::memory::{MemoryBroker, MemoryPublisher};
 use txoutbox_core::store::{Read, Shards};
-use txoutbox_core::{Event, Relay, Store};
+use txoutbox_core::{Consumer, Event, Inbox, Message, Relay, Store};
 
 /// Long enough for a busy machine. It only bounds how long a failure takes.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
@@ -50,4 +50,23 @@ pub async fn drain(store: impl Store + 'static) -> Vec<Event> {
     let drained = Relay::new(store, publisher.clone()).retention(None).run_until_empty(sleep(PATIENCE)).await;
     assert!(drained.expect("the relay runs"), "the outbox did not drain");
     publisher.events()
+}
+
+/// Gives these messages to a consumer, and runs it until each is handled, dead or held. Its first failure
+/// makes an event dead, so that a test does not wait for retries.
+///
+/// # Panics
+/// If a message is past a limit, or the consumer fails or takes over two minutes.
+pub async fn consume<I: Inbox<Transaction: 'static> + 'static>(
+    consumer: Consumer<I>,
+    messages: impl IntoIterator<Item = Message>,
+) {
+    let events = messages
+        .into_iter()
+        .map(|message| message.into_row().expect("the message is within the limits").event);
+    let consumer = consumer.from(MemoryBroker::from_iter(events).source()).max_attempts(1);
+    assert!(
+        consumer.run_until_empty(sleep(PATIENCE)).await.expect("the consumer runs"),
+        "the consumer did not finish"
+    );
 }

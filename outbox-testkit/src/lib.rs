@@ -5,13 +5,17 @@ mod helpers;
 mod inbox;
 mod proxy;
 mod publisher;
+mod received;
 mod runs;
+mod source;
 mod store;
 
 pub use admin::check_admin;
-pub use helpers::{assert_enqueued, drain, enqueued, eventually};
+pub use helpers::{assert_enqueued, consume, drain, enqueued, eventually};
 pub use inbox::check_inbox;
 pub use proxy::Proxy;
 pub use publisher::{check_publisher, check_publisher_failures};
+pub use received::check_received;
 pub use runs::check_publisher_runs;
+pub use source::check_source;
 pub use store::{check_late_commit, check_store};

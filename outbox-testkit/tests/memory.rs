@@ -1,9 +1,11 @@
 //! The in-memory adapters, the router and the helpers.
 
-use txoutbox_core::memory::{MemoryInbox, MemoryPublisher, MemoryStore};
-use txoutbox_core::{Message, Router};
+use txoutbox_core::consumer::{Batch, Source, Subscription};
+use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryPublisher, MemoryStore, MemoryTransaction};
+use txoutbox_core::{Event, Message, Router};
 use txoutbox_testkit::{
-    assert_enqueued, check_inbox, check_late_commit, check_publisher, check_store, drain, enqueued,
+    assert_enqueued, check_inbox, check_late_commit, check_publisher, check_received, check_source,
+    check_store, consume, drain, enqueued,
 };
 
 #[tokio::test]
@@ -56,4 +58,56 @@ async fn the_helpers_see_and_drain_what_was_enqueued() {
 #[should_panic(expected = "no matching event")]
 async fn assert_enqueued_fails_without_a_match() {
     let _ = assert_enqueued(&MemoryStore::new(), "orders", |_| true).await;
+}
+
+#[tokio::test]
+async fn the_received_rows_conform() {
+    let inbox = MemoryInbox::<()>::new();
+    check_received(|name| inbox.received(name), inbox.clone()).await;
+}
+
+#[tokio::test]
+async fn the_source_conforms() {
+    let broker = MemoryBroker::new();
+    check_source(async || broker.source(), broker.clone(), "topic").await;
+}
+
+#[tokio::test]
+async fn a_consumer_runs_to_its_end_with_no_broker() {
+    async fn add(total: &mut MemoryTransaction<u32>, event: Event) -> txoutbox_core::Result<()> {
+        **total += event.json::<u32>()?;
+        Ok(())
+    }
+    let inbox = MemoryInbox::new();
+    consume(inbox.consumer("sum").on(add), ["1", "poison", "2"].map(|payload| Message::new("t", payload)))
+        .await;
+    assert_eq!((inbox.state().await, inbox.received("sum").dead().len()), (3, 1));
+}
+
+/// Acknowledges as it receives, so what a dying process holds is lost.
+struct Hasty(txoutbox_core::memory::MemorySource);
+
+#[txoutbox_core::async_trait]
+impl Source for Hasty {
+    async fn receive(&mut self, subscription: &Subscription) -> txoutbox_core::Result<Batch> {
+        let batch = self.0.receive(subscription).await;
+        self.0.acknowledge().await.and(batch)
+    }
+
+    async fn acknowledge(&mut self) -> txoutbox_core::Result<()> {
+        Ok(())
+    }
+
+    async fn close(&mut self) {}
+
+    async fn is_drained(&mut self, subscription: &Subscription) -> txoutbox_core::Result<bool> {
+        self.0.is_drained(subscription).await
+    }
+}
+
+#[tokio::test]
+#[should_panic(expected = "with messages waiting is not drained")]
+async fn a_source_that_acknowledges_too_soon_does_not_conform() {
+    let broker = MemoryBroker::new();
+    check_source(async || Hasty(broker.source()), broker.clone(), "topic").await;
 }

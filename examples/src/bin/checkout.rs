@@ -1,50 +1,70 @@
 //! The whole pattern on SQLite, with a broker in memory: `cargo run -p txoutbox-examples`.
 
-use txoutbox::memory::MemoryPublisher;
+use std::future::pending;
+
+use txoutbox::admin::{Filter, Repair, State};
+use txoutbox::memory::MemoryBroker;
 use txoutbox::sqlite::sqlx::{self, SqlitePool};
-use txoutbox::sqlite::{SqliteOutbox, connect_options};
-use txoutbox::{Inbox, Message, Relay};
+use txoutbox::sqlite::{SqliteOutbox, SqliteTx, connect_options};
+use txoutbox::{Admin, Kind, Message, Relay};
 use txoutbox_examples::{OrderPaid, crash_before_the_mark};
+
+async fn ship(tx: &mut SqliteTx, paid: OrderPaid) -> anyhow::Result<()> {
+    sqlx::query("INSERT INTO shipments VALUES (?)").bind(paid.order_id).execute(&mut **tx).await?;
+    println!("shipping: order {} is shipped", paid.order_id);
+    Ok(())
+}
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     let pool = SqlitePool::connect_with(connect_options(folder.path().join("shop.db"))).await?;
-    let (outbox, broker) = (SqliteOutbox::default(), MemoryPublisher::new());
+    let (outbox, broker) = (SqliteOutbox::default(), MemoryBroker::new());
     outbox.migrate(&pool).await?;
-    sqlx::raw_sql("CREATE TABLE paid_orders (id INTEGER); CREATE TABLE jobs (order_id INTEGER)")
+    sqlx::raw_sql("CREATE TABLE paid_orders (id INTEGER); CREATE TABLE shipments (order_id INTEGER)")
         .execute(&pool)
         .await?;
 
-    for (order_id, card_accepted) in [(42, true), (43, false)] {
+    for order_id in [1, 2, 3, 4] {
         let mut tx = pool.begin_with("BEGIN IMMEDIATE").await?;
         sqlx::query("INSERT INTO paid_orders VALUES (?)").bind(order_id).execute(&mut *tx).await?;
-        let message = Message::json("orders", &OrderPaid { order_id })?.key(format!("order-{order_id}"));
-        outbox.enqueue(&mut tx, message).await?;
-        if card_accepted {
+        if order_id == 2 {
+            let poison =
+                Message::new(OrderPaid::TOPIC, "not JSON").event_type(OrderPaid::TYPE).key("order-2");
+            outbox.enqueue(&mut tx, poison).await?;
+            println!("shop:     a bug writes a poison event for order 2");
+        }
+        outbox.enqueue(&mut tx, Message::of(&OrderPaid { order_id })?).await?;
+        if order_id == 4 {
+            tx.rollback().await?;
+            println!("shop:     order 4 rolls back, and its event with it");
+        } else {
             tx.commit().await?;
             println!("shop:     order {order_id} is paid; it commits with its event");
-        } else {
-            tx.rollback().await?;
-            println!("shop:     order {order_id} rolls back, and its event with it");
         }
     }
 
     crash_before_the_mark(outbox.store(pool.clone()), broker.clone()).await?;
-    println!("relay:    stopped after the broker's acknowledgement, before marking the row");
-    Relay::new(outbox.store(pool.clone()), broker.clone()).run_until_empty(std::future::pending()).await?;
-    println!("relay:    started again, and sent the unmarked row");
+    println!("relay:    crashed after the broker's acknowledgement, before marking the rows");
+    Relay::new(outbox.store(pool.clone()), broker.clone()).run_until_empty(pending()).await?;
+    println!("relay:    started again; the broker has {} messages for 4 events", broker.events().len());
 
-    let inbox = outbox.inbox(pool.clone());
-    for event in broker.events() {
-        let OrderPaid { order_id } = event.json()?;
-        let create_job = sqlx::query("INSERT INTO jobs VALUES (?)").bind(order_id);
-        let outcome =
-            inbox.once("shipping", event.id(), async |tx| create_job.execute(&mut **tx).await).await?;
-        let done = if outcome.is_applied() { "job created" } else { "duplicate, skipped" };
-        println!("shipping: event {} for order {order_id}: {done}", event.id());
+    let shipping = || outbox.consumer(pool.clone(), "shipping").from(broker.source()).on(ship);
+    shipping().run_until_empty(pending()).await?;
+    let (admin, dead) =
+        (outbox.received(pool.clone(), "shipping").admin(), Filter::default().states(&[State::Dead]));
+    for entry in admin.list(&dead, None, 10).await? {
+        println!(
+            "operator: an event of {} is dead, and holds {} more; discarding it",
+            entry.key.unwrap_or_default(),
+            entry.held
+        );
     }
-    let jobs: i64 = sqlx::query_scalar("SELECT count(*) FROM jobs").fetch_one(&pool).await?;
-    println!("result:   {} deliveries, {jobs} job", broker.events().len());
+    admin.repair(Repair::Discard, &dead, &|_| ()).await?;
+    shipping().run_until_empty(pending()).await?;
+
+    let shipped: Vec<i64> =
+        sqlx::query_scalar("SELECT order_id FROM shipments ORDER BY 1").fetch_all(&pool).await?;
+    println!("result:   one shipment each for the orders {shipped:?}");
     Ok(())
 }

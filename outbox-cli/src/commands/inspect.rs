@@ -2,18 +2,49 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use txoutbox::admin::{Backlog, Filter};
-use txoutbox::{Admin, ErrorKind, Uuid};
+use txoutbox::admin::{Backlog, Filter, Status};
+use txoutbox::{Admin, ErrorKind};
 
 use crate::args::StatusArgs;
+use crate::config::Settings;
+use crate::database::Database;
 use crate::output::{self, entry_json, event_json, line, table};
 
 const PAGE: usize = 1000;
 
-pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
-    let status = admin.status().await?;
+/// A role that may see only the outbox still gets its status.
+async fn consumers(database: &Database) -> Result<Vec<(String, Status)>> {
+    let listed = async {
+        let mut all = Vec::new();
+        for name in database.consumers().await? {
+            let status = database.admin_of(Some(&name)).status().await?;
+            all.push((name, status));
+        }
+        Ok::<_, txoutbox::Error>(all)
+    };
+    match listed.await {
+        Err(error) if error.kind() == ErrorKind::Config => {
+            tracing::warn!(error = format!("{error:#}"), "this role cannot list the consumers");
+            Ok(Vec::new())
+        }
+        all => Ok(all?),
+    }
+}
+
+pub(super) async fn status(database: &Database, settings: &Settings, args: &StatusArgs) -> Result<()> {
+    let status = database.admin_of(settings.consumer.as_deref()).status().await?;
+    let consumers = if settings.consumer.is_none() { consumers(database).await? } else { Vec::new() };
     if args.json {
-        output::json(&json!(status))?;
+        let mut all = json!(status);
+        if !consumers.is_empty() {
+            all["consumers"] = Vec::from_iter(consumers.iter().map(|(name, status)| {
+                let mut one = json!(status);
+                one["name"] = name.as_str().into();
+                one
+            }))
+            .into();
+        }
+        output::json(&all)?;
     } else {
         let row = |name: String, of: &Backlog| {
             let [pending, held, scheduled, dead] =
@@ -25,12 +56,13 @@ pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
         });
         let heading = ["TOPIC", "PENDING", "HELD", "SCHEDULED", "DEAD", "OLDEST"].map(str::to_owned);
         table([heading, row("(all)".to_owned(), &status.backlog)].into_iter().chain(topics))?;
-        line(if status.relays.is_empty() { "\nno relay is running" } else { "" })?;
+        let who = if settings.consumer.is_some() { "consumer" } else { "relay" };
+        line(if status.relays.is_empty() { format!("\nno {who} is running") } else { String::new() })?;
         table(
             status
                 .relays
                 .iter()
-                .map(|relay| [format!("relay {}", relay.id), format!("{} shards", relay.shards)]),
+                .map(|relay| [format!("{who} {}", relay.id), format!("{} shards", relay.shards)]),
         )?;
         if let Some(slot) = &status.slot {
             let state = if slot.lost {
@@ -46,6 +78,18 @@ pub(super) async fn status(admin: &dyn Admin, args: &StatusArgs) -> Result<()> {
             ))?;
         }
         table(status.problems.iter().map(|problem| ["problem".to_owned(), problem.clone()]))?;
+        if !consumers.is_empty() {
+            let rows = consumers.iter().map(|(name, status)| {
+                let [name, pending, held, _, dead, oldest] = row(name.clone(), &status.backlog);
+                [name, pending, held, dead, oldest, status.relays.len().to_string()]
+            });
+            line("")?;
+            table(
+                [["CONSUMER", "PENDING", "HELD", "DEAD", "OLDEST", "RUNNING"].map(str::to_owned)]
+                    .into_iter()
+                    .chain(rows),
+            )?;
+        }
     }
     let (age, dead) = (status.backlog.oldest_pending_seconds, status.backlog.dead);
     ensure!(
@@ -96,12 +140,12 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
     }
 }
 
-pub(super) async fn show(admin: &dyn Admin, event_id: Uuid, json: bool) -> Result<()> {
-    let entry = admin.list(&Filter::event(event_id), None, 1).await?.pop();
-    let mut fields = entry_json(
-        &entry.with_context(|| format!("there is no event {event_id}; cleanup may have deleted it"))?,
-    );
-    let content = match admin.event(event_id).await {
+pub(super) async fn show(admin: &dyn Admin, event_id: &str, json: bool) -> Result<()> {
+    let entry = admin.list(&Filter::events_named([event_id]), None, 1).await?.pop();
+    let mut fields = entry_json(&entry.with_context(|| {
+        format!("there is no event {event_id}; it may have been handled, or deleted by cleanup")
+    })?);
+    let content = match admin.event_named(event_id).await {
         Err(error) if error.kind() == ErrorKind::InvalidInput => json!({ "unreadable": error.to_string() }),
         event => event?.as_ref().map(event_json).unwrap_or_default(),
     };

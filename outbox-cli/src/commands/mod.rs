@@ -1,3 +1,4 @@
+mod consume;
 mod inspect;
 mod relay;
 mod repair;
@@ -7,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 use txoutbox::admin::Repair;
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, Command, event_id};
 use crate::config::Settings;
 use crate::database::{Database, on};
 use crate::{output, usage};
@@ -20,9 +21,10 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             return output::line(String::from_utf8(script)?);
         }
         Command::Relay(settings) => (**settings).clone(),
+        Command::Consume(args) => consume::flags(args)?,
         Command::Doctor { publish, .. } => Settings { publish: publish.clone(), ..Settings::default() },
-        &Command::Cleanup { retention, inbox_retention, .. } => {
-            Settings { retention, inbox_retention, ..Settings::default() }
+        &Command::Cleanup { retention, inbox_retention, version_retention, .. } => {
+            Settings { retention, inbox_retention, version_retention, ..Settings::default() }
         }
         Command::Adopt(args) => args.shape.settings(),
         Command::CreateSlot { source_table, shape } => {
@@ -30,16 +32,28 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         }
         _ => Settings::default(),
     };
-    let flags = Settings { database: cli.database, table: cli.table, ..flags };
+    use Command::{Adopt, CreateSlot, Notify, Relay, RemoveSlot};
+    let is_the_outboxs =
+        matches!(cli.command, Relay(_) | Adopt(_) | Notify { .. } | CreateSlot { .. } | RemoveSlot { .. });
+    if is_the_outboxs && cli.consumer.is_some() {
+        return Err(usage("this command works on the outbox, and takes no --consumer"));
+    }
+    let consumer = cli.consumer.map(|name| name.trim().to_owned());
+    let flags = Settings { database: cli.database, table: cli.table, consumer, ..flags };
     // In the config file, these may be meant for `adopt`.
     let shapes_a_table = flags.skip_existing == Some(true) || flags.map.is_some();
-    let outboxes = flags.resolve(cli.config.as_deref(), cli.outbox.as_deref())?;
+    let mut outboxes = flags.resolve(cli.config.as_deref(), cli.outbox.as_deref())?;
+    // One file can serve a relay and a consumer.
+    outboxes.iter_mut().filter(|_| is_the_outboxs).for_each(|settings| settings.consumer = None);
 
     match (cli.command, &outboxes[..]) {
         (Command::Relay(_), all) if shapes_a_table && all.iter().any(|one| one.source_table.is_none()) => {
             Err(usage("--skip-existing and --map need --source-table"))
         }
-        (Command::Relay(_), _) => relay::run(&outboxes).await,
+        (Command::Consume(_), all) if all.iter().any(|one| one.consumer.is_none()) => {
+            Err(usage("no consumer is named; give --consumer NAME"))
+        }
+        (Command::Relay(_) | Command::Consume(_), _) => relay::run(&outboxes).await,
         (Command::Migrate { print: true, from }, [settings]) => output::line(on!(
             Database::open(settings, false)?,
             |outbox, _| outbox.migration_sql(from.unwrap_or(0))?
@@ -70,16 +84,28 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
 }
 
 async fn operate(command: Command, settings: &Settings, database: &Database) -> Result<()> {
-    let admin = &*database.admin();
-    match command {
-        Command::Status(args) => inspect::status(admin, &args).await,
-        Command::List { selection, limit, json } => {
-            inspect::list(admin, &selection.into_filter(), limit, json).await
+    let admin = &*database.admin_of(settings.consumer.as_deref());
+    // A topic can be paused before its consumer first runs.
+    if let Some(name) = settings.consumer.as_ref().filter(|_| {
+        !matches!(command, Command::Pause { .. } | Command::Resume { .. } | Command::Doctor { .. })
+    }) {
+        let known = database.consumers().await?;
+        if !known.contains(name) {
+            admin.status().await?;
+            anyhow::bail!("no consumer named {name:?} has run here; the consumers are {known:?}");
         }
-        Command::Show { event_id, json } => inspect::show(admin, event_id, json).await,
-        Command::Retry(args) => repair::run(admin, Repair::Retry, "retried", args).await,
-        Command::Discard(args) => repair::run(admin, Repair::Discard, "discarded", args).await,
-        Command::Replay(args) => repair::run(admin, Repair::Replay, "replayed", args).await,
+    }
+    match command {
+        Command::Status(args) => inspect::status(database, settings, &args).await,
+        Command::List { selection, limit, json } => {
+            inspect::list(admin, &selection.into_filter(admin, settings).await?, limit, json).await
+        }
+        Command::Show { event_id: typed, json } => {
+            inspect::show(admin, &event_id(&typed, admin, settings).await?, json).await
+        }
+        Command::Retry(args) => repair::run(admin, settings, Repair::Retry, "retried", args).await,
+        Command::Discard(args) => repair::run(admin, settings, Repair::Discard, "discarded", args).await,
+        Command::Replay(args) => repair::run(admin, settings, Repair::Replay, "replayed", args).await,
         Command::Pause { topic } => repair::set_paused(admin, &topic, true).await,
         Command::Resume { topic } => repair::set_paused(admin, &topic, false).await,
         Command::Cleanup { json, .. } => repair::cleanup(admin, settings, json).await,
@@ -95,7 +121,7 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
             let removed = txoutbox::postgres::remove_slot(outbox, pool, force).await?;
             output::line(if removed { "the slot is removed" } else { "there was no slot" })
         }
-        Command::Migrate { .. } | Command::Relay(_) | Command::Completions { .. } => {
+        Command::Migrate { .. } | Command::Relay(_) | Command::Consume(_) | Command::Completions { .. } => {
             unreachable!("`run` handles these")
         }
     }

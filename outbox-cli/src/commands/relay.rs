@@ -1,4 +1,4 @@
-//! `relay`, for one outbox or several.
+//! `relay` and `consume`, for one outbox or several.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -6,19 +6,55 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::FutureExt;
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 use tokio::sync::watch;
 use txoutbox::postgres::CdcStore;
-use txoutbox::{Publisher, Relay, Store};
+use txoutbox::{Publisher, Relay, RelayHandle, Store};
 
 use crate::config::Settings;
 use crate::database::{Database, on};
 use crate::listen::{self, Current};
-use crate::values::{self, AfterPublish, OnDead, Source};
+use crate::values::{self, AfterPublish, Source};
 use crate::{publishers, stdout, usage};
 
 /// One of several outboxes that cannot start, or has failed, is tried again this often.
 const RESTART_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A relay or a consumer whose settings are checked. It runs until the future that it is given resolves.
+pub(super) struct Work {
+    pub handle: RelayHandle,
+    pub run: Box<Run>,
+}
+
+type Run = dyn for<'a> FnOnce(BoxFuture<'a, ()>) -> BoxFuture<'a, txoutbox::Result<()>> + Send;
+
+/// Gives a relay or a consumer the options that they share, and makes it a [`Work`].
+macro_rules! work {
+    ($worker:expr, $settings:expr) => {{
+        let (mut worker, settings): (_, &Settings) = ($worker, $settings);
+        work!(@apply worker settings lease publish_timeout max_attempts poll_interval window window_bytes shutdown_grace);
+        if settings.on_dead == Some($crate::values::OnDead::Skip) {
+            worker = worker.on_dead(txoutbox::OnDead::Skip);
+        }
+        let worker = (worker.name(settings.name()).backlog_metrics(settings.listen.is_some()))
+            .inbox_retention($crate::values::finite(settings.inbox_retention))
+            .version_retention($crate::values::finite(settings.version_retention));
+        worker.check().map_err($crate::usage)?;
+        let (handle, until_empty) = (worker.handle(), settings.until_empty == Some(true));
+        Work {
+            handle,
+            run: Box::new(move |stopped| {
+                Box::pin(async move { if until_empty { worker.run_until_empty(stopped).await.map(drop) } else { worker.run_until(stopped).await } })
+            }),
+        }
+    }};
+    (@apply $worker:ident $settings:ident $($option:ident)*) => {$(
+        if let Some(value) = $settings.$option {
+            $worker = $worker.$option(value);
+        }
+    )*};
+}
+pub(super) use work;
 
 struct Outbox {
     settings: Settings,
@@ -38,7 +74,7 @@ pub(super) async fn run(all: &[Settings]) -> Result<()> {
     for settings in all {
         let (database, publisher) = (Database::open(settings, false)?, publishers::build(settings).await?);
         let outbox = Outbox { settings: settings.clone(), database, publisher, current: Current::default() };
-        outbox.relay()?.check().map_err(usage)?;
+        outbox.work().await?;
         outboxes.push(outbox);
     }
     if let Some(address) = &process.listen {
@@ -101,13 +137,15 @@ impl Outbox {
             }
         };
         self.database.close().await;
-        result.with_context(|| format!("cannot relay {name}"))
+        result.with_context(|| match &self.settings.consumer {
+            Some(consumer) => format!("cannot run the consumer {consumer:?}"),
+            None => format!("cannot relay {name}"),
+        })
     }
 
     async fn run_once(&self, mut stop: watch::Receiver<bool>) -> Result<()> {
         self.database.check_file_exists()?;
-        let relay = self.relay()?;
-        let handle = relay.handle();
+        let Work { handle, run } = self.work().await?;
         self.current.send_replace(Some(handle.clone()));
         let stopped = async {
             tokio::select! {
@@ -120,31 +158,16 @@ impl Outbox {
                 } => {}
             }
         };
-        Ok(if self.settings.until_empty == Some(true) {
-            relay.run_until_empty(stopped).await.map(drop)
-        } else {
-            relay.run_until(stopped).await
-        }?)
+        Ok(run(stopped.boxed()).await?)
     }
 
-    fn relay(&self) -> Result<Relay> {
-        let settings = &self.settings;
-        let mut relay = Relay::new(self.store()?, Arc::clone(&self.publisher)).name(settings.name());
-        macro_rules! apply {
-            ($($option:ident)*) => {$(
-                if let Some(value) = settings.$option {
-                    relay = relay.$option(value);
-                }
-            )*};
+    async fn work(&self) -> Result<Work> {
+        let (settings, publisher) = (&self.settings, Arc::clone(&self.publisher));
+        if let Some(name) = &settings.consumer {
+            return super::consume::work(name, settings, &self.database, publisher).await;
         }
-        apply!(lease publish_timeout max_attempts poll_interval window window_bytes shutdown_grace);
-        let finite =
-            |retention: Option<Duration>| retention.filter(|&retention| retention != values::FOREVER);
-        let relay = relay
-            .retention(finite(settings.retention.or(Some(Relay::DEFAULT_RETENTION))))
-            .inbox_retention(finite(settings.inbox_retention))
-            .backlog_metrics(settings.listen.is_some());
-        Ok(if settings.on_dead == Some(OnDead::Skip) { relay.on_dead(txoutbox::OnDead::Skip) } else { relay })
+        let retention = values::finite(settings.retention.or(Some(Relay::DEFAULT_RETENTION)));
+        Ok(work!(Relay::new(self.store()?, publisher).retention(retention), settings))
     }
 
     fn store(&self) -> Result<Box<dyn Store>> {

@@ -9,8 +9,14 @@ use crate::args::RepairArgs;
 use crate::config::Settings;
 use crate::output::{line, progress};
 
-pub(super) async fn run(admin: &dyn Admin, repair: Repair, done: &str, args: RepairArgs) -> Result<()> {
-    let filter = args.selection.into_filter();
+pub(super) async fn run(
+    admin: &dyn Admin,
+    settings: &Settings,
+    repair: Repair,
+    done: &str,
+    args: RepairArgs,
+) -> Result<()> {
+    let filter = args.selection.into_filter(admin, settings).await?;
     let rows = match args.dry_run {
         true => admin.preview(repair, &filter).await?,
         false => admin.repair(repair, &filter, &progress()).await?,
@@ -30,7 +36,11 @@ pub(super) async fn run(admin: &dyn Admin, repair: Repair, done: &str, args: Rep
     ensure!(
         rows > 0 || filter.event_ids.is_none(),
         "no such event is {}; see `outbox show`",
-        if repair == Repair::Discard { "in the outbox".to_owned() } else { states.join(" or ") }
+        if repair == Repair::Discard {
+            if settings.consumer.is_some() { "waiting" } else { "in the outbox" }.to_owned()
+        } else {
+            states.join(" or ")
+        }
     );
     Ok(())
 }
@@ -58,8 +68,14 @@ pub(super) async fn cleanup(admin: &dyn Admin, settings: &Settings, json: bool) 
         Some(retention) => admin.cleanup_inbox(retention, &progress()).await?,
         None => 0,
     };
-    match json {
-        true => line(json!({ "rows": rows, "inbox_markers": markers })),
-        false => line(format!("{rows} published rows and {markers} inbox markers deleted")),
+    let (mut result, mut text) = (json!({ "rows": rows, "inbox_markers": markers }), String::new());
+    if let Some(retention) = settings.version_retention {
+        let gates = admin.cleanup_versions(retention, &progress()).await?;
+        (result["version_gates"], text) = (gates.into(), format!(", and {gates} version gates"));
+    }
+    if json {
+        line(result)
+    } else {
+        line(format!("{rows} published rows and {markers} inbox markers deleted{text}"))
     }
 }

@@ -60,7 +60,10 @@ pub(super) async fn adopt(database: &Database, settings: &Settings, args: AdoptA
 }
 
 pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
-    let mut findings = on!(database, |outbox, pool| outbox.doctor(pool).await)?;
+    let mut findings = on!(database, |outbox, pool| match &settings.consumer {
+        Some(name) => outbox.received(pool.clone(), name).doctor().await,
+        None => outbox.doctor(pool).await,
+    })?;
     for (topics, publisher) in publishers::routes(settings).await? {
         let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
         let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))

@@ -1,4 +1,4 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -6,22 +6,25 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::inbox::Marker;
-use crate::{Inbox, Result};
+use super::{MemoryReceived, lock};
+use crate::inbox::{Marker, Work};
+use crate::{Consumer, Inbox, Result};
 
 type Pair = (String, String);
 
 #[derive(Default)]
 struct Contents<S> {
     state: S,
-    markers: HashSet<Pair>,
     versions: HashMap<Pair, i64>,
 }
 
 /// An inbox whose database is a value of type `S`. A handler works on a copy, which replaces the
 /// value when it commits. Handlers run one at a time.
 #[derive(Clone, Default)]
-pub struct MemoryInbox<S = ()>(Arc<Mutex<Contents<S>>>);
+pub struct MemoryInbox<S = ()>(
+    Arc<Mutex<Contents<S>>>,
+    Arc<std::sync::Mutex<HashMap<String, MemoryReceived>>>,
+);
 
 impl<S: Clone + Default> MemoryInbox<S> {
     /// An empty one.
@@ -35,11 +38,48 @@ impl<S: Clone + Default> MemoryInbox<S> {
     }
 }
 
+impl<S: Clone + Send> MemoryInbox<S> {
+    /// A consumer whose handlers work on the value.
+    pub fn consumer(&self, name: &str) -> Consumer<Self>
+    where
+        S: 'static,
+    {
+        Consumer::new(self.received(name), self.clone())
+    }
+
+    /// The events that this consumer has not handled yet.
+    pub fn received(&self, consumer: &str) -> MemoryReceived {
+        lock(&self.1).entry(consumer.to_owned()).or_insert_with(|| MemoryReceived::new(consumer)).clone()
+    }
+
+    async fn open(
+        &self,
+        consumer: &str,
+        event_ids: &[&str],
+        gate: Option<(&str, i64)>,
+    ) -> Option<MemoryTransaction<S>> {
+        let (contents, received) = (Arc::clone(&self.0).lock_owned().await, self.received(consumer));
+        let version = gate.map(|(key, version)| ((consumer.to_owned(), key.to_owned()), version));
+        let stale =
+            version.as_ref().is_some_and(|(key, version)| contents.versions.get(key) >= Some(version));
+        let new = !stale && !event_ids.iter().any(|&id| lock(&received.markers).contains(id));
+        let event_ids = event_ids.iter().map(|&id| id.to_owned()).collect();
+        new.then(|| MemoryTransaction {
+            state: contents.state.clone(),
+            contents,
+            received,
+            event_ids,
+            version,
+        })
+    }
+}
+
 /// A handler's copy of a [`MemoryInbox`]'s value.
 pub struct MemoryTransaction<S> {
     contents: OwnedMutexGuard<Contents<S>>,
     state: S,
-    marker: Pair,
+    received: MemoryReceived,
+    event_ids: Vec<String>,
     version: Option<(Pair, i64)>,
 }
 
@@ -48,19 +88,16 @@ impl<S: Clone + Send> Inbox for MemoryInbox<S> {
     type Transaction = MemoryTransaction<S>;
 
     async fn begin(&self, marker: &Marker<'_>) -> Result<Option<Self::Transaction>> {
-        let contents = Arc::clone(&self.0).lock_owned().await;
-        let pair = |text: &str| (marker.consumer.to_owned(), text.to_owned());
-        let version = marker.gate.map(|(key, version)| (pair(key), version));
-        let stale =
-            version.as_ref().is_some_and(|(key, version)| contents.versions.get(key) >= Some(version));
-        let marker = pair(marker.event_id);
-        let new = !stale && !contents.markers.contains(&marker);
-        Ok(new.then(|| MemoryTransaction { state: contents.state.clone(), contents, marker, version }))
+        Ok(self.open(marker.consumer, &[marker.event_id], marker.gate).await)
+    }
+
+    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<Self::Transaction>> {
+        Ok(self.open(work.consumer, work.event_ids, None).await)
     }
 
     async fn commit(&self, mut transaction: Self::Transaction) -> Result<()> {
         transaction.contents.state = transaction.state;
-        transaction.contents.markers.insert(transaction.marker);
+        lock(&transaction.received.markers).extend(transaction.event_ids);
         transaction.contents.versions.extend(transaction.version);
         Ok(())
     }

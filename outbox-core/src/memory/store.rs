@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::lock;
+use crate::consumer::{Arrival, Load};
 use crate::store::{
     Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards,
 };
@@ -15,16 +16,18 @@ use crate::{Error, ErrorKind, Event, Message, Result, Store};
 
 /// An outbox in memory. It follows Tokio's clock, so a test can pause time.
 #[derive(Clone, Debug, Default)]
-pub struct MemoryStore(Arc<Mutex<Contents>>);
+pub struct MemoryStore(pub(super) Arc<Mutex<Contents>>);
 
 #[derive(Debug, Default)]
-struct Contents {
+pub(super) struct Contents {
     last_id: u128,
     rows: BTreeMap<u128, Stored>,
     fresh: BTreeSet<u128>,
     /// The parked rows, and the dead ones that hold.
     held: BTreeSet<(Lane, u128)>,
-    ids: BTreeMap<Uuid, u128>,
+    ids: BTreeMap<String, u128>,
+    /// As a consumer's rows are.
+    pub deletes_published: bool,
     leases: BTreeMap<String, (Shards, Instant)>,
 }
 
@@ -49,6 +52,8 @@ struct Stored {
     version: u32,
     attempts: u32,
     replays: u32,
+    fault: Option<String>,
+    unfinished_runs: u32,
 }
 
 /// Messages that have their place in the order and are not yet visible, like those of an open
@@ -66,7 +71,9 @@ impl Uncommitted {
         let mut contents = lock(&self.store.0);
         let ids: Vec<_> = self.rows.iter().map(|(_, row)| row.event_id).collect();
         let mut seen = HashSet::new();
-        if let Some(id) = ids.iter().find(|id| contents.ids.contains_key(id) || !seen.insert(**id)) {
+        if let Some(id) =
+            ids.iter().find(|id| contents.ids.contains_key(&id.to_string()) || !seen.insert(**id))
+        {
             return Err(Error::new(
                 ErrorKind::Duplicate,
                 format!("the event id {id} is already in the outbox"),
@@ -114,24 +121,25 @@ impl MemoryStore {
     /// Sends a dead, failing or published event again, with its attempts reset. Returns whether there
     /// was one.
     pub fn send_again(&self, event_id: Uuid) -> bool {
+        self.send_again_by_text(&event_id.to_string())
+    }
+
+    pub(super) fn send_again_by_text(&self, event_id: &str) -> bool {
         let mut contents = lock(&self.0);
-        let Some(&id) = contents.ids.get(&event_id) else { return false };
+        let Some(&id) = contents.ids.get(event_id) else { return false };
         let Some(row) = contents.rows.get_mut(&id) else { return false };
         if row.version == 0 && row.stage != Stage::Published {
             return false;
         }
         row.replays += u32::from(row.stage == Stage::Published);
-        (row.version, row.attempts) = (row.version + 1, 0);
+        (row.version, row.attempts, row.unfinished_runs) = (row.version + 1, 0, 0);
         contents.set_stage(id, Stage::Parked(Some(Instant::now())));
         true
     }
 
     /// Deletes an event, as SQL would. Returns whether there was one.
     pub fn discard(&self, event_id: Uuid) -> bool {
-        let mut contents = lock(&self.0);
-        let Some(id) = contents.ids.remove(&event_id) else { return false };
-        contents.set_stage(id, Stage::Published);
-        contents.rows.remove(&id).is_some()
+        lock(&self.0).remove(&event_id.to_string())
     }
 
     fn events(&self, wanted: impl Fn(Stage) -> bool) -> Vec<Event> {
@@ -147,13 +155,69 @@ impl Contents {
             Some(Delivery::At(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),
             None => Duration::ZERO,
         };
+        self.add(id, row.event, lane, Instant::now() + delay, None);
+    }
+
+    fn add(&mut self, id: u128, event: Event, lane: Lane, not_before: Instant, fault: Option<String>) {
         let shard = (foldhash::quality::FixedState::default().hash_one(&lane) % 64) as u8;
-        let (not_before, stage) = (Instant::now() + delay, Stage::Fresh);
-        self.ids.insert(row.event_id, id);
+        self.ids.insert(event.id().to_owned(), id);
         self.fresh.insert(id);
-        let stored =
-            Stored { event: row.event, lane, shard, not_before, stage, version: 0, attempts: 0, replays: 0 };
-        self.rows.insert(id, stored);
+        let [version, attempts, replays, unfinished_runs] = [0; _];
+        let stage = Stage::Fresh;
+        self.rows.insert(
+            id,
+            Stored {
+                event,
+                lane,
+                shard,
+                not_before,
+                stage,
+                version,
+                attempts,
+                replays,
+                fault,
+                unfinished_runs,
+            },
+        );
+    }
+
+    /// Unless it has a row already.
+    pub(super) fn receive(&mut self, arrival: &Arrival) {
+        if !self.ids.contains_key(arrival.event().id()) {
+            self.last_id += 1;
+            let (id, fault) = (self.last_id, arrival.fault().map(str::to_owned));
+            self.add(
+                id,
+                arrival.event().clone(),
+                arrival.order_key().map(Key::new).ok_or(id),
+                Instant::now(),
+                fault,
+            );
+        }
+    }
+
+    pub(super) fn remove(&mut self, event_id: &str) -> bool {
+        let Some(id) = self.ids.remove(event_id) else { return false };
+        self.set_stage(id, Stage::Published);
+        self.rows.remove(&id).is_some()
+    }
+
+    pub(super) fn record_runs(&mut self, event_id: &str, runs: u32) {
+        if let Some(row) = self.ids.get(event_id).and_then(|id| self.rows.get_mut(id)) {
+            row.unfinished_runs = runs;
+        }
+    }
+
+    pub(super) fn load(&self) -> Load {
+        let mut load = Load::default();
+        for row in self.rows.values() {
+            let head = self.held_rows(&row.lane).next().map_or(row, |id| &self.rows[&id]);
+            let (bytes, runnable) = (row.event.size() as u64, u64::from(row.version + head.version == 0));
+            (load.rows, load.bytes) = (load.rows + 1, load.bytes + bytes);
+            (load.runnable_rows, load.runnable_bytes) =
+                (load.runnable_rows + runnable, load.runnable_bytes + runnable * bytes);
+        }
+        load
     }
 
     fn set_stage(&mut self, id: u128, stage: Stage) {
@@ -188,7 +252,13 @@ impl Contents {
                 0 => stored.event.clone(),
                 replays => stored.event.clone().with_replays(replays),
             };
-            let mut row = Row::new(reference, stored.shard, stored.lane.clone().ok(), Ok(event));
+            let mut row = Row::new(
+                reference,
+                stored.shard,
+                stored.lane.clone().ok(),
+                stored.fault.clone().map_or(Ok(event), Err),
+            );
+            row.unfinished_runs = stored.unfinished_runs;
             (row.attempts, row.age) = (stored.attempts, now.saturating_duration_since(stored.not_before));
             row.readiness = match stored.stage {
                 Stage::Fresh if self.held_rows(&stored.lane).next().is_some() => Readiness::Held,
@@ -209,9 +279,18 @@ impl Store for MemoryStore {
         if let Some(claim) = claim {
             leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl));
         }
-        leases.retain(|_, (_, expiry)| *expiry > now);
-        let live = leases.iter().map(|(relay, &(shards, expiry))| Lease::new(relay, shards, expiry - now));
-        Ok(Leases::new(live.collect()))
+        leases.retain(|_, (shards, expiry)| {
+            *expiry > now || !shards.is_empty() && now < *expiry + Duration::from_secs(3600)
+        });
+        let mut found = Leases::default();
+        for (relay, &(shards, expiry)) in &*leases {
+            if expiry > now {
+                found.live.push(Lease::new(relay, shards, expiry - now));
+            } else {
+                found.abandoned = found.abandoned | shards;
+            }
+        }
+        Ok(found)
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
@@ -248,7 +327,14 @@ impl Store for MemoryStore {
             };
             row.version += u32::from(failure.is_some());
             row.attempts += u32::from(failure == Some(true));
+            if let Some(counted) = failure {
+                row.unfinished_runs = u32::from(counted && row.unfinished_runs > 1);
+            }
+            let event = row.event.clone();
             contents.set_stage(reference.id.0, stage);
+            if stage == Stage::Published && contents.deletes_published {
+                contents.remove(event.id());
+            }
         }
         Ok(())
     }

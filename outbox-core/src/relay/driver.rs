@@ -1,6 +1,7 @@
 //! Carries out the scheduler's decisions. It is one future, and spawns nothing.
 
 use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, Fuse, FusedFuture};
@@ -13,9 +14,9 @@ use super::agenda::TURNS;
 use super::membership::Membership;
 use super::scheduler::{Call, Reply, Scheduler, Sends};
 use super::sending::Batch;
-use super::telemetry::{Outage, label};
+use super::telemetry::Outage;
 use super::topics::Limits;
-use super::{Health, Relay, RelayHandle, housekeeping};
+use super::{Health, Relay, RelayHandle, Settings, housekeeping};
 use crate::store::{Leases, Shards};
 use crate::{Error, ErrorKind, Result, Store};
 
@@ -29,7 +30,8 @@ const TICK: Duration = Duration::from_millis(250);
 
 pub(super) async fn run(relay: Relay, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
     relay.check()?;
-    let span = tracing::info_span!("relay", outbox = ?relay.settings.name);
+    let span =
+        tracing::info_span!("relay", outbox = ?relay.settings.name, consumer = relay.settings.consumer);
     let work = async {
         tokio::select! {
             biased;
@@ -51,6 +53,7 @@ struct Driver<'a> {
     lease_outage: Outage,
     call_outage: Outage,
     started: bool,
+    abandoned: Shards,
     /// When the grace ends, once it has begun to stop.
     stopping: Option<Instant>,
     health: HealthReporter<'a>,
@@ -82,8 +85,9 @@ impl<'a> Driver<'a> {
             lease_outage: Outage::default(),
             call_outage: Outage::default(),
             started: false,
+            abandoned: Shards::NONE,
             stopping: None,
-            health: HealthReporter::new(&relay.handle, &settings.name),
+            health: HealthReporter::new(&relay.handle, settings),
         }
     }
 
@@ -140,6 +144,9 @@ impl<'a> Driver<'a> {
             self.leasing = async move { within(limit, store.lease(claim.as_ref())).await }.boxed().fuse();
         }
         let active = if self.stopping.is_some() { Shards::NONE } else { self.membership.active(now) };
+        if !((active - self.scheduler.active()) & self.abandoned).is_empty() {
+            self.relay.handle.inherited.store(settings.window_rows, Relaxed);
+        }
         self.scheduler.set_active(active, now);
 
         let Sends { batch, runs } = self.scheduler.next_sends(now);
@@ -165,6 +172,7 @@ impl<'a> Driver<'a> {
                 && !self.lease_outage.is_on()
                 && !self.scheduler.store_is_failing(),
             unavailable_topics: self.scheduler.unavailable_topics(),
+            unavailable_sources: 0,
             shards: active.len(),
             leads: active.contains(0),
         });
@@ -180,6 +188,7 @@ impl<'a> Driver<'a> {
                     tracing::info!("relay started");
                 }
                 self.lease_outage.end();
+                self.abandoned = leases.abandoned;
                 // A lapse drops the rows in memory, even if this call has renewed the lease.
                 if !self.membership.is_live(now) {
                     self.scheduler.set_active(Shards::NONE, now);
@@ -276,8 +285,8 @@ struct HealthReporter<'a> {
 }
 
 impl<'a> HealthReporter<'a> {
-    fn new(handle: &'a RelayHandle, name: &str) -> Self {
-        let shards = metrics::gauge!("outbox_shards_owned", "outbox" => label(name));
+    fn new(handle: &'a RelayHandle, settings: &Settings) -> Self {
+        let shards = metrics::gauge!("outbox_shards_owned", settings.labels([]));
         Self { handle, last: Health::default(), shards }
     }
 

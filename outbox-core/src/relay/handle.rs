@@ -1,17 +1,22 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::sync::{Notify, watch};
 
-/// Reaches a [`Relay`](crate::Relay) while it runs. Cheap to clone.
+/// Reaches a [`Relay`](crate::Relay) or a [`Consumer`](crate::Consumer) while it runs. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct RelayHandle {
     pub(super) wake: Arc<Notify>,
-    pub(super) health: watch::Sender<Health>,
+    pub(crate) health: watch::Sender<Health>,
+    pub(crate) unavailable_sources: Arc<AtomicUsize>,
+    /// How many of the next events may have been running in a process whose lease expired.
+    pub(crate) inherited: Arc<AtomicUsize>,
 }
 
 impl RelayHandle {
-    pub(super) fn new() -> Self {
-        Self { wake: Arc::default(), health: watch::Sender::default() }
+    pub(crate) fn new() -> Self {
+        let (wake, health, unavailable_sources, inherited) = Default::default();
+        Self { wake, health, unavailable_sources, inherited }
     }
 
     /// Makes the relay poll now. Call it after a commit to spare the wait for the next poll.
@@ -21,7 +26,7 @@ impl RelayHandle {
 
     /// How the relay is doing.
     pub fn health(&self) -> Health {
-        *self.health.borrow()
+        Health { unavailable_sources: self.unavailable_sources.load(Relaxed), ..*self.health.borrow() }
     }
 }
 
@@ -35,15 +40,17 @@ pub struct Health {
     pub store_available: bool,
     /// How many topics' last publish found the broker unavailable.
     pub unavailable_topics: usize,
+    /// How many of a consumer's sources cannot be received from, or stored.
+    pub unavailable_sources: usize,
     /// How many shards it works on. A relay that stands by has none.
     pub shards: usize,
-    /// Whether it is the one relay that cleans up.
-    pub(super) leads: bool,
+    /// Whether it is the one relay that cleans up, and that receives from a source that allows only one.
+    pub(crate) leads: bool,
 }
 
 impl Health {
     /// Whether it runs, and knows of no outage.
     pub fn is_ready(&self) -> bool {
-        self.running && self.store_available && self.unavailable_topics == 0
+        self.running && self.store_available && self.unavailable_topics + self.unavailable_sources == 0
     }
 }

@@ -6,8 +6,7 @@ use std::time::Duration;
 use metrics::gauge;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Relay;
-use super::telemetry::label;
+use super::{Relay, Settings};
 use crate::admin::Status;
 use crate::{Admin, Error, ErrorKind};
 
@@ -26,8 +25,9 @@ pub(super) async fn run(relay: &Relay) -> Infallible {
 }
 
 async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
-    let (retention, inbox_retention) = (relay.settings.retention, relay.settings.inbox_retention);
-    let shortest = retention.into_iter().chain(inbox_retention).min().unwrap_or(Duration::MAX);
+    let Settings { retention, inbox_retention, version_retention, .. } = relay.settings;
+    let shortest =
+        [retention, inbox_retention, version_retention].into_iter().flatten().min().unwrap_or(Duration::MAX);
     let mut health = relay.handle.health.subscribe();
     loop {
         // The sender lives as long as the relay, so this cannot fail.
@@ -38,6 +38,9 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
             }
             if let Some(retention) = inbox_retention {
                 admin.cleanup_inbox(retention, &|_| ()).await?;
+            }
+            if let Some(retention) = version_retention {
+                admin.cleanup_versions(retention, &|_| ()).await?;
             }
             Ok::<_, Error>(())
         };
@@ -63,7 +66,7 @@ async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
         }) {
             Ok(status) => {
                 (had_slot, failing) = (had_slot || status.slot.is_some(), false);
-                record(&relay.settings.name, &status, had_slot);
+                record(&relay.settings, &status, had_slot);
             }
             Err(error) if !std::mem::replace(&mut failing, true) => {
                 tracing::warn!(
@@ -78,8 +81,8 @@ async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
 }
 
 /// A gauge cannot be removed, so those of a slot that has gone are set to zero.
-fn record(name: &str, status: &Status, had_slot: bool) {
-    let set = |metric: &'static str, value: f64| gauge!(metric, "outbox" => label(name)).set(value);
+fn record(settings: &Settings, status: &Status, had_slot: bool) {
+    let set = |metric: &'static str, value: f64| gauge!(metric, settings.labels([])).set(value);
     set("outbox_oldest_pending_seconds", status.backlog.oldest_pending_seconds);
     set("outbox_pending", status.backlog.pending as f64);
     set("outbox_held", status.backlog.held as f64);

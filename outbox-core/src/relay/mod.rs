@@ -22,7 +22,8 @@ use std::time::Duration;
 
 pub use self::handle::{Health, RelayHandle};
 pub use self::policy::OnDead;
-use self::policy::Settings;
+pub(crate) use self::policy::{DAY, Settings, doubled};
+pub(crate) use self::telemetry::{Outage, Throttle};
 use crate::{Publisher, Result, Store};
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
@@ -43,8 +44,8 @@ type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>
 pub struct Relay {
     store: Box<dyn Store>,
     publisher: Box<dyn Publisher>,
-    settings: Settings,
-    handle: RelayHandle,
+    pub(crate) settings: Settings,
+    pub(crate) handle: RelayHandle,
 }
 
 impl Relay {
@@ -131,6 +132,13 @@ impl Relay {
     /// comes again after its marker has gone is applied again.
     pub fn inbox_retention(mut self, retention: impl Into<Option<Duration>>) -> Self {
         self.settings.inbox_retention = retention.into();
+        self
+    }
+
+    /// How long a version gate that has not moved is kept. By default, for ever. After it has gone, an
+    /// older version of its key is applied.
+    pub fn version_retention(mut self, retention: impl Into<Option<Duration>>) -> Self {
+        self.settings.version_retention = retention.into();
         self
     }
 

@@ -17,13 +17,17 @@ pub enum OnDead {
     Skip,
 }
 
-const DAY: Duration = Duration::from_secs(86_400);
+pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const UNAVAILABLE_BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(4));
 
 #[derive(Clone, Debug)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub name: String,
+    /// The consumer whose handlers this relay runs.
+    pub consumer: Option<String>,
+    /// The most keys in flight whose message has failed before.
+    pub retries_in_flight: Option<usize>,
     pub lease: Duration,
     pub publish_timeout: Duration,
     pub max_attempts: Option<u32>,
@@ -35,6 +39,7 @@ pub(super) struct Settings {
     pub shutdown_grace: Duration,
     pub retention: Option<Duration>,
     pub inbox_retention: Option<Duration>,
+    pub version_retention: Option<Duration>,
     pub backlog_metrics: bool,
 }
 
@@ -42,6 +47,8 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             name: "outbox".to_owned(),
+            consumer: None,
+            retries_in_flight: None,
             lease: Duration::from_secs(10),
             publish_timeout: Duration::from_secs(30),
             max_attempts: None,
@@ -53,13 +60,14 @@ impl Default for Settings {
             shutdown_grace: Duration::from_secs(5),
             retention: Some(super::Relay::DEFAULT_RETENTION),
             inbox_retention: None,
+            version_retention: None,
             backlog_metrics: true,
         }
     }
 }
 
 impl Settings {
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let millisecond = Duration::from_millis(1);
         let durations = [
             ("the lease", self.lease, 100 * millisecond),
@@ -93,6 +101,9 @@ impl Settings {
         };
         let last_attempt = self.max_attempts.is_some_and(|max| attempts >= max - 1);
         match error.class() {
+            FailureClass::Unavailable if error.is_own => {
+                retry(false, jittered(doubled(self.backoff, failures)))
+            }
             FailureClass::Unavailable => retry(false, jittered(doubled(UNAVAILABLE_BACKOFF, failures))),
             FailureClass::Failed if !last_attempt => retry(true, jittered(doubled(self.backoff, attempts))),
             _ => Change::Dead { hold: self.on_dead == OnDead::Hold, error: error.to_string() },
@@ -100,7 +111,7 @@ impl Settings {
     }
 }
 
-pub(super) fn doubled((first, longest): (Duration, Duration), times: u32) -> Duration {
+pub(crate) fn doubled((first, longest): (Duration, Duration), times: u32) -> Duration {
     first.saturating_mul(2u32.saturating_pow(times)).min(longest)
 }
 

@@ -14,7 +14,6 @@ use super::telemetry::Telemetry;
 use super::topics::{Limits, Topics};
 use super::unwritten::Changes;
 use super::window::{Front, Lane, LaneId, Load, Slot, Window};
-use crate::publisher::FailureClass;
 use crate::store::{Change, Read, Readiness, Row, Scope, Shards};
 use crate::{Error, ErrorKind, Event, PublishError, Result};
 
@@ -68,7 +67,7 @@ pub(super) struct Sends {
 pub(super) struct Scheduler<'a> {
     settings: &'a Settings,
     limits: Box<dyn Fn(&str) -> Limits + Send + 'a>,
-    telemetry: Telemetry,
+    telemetry: Telemetry<'a>,
     window: Window,
     topics: Topics,
     agenda: Agenda,
@@ -78,6 +77,7 @@ pub(super) struct Scheduler<'a> {
     write_pace: Pace,
     echo: Echo,
     last_ticket: u64,
+    retries_in_flight: usize,
     /// Whether a call that takes turns is under way.
     calling: bool,
     /// Rows that the read under way skips have left memory, so its result may have gaps.
@@ -102,7 +102,7 @@ impl<'a> Scheduler<'a> {
         Self {
             settings,
             limits: Box::new(limits),
-            telemetry: Telemetry::new(&settings.name),
+            telemetry: Telemetry::new(settings),
             window: Window::default(),
             topics: Topics::default(),
             agenda: Agenda::new(settings.poll_interval, now),
@@ -112,6 +112,7 @@ impl<'a> Scheduler<'a> {
             write_pace: Pace::new(settings.window_rows),
             echo: Echo::default(),
             last_ticket: 0,
+            retries_in_flight: 0,
             calling: false,
             read_is_stale: false,
             settle_failed: false,
@@ -122,6 +123,10 @@ impl<'a> Scheduler<'a> {
             until_empty,
             drained: false,
         }
+    }
+
+    pub(super) fn active(&self) -> Shards {
+        self.active
     }
 
     pub(super) fn set_active(&mut self, shards: Shards, now: Instant) {
@@ -358,7 +363,7 @@ impl<'a> Scheduler<'a> {
         let (hot, mut sends) = (self.rows_per_key() / 2, Sends::default());
         let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
         // Topics that share a limit take turns at it, and each gets one place before any gets a second.
-        let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| !topic.waiting.is_empty()).collect();
+        let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| topic.has_waiting()).collect();
         topics.sort_unstable_by_key(|(_, topic)| topic.last_used);
         let count = topics.len();
         for (is_first_round, position) in
@@ -371,21 +376,29 @@ impl<'a> Scheduler<'a> {
                 if !closed && !topic.has_room(self.budget.free_to_send(), shared) {
                     break;
                 }
-                let Some((id, ticket)) = topic.waiting.pop_front() else { break };
+                let may_retry = closed
+                    || self.settings.retries_in_flight.is_none_or(|most| self.retries_in_flight < most);
+                let next = topic.retries.pop_front_if(|_| may_retry).or_else(|| topic.waiting.pop_front());
+                let Some((id, ticket)) = next else { break };
                 let waiting = self.window.lane_mut(id).filter(|lane| lane.front == Front::Waiting(ticket));
                 let Some(lane) = waiting else { continue };
                 let front =
                     lane.slots.front().filter(|slot| !closed && !self.budget.is_too_large(slot.bytes));
-                let Some(Slot { event: Ok(event), reference, .. }) = front else {
+                let Some(slot @ Slot { event: Ok(event), .. }) = front else {
                     if !closed {
                         topic.unread_until = now + PATIENCE;
                     }
                     self.window.spill(id);
                     continue;
                 };
+                if slot.is_doubtful() && !may_retry {
+                    topic.retries.push_back((id, ticket));
+                    continue;
+                }
+                self.retries_in_flight += usize::from(slot.is_doubtful());
                 // A message that has failed goes alone, so that the failure is known to be its own.
                 let mut run = Vec::new();
-                if topic.takes_runs() && lane.slots.len() >= hot && reference.version == 0 {
+                if topic.takes_runs() && lane.slots.len() >= hot {
                     let share = self.budget.usual.fraction(4);
                     run = lane.run(name, Load { rows: share.rows.min(topic.limits.run), ..share });
                 }
@@ -412,10 +425,11 @@ impl<'a> Scheduler<'a> {
         let Some(Ok(event)) = lane.slots.front().map(|slot| &slot.event) else { return };
         let Some(topic) = self.topics.by_name.get_mut(event.topic()) else { return };
         for slot in lane.slots.range(..sent) {
+            self.retries_in_flight -= usize::from(slot.is_doubtful());
             topic.returned(slot.bytes, outcome.is_ok(), &mut self.topics.shared, now);
             self.budget.in_flight.remove(slot.bytes);
         }
-        if outcome.as_ref().is_err_and(|error| error.class() == FailureClass::Unavailable) {
+        if outcome.as_ref().is_err_and(PublishError::is_outage) {
             if topic.unanswered(event.id(), now) {
                 self.telemetry.paused(event.topic(), now);
             }
@@ -488,9 +502,13 @@ impl<'a> Scheduler<'a> {
         self.budget.worth_reading(self.budget.capacity().minus(self.window.load()))
     }
 
-    /// Due rows get at most half the window while fresh rows wait.
+    /// Due rows get at most half the window while fresh rows wait, or where they may have to queue.
     fn room_for_due(&self) -> Option<Load> {
-        let kept = if self.fresh_rows_wait { self.budget.usual.fraction(2) } else { Load::default() };
+        let kept = if self.fresh_rows_wait || self.settings.retries_in_flight.is_some() {
+            self.budget.usual.fraction(2)
+        } else {
+            Load::default()
+        };
         let allowance = self.budget.capacity().minus(kept);
         self.budget.worth_reading(self.room()?.min(allowance.minus(self.window.due_load())))
     }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use metrics::{Counter, Histogram, counter, histogram};
+use metrics::{Counter, Histogram, Label, counter, histogram};
 use tokio::time::Instant;
 
-use super::HashMap;
+use super::{HashMap, Settings};
 use crate::publisher::FailureClass;
 use crate::{Error, ErrorKind, Event, PublishError, printable};
 
@@ -16,20 +16,29 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The Prometheus exporter takes two backslashes for an escaped one, so each is doubled here. Otherwise
 /// two topics could give one series twice, which fails the whole scrape.
-pub(super) fn label(text: &str) -> String {
+fn label(text: &str) -> String {
     printable(text).replace('\\', r"\\")
+}
+
+impl Settings {
+    /// The labels of one of its metrics.
+    pub(crate) fn labels<const N: usize>(&self, more: [(&'static str, &str); N]) -> Vec<Label> {
+        let consumer = self.consumer.as_deref().map(|name| ("consumer", name));
+        let all = [("outbox", &*self.name)].into_iter().chain(consumer).chain(more);
+        all.map(|(name, value)| Label::new(name, label(value))).collect()
+    }
 }
 
 /// Lets one line through in each interval, and counts the rest.
 #[derive(Default)]
-struct Throttle {
+pub(crate) struct Throttle {
     quiet_until: Option<Instant>,
     suppressed: u64,
 }
 
 impl Throttle {
     /// How many lines were left out, if this one may be logged.
-    fn pass(&mut self, now: Instant) -> Option<u64> {
+    pub(crate) fn pass(&mut self, now: Instant) -> Option<u64> {
         if self.quiet_until.is_some_and(|until| now < until) {
             self.suppressed += 1;
             return None;
@@ -41,7 +50,7 @@ impl Throttle {
 
 /// A run of errors from the store.
 #[derive(Default)]
-pub(super) struct Outage {
+pub(crate) struct Outage {
     throttle: Throttle,
     on: bool,
     logged: bool,
@@ -52,7 +61,7 @@ impl Outage {
         self.on
     }
 
-    pub(super) fn note(&mut self, error: &Error, now: Instant) {
+    pub(crate) fn note(&mut self, error: &Error, now: Instant) {
         self.on = true;
         let Some(suppressed) = self.throttle.pass(now) else { return };
         self.logged = true;
@@ -64,7 +73,7 @@ impl Outage {
         }
     }
 
-    pub(super) fn end(&mut self) {
+    pub(crate) fn end(&mut self) {
         self.on = false;
         if std::mem::take(&mut self.logged) {
             tracing::info!("the database is available again");
@@ -78,8 +87,8 @@ struct TopicMetrics {
     failed: [Counter; 3],
 }
 
-pub(super) struct Telemetry {
-    name: String,
+pub(super) struct Telemetry<'a> {
+    settings: &'a Settings,
     topics: HashMap<String, TopicMetrics>,
     latency: Histogram,
     dead: Throttle,
@@ -90,27 +99,44 @@ pub(super) struct Telemetry {
     set_aside: Throttle,
 }
 
-impl Telemetry {
-    pub(super) fn new(name: &str) -> Self {
+impl<'a> Telemetry<'a> {
+    pub(super) fn new(settings: &'a Settings) -> Self {
         let [dead, failed, unavailable, paused, resumed, set_aside] = Default::default();
-        let latency = histogram!("outbox_publish_latency_seconds", "outbox" => label(name));
-        let (name, topics) = (label(name), HashMap::default());
-        Self { name, topics, latency, dead, failed, unavailable, paused, resumed, set_aside }
+        let latency = histogram!("outbox_publish_latency_seconds", settings.labels([]));
+        Self {
+            settings,
+            topics: HashMap::default(),
+            latency,
+            dead,
+            failed,
+            unavailable,
+            paused,
+            resumed,
+            set_aside,
+        }
+    }
+
+    /// Who gets the events, and what gives one to them.
+    fn words(&self) -> (&str, &str) {
+        if self.settings.consumer.is_some() {
+            ("what the handler needs", "handler")
+        } else {
+            ("the broker", "publish")
+        }
     }
 
     fn metrics_of(&mut self, event: Option<&Event>) -> &TopicMetrics {
         let labelled = |topic: &&str| self.topics.len() < LABELLED_TOPICS || self.topics.contains_key(*topic);
         let topic = event.map(Event::topic).filter(labelled).unwrap_or(OTHER_TOPICS);
         if !self.topics.contains_key(topic) {
-            let labels = [("outbox", self.name.clone()), ("topic", label(topic))];
             let failed =
                 [FailureClass::Rejected, FailureClass::Failed, FailureClass::Unavailable].map(|class| {
                     counter!(
                         "outbox_failed_total",
-                        &[&labels[..], &[("class", class.as_str().to_owned())]].concat()
+                        self.settings.labels([("topic", topic), ("class", class.as_str())])
                     )
                 });
-            let published = counter!("outbox_published_total", &labels);
+            let published = counter!("outbox_published_total", self.settings.labels([("topic", topic)]));
             self.topics.insert(topic.to_owned(), TopicMetrics { published, failed });
         }
         &self.topics[topic]
@@ -128,12 +154,12 @@ impl Telemetry {
             if let Some(suppressed) = self.dead.pass(now) {
                 tracing::error!(topic, event_id, %error, suppressed, "a message is dead; retry or discard it");
             }
-        } else if error.class() == FailureClass::Unavailable {
+        } else if error.is_outage() {
             if let Some(suppressed) = self.unavailable.pass(now) {
-                tracing::warn!(topic, %error, suppressed, "the broker is unavailable; waiting for it");
+                tracing::warn!(topic, %error, suppressed, "{} is unavailable; waiting for it", self.words().0);
             }
         } else if let Some(suppressed) = self.failed.pass(now) {
-            tracing::warn!(topic, event_id, %error, suppressed, "a publish failed; it will be retried");
+            tracing::warn!(topic, event_id, %error, suppressed, "a {} failed; it will be retried", self.words().1);
         }
     }
 
@@ -149,7 +175,8 @@ impl Telemetry {
             tracing::warn!(
                 topic,
                 suppressed,
-                "the topic is unavailable; probing it until the broker answers"
+                "the topic is unavailable; probing it until {} answers",
+                self.words().0
             );
         }
     }

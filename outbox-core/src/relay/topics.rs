@@ -19,6 +19,8 @@ const MEMORY: Duration = Duration::from_secs(10);
 pub(super) struct Topic {
     /// Lanes whose front is on this topic, each with its ticket. A lane may have left since.
     pub waiting: VecDeque<(LaneId, u64)>,
+    /// Those that came to the front of that while too many retries were in flight.
+    pub retries: VecDeque<(LaneId, u64)>,
     pub in_flight: Load,
     /// The last acknowledgement, or the start of the work since.
     last_progress: Instant,
@@ -49,6 +51,10 @@ impl Topic {
         let Load { rows, bytes } = self.in_flight;
         self.limits.shared.is_none_or(|limit| limit.admits(rows, shared.get(&limit).copied().unwrap_or(0)))
             && (rows == 0 || (rows < self.limits.in_flight.min(free.rows) && bytes < free.bytes))
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty() || !self.retries.is_empty()
     }
 
     /// Whether it is paused, and it is not yet time to probe it.
@@ -130,6 +136,7 @@ impl Topics {
         }
         let topic = Topic {
             waiting: VecDeque::from([entry]),
+            retries: VecDeque::new(),
             in_flight: Load::default(),
             last_progress: now,
             last_used: now,
@@ -162,7 +169,7 @@ impl Topics {
     pub(super) fn forget_idle(&mut self, now: Instant) {
         self.by_name.retain(|_, topic| {
             let remembered = !topic.unavailable.is_empty() && now < topic.last_used + MEMORY;
-            remembered || now < topic.unread_until || topic.in_flight.rows > 0 || !topic.waiting.is_empty()
+            remembered || now < topic.unread_until || topic.in_flight.rows > 0 || topic.has_waiting()
         });
         self.shared.retain(|_, count| *count > 0);
     }

@@ -34,6 +34,13 @@ pub(super) enum Front {
     InFlight(Instant, usize),
 }
 
+impl Slot {
+    /// It has failed before, or was running when a process ended.
+    pub(super) fn is_doubtful(&self) -> bool {
+        self.reference.version > 0 || self.event.as_ref().is_ok_and(|event| event.unfinished_runs() > 0)
+    }
+}
+
 pub(super) struct Lane {
     key: Option<Key>,
     pub shard: u8,
@@ -55,7 +62,7 @@ impl Lane {
     /// The first events, as far as they are on one topic and within `room`.
     pub(super) fn run(&self, topic: &str, room: Load) -> Vec<Event> {
         let mut load = Load::default();
-        let events = self.slots.iter().map_while(|slot| {
+        let events = self.slots.iter().take_while(|slot| !slot.is_doubtful()).map_while(|slot| {
             load.add(slot.bytes);
             slot.event.as_ref().ok().filter(|event| event.topic() == topic && room.covers(load))
         });
@@ -196,13 +203,13 @@ impl Window {
         self.last_lane
     }
 
-    pub(super) fn push(&mut self, id: LaneId, row: Row, now: Instant) {
+    pub(super) fn push(&mut self, id: LaneId, mut row: Row, now: Instant) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
-        let key = row.order_key.as_ref().map_or(&[][..], Key::as_bytes);
-        let event = row.event.and_then(|event| {
+        let event = std::mem::replace(&mut row.event, Err(String::new())).and_then(|event| {
+            let key = row.order_key.as_ref().map_or(&[][..], Key::as_bytes);
             event.check_limits()?;
             crate::limits::check_text("order key", key)?;
-            Ok(event)
+            Ok(event.of_row(&row))
         });
         let bytes = event.as_ref().map_or(0, Event::size);
         self.loads[usize::from(lane.from_due)].add(bytes);

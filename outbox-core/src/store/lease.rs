@@ -98,11 +98,13 @@ pub struct Leases {
     pub live: Vec<Lease>,
     /// The topics that an operator has paused.
     pub paused_topics: Vec<String>,
+    /// The shards of leases that expired without being released. Only a consumer's store needs to say.
+    pub abandoned: Shards,
 }
 
 impl Leases {
     /// These leases, and no paused topic.
     pub fn new(live: Vec<Lease>) -> Self {
-        Self { live, paused_topics: Vec::new() }
+        Self { live, ..Self::default() }
     }
 }

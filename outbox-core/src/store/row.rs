@@ -75,6 +75,8 @@ pub struct Row {
     pub attempts: u32,
     /// The time since it became due: its enqueue, its delivery time or its replay.
     pub age: Duration,
+    /// For a consumer's row, what [`Received::record_runs`](crate::consumer::Received::record_runs) wrote.
+    pub unfinished_runs: u32,
 }
 
 impl Row {
@@ -88,6 +90,7 @@ impl Row {
             readiness: Readiness::Ready,
             attempts: 0,
             age: Duration::ZERO,
+            unfinished_runs: 0,
         }
     }
 }

@@ -1,6 +1,7 @@
-//! The real relay on virtual time.
+//! The real relay and consumer on virtual time.
 
 mod behaviour;
+mod consumer;
 mod faults;
 mod ledger;
 mod seeds;

@@ -8,4 +8,10 @@ pub(crate) mod tokio_postgres;
 #[cfg(feature = "sea-orm")]
 impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for crate::dialect::Postgres {
     const BACKEND: sea_orm::DbBackend = sea_orm::DbBackend::Postgres;
+
+    fn pool(connection: &sea_orm::DatabaseConnection) -> Option<&::sqlx::PgPool> {
+        let is_ours =
+            matches!(connection.inner, sea_orm::DatabaseConnectionType::SqlxPostgresPoolConnection(_));
+        is_ours.then(|| connection.get_postgres_connection_pool())
+    }
 }

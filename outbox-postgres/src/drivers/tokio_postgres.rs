@@ -128,6 +128,16 @@ impl Begin<Postgres> for deadpool_postgres::Pool {
     async fn commit(mut transaction: PooledTransaction) -> Result<()> {
         transaction.run_unprepared("COMMIT").await.map(|()| transaction.give_back())
     }
+
+    async fn roll_back(mut transaction: PooledTransaction) {
+        if transaction.run_unprepared("ROLLBACK").await.is_ok() {
+            transaction.give_back();
+        }
+    }
+
+    fn size(&self) -> Option<usize> {
+        Some(self.status().max_size)
+    }
 }
 
 struct AnyCell(Cell);

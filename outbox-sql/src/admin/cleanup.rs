@@ -10,6 +10,7 @@ use super::BATCH;
 use crate::backend::Backend;
 use crate::database::Database;
 use crate::operations::micros;
+use crate::schema;
 
 /// Cleanup works a third of the time, so that writers and relays keep their pace.
 async fn rest_after(began: Instant) {
@@ -51,10 +52,31 @@ pub(super) async fn markers<D: Backend>(
     progress: Progress<'_>,
 ) -> Result<u64> {
     let (cutoff, mut done) = (cutoff(database, retention).await?, 0);
+    // A row that is handled and not yet deleted would be handled again without its marker.
+    let spares = schema::check(database).await? >= schema::WITH_CONSUMERS;
     loop {
         let began = Instant::now();
-        let before = database.marker_time(BATCH).await?.map_or(cutoff, |time| (time + 2000).min(cutoff));
-        match database.delete_markers(before).await? {
+        let before =
+            database.marker_time(BATCH, spares).await?.map_or(cutoff, |time| (time + 2000).min(cutoff));
+        match database.delete_markers(before, spares).await? {
+            0 => return Ok(done),
+            deleted => done += deleted,
+        }
+        progress(done);
+        rest_after(began).await;
+    }
+}
+
+/// No index serves it, because that would slow every gate down. So its batches are large.
+pub(super) async fn versions<D: Backend>(
+    database: &Database<D>,
+    retention: Duration,
+    progress: Progress<'_>,
+) -> Result<u64> {
+    let (cutoff, mut done) = (cutoff(database, retention).await?, 0);
+    loop {
+        let began = Instant::now();
+        match database.delete_versions(cutoff, 10 * BATCH).await? {
             0 => return Ok(done),
             deleted => done += deleted,
         }

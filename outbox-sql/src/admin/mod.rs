@@ -12,6 +12,7 @@ use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits}
 
 use crate::SqlStore;
 use crate::backend::Backend;
+use crate::database::Database;
 use crate::operations::Scan;
 
 /// Rows per statement: a few milliseconds of work.
@@ -19,7 +20,8 @@ const BATCH: usize = 1000;
 
 /// The scans that together find the rows that match `filter` and are in one of `allowed`. Fresh rows come
 /// first and dead ones last, because that is the way that rows move.
-fn scans<'a>(filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
+fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
+    let is_received = database.consumer.is_some();
     let among = |states: &[State], state| {
         states.is_empty()
             || states.contains(&state)
@@ -35,9 +37,10 @@ fn scans<'a>(filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
             _ => stored < 2,
         })
     };
-    let stored_states = match &filter.event_ids {
-        Some(ids) if ids.is_empty() || states.is_empty() => Vec::new(),
-        None if !states.contains(&State::Published) => {
+    let named = filter.event_names.as_ref().filter(|_| is_received).map(Vec::len);
+    let stored_states = match named.or(filter.event_ids.as_ref().map(Vec::len)) {
+        Some(ids) if ids == 0 || states.is_empty() => Vec::new(),
+        None if is_received || !states.contains(&State::Published) => {
             (0..3).filter(|&stored| stored_as(stored)).map(Some).collect()
         }
         _ => vec![None],
@@ -45,6 +48,18 @@ fn scans<'a>(filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
     let scan =
         |stored_state| Scan { filter, states: states.clone(), stored_state, ids: i64::MIN + 1..=i64::MAX };
     stored_states.into_iter().map(scan).collect()
+}
+
+impl<D: Backend> SqlStore<D> {
+    fn check_can(&self, repair: Repair) -> Result<()> {
+        if repair == Repair::Replay && self.database.consumer.is_some() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a consumer keeps no handled event, so it has none to replay",
+            ));
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -80,7 +95,7 @@ impl<D: Backend> Admin for SqlStore<D> {
 
     async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>> {
         let (database, mut entries) = (self.checked().await?, Vec::<Entry>::new());
-        for mut scan in scans(filter, &[]) {
+        for mut scan in scans(database, filter, &[]) {
             let first =
                 entries.last().filter(|_| entries.len() == limit).map_or(*scan.ids.start(), |last| last.id);
             scan.ids = first..=before.map_or(i64::MAX, |before| before.saturating_sub(1));
@@ -95,13 +110,22 @@ impl<D: Backend> Admin for SqlStore<D> {
     }
 
     async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
-        let event = self.checked().await?.event(event_id).await?;
+        self.event_named(&event_id.to_string()).await
+    }
+
+    async fn event_named(&self, event_id: &str) -> Result<Option<Event>> {
+        let event = match (self.checked().await?, event_id.parse::<Uuid>()) {
+            (database, _) if database.consumer.is_some() => database.event(event_id).await?,
+            (database, Ok(event_id)) => database.event(&event_id.to_string()).await?,
+            (_, Err(_)) => None,
+        };
         event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
     }
 
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
         let (database, mut count) = (self.checked().await?, 0);
-        for scan in scans(filter, repair.states(filter)) {
+        self.check_can(repair)?;
+        for scan in scans(database, filter, repair.states(filter)) {
             count += database.count(&scan).await?;
         }
         Ok(count)
@@ -109,6 +133,7 @@ impl<D: Backend> Admin for SqlStore<D> {
 
     async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
         self.checked().await?;
+        self.check_can(repair)?;
         repair::run(self, repair, filter, progress).await
     }
 
@@ -121,10 +146,19 @@ impl<D: Backend> Admin for SqlStore<D> {
     }
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
-        cleanup::published(self.checked().await?, retention, progress).await
+        let database = self.checked().await?;
+        if database.consumer.is_some() {
+            Ok(0)
+        } else {
+            cleanup::published(database, retention, progress).await
+        }
     }
 
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
         cleanup::markers(self.checked().await?, retention, progress).await
+    }
+
+    async fn cleanup_versions(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+        cleanup::versions(self.checked().await?, retention, progress).await
     }
 }

@@ -19,17 +19,18 @@ pub(super) async fn run<D: Backend>(
     progress: Progress<'_>,
 ) -> Result<u64> {
     let (database, discarding) = (&store.database, repair == Repair::Discard);
-    if discarding && repair.states(filter).contains(&State::Pending) {
+    if discarding && database.consumer.is_none() && repair.states(filter).contains(&State::Pending) {
         D::warn(database, store.backend_memory(), Occasion::DiscardingPending).await?;
     }
     // Rows that arrive meanwhile are left alone, so that the run ends.
-    let published =
-        scans(filter, repair.states(filter)).iter().any(|scan| scan.states.contains(&State::Published));
+    let published = scans(database, filter, repair.states(filter))
+        .iter()
+        .any(|scan| scan.states.contains(&State::Published));
     let Some(newest) = database.newest_id(published).await? else { return Ok(0) };
     let (mut done, mut fruitless) = (0, 0);
     loop {
         let (before, mut found) = (done, 0);
-        for mut scan in scans(filter, repair.states(filter)) {
+        for mut scan in scans(database, filter, repair.states(filter)) {
             scan.ids = *scan.ids.start()..=newest;
             // Backwards, because discarding a key's first row would release the later ones.
             while let listed = database.list(&scan, BATCH, discarding).await?

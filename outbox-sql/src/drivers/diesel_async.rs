@@ -182,6 +182,14 @@ impl<C: AsyncConnection + 'static> DieselTransaction<C> {
         Ok(self)
     }
 
+    pub async fn undo(mut self) {
+        if C::TransactionManager::rollback_transaction(&mut *self).await.is_ok()
+            && check_open::<C>(&mut self).is_err()
+        {
+            self.0.give_back();
+        }
+    }
+
     pub async fn finish<D: Dialect>(mut self) -> Result<()> {
         C::TransactionManager::commit_transaction(&mut *self).await.map_err(error::<D>)?;
         self.0.give_back();
@@ -215,8 +223,10 @@ macro_rules! diesel_connection {
 
             $crate::diesel_connection!(@transaction $dialect: $connection, DieselTransaction<$connection>,
                 deadpool::Object<$connection>, bb8::PooledConnection<'_, $connection>);
-            $crate::diesel_connection!(@pool $dialect, $connection, deadpool::Pool<$connection>, from_deadpool);
-            $crate::diesel_connection!(@pool $dialect, $connection, bb8::Pool<$connection>, from_bb8);
+            $crate::diesel_connection!(@pool $dialect, $connection, deadpool::Pool<$connection>, from_deadpool,
+                |pool: &deadpool::Pool<$connection>| pool.status().max_size);
+            $crate::diesel_connection!(@pool $dialect, $connection, bb8::Pool<$connection>, from_bb8,
+                |pool: &bb8::Pool<$connection>| pool.config().max_size as usize);
         };
     };
     (@transaction $dialect:ty: $($holder:ty),*) => {$(
@@ -227,7 +237,7 @@ macro_rules! diesel_connection {
             }
         }
     )*};
-    (@pool $dialect:ty, $connection:ty, $pool:ty, $get:ident) => {
+    (@pool $dialect:ty, $connection:ty, $pool:ty, $get:ident, $size:expr) => {
         #[async_trait::async_trait]
         impl Pool<$dialect> for $pool {
             async fn query(&self, sql: &str) -> Result<Vec<Record>> {
@@ -250,6 +260,13 @@ macro_rules! diesel_connection {
             }
             async fn commit(transaction: Self::Transaction) -> Result<()> {
                 transaction.finish::<$dialect>().await
+            }
+            async fn roll_back(transaction: Self::Transaction) {
+                transaction.undo().await
+            }
+            fn size(&self) -> Option<usize> {
+                let size = $size;
+                Some(size(self))
             }
         }
     };

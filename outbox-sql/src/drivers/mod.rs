@@ -34,6 +34,12 @@ pub trait Transaction<D>: Send {
     async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
         self.run(Statement { sql: sql.to_owned(), params: None, recurs: false }).await.map(drop)
     }
+
+    /// The same, for one that is empty in a database that does not need it.
+    #[doc(hidden)]
+    async fn run_if_any(&mut self, sql: &str) -> Result<()> {
+        if sql.is_empty() { Ok(()) } else { self.run_unprepared(sql).await }
+    }
 }
 
 /// A pool that begins transactions. The inbox needs this.
@@ -50,6 +56,14 @@ pub trait Begin<D>: Send + Sync {
     /// Commits it.
     #[doc(hidden)]
     async fn commit(transaction: Self::Transaction) -> Result<()>;
+
+    /// Rolls it back. Some drivers close the connection of one that is only dropped.
+    #[doc(hidden)]
+    async fn roll_back(transaction: Self::Transaction);
+
+    /// The most connections that it opens.
+    #[doc(hidden)]
+    fn size(&self) -> Option<usize>;
 }
 
 /// A pool that runs single statements, each in a transaction of its own. The store and the

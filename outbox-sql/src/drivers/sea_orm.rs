@@ -7,14 +7,19 @@ use sea_orm::{
 };
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::{Begin, Transaction, database_error};
+use super::sqlx::SqlxDialect;
+use super::{Begin, Pool, Transaction, database_error};
 use crate::dialect::Dialect;
+use crate::record::Record;
 use crate::statement::{Param, Statement};
 
 /// A dialect that SeaORM can drive.
-pub trait SeaOrmDialect: Dialect {
+pub trait SeaOrmDialect: SqlxDialect {
     /// SeaORM's name for it.
     const BACKEND: DbBackend;
+
+    /// The pool inside the connection, unless that is to another database.
+    fn pool(connection: &DatabaseConnection) -> Option<&sqlx::Pool<Self::Sqlx>>;
 }
 
 fn error<D: Dialect>(error: DbErr) -> Error {
@@ -68,8 +73,7 @@ impl<D: SeaOrmDialect> Begin<D> for DatabaseConnection {
 
     async fn begin_writing(&self) -> Result<DatabaseTransaction> {
         let connection = self.clone();
-        let sqlite_transaction_mode =
-            (D::BACKEND == DbBackend::Sqlite).then_some(SqliteTransactionMode::Immediate);
+        let sqlite_transaction_mode = D::ONE_WRITER.then_some(SqliteTransactionMode::Immediate);
         let options = TransactionOptions { sqlite_transaction_mode, ..TransactionOptions::default() };
         let begin = async move { connection.begin_with_options(options).await };
         super::sqlx::uninterrupted(begin).await?.map_err(error::<D>)
@@ -77,5 +81,41 @@ impl<D: SeaOrmDialect> Begin<D> for DatabaseConnection {
 
     async fn commit(transaction: DatabaseTransaction) -> Result<()> {
         transaction.commit().await.map_err(error::<D>)
+    }
+
+    async fn roll_back(transaction: DatabaseTransaction) {
+        let _ = transaction.rollback().await;
+    }
+
+    fn size(&self) -> Option<usize> {
+        D::pool(self).and_then(Begin::<D>::size)
+    }
+}
+
+fn pool<D: SeaOrmDialect>(connection: &DatabaseConnection) -> Result<&sqlx::Pool<D::Sqlx>> {
+    let other = || {
+        Error::new(
+            ErrorKind::Config,
+            format!("the outbox is for {:?}, and the connection is not", D::BACKEND),
+        )
+    };
+    D::pool(connection).ok_or_else(other)
+}
+
+#[async_trait]
+impl<D: SeaOrmDialect> Pool<D> for DatabaseConnection
+where
+    sqlx::Pool<D::Sqlx>: Pool<D>,
+{
+    async fn query(&self, sql: &str) -> Result<Vec<Record>> {
+        pool::<D>(self)?.query(sql).await
+    }
+
+    async fn change(&self, sql: &str) -> Result<u64> {
+        pool::<D>(self)?.change(sql).await
+    }
+
+    async fn script(&self, sql: &str) -> Result<()> {
+        pool::<D>(self)?.script(sql).await
     }
 }

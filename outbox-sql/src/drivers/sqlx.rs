@@ -47,6 +47,13 @@ pub fn kind<D: Dialect>(error: &sqlx::Error) -> ErrorKind {
     }
 }
 
+/// The server's own error, if that is what `cause` is.
+pub fn refusal<'a>(
+    cause: &'a (dyn std::error::Error + 'static),
+) -> Option<&'a dyn sqlx::error::DatabaseError> {
+    cause.downcast_ref::<Box<dyn sqlx::error::DatabaseError>>().map(|error| &**error)
+}
+
 /// Wraps an error of sqlx's.
 pub fn error<D: Dialect>(error: sqlx::Error) -> Error {
     database_error(kind::<D>(&error), error)
@@ -188,6 +195,14 @@ impl<D: SqlxDialect> Begin<D> for sqlx::Pool<D::Sqlx> {
 
     async fn commit(transaction: Self::Transaction) -> Result<()> {
         transaction.0.commit().await.map_err(error::<D>)
+    }
+
+    async fn roll_back(transaction: Self::Transaction) {
+        let _ = transaction.0.rollback().await;
+    }
+
+    fn size(&self) -> Option<usize> {
+        Some(self.options().get_max_connections() as usize)
     }
 }
 

@@ -26,14 +26,17 @@ pub(crate) struct Scan<'a> {
 }
 
 impl Scan<'_> {
-    fn holes(&self, limit: Option<usize>, newest_first: bool) -> [Hole<'_>; 12] {
-        let Filter { event_ids, topic, key, since, until, .. } = self.filter;
+    fn holes(&self, limit: Option<usize>, newest_first: bool) -> [Hole<'_>; 13] {
+        let Filter { event_ids, event_names, topic, key, since, until, .. } = self.filter;
         let every_state = self.states.len() == State::ALL.len();
         holes![
             states = (!every_state).then(|| Value::each(&self.states, |state| state.as_str())),
             stored_state = self.stored_state,
             published = self.states.contains(&State::Published),
             event_ids = event_ids.as_ref().map(|ids| Value::each(ids, Uuid::to_string)),
+            event_names = event_names
+                .clone()
+                .or_else(|| Some(event_ids.as_ref()?.iter().map(Uuid::to_string).collect())),
             topic = topic.as_deref(),
             key = key.as_deref(),
             since = since.map(epoch_micros),
@@ -97,9 +100,10 @@ impl<D: Dialect> Database<D> {
     }
 
     /// The event, or why it cannot be read.
-    pub(crate) async fn event(&self, id: Uuid) -> Result<Option<Result<Event, String>>> {
-        let holes = holes![event_id = id.to_string(), share = LARGEST_CONTENTS];
-        Ok(self.select("event", &holes, |record| Ok(rows::event(record, LARGEST_CONTENTS)?.0)).await?.pop())
+    pub(crate) async fn event(&self, event_id: &str) -> Result<Option<Result<Event, String>>> {
+        let decode =
+            |record: &mut Record| Ok(rows::event(record, LARGEST_CONTENTS, self.consumer.is_some())?.0);
+        Ok(self.select("event", &holes![event_id, share = LARGEST_CONTENTS], decode).await?.pop())
     }
 
     /// The database's clock. Times here are in microseconds since 1970.
@@ -118,8 +122,8 @@ impl<D: Dialect> Database<D> {
         self.select("expired", &holes![from, cutoff, limit], decode).await
     }
 
-    /// The time of the marker that has `skip` older ones.
-    pub(crate) async fn marker_time(&self, skip: usize) -> Result<Option<i64>> {
-        Ok(self.column("marker_time", &holes![skip]).await?.pop())
+    /// The time of the marker that has `skip` older ones. With `spares`, those of received rows are left out.
+    pub(crate) async fn marker_time(&self, skip: usize, spares: bool) -> Result<Option<i64>> {
+        Ok(self.column("marker_time", &holes![skip, spares]).await?.pop())
     }
 }

@@ -47,7 +47,7 @@ impl<D: Dialect> Database<D> {
         own: &[Hole<'_>],
     ) -> Result<Vec<Found>> {
         let holes = wanted(read, &[&holes![limit, share], own].concat());
-        self.select("fresh", &holes, |record| Found::decode(record, share)).await
+        self.select("fresh", &holes, |record| Found::decode(record, share, self.consumer.is_some())).await
     }
 
     /// Whether [`fresh`](Self::fresh) would find a row. It is cheaper to plan.
@@ -58,7 +58,8 @@ impl<D: Dialect> Database<D> {
     /// These rows, with the readiness that they have as held ones.
     pub(crate) async fn rows_by_id(&self, ids: Vec<i64>, share: usize) -> Result<Vec<Found>> {
         let holes = holes![count = ids.len(), id = ids, share];
-        self.select("rows_by_id", &holes, |record| Found::decode(record, share)).await
+        self.select("rows_by_id", &holes, |record| Found::decode(record, share, self.consumer.is_some()))
+            .await
     }
 
     /// Each `due_topic` that has a due row.
@@ -115,7 +116,10 @@ impl<D: Dialect> Database<D> {
         self.select("leases", &[], |record| {
             if let Some(relay) = record.get::<Option<String>>("relay")? {
                 let shards = Shards::from_bits(record.get::<i64>("shards")? as u64);
-                leases.live.push(Lease::new(relay, shards, record.get("remaining")?));
+                match record.get("remaining")? {
+                    Some(remaining) => leases.live.push(Lease::new(relay, shards, remaining)),
+                    None => leases.abandoned = leases.abandoned | shards,
+                }
             } else if let Some(topic) = record.get("paused")? {
                 leases.paused_topics.push(topic);
             } else {

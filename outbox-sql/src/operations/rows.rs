@@ -69,12 +69,15 @@ pub(crate) struct Found {
 }
 
 impl Found {
-    pub(super) fn decode(record: &mut Record, share: usize) -> Result<Self> {
+    pub(super) fn decode(record: &mut Record, share: usize, is_received: bool) -> Result<Self> {
         let mut row =
             Row::new(reference(record)?, record.get("shard")?, record.get("order_key")?, Err(String::new()));
         (row.attempts, row.age) = (record.get("attempts")?, record.get("age")?);
         let readiness: Vec<u8> = record.get("readiness")?;
-        let (event, bytes) = event(record, share)?;
+        let (event, bytes) = event(record, share, is_received)?;
+        if is_received {
+            row.unfinished_runs = record.get("unfinished_runs")?;
+        }
         row.event = event;
         match &readiness[..] {
             b"ready" | b"gone" => {}
@@ -91,10 +94,15 @@ impl Found {
 }
 
 /// The event or why its row is dead, and its size. The statement has left out contents over `share`.
-pub(super) fn event(record: &mut Record, share: usize) -> Result<(Result<Event, String>, usize)> {
+pub(super) fn event(
+    record: &mut Record,
+    share: usize,
+    is_received: bool,
+) -> Result<(Result<Event, String>, usize)> {
     let (id, topic): (Vec<u8>, Vec<u8>) = (record.get("event_id")?, record.get("topic")?);
     let (key, event_type) = (record.get("message_key")?, record.get("event_type")?);
-    let replays = record.get("replays")?;
+    let (replays, fault) =
+        if is_received { (0, record.get("fault")?) } else { (record.get("replays")?, None) };
     let sizes: [Option<usize>; 2] = [record.get("headers_bytes")?, record.get("payload_bytes")?];
     let bytes = sizes.iter().flatten().sum();
     // Only a column with no size may be NULL, or a payload could turn into a tombstone.
@@ -104,12 +112,17 @@ pub(super) fn event(record: &mut Record, share: usize) -> Result<(Result<Event, 
     let (headers, payload) = (content("headers", sizes[0])?, content("payload", sizes[1])?);
 
     let build = || {
-        if sizes[0] > Some(HEADERS_JSON_BYTES) {
+        if let Some(fault) = fault {
+            return Err(fault);
+        } else if sizes[0] > Some(HEADERS_JSON_BYTES) {
             return Err(limits::too_many_headers());
         }
         limits::check_payload(sizes[1].unwrap_or(0))?;
-        let id = Uuid::try_parse_ascii(&id).map_err(|_| "event_id is not a UUID")?;
-        let mut event = Event::new(id.to_string(), text("topic", topic)?).with_replays(replays);
+        let id = match is_received {
+            true => text("event_id", id)?,
+            false => Uuid::try_parse_ascii(&id).map_err(|_| "event_id is not a UUID")?.to_string(),
+        };
+        let mut event = Event::new(id, text("topic", topic)?).with_replays(replays);
         if let Some(key) = key {
             event = event.with_key(text("message_key", key)?);
         }

@@ -84,6 +84,13 @@ impl<D: Dialect> Database<D> {
         let name = match repair {
             Repair::Retry => "retry",
             Repair::Replay => "replay",
+            // It marks the rows too, and not every driver can count a script's rows.
+            Repair::Discard if self.consumer.is_some() => {
+                self.pool.script(&self.sql("discard", &rows.holes([]))?).await?;
+                return Ok(rows
+                    .count()
+                    .saturating_sub(self.value("count_remaining", &rows.holes([])).await?));
+            }
             Repair::Discard => "discard",
             _ => return Err(Error::new(ErrorKind::InvalidInput, format!("this store cannot {repair:?}"))),
         };
@@ -95,7 +102,11 @@ impl<D: Dialect> Database<D> {
         self.change("delete_expired", &holes![count = ids.len(), id = ids, cutoff]).await
     }
 
-    pub(crate) async fn delete_markers(&self, before: i64) -> Result<u64> {
-        self.change("delete_markers", &holes![before]).await
+    pub(crate) async fn delete_markers(&self, before: i64, spares: bool) -> Result<u64> {
+        self.change("delete_markers", &holes![before, spares]).await
+    }
+
+    pub(crate) async fn delete_versions(&self, before: i64, limit: usize) -> Result<u64> {
+        self.change("delete_versions", &holes![before, limit]).await
     }
 }

@@ -69,7 +69,7 @@ impl Template {
     pub(crate) fn fill<S: Syntax>(
         &self,
         table: &Table,
-        holes: &[Hole<'_>],
+        holes: &[&[Hole<'_>]],
         params: Option<Vec<Param>>,
     ) -> Result<Statement, String> {
         let mut statement = Statement { sql: String::new(), params, recurs: true };
@@ -81,15 +81,16 @@ impl Template {
         &self,
         out: &mut Statement,
         table: &Table,
-        holes: &[Hole<'_>],
+        holes: &[&[Hole<'_>]],
         row: Option<usize>,
     ) -> Result<(), String> {
         let value = |name: &str| {
-            let value =
-                holes.iter().find(|(have, _)| *have == name).and_then(|(_, value)| match (value, row) {
+            let value = holes.iter().copied().flatten().find(|(have, _)| *have == name).and_then(
+                |(_, value)| match (value, row) {
                     (Value::List(values), Some(row)) => values.get(row),
                     _ => Some(value),
-                });
+                },
+            );
             value.ok_or_else(|| format!("there is no value for {name}"))
         };
         let list = |name: &str| match value(name)? {

@@ -37,21 +37,35 @@ impl Statements {
         Self(parsed.collect())
     }
 
+    /// Whether there is a statement of this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// The statement with literals in its holes.
     pub fn fill<S: Syntax>(&self, name: &str, table: &Table, holes: &[Hole<'_>]) -> Result<String> {
+        self.fill_for::<S>(name, table, &[holes])
+    }
+
+    pub(crate) fn fill_for<S: Syntax>(
+        &self,
+        name: &str,
+        table: &Table,
+        holes: &[&[Hole<'_>]],
+    ) -> Result<String> {
         self.render::<S>(name, table, holes, None).map(|statement| statement.sql)
     }
 
     /// The statement with parameters in its holes.
     pub fn bind<S: Syntax>(&self, name: &str, table: &Table, holes: &[Hole<'_>]) -> Result<Statement> {
-        self.render::<S>(name, table, holes, Some(Vec::new()))
+        self.render::<S>(name, table, &[holes], Some(Vec::new()))
     }
 
     fn render<S: Syntax>(
         &self,
         name: &str,
         table: &Table,
-        holes: &[Hole<'_>],
+        holes: &[&[Hole<'_>]],
         params: Option<Vec<Param>>,
     ) -> Result<Statement> {
         let template = self.0.get(name).ok_or_else(|| "it is missing".to_owned());

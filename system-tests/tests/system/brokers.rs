@@ -6,7 +6,6 @@ use txoutbox::nats::async_nats;
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::lapin::BasicProperties;
 use txoutbox::{Event, Publisher, Uuid};
-use txoutbox_examples::consumers;
 
 use crate::support::brokers::{NatsTopic, RabbitQueue, Topic, rabbit_channel};
 use crate::support::{
@@ -60,28 +59,6 @@ pub(crate) async fn survives(db: &Db, topic: &mut impl Topic, outage: impl Async
         None
     );
     assert_complete_and_ordered(&topic.receives(4000).await, 4000, 20);
-}
-
-/// Publishes one event twice, and has the example `consumer` apply it, with a handler that fails first.
-pub(crate) async fn example_applies_once(
-    publisher: impl Publisher,
-    topic: &str,
-    consumer: impl AsyncFn(consumers::Shipping) -> anyhow::Result<()>,
-) {
-    let db = Db::new(Kind::Sqlite).await;
-    let crate::support::Pools::Sqlite(outbox, pool) = &db.pools else { unreachable!() };
-    let paid = event(topic, r#"{"order_id": 42}"#).with_key("k");
-    for event in [paid.clone(), paid.with_replays(1), event(topic, r#"{"order_id": 43}"#).with_key("k")] {
-        publisher.publish(&event).await.unwrap();
-    }
-    let error = consumer(outbox.inbox(pool.clone())).await.unwrap_err();
-    assert!(format!("{error:#}").contains("no such table"), "{error:#}");
-    db.sql("CREATE TABLE jobs (order_id INTEGER)").await;
-    tokio::select! {
-        ended = consumer(outbox.inbox(pool.clone())) => panic!("{ended:?}"),
-        () = eventually("both are applied", async || db.count("(SELECT DISTINCT order_id FROM jobs)").await == 2) => {}
-    }
-    assert_eq!(db.count("jobs").await, 2);
 }
 
 pub(crate) async fn sends_with_config(topic: &mut impl Topic, config: &str) {

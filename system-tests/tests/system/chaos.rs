@@ -16,12 +16,12 @@ use crate::support::{
     outbox, with_address,
 };
 
-fn seconds(name: &str, default: u32) -> std::time::Duration {
+pub(crate) fn seconds(name: &str, default: u32) -> std::time::Duration {
     SECOND * std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 /// Each writer has keys of its own and numbers that rise, so a key's order is that of its numbers.
-async fn write(db: &Db, topic: &str, writer: i64, cdc: bool, stop: &AtomicBool) {
+pub(crate) async fn write(db: &Db, topic: &str, writer: i64, cdc: bool, stop: &AtomicBool) {
     for first in (writer << 32..).step_by(5).take_while(|_| !stop.load(SeqCst)) {
         let rows: Vec<_> =
             (first..first + 5).map(|n| (n, format!("w{writer}-{}", fastrand::u8(..40)))).collect();

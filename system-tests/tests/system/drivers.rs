@@ -14,17 +14,22 @@ use txoutbox::{BoxError, ErrorKind, Inbox, Message, Uuid};
 use txoutbox_sql::Outbox;
 use txoutbox_sql::backend::Backend;
 use txoutbox_sql::drivers::{Begin, Pool, Transaction};
-use txoutbox_testkit::{check_inbox, check_store, enqueued};
+use txoutbox_testkit::{check_inbox, check_received, check_store, enqueued};
 
 use crate::support::{Db, Kind, begin, texts};
 
 /// What a driver with a store must do. `pool` writes too.
-async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D> + Clone>(db: &Db, outbox: &Outbox<D>, pool: P) {
+async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D, Transaction: 'static> + Clone>(
+    db: &Db,
+    outbox: &Outbox<D>,
+    pool: P,
+) {
     outbox.migrate(&pool).await.unwrap();
     check_writer(db, outbox, pool.clone()).await;
     check_store(outbox.store(pool.clone()), async |messages| commit(outbox, &pool, messages).await).await;
     let findings = outbox.doctor(&pool).await.unwrap();
     assert!(findings.iter().any(|finding| finding.message.starts_with("2 dead")), "{findings:?}");
+    check_received(|name| outbox.received(pool.clone(), name), outbox.inbox(pool.clone())).await;
 }
 
 async fn commit<D: Backend, P: Begin<D>>(outbox: &Outbox<D>, pool: &P, messages: Vec<Message>) {
@@ -179,6 +184,35 @@ async fn deleting_store(db: Db) {
 
 on_every_database!(sqlx, deleting_store);
 
+/// `anyhow` hides the type of the error that it holds.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn each_drivers_own_errors_are_classified_inside_anyhow() {
+    use txoutbox::postgres::diesel_async::SimpleAsyncConnection;
+    use txoutbox::postgres::sea_orm::ConnectionTrait;
+    let (db, outbox) = (Db::new(Kind::Postgres).await, PgOutbox::default());
+    let manager = deadpool_postgres::Manager::new(db.url.parse().unwrap(), tokio_postgres::NoTls);
+    let plain = outbox.inbox(deadpool_postgres::Pool::builder(manager).build().unwrap());
+    let diesel =
+        outbox.inbox(deadpool::Pool::builder(Manager::<AsyncPgConnection>::new(&db.url)).build().unwrap());
+    let sea = outbox.inbox(sea_orm::DatabaseConnection::from(db.pg().clone()));
+    for (sql, kind) in [
+        (
+            "DO $$ BEGIN RAISE serialization_failure USING MESSAGE = 'could not serialize access'; END $$",
+            ErrorKind::Conflict,
+        ),
+        ("SELECT pg_terminate_backend(pg_backend_pid())", ErrorKind::Unavailable),
+        ("SELECT 1 / 0", ErrorKind::Handler),
+    ] {
+        let errors = [
+            plain.once("c", "e", async |tx| anyhow::Ok(tx.batch_execute(sql).await?)).await.unwrap_err(),
+            diesel.once("c", "e", async |tx| anyhow::Ok(tx.batch_execute(sql).await?)).await.unwrap_err(),
+            sea.once("c", "e", async |tx| anyhow::Ok(tx.execute_unprepared(sql).await?)).await.unwrap_err(),
+        ];
+        assert!(errors.iter().all(|error| error.kind() == kind), "{sql}: {errors:?}");
+    }
+}
+
 async fn diesel_on_mysql(kind: Kind) {
     let (outbox, manager) = (MySqlOutbox::default(), |db: &Db| Manager::<AsyncMysqlConnection>::new(&db.url));
     let db = Db::empty(kind).await;
@@ -194,7 +228,7 @@ async fn sea_orm_on(kind: Kind) {
     let db = Db::new(kind).await;
     with_pool!(db, |outbox, pool| {
         let connection = sea_orm::DatabaseConnection::from(pool.clone());
-        check_writer(&db, outbox, connection.clone()).await;
+        check_store_driver(&db, outbox, connection.clone()).await;
         let mut transaction = connection.begin().await.unwrap();
         outbox.enqueue(&mut transaction.begin().await.unwrap(), Message::new("undone", "")).await.unwrap();
         outbox.enqueue(&mut transaction, Message::new("kept", "")).await.unwrap();
@@ -295,9 +329,15 @@ mod futures_are_send {
     use super::*;
 
     macro_rules! spawns {
-        ($($name:ident: $outbox:ty, $pool:ty;)*) => {$(
+        ($($name:ident: $outbox:ty, $pool:ty, $transaction:ty;)*) => {$(
             fn $name(outbox: $outbox, pool: $pool, event: txoutbox::Event) {
                 tokio::spawn(async move {
+                    let consumer = outbox.consumer(pool.clone(), "c");
+                    let writer = outbox.clone();
+                    let handler = async move |tx: &mut $transaction, _: txoutbox::Event| {
+                        writer.enqueue(tx, Message::new("t", "")).await.map(drop)
+                    };
+                    consumer.on(handler).run_until(std::future::pending()).await?;
                     let (inbox, event) = (outbox.inbox(pool), &event);
                     inbox.once("c", event.id(), async |tx| outbox.enqueue(tx, Message::new(event.topic(), "")).await).await?;
                     inbox.once_if_newer("c", event.id(), "k", 1, async |tx| outbox.cancel(tx, Uuid::max()).await).await
@@ -306,11 +346,11 @@ mod futures_are_send {
         )*};
     }
     spawns! {
-        with_sqlx: PgOutbox, ::sqlx::PgPool;
-        with_deadpool: MySqlOutbox, deadpool::Pool<AsyncMysqlConnection>;
-        with_bb8: PgOutbox, bb8::Pool<AsyncPgConnection>;
-        with_sea_orm: PgOutbox, sea_orm::DatabaseConnection;
-        with_tokio_postgres: PgOutbox, deadpool_postgres::Pool;
+        with_sqlx: PgOutbox, ::sqlx::PgPool, txoutbox::postgres::PgTx;
+        with_deadpool: MySqlOutbox, deadpool::Pool<AsyncMysqlConnection>, txoutbox::mysql::DieselTransaction<AsyncMysqlConnection>;
+        with_bb8: PgOutbox, bb8::Pool<AsyncPgConnection>, txoutbox::postgres::DieselTransaction<AsyncPgConnection>;
+        with_sea_orm: PgOutbox, sea_orm::DatabaseConnection, sea_orm::DatabaseTransaction;
+        with_tokio_postgres: PgOutbox, deadpool_postgres::Pool, txoutbox::postgres::PooledTransaction;
     }
 
     fn with_borrowed_transactions(

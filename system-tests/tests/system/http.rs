@@ -14,7 +14,7 @@ use txoutbox::publisher::FailureClass::{Failed, Rejected, Unavailable};
 use txoutbox::{Bytes, Publisher};
 
 use crate::brokers::{classes, event};
-use crate::support::{Db, Endpoint, Kind, Pools, Process, address_of, outbox, serve, variable};
+use crate::support::{Db, Endpoint, Kind, Process, address_of, outbox, serve, variable};
 
 #[tokio::test]
 async fn each_status_has_its_class_and_redirects_are_not_followed() {
@@ -159,21 +159,4 @@ async fn https_verifies_the_server_and_presents_a_certificate() {
     db.fill("t", 0..3, 1).await;
     db.run(&format!("relay --config {config} --until-empty --max-runtime 60s")).await.ok();
     assert_eq!(endpoint.events().len(), 3);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn the_http_consumer_example() {
-    let db = Db::new(Kind::Sqlite).await;
-    let Pools::Sqlite(outbox, pool) = &db.pools else { unreachable!() };
-    let publisher = HttpPublisher::connect(
-        &serve(txoutbox_examples::consumers::http::router(outbox.inbox(pool.clone()))).await,
-    )
-    .unwrap();
-    let paid = event("t", r#"{"order_id": 42}"#);
-    assert_eq!(classes(&publisher, vec![paid.clone()]).await, [Some(Failed)]);
-    db.sql("CREATE TABLE jobs (order_id INTEGER)").await;
-    assert_eq!(
-        (classes(&publisher, vec![paid.clone(), paid]).await, db.count("jobs").await),
-        (vec![None, None], 1)
-    );
 }

@@ -11,11 +11,8 @@ use txoutbox::kafka::rdkafka::producer::{FutureProducer, FutureRecord};
 use txoutbox::kafka::{KafkaPublisher, event_from};
 use txoutbox::publisher::FailureClass;
 use txoutbox::{Message, Publisher};
-use txoutbox_examples::consumers;
 
-use crate::brokers::{
-    classes, event, example_applies_once, rejects_wildcards_and_adds_nothing, sends_with_config,
-};
+use crate::brokers::{classes, event, rejects_wildcards_and_adds_nothing, sends_with_config};
 use crate::support::brokers::{KafkaTopic, Topic};
 use crate::support::{
     Db, KafkaProxy, Kind, SECOND, assert_complete_and_ordered, closed_address, eventually, text, texts,
@@ -140,15 +137,6 @@ async fn kafka_with_tls_and_sasl() {
         variable("TEST_KAFKA_TLS_BROKERS")
     );
     sends_with_config(&mut KafkaTopic::new(&variable("TEST_KAFKA_BROKERS")).await, &config).await;
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
-async fn the_kafka_consumer_example() {
-    let brokers = variable("TEST_KAFKA_BROKERS");
-    let topic = KafkaTopic::new(&brokers).await;
-    let consumer = async |inbox| consumers::kafka::consume(&brokers, topic.name(), inbox).await;
-    example_applies_once(KafkaPublisher::connect(&brokers).unwrap(), topic.name(), consumer).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -4,11 +4,8 @@ use futures::{FutureExt, StreamExt};
 use txoutbox::Publisher;
 use txoutbox::nats::{NatsPublisher, async_nats};
 use txoutbox::publisher::FailureClass;
-use txoutbox_examples::consumers;
 
-use crate::brokers::{
-    classes, event, example_applies_once, rejects_wildcards_and_adds_nothing, sends_with_config, survives,
-};
+use crate::brokers::{classes, event, rejects_wildcards_and_adds_nothing, sends_with_config, survives};
 use crate::support::brokers::{NatsTopic, Topic};
 use crate::support::{Db, Kind, PrivateServer, eventually, unique, variable};
 
@@ -132,15 +129,6 @@ async fn nats_with_tls_and_a_password() {
         url.replace("nats://", "tls://relay:secret@")
     );
     sends_with_config(&mut NatsTopic::new(&url).await, &config).await;
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
-async fn the_nats_consumer_example() {
-    let url = variable("TEST_NATS_URL");
-    let topic = NatsTopic::new(&url).await;
-    let consumer = async |inbox| consumers::nats::consume(&url, topic.name(), inbox).await;
-    example_applies_once(NatsPublisher::connect(&url).await.unwrap(), topic.name(), consumer).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -4,11 +4,10 @@ use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::RabbitMqPublisher;
 use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
 use txoutbox::rabbitmq::lapin::types::AMQPValue;
-use txoutbox_examples::consumers;
 
 use crate::brokers::{
-    classes, event, example_applies_once, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing,
-    sends_with_config, survives,
+    classes, event, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing, sends_with_config,
+    survives,
 };
 use crate::support::brokers::{RabbitQueue, Topic, rabbit_channel, table};
 use crate::support::{Db, Kind, PrivateServer, assert_complete_and_ordered, eventually, unique, variable};
@@ -101,15 +100,6 @@ async fn rabbitmq_with_tls_and_an_exchange() {
     );
     sends_with_config(&mut queue, &config).await;
     assert_complete_and_ordered(&copy.receives(3).await, 3, 1);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
-async fn the_rabbitmq_consumer_example() {
-    let url = variable("TEST_AMQP_URL");
-    let queue = RabbitQueue::new(&url).await;
-    let consumer = async |inbox| consumers::rabbitmq::consume(&url, queue.name(), inbox).await;
-    example_applies_once(RabbitMqPublisher::connect(&url).unwrap(), queue.name(), consumer).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -10,8 +10,7 @@ use txoutbox::sqs::SqsPublisher;
 use txoutbox::{Message, Publisher, Relay};
 
 use crate::brokers::{
-    classes, event, example_applies_once, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing,
-    survives,
+    classes, event, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing, survives,
 };
 use crate::support::brokers::{SqsQueue, Topic, sqs_client};
 use crate::support::{Db, Kind, Process, Proxy, address_of, outbox, serve, variable, with_address};
@@ -73,16 +72,6 @@ async fn another_producers_message_on_sqs_needs_an_id() {
         [read(None), read(Some("given"))],
         [None, Some(txoutbox::Event::new("given", "q").with_payload("x"))]
     );
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
-async fn the_sqs_consumer_example() {
-    let endpoint = variable("TEST_SQS_ENDPOINT");
-    let queue = SqsQueue::new(&endpoint, true).await;
-    let consumer =
-        async |inbox| txoutbox_examples::consumers::sqs::consume(&queue.client, queue.name(), inbox).await;
-    example_applies_once(publisher(&endpoint), queue.name(), consumer).await;
 }
 
 /// Each body says how it is to be treated, the first time that it is seen.

@@ -210,7 +210,21 @@ impl RabbitQueue {
     }
 
     pub(crate) async fn of_type(url: &str, queue_type: &str) -> Self {
-        let arguments = table([("x-queue-type", AMQPValue::LongString(queue_type.into()))]);
+        Self::with(url, table([("x-queue-type", AMQPValue::LongString(queue_type.into()))])).await
+    }
+
+    /// A quorum queue that keeps order.
+    pub(crate) async fn single(url: &str) -> Self {
+        let quorum = AMQPValue::LongString("quorum".into());
+        let arguments = [
+            ("x-queue-type", quorum),
+            ("x-single-active-consumer", true.into()),
+            ("x-max-length", 1_000_000.into()),
+        ];
+        Self::with(url, table(arguments)).await
+    }
+
+    async fn with(url: &str, arguments: FieldTable) -> Self {
         let (name, (_connection, channel)) = (unique("queue"), rabbit_channel(url).await);
         channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
         Self { name, url: url.to_owned(), consumer: None }

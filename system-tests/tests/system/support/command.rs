@@ -105,6 +105,10 @@ impl Process {
             .map_or(-1.0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
     }
 
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub(crate) async fn wait(mut self) -> Output {
         eventually("it exits", async || self.child.try_wait().unwrap().is_some()).await;
         let code = self.child.wait().await.unwrap().code();

@@ -4,6 +4,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{AssertSqlSafe, MySqlPool, PgPool, SqlitePool};
 use tempfile::TempDir;
 use txoutbox::admin::{Backlog, Status};
+use txoutbox::consumer::{Batch, Received};
 use txoutbox::mysql::MySqlOutbox;
 use txoutbox::postgres::PgOutbox;
 use txoutbox::sqlite::SqliteOutbox;
@@ -110,6 +111,17 @@ impl Db {
 
     pub(crate) fn admin(&self) -> Box<dyn Admin> {
         with_pool!(self, |outbox, pool| Box::new(outbox.store(pool.clone())))
+    }
+
+    pub(crate) fn received(&self, consumer: &str) -> Box<dyn Received> {
+        with_pool!(self, |outbox, pool| Box::new(outbox.received(pool.clone(), consumer)))
+    }
+
+    /// Stores events for a consumer, as its sources would.
+    pub(crate) async fn receive(&self, consumer: &str, events: impl IntoIterator<Item = Event>) {
+        let mut batch = Batch::new();
+        events.into_iter().for_each(|event| batch.push("test", event));
+        self.received(consumer).insert(&batch).await.unwrap();
     }
 
     pub(crate) async fn status(&self) -> Status {

@@ -1,0 +1,119 @@
+//! A broker's URL and settings as its client takes them, for a publisher or a source.
+
+use anyhow::{Context, Result};
+
+use crate::config::Tls;
+use crate::values::Secret;
+
+/// The URL and its scheme.
+pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
+    let (url, scheme) = secret.url()?;
+    // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
+    let heeded: Option<&[&str]> = match scheme.as_str() {
+        "stdout" | "nats" | "tls" => Some(&[]),
+        "amqp" | "amqps" => {
+            Some(&["heartbeat", "connection_timeout", "channel_max", "frame_max", "auth_mechanism"])
+        }
+        _ => None,
+    };
+    let mut options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
+    if let Some((name, _)) = heeded.and_then(|heeded| options.find(|(name, _)| !heeded.contains(&&**name))) {
+        return Err(txoutbox_core::url_options::unknown(&name).into());
+    }
+    Ok((url, scheme))
+}
+
+pub(crate) fn reveal(secret: Option<&Secret>) -> Result<Option<String>> {
+    secret.map(Secret::reveal).transpose()
+}
+
+fn client_identity(tls: &Tls) -> Result<Option<(String, String)>> {
+    match (reveal(tls.certificate.as_ref())?, reveal(tls.key.as_ref())?) {
+        (Some(certificate), Some(key)) => Ok(Some((certificate, key))),
+        (None, None) => Ok(None),
+        _ => anyhow::bail!("a client certificate needs both `certificate` and `key`"),
+    }
+}
+
+pub(crate) fn rustls_config(tls: &Tls) -> Result<txoutbox::http::rustls::ClientConfig> {
+    let (authorities, identity) = (Some(tls.ca.reveal()?), client_identity(tls)?);
+    let config = txoutbox_tls::Tls { authorities, identity, ..Default::default() }.config();
+    config.context("check `tls`; to read a file, write ca = { file = \"path\" }")
+}
+
+#[cfg(feature = "nats")]
+pub(crate) fn nats(settings: crate::config::Nats) -> Result<txoutbox::nats::async_nats::ConnectOptions> {
+    use txoutbox::nats::{NatsPublisher, async_nats::ConnectOptions};
+    let mut options = match &settings.tls {
+        Some(tls) => ConnectOptions::new().require_tls(true).tls_client_config(rustls_config(tls)?),
+        None => NatsPublisher::default_options()?,
+    };
+    if let Some(token) = reveal(settings.token.as_ref())? {
+        options = options.token(token);
+    }
+    if let Some(seed) = reveal(settings.nkey.as_ref())? {
+        options = options.nkey(seed);
+    }
+    if let Some(credentials) = reveal(settings.credentials.as_ref())? {
+        options = options.credentials(&(credentials + "\n"))?;
+    }
+    Ok(options)
+}
+
+#[cfg(feature = "rabbitmq")]
+pub(crate) fn rabbitmq(
+    url: &str,
+    settings: &crate::config::RabbitMq,
+) -> Result<impl Fn() -> txoutbox::rabbitmq::lapin::tcp::OwnedTLSConfig + use<>> {
+    use txoutbox::rabbitmq::lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
+    anyhow::ensure!(
+        settings.tls.is_none() || url.starts_with("amqps:"),
+        "RabbitMQ's `tls` needs an amqps:// URL"
+    );
+    let ca = reveal(settings.tls.as_ref().map(|tls| &tls.ca))?;
+    let identity = settings.tls.as_ref().map(client_identity).transpose()?.flatten();
+    let tls = move || OwnedTLSConfig {
+        cert_chain: ca.clone(),
+        identity: identity
+            .clone()
+            .map(|(pem, key)| OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() }),
+    };
+    Ok(tls)
+}
+
+/// `kafka://host:port,host:port?property=value`
+#[cfg(feature = "kafka")]
+pub(crate) fn kafka(
+    url: &str,
+    properties: Option<&toml::Table>,
+) -> Result<txoutbox::kafka::rdkafka::ClientConfig> {
+    use txoutbox::kafka::rdkafka::ClientConfig;
+
+    /// TOML reads an unquoted `sasl.password` as nested tables, so they are joined again.
+    fn add(config: &mut ClientConfig, prefix: &str, properties: &toml::Table) -> Result<()> {
+        for (name, value) in properties {
+            let name = format!("{prefix}{name}");
+            match (value.clone().try_into::<Secret>(), value) {
+                (Ok(secret), _) => drop(config.set(name, secret.reveal()?)),
+                (_, toml::Value::Table(nested)) => add(config, &format!("{name}."), nested)?,
+                (_, other) => drop(config.set(name, other.to_string())),
+            }
+        }
+        Ok(())
+    }
+
+    let rest = url.strip_prefix("kafka://").unwrap_or_default();
+    let (brokers, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let brokers = brokers.trim_end_matches('/').replace("kafka://", "");
+    anyhow::ensure!(
+        !brokers.contains(['@', '/']),
+        "write Kafka's URL as kafka://host:port; credentials go under [kafka] in the config file"
+    );
+    let mut config = ClientConfig::new();
+    add(&mut config, "", properties.unwrap_or(&toml::Table::new()))?;
+    config.extend(url::form_urlencoded::parse(query.as_bytes()).into_owned());
+    if !brokers.is_empty() {
+        config.set("bootstrap.servers", brokers);
+    }
+    Ok(config)
+}

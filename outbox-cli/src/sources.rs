@@ -1,0 +1,70 @@
+//! From `--from` and `--topic` to a consumer's sources.
+
+use anyhow::{Result, bail, ensure};
+use txoutbox::Source;
+
+use crate::brokers;
+use crate::config::Settings;
+use crate::values::Start;
+
+#[cfg_attr(
+    not(all(feature = "kafka", feature = "nats")),
+    allow(unused, unreachable_code, reason = "a build may lack brokers")
+)]
+pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>> {
+    let topics: std::collections::BTreeSet<_> =
+        settings.topics.iter().flatten().map(|topic| topic.trim()).collect();
+    let Some(from) = &settings.from else {
+        ensure!(
+            topics.is_empty() && settings.start.is_none() && settings.id_header.is_none(),
+            "--topic, --start and --id-header need --from"
+        );
+        return Ok(Vec::new());
+    };
+    let ((url, scheme), is_latest) = (brokers::url(from)?, settings.start == Some(Start::Latest));
+    ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
+    ensure!(
+        !is_latest || matches!(&*scheme, "kafka" | "nats" | "tls"),
+        "--start latest is for Kafka and NATS; a queue has no history to pass over"
+    );
+    let source: Box<dyn Source> = match scheme.as_str() {
+        #[cfg(feature = "kafka")]
+        "kafka" => {
+            use txoutbox::kafka::KafkaSource;
+            let source = topics
+                .into_iter()
+                .fold(KafkaSource::new(&brokers::kafka(&url, settings.kafka.as_ref())?)?, KafkaSource::topic);
+            Box::new(if is_latest { source.start_at_latest() } else { source })
+        }
+        #[cfg(feature = "nats")]
+        "nats" | "tls" => {
+            use txoutbox::nats::NatsSource;
+            let source =
+                NatsSource::connect_with(&url, brokers::nats(settings.nats.clone().unwrap_or_default())?)
+                    .await?;
+            let source = topics.into_iter().fold(source, NatsSource::subject);
+            Box::new(if is_latest { source.start_at_latest() } else { source })
+        }
+        #[cfg(feature = "rabbitmq")]
+        "amqp" | "amqps" => {
+            use txoutbox::rabbitmq::RabbitMqSource;
+            let tls = brokers::rabbitmq(&url, &settings.rabbitmq.clone().unwrap_or_default())?;
+            // One source for each, so that a missing queue does not stop the others.
+            let tls = std::sync::Arc::new(tls);
+            let one = |queue| {
+                let tls = std::sync::Arc::clone(&tls);
+                Ok(Box::new(RabbitMqSource::connect_with(&url, move || tls())?.queue(queue)) as _)
+            };
+            return topics.into_iter().map(one).collect();
+        }
+        #[cfg(feature = "sqs")]
+        "sqs" if url.trim_end_matches('/') == "sqs:" => {
+            let one = async |queue| Ok(Box::new(txoutbox::sqs::SqsSource::from_env(queue).await?) as _);
+            return futures::future::try_join_all(topics.into_iter().map(str::to_owned).map(one)).await;
+        }
+        _ => bail!(
+            "--from must be kafka://host:port, nats://host:port, amqp(s)://… or just sqs://, and its feature must be in this build"
+        ),
+    };
+    Ok(vec![source])
+}

@@ -1,0 +1,190 @@
+//! Makes any producer's message into a row.
+
+use std::fmt;
+
+use sha2::{Digest, Sha256};
+
+use crate::store::Shards;
+use crate::{Event, Uuid, limits};
+
+/// The start of the id that a message gets if it has none.
+const NO_ID: &str = "unidentified:";
+/// Has the bytes of a key that cannot be stored as it is.
+const KEY_HEADER: &str = "outbox-key-hex";
+const LONGEST_KEY_IN_HEADER: usize = 4096;
+
+/// A message as a [`Source`](super::Source) yields it. Any [`Event`] converts to one.
+#[derive(Clone)]
+pub struct Arrival {
+    event: Event,
+    /// `None` for the event's key.
+    order_key: Option<Option<String>>,
+    fault: Option<String>,
+}
+
+impl From<Event> for Arrival {
+    fn from(event: Event) -> Self {
+        let order_key =
+            (event.order_key() != event.key().map(str::as_bytes)).then(|| event.order_key().map(storable));
+        let mut arrival = Self { event, order_key, fault: None };
+        if let Some(key) = arrival.event.key().filter(|key| !is_storable(key)).map(str::to_owned) {
+            arrival = arrival.with_key(key.as_bytes());
+        }
+        arrival.mended()
+    }
+}
+
+impl Arrival {
+    /// An id for a message that has none: the same for the same `place` and `contents`.
+    ///
+    /// `place` is where the broker holds it. `contents` tells it from the message in that place of a
+    /// topic that was made anew: its timestamp, key and payload, say.
+    pub fn derived_id(place: &str, contents: &[&[u8]]) -> String {
+        let digest = contents.iter().fold(Sha256::new(), |digest, part| {
+            digest.chain_update((part.len() as u64).to_be_bytes()).chain_update(part)
+        });
+        format!("{place}:{}", const_hex::encode(&digest.finalize()[..8]))
+    }
+
+    /// An id for a message that has none, and no place either. Unless the consumer finds it one, the
+    /// message is dead until an operator retries it.
+    pub fn no_id() -> String {
+        format!("{NO_ID}{}", Uuid::now_v7())
+    }
+
+    /// Sets the key from any bytes. A key that is not text of up to 255 bytes becomes its hash.
+    #[must_use]
+    pub fn with_key(mut self, key: &[u8]) -> Self {
+        let text = storable(key);
+        if text.as_bytes() != key && key.len() <= LONGEST_KEY_IN_HEADER {
+            self.event = self.event.with_header(KEY_HEADER, const_hex::encode(key));
+        }
+        self.event = self.event.with_key(text);
+        self
+    }
+
+    /// Has it stored dead, for this reason. Keep the payload out of that.
+    #[must_use]
+    pub fn unreadable(self, reason: impl fmt::Display) -> Self {
+        Self { fault: Some(crate::printable(&reason.to_string())), ..self }
+    }
+
+    /// What to store. Its id, topic, key and type are each within 255 bytes, and have no NUL.
+    pub fn event(&self) -> &Event {
+        &self.event
+    }
+
+    /// The key that orders it.
+    pub fn order_key(&self) -> Option<&str> {
+        self.order_key.as_ref().map_or(self.event.key(), Option::as_deref)
+    }
+
+    /// Its shard, which is the same for all of a key in every release.
+    pub fn shard(&self) -> u8 {
+        Sha256::digest(self.order_key().unwrap_or(self.event.id()))[0] % Shards::MAX
+    }
+
+    /// Why it cannot be read. A store hands this to the relay in place of the event.
+    pub fn fault(&self) -> Option<&str> {
+        self.fault.as_deref()
+    }
+
+    pub(super) fn with_id(self, id: String) -> Self {
+        Self { event: self.event.with_id(id), ..self }.mended()
+    }
+
+    /// What is left of a message that the database refuses: plain ASCII, and the payload if it is wanted.
+    pub(super) fn stripped(&self, reason: &crate::Error, with_payload: bool) -> Self {
+        let ascii = |text: &str| storable(text.escape_default().to_string().as_bytes());
+        let event = Event::new(ascii(self.event.id()), ascii(self.event.topic()));
+        let payload = self.event.payload().filter(|_| with_payload).cloned();
+        let lost = if with_payload { "headers" } else { "headers and payload" };
+        let reason = format!("the database refused it, so it is stored without its {lost}: {reason:#}");
+        Self {
+            event: payload.into_iter().fold(event, Event::with_payload),
+            order_key: Some(self.order_key().map(ascii)),
+            fault: Some(reason.replace(|character: char| !character.is_ascii(), "?")),
+        }
+    }
+
+    fn mended(self) -> Self {
+        let mut event = self.event;
+        if event.id().is_empty() {
+            event = event.with_id(Self::no_id());
+        } else if !is_storable(event.id()) {
+            let id = storable(event.id().as_bytes());
+            event = event.with_id(id);
+        }
+        // The relay keeps two `due_topic`s that sort before any other for itself.
+        if !is_storable(event.topic()) || event.topic() <= "\u{1}" {
+            let topic = hashed(event.topic().as_bytes());
+            event = event.with_topic(topic);
+        }
+        if let Some(event_type) = event.event_type().filter(|text| !is_storable(text)) {
+            let event_type = storable(event_type.as_bytes());
+            event = event.with_event_type(event_type);
+        }
+        if event.headers().iter().any(|(name, value)| name.contains('\0') || value.contains('\0')) {
+            let text = |text: &String| text.replace('\0', "\u{fffd}");
+            let headers = event.headers().iter().map(|(name, value)| (text(name), text(value))).collect();
+            event = event.with_headers(headers);
+        }
+        Self { event, ..self }
+    }
+}
+
+pub(super) fn lacks_an_id(event: &Event) -> bool {
+    event.id().starts_with(NO_ID)
+}
+
+fn is_storable(text: &str) -> bool {
+    text.len() <= limits::TEXT_BYTES && !text.contains('\0')
+}
+
+fn hashed(bytes: &[u8]) -> String {
+    format!("sha256:{}", const_hex::encode(Sha256::digest(bytes)))
+}
+
+/// The bytes themselves where a column can hold them, and otherwise their hash.
+pub(super) fn storable(bytes: &[u8]) -> String {
+    str::from_utf8(bytes).ok().filter(|text| is_storable(text)).map_or_else(|| hashed(bytes), str::to_owned)
+}
+
+impl fmt::Debug for Arrival {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Arrival")
+            .field("event", &self.event)
+            .field("fault", &self.fault)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn odd_text_is_stored_as_a_hash_that_keeps_different_texts_apart() {
+        let long = |end: &str| "k".repeat(300) + end;
+        let odd = |end| {
+            Arrival::from(
+                Event::new(long(end), "").with_key(long(end)).with_event_type("\0").with_header("h", "\0"),
+            )
+        };
+        let (a, b) = (odd("a"), odd("b"));
+        a.event().check_limits().unwrap();
+        assert!(a.event().id().len() <= limits::TEXT_BYTES);
+        assert_eq!((a.event(), a.order_key()), (odd("a").event(), odd("a").order_key()));
+        assert!(a.event().id() != b.event().id() && a.order_key() != b.order_key());
+
+        let binary = |key| Arrival::from(Event::new("1", "t")).with_key(key);
+        assert_ne!(binary(&[0xff]).order_key(), binary(&[0xfe]).order_key());
+        assert_eq!(binary(&[0xff]).event().header(KEY_HEADER), Some("ff"));
+    }
+
+    #[test]
+    fn a_keys_shard_never_changes() {
+        // The SHA-256 of "abc" starts with 0xba.
+        assert_eq!(Arrival::from(Event::new("1", "t").with_key("abc")).shard(), 0xba % 64);
+    }
+}

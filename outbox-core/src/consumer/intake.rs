@@ -1,0 +1,136 @@
+//! Storing what has arrived.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::join_all;
+use metrics::Counter;
+
+use super::gate::Gate;
+use super::gather::Gather;
+use super::runner::outage;
+use super::{Batch, Received, call};
+use crate::{ErrorKind, Event, PublishError, Publisher, RelayHandle, Result};
+
+/// The stream of all that comes through an [`Intake`].
+const STREAM: &str = "";
+/// An event of this many bytes takes the place of two in a batch.
+const BYTES_PER_PLACE: usize = 2048;
+
+/// Inserts the batch. If the database refuses it, it finds the message at fault, and stores that one dead.
+/// Parts that are stored leave the batch, so that it can be tried again after an outage.
+pub(super) async fn store(received: &dyn Received, parts: &mut Vec<Batch>) -> Result<()> {
+    let blames_a_message =
+        |error: &crate::Error| matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Other);
+    'parts: while let Some(batch) = parts.last_mut() {
+        match (call(received.insert(batch)).await, batch.arrivals.len()) {
+            (Ok(()), _) => drop(parts.pop()),
+            (Err(error), 0) => return Err(error),
+            (Err(error), 1) if blames_a_message(&error) => {
+                // A database that refuses everything must not cost the message its contents.
+                call(received.insert(&Batch::new())).await?;
+                for with_payload in [true, false] {
+                    let mut rest = batch.clone();
+                    rest.arrivals[0] = batch.arrivals[0].stripped(&error, with_payload);
+                    match call(received.insert(&rest)).await {
+                        Err(error) if with_payload && blames_a_message(&error) => {}
+                        stored => {
+                            stored?;
+                            parts.pop();
+                            continue 'parts;
+                        }
+                    }
+                }
+            }
+            (Err(error), _) if blames_a_message(&error) => {
+                let first = batch.first_half();
+                parts.push(first);
+            }
+            (Err(error), _) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// What a running consumer adds to its intake.
+pub(super) struct Door {
+    pub gate: Gate,
+    pub handle: RelayHandle,
+    pub received: Counter,
+}
+
+impl Door {
+    pub(super) fn entered(&self, rows: usize, bytes: usize) {
+        self.gate.spend(rows, bytes);
+        self.received.increment(rows as u64);
+        self.handle.wake();
+    }
+}
+
+type Queue = Gather<Vec<Event>, Result<(), PublishError>>;
+
+/// A [`Publisher`] that stores each event for consumers, and whose acknowledgement is its commit.
+///
+/// Give one to a relay, and the outbox reaches those consumers with no broker. That keeps the order key,
+/// and ignores their bounds, so that a slow one does not stop the others. The one from
+/// [`Consumer::intake`](crate::Consumer::intake) keeps to that consumer's bounds.
+#[derive(Clone)]
+pub struct Intake {
+    consumers: Vec<(String, Arc<Queue>)>,
+    pub(super) door: Option<Arc<Door>>,
+}
+
+impl Intake {
+    /// An intake for these consumers. Each gets every event.
+    pub fn new(consumers: impl IntoIterator<Item = impl Received + 'static>) -> Self {
+        let consumers = consumers.into_iter().map(|received| {
+            let (name, received) = (received.consumer().to_owned(), Arc::new(received));
+            let queue = Gather::shared(Batch::ROWS, move |runs: Vec<Vec<Event>>| {
+                let (received, mut batch) = (Arc::clone(&received), Batch::new());
+                runs.into_iter().flatten().for_each(|event| batch.push(STREAM, event));
+                async move { store(&*received, &mut vec![batch]).await.map_err(outage) }
+            });
+            (name, queue)
+        });
+        Self { consumers: consumers.collect(), door: None }
+    }
+}
+
+#[async_trait]
+impl Publisher for Intake {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        self.publish_run(std::slice::from_ref(event)).await.map(drop)
+    }
+
+    fn max_run(&self, _topic: &str) -> usize {
+        Batch::ROWS
+    }
+
+    async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+        if self.consumers.is_empty() {
+            return Err(PublishError::failed("the intake has no consumer; name one"));
+        } else if let Some(door) = &self.door
+            && !door.gate.is_open().await.map_err(outage)?
+        {
+            return Err(PublishError::unavailable("the consumer's backlog is full")
+                .with_retry_after(Duration::from_secs(1)));
+        }
+        let bytes: usize = events.iter().map(Event::size).sum();
+        let weight = events.len() + bytes / BYTES_PER_PLACE;
+        for stored in
+            join_all(self.consumers.iter().map(|(_, queue)| queue.submit(events.to_vec(), weight))).await
+        {
+            stored.unwrap_or_else(|| Err(PublishError::unavailable("the store panicked")))?;
+        }
+        self.door.iter().for_each(|door| door.entered(events.len(), bytes));
+        Ok(events.len())
+    }
+}
+
+impl fmt::Debug for Intake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.consumers.iter().map(|(name, _)| name)).finish()
+    }
+}

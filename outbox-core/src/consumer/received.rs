@@ -1,0 +1,60 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use auto_impl::auto_impl;
+
+use super::Batch;
+use crate::{Result, Store};
+
+/// The events that one consumer has taken from its brokers and not yet handled. They are in the
+/// database of its [`Inbox`](crate::Inbox), whose markers this can see.
+///
+/// Every write is idempotent, and none may leave a lock behind if the process freezes.
+#[async_trait]
+#[auto_impl(Arc, Box)]
+pub trait Received: Send + Sync {
+    /// The consumer's name.
+    fn consumer(&self) -> &str;
+
+    /// The same rows as the relay sees them, with the consumer's own leases and pauses. It deletes a
+    /// published row, and reports [`Leases::abandoned`](crate::store::Leases::abandoned).
+    fn store(&self) -> Arc<dyn Store>;
+
+    /// Commits the batch's messages as fresh rows in their order, and its positions, all or nothing.
+    /// It leaves out those that have a row or a marker. **Two calls that share a stream take turns.**
+    ///
+    /// An error of kind [`InvalidInput`](crate::ErrorKind::InvalidInput) or
+    /// [`Other`](crate::ErrorKind::Other) blames a message, and smaller batches follow. An empty batch
+    /// tests that it can write.
+    async fn insert(&self, batch: &Batch) -> Result<()>;
+
+    /// The last position that was stored for `stream`.
+    async fn position(&self, stream: &str) -> Result<Option<String>>;
+
+    /// How much is waiting.
+    async fn load(&self) -> Result<Load>;
+
+    /// Those of these events that have a marker.
+    async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>>;
+
+    /// Gives these events markers, for work that was done outside any transaction.
+    async fn mark(&self, event_ids: &[&str]) -> Result<()>;
+
+    /// Sets [`Row::unfinished_runs`](crate::store::Row::unfinished_runs) of these events, just before they
+    /// run. A recorded failure sets it to 1 if it is counted and the number is higher, and otherwise to 0.
+    async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()>;
+}
+
+/// The size of a consumer's backlog. Bytes are those of [`Event::size`](crate::Event::size).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// All rows, held and dead ones too.
+    pub rows: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// The rows that are not failing or dead, held behind such a row, or on a paused topic.
+    pub runnable_rows: u64,
+    /// Their bytes.
+    pub runnable_bytes: u64,
+}

@@ -1,0 +1,229 @@
+//! One source's loop: receive, store, acknowledge.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use metrics::Gauge;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::intake::{Door, store};
+use super::{Batch, Identify, Received, Source, Subscription, call, within};
+use crate::relay::{Outage, Throttle, doubled};
+use crate::{Error, ErrorKind, Result};
+
+/// A source that takes longer over one call is closed, and starts afresh.
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(60);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
+const LOOK_INTERVAL: Duration = Duration::from_millis(20);
+const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(2));
+/// After a wait it takes this many before it stops again. A broker has sent them ahead, and may count each
+/// time that it has to send them anew.
+const LEAST_AFTER_A_WAIT: usize = 256;
+
+pub(super) struct Receiver {
+    pub source: Box<dyn Source>,
+    pub received: Arc<dyn Received>,
+    pub subscription: Subscription,
+    pub door: Arc<Door>,
+    pub identify: Option<Identify>,
+    pub unavailable: Gauge,
+    pub until_empty: bool,
+}
+
+#[derive(Default)]
+struct State {
+    can_write: bool,
+    has_received: bool,
+    is_open: bool,
+    owed: usize,
+    errors: u32,
+    database: Outage,
+    broker: Throttle,
+}
+
+impl Receiver {
+    /// Runs until `stop`, or with `until_empty` until the broker has no more.
+    pub(super) async fn run(mut self, mut stop: watch::Receiver<bool>) -> Result<()> {
+        let mut state = State::default();
+        let result = tokio::select! {
+            biased;
+            _ = stop.wait_for(|&stop| stop) => Ok(()),
+            result = self.receive_all(&mut state) => result,
+        };
+        self.recovered(&mut state);
+        let _ = timeout(CLOSE_TIMEOUT, self.source.close()).await;
+        result
+    }
+
+    async fn receive_all(&mut self, state: &mut State) -> Result<()> {
+        loop {
+            tokio::task::coop::consume_budget().await;
+            self.wait_for_room(state).await?;
+            match self.turn(state).await {
+                Ok(true) => return Ok(()),
+                Ok(false) => self.recovered(state),
+                Err(error) if is_fatal(&error, state.has_received) => return Err(error),
+                Err(error) => {
+                    if let Some(suppressed) = state.broker.pass(Instant::now()) {
+                        tracing::warn!(
+                            error = format!("{error:#}"),
+                            suppressed,
+                            "cannot receive; waiting for the broker"
+                        );
+                    }
+                    // The database may be down too, and subscribing would then cost redeliveries for nothing.
+                    state.can_write = false;
+                    self.back_off(state).await;
+                }
+            }
+        }
+    }
+
+    /// Returns whether it is done.
+    async fn turn(&mut self, state: &mut State) -> Result<bool> {
+        if self.source.is_exclusive() && !self.door.handle.health().leads {
+            if std::mem::take(&mut state.is_open) {
+                let _ = timeout(CLOSE_TIMEOUT, self.source.close()).await;
+            }
+            let mut health = self.door.handle.health.subscribe();
+            if timeout(KEEP_ALIVE_INTERVAL, health.wait_for(|health| health.leads)).await.is_ok() {
+                return Ok(false);
+            }
+        } else {
+            state.is_open = true;
+            let batch = match timeout(SOURCE_TIMEOUT, self.source.receive(&self.subscription)).await {
+                Ok(batch) => batch?,
+                Err(_) => return Err(self.silent().await),
+            };
+            state.has_received = true;
+            let rows = batch.arrivals.len();
+            state.owed = if rows == 0 { 0 } else { state.owed.saturating_sub(rows) };
+            if !batch.streams.is_empty() {
+                self.store(batch, state).await?;
+                return match timeout(SOURCE_TIMEOUT, self.source.acknowledge()).await {
+                    Ok(acknowledged) => acknowledged.map(|()| false),
+                    Err(_) => Err(self.silent().await),
+                };
+            }
+        }
+        if !self.until_empty {
+            return Ok(false);
+        }
+        // A source that cannot tell ends the run, whatever it has received.
+        state.has_received = false;
+        within(SOURCE_TIMEOUT, self.source.is_drained(&self.subscription)).await
+    }
+
+    async fn silent(&mut self) -> Error {
+        let _ = timeout(CLOSE_TIMEOUT, self.source.close()).await;
+        Error::new(ErrorKind::Unavailable, format!("the broker did not answer within {SOURCE_TIMEOUT:?}"))
+    }
+
+    /// Nothing is asked of the broker until a write has succeeded, and the backlog has room.
+    async fn wait_for_room(&mut self, state: &mut State) -> Result<()> {
+        let mut kept_alive = Instant::now();
+        while state.owed == 0 || !state.can_write {
+            let asking = async {
+                if !state.can_write {
+                    call(self.received.insert(&Batch::new())).await?;
+                }
+                self.door.gate.is_open().await
+            };
+            match beside(&mut self.source, &mut kept_alive, asking).await {
+                Ok(is_open) => {
+                    state.database.end();
+                    state.can_write = true;
+                    if is_open {
+                        break;
+                    }
+                    beside(&mut self.source, &mut kept_alive, sleep(LOOK_INTERVAL)).await;
+                    if self.source.is_exclusive()
+                        && self.door.gate.is_open().await.is_ok_and(|is_open| is_open)
+                    {
+                        state.owed = LEAST_AFTER_A_WAIT;
+                    }
+                }
+                Err(error) if is_fatal(&error, state.has_received) => return Err(error),
+                Err(error) => {
+                    state.database.note(&error, Instant::now());
+                    self.back_off(state).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The batch stays in memory until it is stored, however long that takes.
+    async fn store(&mut self, mut batch: Batch, state: &mut State) -> Result<()> {
+        if let Some(identify) = &self.identify {
+            for arrival in &mut batch.arrivals {
+                if let Some(id) = identify(arrival.event()).filter(|id| !id.is_empty()) {
+                    *arrival = arrival.clone().with_id(id);
+                }
+            }
+        }
+        let (rows, bytes, mut kept_alive) = (batch.arrivals.len(), batch.bytes(), Instant::now());
+        let mut parts = vec![batch];
+        while let Err(error) =
+            beside(&mut self.source, &mut kept_alive, store(&*self.received, &mut parts)).await
+        {
+            if error.kind() == ErrorKind::Schema {
+                return Err(error);
+            }
+            state.database.note(&error, Instant::now());
+            self.back_off(state).await;
+        }
+        state.database.end();
+        self.door.entered(rows, bytes);
+        Ok(())
+    }
+
+    async fn back_off(&mut self, state: &mut State) {
+        if state.errors == 0 {
+            self.door.handle.unavailable_sources.fetch_add(1, Relaxed);
+            self.unavailable.increment(1);
+        }
+        let wait = sleep(doubled(ERROR_BACKOFF, state.errors));
+        state.errors = state.errors.saturating_add(1);
+        beside(&mut self.source, &mut Instant::now(), wait).await;
+    }
+
+    fn recovered(&self, state: &mut State) {
+        if std::mem::take(&mut state.errors) > 0 {
+            self.door.handle.unavailable_sources.fetch_sub(1, Relaxed);
+            self.unavailable.decrement(1);
+        }
+    }
+}
+
+fn is_fatal(error: &Error, has_received: bool) -> bool {
+    error.kind() == ErrorKind::Schema || error.kind() == ErrorKind::Config && !has_received
+}
+
+/// Waits for `work`, and keeps the source alive meanwhile. The work may hold a lock, so it never waits for that.
+async fn beside<T>(
+    source: &mut Box<dyn Source>,
+    kept_alive: &mut Instant,
+    work: impl Future<Output = T>,
+) -> T {
+    let mut work = pin!(work);
+    loop {
+        if let Ok(done) = tokio::time::timeout_at(*kept_alive + KEEP_ALIVE_INTERVAL, &mut work).await {
+            return done;
+        }
+        *kept_alive = Instant::now();
+        let mut keeping = pin!(timeout(CLOSE_TIMEOUT, source.keep_alive()));
+        tokio::select! {
+            biased;
+            _ = &mut keeping => {}
+            done = &mut work => {
+                let _ = keeping.await;
+                return done;
+            }
+        }
+    }
+}

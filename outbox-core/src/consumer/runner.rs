@@ -1,0 +1,223 @@
+//! The handlers as the relay's publisher. It makes batches, splits those that fail, and finds the event
+//! that ends processes.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::Semaphore;
+
+use super::arrival::lacks_an_id;
+use super::gather::{Gather, Job, forsaken};
+use super::{Received, call};
+use crate::memory::lock;
+use crate::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
+use crate::{Error, Event, PublishError, Publisher, RelayHandle};
+
+/// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.
+const SUSPECTS_TURN: Duration = Duration::from_secs(2);
+
+/// One key's next events, and how many of them took effect or why the first did not.
+type Run = Job<Vec<Event>, Result<usize, PublishError>>;
+
+/// What handling an event does.
+#[async_trait]
+pub(super) trait Effect: Send + Sync + 'static {
+    /// Applies all of the events or none, and passes over those that were applied before.
+    async fn apply(&self, events: &[Event], late: &Late<'_>) -> Result<(), PublishError>;
+}
+
+/// The callers of an [`Effect`], for one that takes long.
+pub(super) struct Late<'a>(Mutex<&'a mut Vec<Run>>);
+
+impl Late<'_> {
+    /// Resolves when the relay has stopped waiting.
+    pub(super) async fn forsaken(&self) {
+        std::future::poll_fn(|context| -> Poll<()> {
+            std::pin::pin!(forsaken(&mut lock(&self.0))).poll(context)
+        })
+        .await
+    }
+
+    /// Gives them their outcome now, before the effect has cleaned up.
+    pub(super) fn answer(&self, error: PublishError) {
+        lock(&self.0).drain(..).for_each(|run| run.answer(Err(error.clone())));
+    }
+}
+
+/// The consumer's own statements never fail an event.
+pub(super) fn outage(error: Error) -> PublishError {
+    PublishError::unavailable(error)
+}
+
+pub(super) struct Runner {
+    queue: Arc<Gather<Vec<Event>, Result<usize, PublishError>>>,
+    received: Arc<dyn Received>,
+    batch: usize,
+    /// Whose limits the relay keeps to, if not `limit`.
+    limited_by: Option<Arc<dyn Publisher>>,
+    limit: SharedLimit,
+    suspects: Semaphore,
+    lease: Duration,
+}
+
+pub(super) struct Options {
+    pub concurrency: usize,
+    pub batch: usize,
+    pub limited_by: Option<Arc<dyn Publisher>>,
+    pub lease: Duration,
+}
+
+struct Worker<E> {
+    effect: E,
+    received: Arc<dyn Received>,
+    handle: RelayHandle,
+}
+
+impl Runner {
+    pub(super) fn new(
+        effect: impl Effect,
+        received: Arc<dyn Received>,
+        handle: RelayHandle,
+        options: Options,
+    ) -> Self {
+        let Options { concurrency, batch, limited_by, lease } = options;
+        let worker = Arc::new(Worker { effect, received: Arc::clone(&received), handle });
+        let queue = Gather::new(concurrency, batch, move |runs| Arc::clone(&worker).work(runs));
+        // As many wait as run, so that a worker that finishes finds a full batch.
+        let limit = Permits::new(2 * concurrency).shared_limit(batch);
+        Self { queue, received, batch, limited_by, limit, suspects: Semaphore::new(1), lease }
+    }
+
+    async fn submit(&self, run: Vec<Event>, weight: usize) -> Result<usize, PublishError> {
+        self.queue.submit(run, weight).await.unwrap_or_else(panicked)
+    }
+
+    /// For an event that was running when a process ended.
+    async fn try_suspect(&self, event: &Event) -> Result<usize, PublishError> {
+        if event.unfinished_runs() == 1 {
+            let turn = self.suspects.acquire().await;
+            let mut running = std::pin::pin!(self.submit(vec![event.clone()], self.batch));
+            if let Ok(outcome) = tokio::time::timeout(SUSPECTS_TURN, &mut running).await {
+                return outcome;
+            }
+            drop(turn);
+            running.await
+        } else if call(self.received.applied(&[event.id()])).await.map_err(outage)?.is_empty() {
+            let error = PublishError::failed(
+                "the process ended each time that it handled this event; look for an abort, or a lack of memory",
+            );
+            Err(error.with_retry_after(self.lease.saturating_mul(event.attempt().saturating_add(1))))
+        } else {
+            Ok(1)
+        }
+    }
+}
+
+fn panicked() -> Result<usize, PublishError> {
+    Err(PublishError::failed("the handler panicked"))
+}
+
+/// It has never failed, and may share a transaction.
+fn is_ordinary(event: &Event) -> bool {
+    !event.is_retry() && event.unfinished_runs() == 0 && !lacks_an_id(event)
+}
+
+#[async_trait]
+impl Publisher for Runner {
+    async fn publish(&self, event: &Event) -> Result<(), PublishError> {
+        if lacks_an_id(event) && !event.is_retry() {
+            return Err(PublishError::rejected(
+                "the message has no id, so a repeat cannot be told from a new one; have its producer send an \
+                 `event-id` header or name the header that has it, or retry it to handle it as it is",
+            ));
+        }
+        match event.unfinished_runs() {
+            0 => self.submit(vec![event.clone()], if is_ordinary(event) { 1 } else { self.batch }).await,
+            _ => self.try_suspect(event).await,
+        }
+        .map(drop)
+    }
+
+    fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
+        let (ordinary, others): (Vec<_>, Vec<_>) =
+            events.into_iter().enumerate().partition(|(_, event)| is_ordinary(event));
+        let (positions, runs): (Vec<_>, Vec<_>) =
+            ordinary.into_iter().map(|(position, event)| (position, (vec![event], 1))).unzip();
+        let ordinary = positions.into_iter().zip(self.queue.submit_all(runs)).map(|(position, outcome)| {
+            outcome.map(move |outcome| (position, outcome.unwrap_or_else(panicked).map(drop))).left_future()
+        });
+        let others = others.into_iter().map(|(position, event)| {
+            async move { (position, self.publish(&event).await) }.boxed().right_future()
+        });
+        ordinary.chain(others).collect::<FuturesUnordered<_>>().boxed()
+    }
+
+    fn max_in_flight(&self, topic: &str) -> usize {
+        self.limited_by.as_ref().map_or(usize::MAX, |publisher| publisher.max_in_flight(topic))
+    }
+
+    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
+        self.limited_by.as_ref().and_then(|publisher| publisher.shared_limit(topic)).or(Some(self.limit))
+    }
+
+    fn max_run(&self, _topic: &str) -> usize {
+        self.batch
+    }
+
+    async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
+        match (events.iter().take_while(|event| is_ordinary(event)).count(), events.first()) {
+            (_, None) => Ok(0),
+            (0, Some(first)) => self.publish(first).await.map(|()| 1),
+            (length, _) => self.submit(events[..length].to_vec(), length).await,
+        }
+    }
+}
+
+impl<E: Effect> Worker<E> {
+    /// Halves what fails, until one event fails alone. Of a run it keeps the first half.
+    async fn work(self: Arc<Self>, runs: Vec<Run>) {
+        let mut parts = vec![runs];
+        while let Some(mut runs) = parts.pop() {
+            let events: Vec<_> = runs.iter().flat_map(|run| &run.item).cloned().collect();
+            let late = Late(Mutex::new(&mut runs));
+            let result = async {
+                self.record(&events).await?;
+                self.effect.apply(&events, &late).await
+            }
+            .await;
+            let splits = events.len() > 1
+                && result.as_ref().is_err_and(|error| error.class() != FailureClass::Unavailable);
+            match &mut runs[..] {
+                [run] if splits => {
+                    run.item.truncate(events.len() / 2);
+                    parts.push(runs);
+                }
+                [_, _, ..] if splits => parts.extend([runs.split_off(runs.len() / 2), runs]),
+                _ => runs.into_iter().for_each(|run| {
+                    let length = run.item.len();
+                    run.answer(result.clone().map(|()| length));
+                }),
+            }
+        }
+    }
+
+    /// After a process has died, each run is written down first. If this one dies too, the next knows
+    /// which events to suspect.
+    async fn record(&self, events: &[Event]) -> Result<(), PublishError> {
+        let unfinished = events.iter().map(Event::unfinished_runs).max().unwrap_or(0);
+        let less = |left: usize| (left > 0).then(|| left.saturating_sub(events.len()));
+        if self.handle.inherited.try_update(Relaxed, Relaxed, less).is_err() && unfinished == 0 {
+            return Ok(());
+        }
+        let ids: Vec<_> = events.iter().map(Event::id).collect();
+        call(self.received.record_runs(&ids, unfinished + 1)).await.map_err(|error| match error.kind() {
+            crate::ErrorKind::Conflict => PublishError::interrupted(error),
+            _ => outage(error),
+        })
+    }
+}

@@ -1,0 +1,150 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use auto_impl::auto_impl;
+
+use super::{Arrival, Received};
+use crate::{Error, ErrorKind, Result};
+
+/// Takes messages from a broker. Only [`receive`](Self::receive), [`acknowledge`](Self::acknowledge) and
+/// [`close`](Self::close) are required.
+///
+/// The consumer receives a batch, stores it, acknowledges it, and only then receives again. Order and
+/// duplicates rest on one rule: **never yield a message while an earlier one of its key is neither
+/// acknowledged nor ahead of it in this batch.** Yielding a message again is always safe.
+///
+/// After an error the source goes on from what is acknowledged. A future of `receive` or `acknowledge` is
+/// dropped only before `close`.
+#[async_trait]
+#[auto_impl(Box)]
+pub trait Source: Send {
+    /// The next messages, in the broker's order. It connects if it must, returns as soon as it has any,
+    /// and returns none after about a second.
+    ///
+    /// An error of kind [`Config`](ErrorKind::Config) before the first success ends the consumer. Any
+    /// other is an outage.
+    async fn receive(&mut self, subscription: &Subscription) -> Result<Batch>;
+
+    /// Tells the broker that the last batch is stored.
+    async fn acknowledge(&mut self) -> Result<()>;
+
+    /// Leaves, so that another process gets what is not acknowledged. A later `receive` joins again.
+    async fn close(&mut self);
+
+    /// Keeps the source's place while the consumer cannot take more. It is called about once a second,
+    /// and should be quick.
+    async fn keep_alive(&mut self) {}
+
+    /// Whether only one of a consumer's processes should receive. Handlers still run in all of them.
+    fn is_exclusive(&self) -> bool {
+        false
+    }
+
+    /// Whether the broker has nothing more for now. Only
+    /// [`run_until_empty`](crate::Consumer::run_until_empty) asks, and also where another process receives.
+    async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
+        let _ = subscription;
+        Err(Error::new(ErrorKind::Config, "this source cannot tell when it is empty"))
+    }
+}
+
+/// Whom a [`Source`] receives for.
+#[derive(Clone)]
+pub struct Subscription {
+    received: Arc<dyn Received>,
+    lease: Duration,
+}
+
+impl Subscription {
+    /// A consumer makes this, and so does a source's test.
+    pub fn new(received: Arc<dyn Received>, lease: Duration) -> Self {
+        Self { received, lease }
+    }
+
+    /// The consumer's name. Every name gets every message, and its processes share them.
+    pub fn consumer(&self) -> &str {
+        self.received.consumer()
+    }
+
+    /// About how soon the broker should give up on a receiver that has died.
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    /// What [`Batch::set_position`] last stored for `stream`.
+    pub async fn position(&self, stream: &str) -> Result<Option<String>> {
+        self.received.position(&super::arrival::storable(stream.as_bytes())).await
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription").field("consumer", &self.consumer()).finish_non_exhaustive()
+    }
+}
+
+/// Messages in the broker's order.
+///
+/// A *stream* is whatever has an order of its own: a partition, or a queue. One batch at a time is
+/// stored for each, so that the rows are in the broker's order even when two receivers overlap.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub(super) arrivals: Vec<Arrival>,
+    pub(super) streams: BTreeMap<String, Option<String>>,
+    bytes: usize,
+}
+
+impl Batch {
+    pub(super) const ROWS: usize = 1000;
+    const BYTES: usize = 2 << 20;
+
+    /// An empty one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the next message of `stream`.
+    pub fn push(&mut self, stream: &str, arrival: impl Into<Arrival>) {
+        if !self.streams.contains_key(stream) {
+            self.streams.entry(super::arrival::storable(stream.as_bytes())).or_default();
+        }
+        let arrival = arrival.into();
+        self.bytes += arrival.event().size();
+        self.arrivals.push(arrival);
+    }
+
+    /// Stores up to 255 bytes with the rows, for a broker that does not remember where a consumer is.
+    pub fn set_position(&mut self, stream: &str, position: impl Into<String>) {
+        self.streams.insert(super::arrival::storable(stream.as_bytes()), Some(position.into()));
+    }
+
+    /// Whether it is large enough: 1,000 messages or 2 MiB.
+    pub fn is_full(&self) -> bool {
+        self.arrivals.len() >= Self::ROWS || self.bytes >= Self::BYTES
+    }
+
+    /// The messages.
+    pub fn arrivals(&self) -> &[Arrival] {
+        &self.arrivals
+    }
+
+    /// The streams that it writes for, sorted, each with any new position.
+    pub fn streams(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.streams.iter().map(|(stream, position)| (stream.as_str(), position.as_deref()))
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Takes the first half away. The positions stay with the rest.
+    pub(super) fn first_half(&mut self) -> Self {
+        let arrivals: Vec<_> = self.arrivals.drain(..self.arrivals.len() / 2).collect();
+        let bytes = arrivals.iter().map(|arrival| arrival.event().size()).sum();
+        self.bytes = self.bytes.saturating_sub(bytes);
+        Self { arrivals, bytes, streams: self.streams.keys().map(|stream| (stream.clone(), None)).collect() }
+    }
+}

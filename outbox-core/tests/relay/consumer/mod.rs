@@ -1,0 +1,4 @@
+mod behaviour;
+mod database;
+mod simulation;
+mod world;

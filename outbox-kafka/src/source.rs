@@ -1,0 +1,263 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use rdkafka::consumer::Consumer;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use tokio::time::{Instant, timeout_at};
+use txoutbox_core::consumer::{Batch, Subscription};
+use txoutbox_core::{Error, ErrorKind, Result, Source};
+
+use crate::member::Member;
+use crate::{config, wire};
+
+const IDLE: Duration = Duration::from_millis(500);
+/// The least that brokers allow by default.
+const SHORTEST_SESSION: Duration = Duration::from_secs(6);
+/// A client can forget every broker's address, so one that fails for this long is replaced.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Receives Kafka topics, in a group that has the consumer's name. A new group starts from the earliest message.
+#[must_use]
+pub struct KafkaSource {
+    config: ClientConfig,
+    topics: Vec<String>,
+    from_latest: bool,
+    member: Option<Arc<Member>>,
+    /// What has been polled and not yet returned.
+    polled: Batch,
+    /// By topic and partition, the offset after all that has been polled, and after the last batch.
+    ends: [HashMap<(String, i32), i64>; 2],
+    paused: Option<TopicPartitionList>,
+    /// Since when the client has reported errors, and the last one.
+    failing: Option<(Instant, Option<KafkaError>)>,
+}
+
+impl KafkaSource {
+    /// A source with any librdkafka properties. Those that would void a guarantee are refused. It does not
+    /// wait for the broker.
+    pub fn new(config: &ClientConfig) -> Result<Self> {
+        let mut config = config::for_consumer(config)?;
+        let from_latest = config
+            .get("auto.offset.reset")
+            .is_some_and(|start| ["latest", "largest", "end"].contains(&&*start.to_lowercase()));
+        config.set("auto.offset.reset", "earliest");
+        let (topics, member, polled, ends, paused, failing) = Default::default();
+        Ok(Self { config, topics, from_latest, member, polled, ends, paused, failing })
+    }
+
+    /// A source for `host:port`, or several with commas between them.
+    pub fn connect(brokers: &str) -> Result<Self> {
+        Self::new(ClientConfig::new().set("bootstrap.servers", brokers))
+    }
+
+    /// Adds a topic.
+    pub fn topic(mut self, topic: impl Into<String>) -> Self {
+        self.topics.push(topic.into());
+        self.topics.sort_unstable();
+        self.topics.dedup();
+        self
+    }
+
+    /// Passes over what a topic holds when the group first reads it.
+    pub fn start_at_latest(mut self) -> Self {
+        self.from_latest = true;
+        self
+    }
+
+    async fn member(&mut self, subscription: &Subscription) -> Result<Arc<Member>> {
+        if let Some(member) = &self.member {
+            return Ok(Arc::clone(member));
+        } else if self.topics.is_empty() || !self.topics.iter().all(|topic| wire::is_topic(topic)) {
+            return Err(Error::new(
+                ErrorKind::Config,
+                "name a Kafka topic, of 1 to 249 letters, digits, '.', '_' and '-'",
+            ));
+        }
+        let (mut config, session) =
+            (self.config.clone(), subscription.lease().clamp(SHORTEST_SESSION, 10 * PATIENCE));
+        let mut defaults = vec![("group.id", subscription.consumer().to_owned())];
+        // With the newer protocol, the broker sets these.
+        if config.get("group.protocol") != Some("consumer") {
+            defaults.extend([
+                ("session.timeout.ms", session.as_millis().to_string()),
+                ("heartbeat.interval.ms", "500".to_owned()),
+            ]);
+        }
+        config.extend(
+            defaults
+                .into_iter()
+                .filter(|(name, _)| self.config.get(name).is_none())
+                .map(|(name, value)| (name.to_owned(), value)),
+        );
+        let (topics, from_latest) = (self.topics.clone(), self.from_latest);
+        let (joined, member) = tokio::sync::oneshot::channel();
+        // If nobody waits for it any more, it is dropped on that thread too.
+        tokio::task::spawn_blocking(move || drop(joined.send(Member::join(&config, topics, from_latest))));
+        Ok(Arc::clone(self.member.insert(Arc::new(member.await.map_err(stopped)??))))
+    }
+
+    fn keep(&mut self, message: &impl Message) {
+        self.polled
+            .push(&format!("kafka/{}/{}", message.topic(), message.partition()), wire::arrival(message));
+        self.ends[0].insert((message.topic().to_owned(), message.partition()), message.offset() + 1);
+    }
+
+    /// Takes what the client has, and waits until `deadline` for the first message.
+    async fn poll(&mut self, member: &Member, deadline: Instant) {
+        while !self.polled.is_full() {
+            let next = match self.polled.arrivals() {
+                [] => timeout_at(deadline, member.consumer.recv()).await.ok(),
+                _ => member.consumer.recv().now_or_never(),
+            };
+            match next {
+                Some(Ok(message)) => self.keep(&message),
+                Some(Err(KafkaError::PartitionEOF(_))) => {}
+                Some(Err(error)) => {
+                    return self.failing.get_or_insert((Instant::now(), None)).1 = Some(error);
+                }
+                None => return,
+            }
+        }
+    }
+
+    /// The client reports most errors once and then retries in silence, so the broker is asked.
+    async fn explain(&mut self, member: Arc<Member>) -> Result<()> {
+        let Some((since, error)) = self.failing.take() else { return Ok(()) };
+        let is_the_groups = error.as_ref().is_some_and(|error| {
+            matches!(error, KafkaError::MessageConsumptionFatal(_))
+                || !matches!(
+                    error.rdkafka_error_code(),
+                    Some(
+                        Code::BrokerTransportFailure
+                            | Code::AllBrokersDown
+                            | Code::UnknownTopicOrPartition
+                            | Code::Resolve
+                    )
+                )
+        });
+        let probed = blocking(member, move |member| match error.filter(|_| is_the_groups) {
+            Some(error) => Err(member.unavailable(error)),
+            None => member.probe(),
+        });
+        let result = probed.await;
+        if result.is_err() {
+            self.failing = Some((since, None));
+            let is_fatal =
+                self.member.as_ref().is_some_and(|member| member.consumer.client().fatal_error().is_some());
+            if is_fatal || since.elapsed() >= PATIENCE {
+                self.close().await;
+                self.failing = Some((Instant::now(), None));
+            }
+        }
+        result
+    }
+
+    /// Dropping the client commits its offsets and leaves the group, and blocks meanwhile.
+    fn leave(&mut self) -> tokio::sync::oneshot::Receiver<()> {
+        (self.polled, self.ends, self.paused, self.failing) = Default::default();
+        let (left, waiting) = tokio::sync::oneshot::channel();
+        if let Some(mut member) = self.member.take() {
+            let _ = std::thread::Builder::new().spawn(move || {
+                while let Err(shared) = Arc::try_unwrap(member) {
+                    member = shared;
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+                drop(left);
+            });
+        }
+        waiting
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    member: Arc<Member>,
+    ask: impl FnOnce(&Member) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(move || ask(&member)).await.map_err(stopped)?
+}
+
+fn stopped(cause: impl Into<txoutbox_core::BoxError>) -> Error {
+    Error::new(ErrorKind::Other, "the Kafka client has stopped").with_source(cause)
+}
+
+#[async_trait]
+impl Source for KafkaSource {
+    async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
+        let member = self.member(subscription).await?;
+        if let Some(paused) = &self.paused {
+            member.consumer.resume(paused).map_err(|error| member.unavailable(error))?;
+            self.paused = None;
+        }
+        self.poll(&member, Instant::now() + IDLE).await;
+        if self.polled.arrivals().is_empty() {
+            self.explain(member).await?;
+        }
+        self.ends[1] = std::mem::take(&mut self.ends[0]);
+        Ok(std::mem::take(&mut self.polled))
+    }
+
+    /// The client commits stored offsets by itself. It refuses one of a partition that has moved on, whose
+    /// next owner will bring repeats.
+    async fn acknowledge(&mut self) -> Result<()> {
+        let Some(member) = &self.member else { return Ok(()) };
+        let mut offsets = TopicPartitionList::new();
+        for ((topic, partition), end) in self.ends[1].drain() {
+            offsets
+                .add_partition_offset(&topic, partition, Offset::Offset(end))
+                .map_err(|error| member.unavailable(error))?;
+        }
+        if let Err(error) = member.consumer.store_offsets(&offsets) {
+            tracing::debug!(%error, "the partitions have moved");
+        }
+        Ok(())
+    }
+
+    async fn close(&mut self) {
+        let _ = self.leave().await;
+    }
+
+    /// A member that does not poll holds up the group's rebalances, and is expelled in the end.
+    async fn keep_alive(&mut self) {
+        let Some(member) = self.member.clone() else { return };
+        let Ok(assigned) = member.consumer.assignment() else { return };
+        if member.consumer.pause(&assigned).is_ok() {
+            let paused = self.paused.get_or_insert_default();
+            for one in assigned.elements() {
+                if paused.find_partition(one.topic(), one.partition()).is_none() {
+                    paused.add_partition(one.topic(), one.partition());
+                }
+            }
+        }
+        // A partition that is assigned just now can yield one message, which is kept for the next batch.
+        match timeout_at(Instant::now() + IDLE / 10, member.consumer.recv()).await.ok() {
+            Some(Ok(message)) => self.keep(&message),
+            Some(Err(error)) => self.failing.get_or_insert((Instant::now(), None)).1 = Some(error),
+            None => {}
+        }
+    }
+
+    async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
+        let member = self.member(subscription).await?;
+        blocking(member, |member| {
+            member.probe().and_then(|()| member.is_at_the_end().map_err(|error| member.unavailable(error)))
+        })
+        .await
+    }
+}
+
+impl Drop for KafkaSource {
+    fn drop(&mut self) {
+        drop(self.leave());
+    }
+}
+
+impl fmt::Debug for KafkaSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KafkaSource").field("topics", &self.topics).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,74 @@
+-- Storing what has arrived, and a handler's transaction.
+
+-- name: register
+INSERT IGNORE INTO {table_consumers} (consumer) VALUES ({consumer:key});
+
+-- name: largest_statement
+SELECT CAST(@@max_allowed_packet AS SIGNED);
+
+-- name: before_arrivals
+
+-- name: stage_arrivals
+-- Nothing ends the transaction of a frozen process here. So this takes no lock, and the next is one message.
+SET @txoutbox_rows = {rows:text};
+
+-- name: after_arrivals
+-- The streams are locked first, because an insert reserves its ids before it looks for repeats. At READ
+-- COMMITTED it reads the markers with no lock.
+COMMIT;
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+START TRANSACTION;
+{if stream}INSERT INTO {table_streams} (consumer, stream, position) VALUES {each stream ,}({consumer:key}, {stream:key}, {position:key}){end}
+ON DUPLICATE KEY UPDATE position = COALESCE(VALUES(position), position);{end}
+INSERT INTO {table_received} (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
+SELECT {consumer:key}, r.event_id, r.stamp, r.shard, r.bytes, r.topic, r.message_key, r.order_key, r.event_type, r.fault,
+       FROM_BASE64(r.headers), FROM_BASE64(r.payload)
+FROM JSON_TABLE(CONVERT(@txoutbox_rows USING utf8mb4), '$[*]' COLUMNS (
+         event_id VARCHAR(255) CHARACTER SET utf8mb4 PATH '$.event_id', stamp BIGINT PATH '$.stamp', shard INT PATH '$.shard',
+         bytes INT PATH '$.bytes', topic VARCHAR(255) CHARACTER SET utf8mb4 PATH '$.topic',
+         message_key VARCHAR(255) CHARACTER SET utf8mb4 PATH '$.message_key', order_key VARCHAR(255) CHARACTER SET utf8mb4 PATH '$.order_key',
+         event_type VARCHAR(255) CHARACTER SET utf8mb4 PATH '$.event_type', fault TEXT CHARACTER SET utf8mb4 PATH '$.fault',
+         headers LONGTEXT CHARACTER SET ascii PATH '$.headers', payload LONGTEXT CHARACTER SET ascii PATH '$.payload',
+         place FOR ORDINALITY)) r
+WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:key} AND i.event_id = CAST(r.event_id AS BINARY)) IS NULL
+ORDER BY r.place
+ON DUPLICATE KEY UPDATE state = state;
+COMMIT;
+SET @txoutbox_rows = NULL;
+
+-- name: load
+SELECT CAST(COALESCE(SUM(total), 0) AS SIGNED) AS all_rows, CAST(COALESCE(SUM(bytes), 0) AS SIGNED) AS all_bytes,
+       CAST(COALESCE(SUM(total * can_run), 0) AS SIGNED) AS runnable_rows, CAST(COALESCE(SUM(bytes * can_run), 0) AS SIGNED) AS runnable_bytes
+FROM (SELECT total, bytes,
+             CASE WHEN failed OR (SELECT 1 FROM {table_consumer_pauses} p WHERE p.consumer = {consumer:key} AND p.topic = g.topic) THEN 0
+                  WHEN name IS NULL THEN 1
+                  ELSE COALESCE((SELECT h.last_error IS NULL FROM {table_received} h FORCE INDEX ({name}_received_held)
+                                 WHERE h.consumer = {consumer:key} AND h.held_key = g.name ORDER BY h.held_key, h.id LIMIT 1), 1) END AS can_run
+      FROM (SELECT topic, last_error IS NOT NULL AS failed,
+                   IF((SELECT 1 FROM {table_received} h FORCE INDEX ({name}_received_held) WHERE h.consumer = {consumer:key} AND h.held_key IS NOT NULL LIMIT 1),
+                      order_key, NULL) AS name,
+                   COUNT(*) AS total, SUM(bytes) AS bytes
+            FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3) g
+      LIMIT 1000000000) judged;
+
+-- name: begin_work
+-- The marker's lock timeout is short, because its holder may be frozen. The handler gets the session's own.
+{if isolation}COMMIT; SET TRANSACTION ISOLATION LEVEL {isolation:sql}; START TRANSACTION;{end}
+SET @txoutbox_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = 1;
+INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:key}, {event_id:key}){end};
+SET innodb_lock_wait_timeout = @txoutbox_wait;
+SAVEPOINT txoutbox_marker;
+
+-- name: after_failed_begin
+SET innodb_lock_wait_timeout = COALESCE(@txoutbox_wait, @@innodb_lock_wait_timeout);
+
+-- name: applied
+SELECT event_id FROM {table_inbox} FORCE INDEX (PRIMARY) WHERE consumer = {consumer:key} AND event_id IN {event_id:keys} LIMIT {count:int};
+
+-- name: mark
+INSERT IGNORE INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:key}, {event_id:key}){end};
+
+-- name: record_runs
+UPDATE ({each event_id UNION ALL} SELECT {event_id:key} AS event_id{end}) c
+    STRAIGHT_JOIN {table_received} o FORCE INDEX ({name}_received_event_id) ON o.event_id = c.event_id AND o.consumer = {consumer:key}
+SET o.unfinished_runs = {runs:int};

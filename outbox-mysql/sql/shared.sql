@@ -1,0 +1,46 @@
+-- What is the same for the outbox and for a consumer. With a `consumer`, cleanup takes only its markers and gates.
+
+-- name: now
+SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', UTC_TIMESTAMP(6));
+
+-- name: columns
+SELECT column_name AS name,
+       CASE WHEN column_type IN ('tinyint(1)', 'bit(1)') THEN 'boolean'
+            WHEN data_type IN ('tinyint', 'smallint', 'mediumint', 'int', 'bigint') THEN 'integer'
+            WHEN data_type = 'timestamp' THEN 'time' WHEN data_type IN ('datetime', 'date') THEN 'local_time'
+            WHEN data_type = 'json' THEN 'json' WHEN column_type = 'binary(16)' THEN 'uuid_bytes'
+            WHEN data_type LIKE '%binary' OR data_type LIKE '%blob' THEN 'binary' ELSE 'text' END AS kind,
+       -- MariaDB shows a default of NULL as that word.
+       is_nullable = 'NO' OR COALESCE(column_default, 'NULL') <> 'NULL' AS filled,
+       data_type IN ('timestamp', 'datetime', 'date') AS holds_time
+FROM information_schema.columns
+WHERE table_schema = {if in_schema}{in_schema:text}{else}DATABASE(){end} AND table_name = {of_table:text}
+ORDER BY ordinal_position LIMIT 4096;
+
+-- name: check_primary
+SELECT 'the server is read-only; connect to the primary' FROM DUAL WHERE CAST(@@read_only AS CHAR) NOT IN ('0', 'OFF');
+
+-- name: check_transactions
+SELECT CONCAT('connection ', trx_mysql_thread_id, ' has had a transaction open for over a minute, which slows polling; end it, or run KILL ',
+              trx_mysql_thread_id)
+FROM information_schema.innodb_trx
+WHERE trx_started < CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', @@global.time_zone) - INTERVAL 1 MINUTE;
+
+-- name: marker_time
+SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', applied_at) FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied) WHERE TRUE
+  {if consumer}AND i.consumer = {consumer:text}{end}
+  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end}
+ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
+
+-- name: delete_markers
+DELETE i FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied)
+WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND
+  {if consumer}AND i.consumer = {consumer:text}{end}
+  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end};
+
+-- name: delete_versions
+-- `raised_at` is in its writer's time zone, which can be 12 hours behind.
+DELETE v FROM (SELECT consumer, event_key FROM {table_inbox_versions}
+               WHERE raised_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND - INTERVAL 12 HOUR
+               {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int} FOR UPDATE SKIP LOCKED) old
+    STRAIGHT_JOIN {table_inbox_versions} v ON v.consumer = old.consumer AND v.event_key = old.event_key;

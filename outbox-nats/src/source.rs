@@ -1,0 +1,201 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use async_nats::connection::State;
+use async_nats::jetstream::consumer::pull::MessagesError;
+use async_nats::jetstream::{self, Context, Message};
+use async_nats::{Client, ConnectOptions};
+use async_trait::async_trait;
+use futures::stream::{BoxStream, SelectAll};
+use futures::{FutureExt, StreamExt};
+use tokio::time::timeout;
+use txoutbox_core::consumer::{Batch, Subscription};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
+
+use crate::NatsPublisher;
+use crate::reader::Reader;
+
+const IDLE: Duration = Duration::from_millis(500);
+const ACK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Receives JetStream subjects. One of a consumer's processes receives at a time. Give all subjects of a
+/// stream to one source, so that they stay in order.
+#[must_use]
+pub struct NatsSource {
+    client: Client,
+    context: Context,
+    subjects: Vec<String>,
+    from_latest: bool,
+    readers: Vec<Reader>,
+    /// Each with its reader's place.
+    messages: SelectAll<BoxStream<'static, (usize, Result<Message, MessagesError>)>>,
+    unacknowledged: Vec<Message>,
+}
+
+impl NatsSource {
+    /// A source on a client that the service already has.
+    pub fn new(client: Client) -> Self {
+        let (subjects, from_latest, readers, messages, unacknowledged) = Default::default();
+        Self {
+            context: jetstream::new(client.clone()),
+            client,
+            subjects,
+            from_latest,
+            readers,
+            messages,
+            unacknowledged,
+        }
+    }
+
+    /// As [`NatsPublisher::connect`].
+    pub async fn connect(urls: &str) -> Result<Self> {
+        Self::connect_with(urls, NatsPublisher::default_options()?).await
+    }
+
+    /// As [`NatsPublisher::connect_with`].
+    pub async fn connect_with(urls: &str, options: ConnectOptions) -> Result<Self> {
+        Ok(Self::new(NatsPublisher::connect_with(urls, options).await?.client))
+    }
+
+    /// Adds a subject, which may have wildcards.
+    pub fn subject(mut self, subject: impl Into<String>) -> Self {
+        self.subjects.push(subject.into());
+        self.subjects.sort_unstable();
+        self.subjects.dedup();
+        self
+    }
+
+    /// Passes over what a limits stream holds when the consumer first reads a subject.
+    pub fn start_at_latest(self) -> Self {
+        Self { from_latest: true, ..self }
+    }
+
+    async fn open(&mut self, subscription: &Subscription) -> Result<Vec<Reader>, BoxError> {
+        let (mut streams, mut readers) = (BTreeMap::<String, Vec<String>>::new(), Vec::new());
+        for subject in &self.subjects {
+            let answer: serde_json::Value =
+                self.context.request("STREAM.NAMES", &serde_json::json!({ "subject": subject })).await?;
+            let names = answer["streams"].as_array().filter(|names| !names.is_empty()).ok_or_else(|| {
+                answer["error"]["description"].as_str().map_or(
+                    format!("no JetStream stream has the subject {subject:?}; create one"),
+                    str::to_owned,
+                )
+            })?;
+            names
+                .iter()
+                .filter_map(|name| name.as_str())
+                .for_each(|name| streams.entry(name.to_owned()).or_default().push(subject.clone()));
+        }
+        for (stream, subjects) in streams {
+            readers
+                .push(Reader::open(&self.context, stream, subjects, self.from_latest, subscription).await?);
+        }
+        Ok(readers)
+    }
+
+    async fn read(&mut self, subscription: &Subscription) -> Result<Batch, BoxError> {
+        let mut batch = Batch::new();
+        if self.readers.is_empty() {
+            self.readers = self.open(subscription).await?;
+            for (place, reader) in self.readers.iter().enumerate() {
+                let messages = reader.messages(self.client.server_info().max_payload).await?;
+                self.messages.push(messages.map(move |message| (place, message)).boxed());
+                // Where it starts must last, even if no message comes.
+                reader.note_position(&mut batch);
+            }
+        }
+        let mut next = match timeout(IDLE, self.messages.next()).await {
+            Err(_) if self.client.connection_state() != State::Connected => {
+                return Err("not connected".into());
+            }
+            next => next.ok(),
+        };
+        let is_idle = next.is_none();
+        while let Some(item) = next {
+            let (place, message) = item.ok_or("the subscription has ended")?;
+            let message = message?;
+            self.readers[place].take(&message, &mut batch)?;
+            self.unacknowledged.extend(self.readers[place].is_durable.then_some(message));
+            next = if batch.is_full() { None } else { self.messages.next().now_or_never() };
+        }
+        self.readers.iter().filter(|_| !is_idle).for_each(|reader| reader.note_position(&mut batch));
+        Ok(batch)
+    }
+
+    fn check(&self) -> Result<()> {
+        let is_subject = |subject: &String| {
+            !subject.contains(char::is_whitespace) && subject.split('.').all(|token| !token.is_empty())
+        };
+        if self.subjects.is_empty() || !self.subjects.iter().all(is_subject) {
+            return Err(Error::new(
+                ErrorKind::Config,
+                "name a NATS subject, with no space and no empty token",
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn unavailable(cause: BoxError) -> Error {
+    Error::new(ErrorKind::Unavailable, "cannot read from JetStream").with_source(cause)
+}
+
+#[async_trait]
+impl Source for NatsSource {
+    async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
+        self.check()?;
+        let batch = self.read(subscription).await;
+        if batch.is_err() {
+            self.close().await;
+        }
+        batch.map_err(unavailable)
+    }
+
+    async fn acknowledge(&mut self) -> Result<()> {
+        for message in std::mem::take(&mut self.unacknowledged) {
+            timeout(ACK_TIMEOUT, message.double_ack())
+                .await
+                .map_err(|late| unavailable(late.into()))?
+                .map_err(unavailable)?;
+        }
+        Ok(())
+    }
+
+    async fn close(&mut self) {
+        (self.messages, self.unacknowledged) = Default::default();
+        for reader in std::mem::take(&mut self.readers)
+            .into_iter()
+            .filter(|_| self.client.connection_state() == State::Connected)
+        {
+            reader.close(&self.context).await;
+        }
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
+        self.check()?;
+        let mut borrowed = if self.readers.is_empty() {
+            self.open(subscription).await.map_err(unavailable)?
+        } else {
+            Vec::new()
+        };
+        let mut is_drained = true;
+        for reader in self.readers.iter_mut().chain(&mut borrowed) {
+            is_drained &= reader.is_at_the_end().await.map_err(unavailable)?;
+        }
+        for reader in borrowed {
+            reader.close(&self.context).await;
+        }
+        Ok(is_drained)
+    }
+}
+
+impl fmt::Debug for NatsSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NatsSource").field("subjects", &self.subjects).finish_non_exhaustive()
+    }
+}

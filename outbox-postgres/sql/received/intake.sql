@@ -1,0 +1,65 @@
+-- Storing what has arrived, and a handler's transaction.
+
+-- name: register
+INSERT INTO {table_consumers} (consumer) VALUES ({consumer:text}) ON CONFLICT DO NOTHING;
+
+-- name: largest_statement
+SELECT 1000000000;
+
+-- name: before_arrivals
+-- The server ends the transaction if its process freezes before the commit.
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL lock_timeout = '10s'; SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
+
+-- name: stage_arrivals
+-- The streams are locked before the first row takes an id, and only once the server has the whole message.
+WITH turn AS (
+    INSERT INTO {table_streams} AS s (consumer, stream, position)
+    SELECT {consumer:text}, pair ->> 0, pair ->> 1 FROM json_array_elements({streams:text}::text::json) pair
+    ON CONFLICT (consumer, stream) DO UPDATE SET position = coalesce(excluded.position, s.position) RETURNING 1)
+INSERT INTO {table_received} (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
+SELECT {consumer:text}, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault,
+       decode(headers, 'base64'), decode(payload, 'base64')
+FROM ROWS FROM (json_to_recordset({rows:text}::text::json) AS (event_id text, stamp bigint, shard smallint, bytes integer, topic text,
+                message_key text, order_key text, event_type text, fault text, headers text, payload text)) WITH ORDINALITY r
+WHERE (SELECT count(*) FROM turn) >= 0
+  AND (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = r.event_id) IS NULL
+ORDER BY ordinality
+-- It names the columns, or a sequence that is behind would make new events pass for repeats.
+ON CONFLICT (event_id, consumer) DO NOTHING;
+
+-- name: after_arrivals
+
+-- name: load
+SELECT coalesce(sum(total), 0)::bigint AS all_rows, coalesce(sum(bytes), 0)::bigint AS all_bytes,
+       coalesce(sum(total) FILTER (WHERE can_run), 0)::bigint AS runnable_rows, coalesce(sum(bytes) FILTER (WHERE can_run), 0)::bigint AS runnable_bytes
+FROM (SELECT count(*) AS total, sum(bytes) AS bytes,
+             NOT failed AND topic <> ALL(ARRAY(SELECT topic FROM {table_consumer_pauses} WHERE consumer = {consumer:text}))
+             AND (SELECT h.last_error FROM {table_received} h WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN name AND name
+                  ORDER BY h.held_key, h.id LIMIT 1) IS NULL AS can_run
+      FROM (SELECT topic, bytes, last_error IS NOT NULL AS failed,
+                   CASE WHEN (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} AND held_key IS NOT NULL ORDER BY held_key LIMIT 1) = 1
+                        THEN order_key END AS name
+            FROM {table_received} WHERE consumer = {consumer:text}) r
+      GROUP BY topic, name, failed) g;
+
+-- name: begin_work
+-- The marker's lock timeout is short, because its holder may be frozen. The handler gets the session's own.
+{if isolation}SET TRANSACTION ISOLATION LEVEL {isolation:sql};{end}
+SET LOCAL idle_in_transaction_session_timeout = {timeout_ms:int};
+SELECT set_config('txoutbox.lock_timeout', current_setting('lock_timeout'), true), set_config('lock_timeout', '500', true),
+       CASE WHEN current_setting('statement_timeout') = '0' THEN set_config('statement_timeout', '{timeout_ms:int}', true) END;
+INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end};
+SELECT set_config('lock_timeout', current_setting('txoutbox.lock_timeout'), true);
+SAVEPOINT txoutbox_marker;
+
+-- name: after_failed_begin
+
+-- name: applied
+SELECT id FROM unnest({event_id:texts}) id WHERE (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = id) = 1;
+
+-- name: mark
+INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({event_id:texts}) ON CONFLICT DO NOTHING;
+
+-- name: record_runs
+UPDATE {table_received} SET unfinished_runs = {runs:int} WHERE event_id = ANY({event_id:texts}) AND (consumer = {consumer:text}) IS TRUE;

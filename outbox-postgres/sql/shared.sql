@@ -1,0 +1,62 @@
+-- What is the same for the outbox and for a consumer. With a `consumer`, cleanup takes only its markers and gates.
+
+-- name: now
+SELECT (date_part('epoch', statement_timestamp()) * 1e6)::bigint;
+
+-- name: columns
+-- A domain counts as the type that it is made of.
+WITH RECURSIVE typed(attnum, name, filled, type) AS (
+    SELECT attnum, attname, attnotnull OR atthasdef, atttypid FROM pg_attribute
+    WHERE attrelid = to_regclass(concat(quote_ident({in_schema:text}) || '.', quote_ident({of_table:text})))
+      AND attnum > 0 AND NOT attisdropped
+    UNION ALL
+    SELECT attnum, name, filled OR typnotnull, typbasetype FROM typed JOIN pg_type t ON t.oid = type WHERE typtype = 'd')
+SELECT name::text,
+       CASE WHEN typname IN ('int2', 'int4', 'int8') THEN 'integer' WHEN typname = 'bool' THEN 'boolean'
+            WHEN typname = 'timestamptz' THEN 'time' WHEN typname IN ('timestamp', 'date') THEN 'local_time'
+            WHEN typname IN ('json', 'jsonb') THEN typname::text WHEN typname = 'bytea' THEN 'binary'
+            WHEN typname = 'oid' THEN 'large_object' ELSE 'text' END AS kind,
+       filled, typname IN ('timestamptz', 'timestamp', 'date') AS holds_time
+FROM typed JOIN pg_type t ON t.oid = type WHERE typtype <> 'd' ORDER BY attnum;
+
+-- name: check_primary
+SELECT 'the server is read-only; connect to the primary'
+WHERE pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean;
+
+-- name: check_transactions
+SELECT 'process ' || pid || ' has held a transaction or snapshot for ' || date_trunc('second', now() - xact_start)
+       || ', so vacuum cannot remove settled rows; end it, or run SELECT pg_terminate_backend(' || pid || ')'
+FROM pg_stat_activity WHERE xact_start < now() - interval '1 minute' AND datname = current_database()
+  AND backend_type = 'client backend' AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
+UNION ALL
+SELECT 'the prepared transaction ' || quote_literal(gid) || ' is over a minute old; commit it or roll it back'
+FROM pg_prepared_xacts WHERE prepared < now() - interval '1 minute' AND database = current_database()
+UNION ALL
+SELECT 'not checked for process ' || pid || ', of another role; that needs GRANT pg_read_all_stats'
+FROM pg_stat_activity WHERE backend_type IS NULL AND usesysid IS NOT NULL AND datname = current_database()
+  AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL);
+
+-- name: sequence_users
+-- NULL for a prepared transaction, which has no process and may have changed its name since we saw it.
+SELECT CASE WHEN pid IS NOT NULL THEN virtualtransaction END FROM pg_locks
+WHERE relation = {sequence:int} AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- name: sequence_value
+SELECT coalesce(pg_sequence_last_value({sequence:int}::oid), 0);
+
+-- name: marker_time
+SELECT (least(greatest(date_part('epoch', applied_at), 0), 2.5e11) * 1e6)::bigint FROM {table_inbox} i WHERE true
+  {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end}
+  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end}
+ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
+
+-- name: delete_markers
+DELETE FROM {table_inbox} i WHERE applied_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+  {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end}
+  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end};
+
+-- name: delete_versions
+DELETE FROM {table_inbox_versions}
+WHERE ctid = ANY(ARRAY(SELECT ctid FROM {table_inbox_versions} WHERE raised_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+                       {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int} FOR UPDATE SKIP LOCKED));

@@ -1,0 +1,196 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::{self, BoxStream, SelectAll};
+use futures::{FutureExt, StreamExt};
+use lapin::message::Delivery;
+use lapin::options::BasicAckOptions;
+use lapin::tcp::OwnedTLSConfig;
+use lapin::types::ShortString;
+use lapin::{Channel, Connection};
+use tokio::time::timeout;
+use txoutbox_core::consumer::{Batch, Subscription};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
+
+use crate::connect::{self, Connector};
+use crate::{queue, wire};
+
+const IDLE: Duration = Duration::from_millis(500);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Receives RabbitMQ queues. One of a consumer's processes receives at a time.
+///
+/// Key order needs a classic queue, or one with `x-single-active-consumer`. It warns of any other.
+#[must_use]
+pub struct RabbitMqSource {
+    connector: Connector,
+    queues: Vec<String>,
+    connection: Option<Connection>,
+    /// One for each queue, while it is subscribed.
+    channels: Vec<Channel>,
+    /// Each with its queue's place. `None` when the broker has ended that subscription.
+    deliveries: SelectAll<BoxStream<'static, (usize, Option<lapin::Result<Delivery>>)>>,
+    /// By place, the last delivery of the last batch.
+    unacknowledged: BTreeMap<usize, u64>,
+}
+
+impl RabbitMqSource {
+    /// As [`RabbitMqPublisher::connect`](crate::RabbitMqPublisher::connect).
+    pub fn connect(url: &str) -> Result<Self> {
+        Self::connect_with(url, OwnedTLSConfig::default)
+    }
+
+    /// Like [`connect`](Self::connect), with a private authority or a client certificate.
+    pub fn connect_with(url: &str, tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static) -> Result<Self> {
+        connect::to_url(url, tls).map(Self::with)
+    }
+
+    /// A source that calls `connect` whenever it needs a connection, and closes that when it is done.
+    pub fn new<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = lapin::Result<Connection>> + Send + 'static,
+    {
+        Self::with(connect::by_calling(connect))
+    }
+
+    fn with(connector: Connector) -> Self {
+        let (queues, connection, channels, deliveries, unacknowledged) = Default::default();
+        Self { connector, queues, connection, channels, deliveries, unacknowledged }
+    }
+
+    /// Adds a queue, which must exist. An event's topic is its routing key.
+    pub fn queue(mut self, queue: impl Into<String>) -> Self {
+        self.queues.push(queue.into());
+        self.queues.sort_unstable();
+        self.queues.dedup();
+        self
+    }
+
+    fn names(&self) -> Result<Vec<ShortString>> {
+        let names =
+            self.queues.iter().map(|name| ShortString::try_new(&**name).ok().filter(|_| !name.is_empty()));
+        let names = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
+        names.ok_or_else(|| Error::new(ErrorKind::Config, "name a RabbitMQ queue, of 1 to 255 bytes"))
+    }
+
+    async fn connection(&mut self, subscription: &Subscription) -> Result<&Connection, BoxError> {
+        // The broker gives up after two or three heartbeats.
+        let heartbeat = (subscription.lease().as_secs() / 3).clamp(1, 60) as u16;
+        let connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => timeout(OPEN_TIMEOUT, (self.connector)(heartbeat)).await??,
+        };
+        Ok(self.connection.insert(connection))
+    }
+
+    async fn read(
+        &mut self,
+        names: Vec<ShortString>,
+        subscription: &Subscription,
+    ) -> Result<Batch, BoxError> {
+        for (place, name) in names.iter().enumerate().skip(self.channels.len()) {
+            let subscribing = queue::subscribe(self.connection(subscription).await?, name);
+            let (channel, consumer) = timeout(OPEN_TIMEOUT, subscribing).await??;
+            self.channels.push(channel);
+            self.deliveries
+                .push(consumer.map(Some).chain(stream::iter([None])).map(move |next| (place, next)).boxed());
+        }
+        let (mut batch, mut next) = (Batch::new(), timeout(IDLE, self.deliveries.next()).await.ok());
+        while let Some(item) = next {
+            let Some((place, Some(delivery))) = item else {
+                return Err("the broker has ended the subscription".into());
+            };
+            let (delivery, queue) = (delivery?, &self.queues[place]);
+            batch.push(&format!("amqp/{queue}"), wire::arrival(queue, &delivery));
+            self.unacknowledged.insert(place, delivery.delivery_tag);
+            next = if batch.is_full() { None } else { self.deliveries.next().now_or_never() };
+        }
+        Ok(batch)
+    }
+
+    /// Closes the channels, which returns their messages first. Dropping a subscription would cancel it, and
+    /// the next consumer would get later messages while this one still had earlier ones.
+    fn leave(&mut self) -> impl Future<Output = ()> + use<> {
+        let (channels, deliveries) =
+            (std::mem::take(&mut self.channels), std::mem::take(&mut self.deliveries));
+        let connection = self.connection.take();
+        self.unacknowledged.clear();
+        async move {
+            let closing = async {
+                for channel in &channels {
+                    let _ = channel.close(200, "".into()).await;
+                }
+                if let Some(connection) = &connection {
+                    let _ = connection.close(200, "".into()).await;
+                }
+            };
+            let _ = timeout(CLOSE_TIMEOUT, closing).await;
+            drop(deliveries);
+        }
+    }
+
+    async fn closing_after<T>(&mut self, result: Result<T, BoxError>) -> Result<T> {
+        if result.is_err() {
+            self.close().await;
+        }
+        result.map_err(|cause| {
+            Error::new(ErrorKind::Unavailable, "cannot read from RabbitMQ").with_source(cause)
+        })
+    }
+}
+
+#[async_trait]
+impl Source for RabbitMqSource {
+    async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
+        let batch = self.read(self.names()?, subscription).await;
+        self.closing_after(batch).await
+    }
+
+    async fn acknowledge(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        for (place, tag) in std::mem::take(&mut self.unacknowledged) {
+            result =
+                result.and(self.channels[place].basic_ack(tag, BasicAckOptions { multiple: true }).await);
+        }
+        self.closing_after(result.map_err(Into::into)).await
+    }
+
+    async fn close(&mut self) {
+        self.leave().await;
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
+        let (names, mut waiting) = (self.names()?, 0);
+        let counted = async {
+            for name in &names {
+                waiting += u64::from(queue::length(self.connection(subscription).await?, name).await?);
+            }
+            Ok(())
+        };
+        let counted = counted.await;
+        self.closing_after(counted).await.map(|()| waiting == 0)
+    }
+}
+
+impl Drop for RabbitMqSource {
+    fn drop(&mut self) {
+        if let Some(runtime) =
+            tokio::runtime::Handle::try_current().ok().filter(|_| self.connection.is_some())
+        {
+            runtime.spawn(self.leave());
+        }
+    }
+}
+
+impl fmt::Debug for RabbitMqSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RabbitMqSource").field("queues", &self.queues).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,178 @@
+//! A consumer's side of the received table.
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::Serialize;
+use tokio::sync::OnceCell;
+use txoutbox_core::consumer::{Arrival, Batch, Load, Received};
+use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
+
+use crate::backend::{AfterPublish, Backend};
+use crate::database::Database;
+use crate::drivers::{Begin, Transaction};
+use crate::record::Record;
+use crate::statement::{Hole, Value};
+use crate::{Finding, SqlStore, doctor, holes};
+
+/// Every server takes a statement of this size.
+const SMALL_STATEMENT: usize = 1 << 20;
+
+/// The [`Received`] rows of one consumer in a SQL database. Cheap to clone.
+#[derive(Clone)]
+pub struct SqlReceived<D: Backend, P> {
+    store: SqlStore<D>,
+    pool: P,
+    registered: Arc<OnceCell<()>>,
+}
+
+/// A row as `stage_arrivals` reads it. MariaDB has read a JSON null as text, so those are left out.
+#[derive(Serialize)]
+struct Staged<'a> {
+    event_id: &'a str,
+    stamp: i64,
+    shard: u8,
+    bytes: usize,
+    topic: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message_key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    order_key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event_type: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fault: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    headers: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload: Option<String>,
+}
+
+fn staged<D: Backend>(arrival: &Arrival) -> Staged<'_> {
+    let event = arrival.event();
+    let headers = Some(event.headers()).filter(|headers| !headers.is_empty());
+    Staged {
+        event_id: event.id(),
+        stamp: fastrand::i64(0..),
+        shard: arrival.shard(),
+        bytes: event.size(),
+        topic: event.topic(),
+        message_key: event.key(),
+        order_key: arrival.order_key(),
+        event_type: event.event_type(),
+        fault: arrival.fault(),
+        headers: headers.and_then(|headers| serde_json::to_vec(headers).ok()).map(|json| D::encode(&json)),
+        payload: event.payload().map(|payload| D::encode(payload)),
+    }
+}
+
+impl<D: Backend, P> SqlReceived<D, P> {
+    pub(crate) fn new(database: Database<D>, pool: P) -> Self {
+        Self {
+            store: SqlStore::new(database).after_publish(AfterPublish::Delete),
+            pool,
+            registered: Arc::default(),
+        }
+    }
+
+    /// The operator's queries, on this consumer's events. A handled event is deleted, so none can be replayed.
+    pub fn admin(&self) -> impl Admin + use<D, P> {
+        self.store.clone()
+    }
+
+    /// Checks the schema, the indexes, the grants and the database's health, for this consumer.
+    pub async fn doctor(&self) -> Result<Vec<Finding>> {
+        doctor::diagnose(self.store.database.clone()).await
+    }
+
+    fn ids<'a>(event_ids: &[&'a str]) -> [Hole<'a>; 2] {
+        holes![event_id = Value::each(event_ids, |&id| id), count = event_ids.len()]
+    }
+}
+
+#[async_trait]
+impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
+    fn consumer(&self) -> &str {
+        self.store.database.consumer.as_deref().unwrap_or_default()
+    }
+
+    fn store(&self) -> Arc<dyn Store> {
+        Arc::new(self.store.clone())
+    }
+
+    /// The contents are parameters, because drivers and servers log the text of a statement.
+    async fn insert(&self, batch: &Batch) -> Result<()> {
+        let database = self.store.checked().await?;
+        self.registered.get_or_try_init(|| database.execute("register", &[])).await?;
+        let unwritable =
+            |cause| Error::new(ErrorKind::Other, "cannot write a batch as JSON").with_source(cause);
+        let rows = serde_json::to_string(&Vec::from_iter(batch.arrivals().iter().map(staged::<D>)))
+            .map_err(unwritable)?;
+        if rows.len() > SMALL_STATEMENT
+            && let largest = database.value::<usize>("largest_statement", &[]).await?
+            && rows.len() + 1024 > largest
+        {
+            let message = format!(
+                "it is over the {largest} bytes that the server takes at once (max_allowed_packet on MySQL)"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let (names, positions): (Vec<_>, Vec<_>) = batch.streams().unzip();
+        let streams = serde_json::to_string(&Vec::from_iter(batch.streams())).map_err(unwritable)?;
+        let turns = holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions];
+
+        let mut transaction = self.pool.begin_writing().await?;
+        let [before, after] = ["before_arrivals", "after_arrivals"].map(|name| database.sql(name, &turns));
+        transaction.run_if_any(&before?).await?;
+        let holes = holes![consumer = self.consumer(), rows, streams];
+        transaction
+            .run(D::received_statements().bind::<D>("stage_arrivals", &database.table, &holes)?)
+            .await?;
+        transaction.run_if_any(&after?).await?;
+        P::commit(transaction).await
+    }
+
+    async fn position(&self, stream: &str) -> Result<Option<String>> {
+        Ok(self.store.checked().await?.column("position", &holes![stream]).await?.pop().flatten())
+    }
+
+    async fn load(&self) -> Result<Load> {
+        let decode = |record: &mut Record| {
+            let mut load = Load::default();
+            (load.rows, load.bytes) = (record.get("all_rows")?, record.get("all_bytes")?);
+            (load.runnable_rows, load.runnable_bytes) =
+                (record.get("runnable_rows")?, record.get("runnable_bytes")?);
+            Ok(load)
+        };
+        let load = self.store.checked().await?.select("load", &[], decode).await?.pop();
+        load.ok_or_else(|| Error::new(ErrorKind::Other, "the statement load returned no row"))
+    }
+
+    async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {
+        if event_ids.is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.store.database.column("applied", &Self::ids(event_ids)).await
+        }
+    }
+
+    async fn mark(&self, event_ids: &[&str]) -> Result<()> {
+        if event_ids.is_empty() {
+            Ok(())
+        } else {
+            self.store.database.execute("mark", &Self::ids(event_ids)).await
+        }
+    }
+
+    async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
+        let holes = [&Self::ids(event_ids)[..], &holes![runs = i64::from(runs)]].concat();
+        if event_ids.is_empty() { Ok(()) } else { self.store.database.execute("record_runs", &holes).await }
+    }
+}
+
+impl<D: Backend, P> fmt::Debug for SqlReceived<D, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SqlReceived").field("consumer", &self.store.database.consumer).finish_non_exhaustive()
+    }
+}

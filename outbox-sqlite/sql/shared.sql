@@ -1,0 +1,35 @@
+-- What is the same for the outbox and for a consumer. With a `consumer`, cleanup takes only its markers and gates.
+
+-- name: now
+SELECT CAST(round(unixepoch('subsec') * 1000) AS INTEGER) * 1000;
+
+-- name: columns
+-- Times are text or numbers here, whatever a column is declared as.
+SELECT name,
+       CASE WHEN type LIKE 'bool%' THEN 'boolean' WHEN type LIKE '%int%' THEN 'integer' WHEN type LIKE '%json%' THEN 'json'
+            WHEN type LIKE '%date%' OR type LIKE '%time%' THEN 'local_time' ELSE 'text' END AS kind,
+       "notnull" OR pk > 0 OR coalesce(upper(dflt_value) <> 'NULL', false) AS filled, type NOT LIKE 'bool%' AS holds_time
+FROM pragma_table_xinfo({of_table:text}, coalesce({in_schema:text}, 'main'));
+
+-- name: refusals
+SELECT 'the file''s text encoding is ' || encoding || ', so text would not be sent as UTF-8; use a file in UTF-8'
+FROM pragma_encoding WHERE encoding <> 'UTF-8';
+
+-- name: check_journal_mode
+SELECT 'it is ' || journal_mode || ', so reads block writers; run PRAGMA journal_mode = WAL' FROM pragma_journal_mode WHERE journal_mode <> 'wal';
+
+-- name: marker_time
+SELECT CAST(round(unixepoch(applied_at, 'subsec') * 1000) AS INTEGER) * 1000 FROM {table_inbox} i WHERE true
+  {if consumer}AND +i.consumer = {consumer:text}{end}
+  {if spares}AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer){end}
+ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
+
+-- name: delete_markers
+DELETE FROM {table_inbox} AS i WHERE applied_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
+  {if consumer}AND +i.consumer = {consumer:text}{end}
+  {if spares}AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer){end};
+
+-- name: delete_versions
+DELETE FROM {table_inbox_versions} WHERE (consumer, event_key) IN (
+    SELECT consumer, event_key FROM {table_inbox_versions} WHERE raised_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
+    {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int});
