@@ -3,13 +3,13 @@ groups:
   - name: outbox
     rules:
       - alert: OutboxOldestPending
-        expr: max by (outbox) (outbox_oldest_pending_seconds) > 60
+        expr: max by (outbox, consumer) (outbox_oldest_pending_seconds) > 60
         labels: { severity: page }
-        annotations: { summary: "A message in {{ $labels.outbox }} has been pending for over 60 s" }
+        annotations: { summary: "A message in {{ or $labels.consumer $labels.outbox }} has been pending for over 60 s" }
       - alert: OutboxDeadMessages
-        expr: max by (outbox) (outbox_dead) > 0
+        expr: max by (outbox, consumer) (outbox_dead) > 0
         labels: { severity: page }
-        annotations: { summary: "{{ $labels.outbox }} has dead messages" }
+        annotations: { summary: "{{ or $labels.consumer $labels.outbox }} has dead messages" }
       - alert: OutboxProblem
         expr: max by (outbox) (outbox_problems) > 0
         for: 1m
@@ -18,20 +18,29 @@ groups:
       - alert: OutboxNoRelay
         # The last part is for one outbox of several. It also fires for a day after you retire one.
         expr: >-
-          sum by (outbox) (outbox_shards_owned) == 0 or absent(outbox_shards_owned)
-          or (sum by (outbox) (last_over_time(outbox_shards_owned[1d])) unless on (outbox) outbox_shards_owned)
+          sum by (outbox, consumer) (outbox_shards_owned) == 0 or absent(outbox_shards_owned)
+          or (sum by (outbox, consumer) (last_over_time(outbox_shards_owned[1d])) unless on (outbox, consumer) outbox_shards_owned)
         for: 1m
         labels: { severity: page }
-        annotations: { summary: "No relay works on {{ $labels.outbox }}" }
+        annotations: { summary: "No relay works on {{ or $labels.consumer $labels.outbox }}" }
       - alert: OutboxNotSampled
-        expr: time() - max by (outbox) (outbox_sampled_timestamp_seconds) > 300
+        expr: time() - max by (outbox, consumer) (outbox_sampled_timestamp_seconds) > 300
         labels: { severity: page }
-        annotations: { summary: "The backlog of {{ $labels.outbox }} cannot be read, so its gauges are stale" }
+        annotations: { summary: "The backlog of {{ or $labels.consumer $labels.outbox }} cannot be read, so its gauges are stale" }
       - alert: OutboxFailing
-        expr: sum by (outbox, topic, class) (rate(outbox_failed_total[5m])) > 0
+        expr: sum by (outbox, consumer, topic, class) (rate(outbox_failed_total[5m])) > 0
         for: 15m
         labels: { severity: ticket }
         annotations: { summary: "Publishes to {{ $labels.topic }} keep ending as {{ $labels.class }}" }
+      - alert: OutboxConsumerFillsUp
+        expr: max by (outbox, consumer) (outbox_received_fullness) > 0.5
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.consumer }} is over halfway to its hard bound, where it stops receiving" }
+      - alert: OutboxConsumerCannotReceive
+        expr: max by (outbox, consumer) (outbox_sources_unavailable) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.consumer }} cannot receive from its broker, or cannot store what it has" }
       - alert: OutboxSlotUnread
         expr: min by (outbox) (outbox_slot_unread) == 1
         for: 1m

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use sqlx::pool::PoolOptions;
 use txoutbox::admin::{Filter, Repair};
 use txoutbox::store::{Change, Key, Lease, Read, Scope, Shards};
-use txoutbox::{Message, Store};
+use txoutbox::{Event, Message, Store};
 
 use crate::support::{Db, Pools, SECOND};
 
@@ -21,7 +21,7 @@ struct Meter {
 }
 
 impl Meter {
-    async fn new(db: &Db) -> Self {
+    async fn new(db: &Db, consumer: Option<&str>) -> Self {
         let mut pools = db.pools.clone();
         match &mut pools {
             Pools::Postgres(_, pool) => {
@@ -44,11 +44,13 @@ impl Meter {
                 .unwrap()
                 .set_progress_handler(12, move || steps.fetch_add(1, Relaxed) >= 0);
         }
-        let store = match &pools {
-            Pools::Postgres(outbox, pool) => Box::new(outbox.store(pool.clone())) as Box<dyn Store>,
-            Pools::MySql(outbox, pool) => Box::new(outbox.store(pool.clone())),
-            Pools::Sqlite(outbox, pool) => Box::new(outbox.store(pool.clone())),
+        let own = Db {
+            pools: pools.clone(),
+            url: String::new(),
+            kind: db.kind,
+            folder: tempfile::tempdir().unwrap(),
         };
+        let store = consumer.map_or_else(|| own.store(), |name| Box::new(own.received(name).store()));
         Self { store, pools, steps }
     }
 
@@ -56,8 +58,8 @@ impl Meter {
         match &self.pools {
             Pools::Postgres(_, pool) => {
                 sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(pool).await.unwrap();
-                let sql = "SELECT (seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::bigint
-                           FROM pg_stat_user_tables t WHERE relname = 'outbox'";
+                let sql = "SELECT sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::bigint
+                           FROM pg_stat_user_tables t WHERE relname IN ('outbox', 'outbox_received')";
                 sqlx::query_scalar(sql).fetch_one(pool).await.unwrap()
             }
             Pools::MySql(_, pool) => {
@@ -102,7 +104,7 @@ async fn the_relay_reads_only_what_it_needs(db: Db) {
         db.sql("VACUUM outbox").await;
     }
 
-    let (meter, read) = (Meter::new(&db).await, Read::new(Shards::ALL, 1000));
+    let (meter, read) = (Meter::new(&db, None).await, Read::new(Shards::ALL, 1000));
     let store = &meter.store;
     assert!(meter.cost(store.admin().unwrap().status()).await.1 > MOST_ROWS, "the meter sees a scan");
     store.lease(Some(&Lease::new("warm-up", Shards::NONE, SECOND))).await.unwrap();
@@ -141,9 +143,52 @@ async fn the_relay_reads_only_what_it_needs(db: Db) {
     meter.cheaply("unblocking", store.unblock(&Scope::Keys(vec![Key::new("b"), Key::new("held0")]))).await;
 }
 
+async fn a_consumer_reads_only_what_it_needs(db: Db) {
+    let (db, read) = (db.migrated().await, Read::new(Shards::ALL, 1000));
+    let events = |kind: &'static str, count: usize| {
+        (0..count).map(move |n| match Event::new(format!("{kind}{n}"), "t") {
+            event if kind == "dead" => event,
+            event => event.with_key(format!("{kind}{}", n % 2)),
+        })
+    };
+    db.receive("other", events("fresh", 10_000)).await;
+    db.receive("c", events("held", 10_000).chain(events("dead", 10_000))).await;
+    let (store, dead) = (db.received("c").store(), Change::Dead { hold: true, error: "no".into() });
+    let rows = store.fresh(&Read::new(Shards::ALL, 20_000)).await.unwrap();
+    let change =
+        |place| if (2..10_000).contains(&place) { Change::Park { due: false } } else { dead.clone() };
+    store
+        .settle(&Vec::from_iter(rows.iter().enumerate().map(|(place, row)| (row.reference, change(place)))))
+        .await
+        .unwrap();
+    if let Pools::Postgres(..) = db.pools {
+        db.sql("VACUUM outbox_received").await;
+    }
+
+    let meter = Meter::new(&db, Some("c")).await;
+    let store = &meter.store;
+    assert!(meter.cost(store.admin().unwrap().status()).await.1 > MOST_ROWS, "the meter sees a scan");
+    assert!(meter.cheaply("an idle poll", store.fresh(&read)).await.is_empty());
+    assert!(meter.cheaply("an idle look at parked rows", store.due(&read)).await.is_empty());
+    assert!(meter.cheaply("asking whether it is drained", store.is_drained()).await);
+    meter.cheaply("a sweep", store.unblock(&Scope::Shards(Shards::ALL))).await;
+    db.receive("c", events("new", 4)).await;
+    let rows = meter.cheaply("a poll", store.fresh(&read)).await;
+    let retry = Change::Retry { after: SECOND / 1000, counted: true, error: String::new() };
+    let changes = [Change::Published, retry, Change::Published, Change::Park { due: false }];
+    meter
+        .cheaply("a settle", store.settle(&Vec::from_iter(rows.iter().map(|row| row.reference).zip(changes))))
+        .await;
+    crate::support::eventually("the retry is due", async || {
+        meter.cheaply("a read of parked rows", store.due(&read)).await.len() == 2
+    })
+    .await;
+    meter.cheaply("unblocking", store.unblock(&Scope::Keys(vec![Key::new("new1"), Key::new("held0")]))).await;
+}
+
 async fn retrying_costs_the_same_for_each_row(db: Db) {
     let (db, mut costs) = (db.migrated().await, Vec::new());
-    let meter = Meter::new(&db).await;
+    let meter = Meter::new(&db, None).await;
     for rows in [3000, 30_000] {
         let key = db.pick(["n::text", "n", "CAST(CAST(n AS TEXT) AS BLOB)"]);
         let numbers = Db::numbers(0..rows);
@@ -160,4 +205,4 @@ async fn retrying_costs_the_same_for_each_row(db: Db) {
     assert!(costs[1] * 2 <= costs[0] * 3, "{costs:?}");
 }
 
-on!([postgres, mysql, mariadb, sqlite]: the_relay_reads_only_what_it_needs, retrying_costs_the_same_for_each_row);
+on!([postgres, mysql, mariadb, sqlite]: the_relay_reads_only_what_it_needs, a_consumer_reads_only_what_it_needs, retrying_costs_the_same_for_each_row);

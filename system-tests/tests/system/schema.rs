@@ -59,51 +59,86 @@ async fn a_newer_schema_that_allows_this_release_is_used(db: Db) {
     assert_eq!(db.count("outbox_schema WHERE version = 99").await, 1);
 }
 
-/// Each file is a whole database as its schema version made it, and is never edited.
-async fn a_database_of_each_version_opens_and_drains(db: Db) {
-    let versions = [db.pick([
-        include_str!("../versions/1/postgres.sql"),
-        include_str!("../versions/1/mysql.sql"),
-        include_str!("../versions/1/sqlite.sql"),
-    ])];
-    for dump in versions {
-        db.sql(dump).await;
-        db.run("migrate").await.ok();
-        db.sql("INSERT INTO outbox_relays VALUES ('long gone', 0, '2001-01-01 00:00:00')").await;
-        let status = db.status().await;
-        assert_eq!(
-            (status.backlog.pending, status.backlog.held, status.backlog.scheduled, status.backlog.dead),
-            (6, 2, 1, 2)
-        );
-        db.run("resume paused").await.ok();
-        let drained = async || {
-            let mut events = db.drain().await;
-            events.sort_by(|a, b| a.key().cmp(&b.key()));
-            texts(&events)
-        };
-        assert_eq!(drained().await, ["failing", "behind failing", "fresh", "paused", "replayed"]);
-        assert_eq!(db.count("outbox_relays WHERE id = 'long gone'").await, 0);
-        db.run("retry --all").await.ok();
-        assert_eq!(drained().await, ["dead", "behind dead", "skipped"]);
-        db.run("replay --key published").await.ok();
-        assert_eq!(drained().await, ["published"]);
-        db.run("replay --key archived").await.ok();
-        assert_eq!(drained().await, db.pick([&["archived"][..], &[], &[]]));
-        with_pool!(db, |outbox, pool| {
-            let inbox = outbox.inbox(pool.clone());
-            for id in ["seen", "stale"] {
-                let outcome = txoutbox::Inbox::once_if_newer(
-                    &inbox,
-                    "c",
-                    id,
-                    "k",
-                    5 + i64::from(id == "seen"),
-                    async |_| Ok::<_, &str>(()),
-                );
-                assert!(!outcome.await.unwrap().is_applied());
-            }
-        });
-    }
+/// Each file adds to the one before it what its schema version made, and is never edited once it is released.
+fn dumps(db: &Db) -> [&'static str; 2] {
+    db.pick([
+        [include_str!("../versions/1/postgres.sql"), include_str!("../versions/2/postgres.sql")],
+        [include_str!("../versions/1/mysql.sql"), include_str!("../versions/2/mysql.sql")],
+        [include_str!("../versions/1/sqlite.sql"), include_str!("../versions/2/sqlite.sql")],
+    ])
+}
+
+async fn a_consumers_rows_of_version_2_open_and_drain(db: Db) {
+    db.sql(&dumps(&db).concat()).await;
+    db.run("migrate").await.ok();
+    let consumed = async || {
+        let lines = db.run("consume --consumer c --publish stdout: --until-empty").await.ok();
+        let mut ids: Vec<_> = lines
+            .lines()
+            .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["event_id"].to_string())
+            .collect();
+        ids.sort();
+        ids.concat().replace('"', " ")
+    };
+    assert_eq!(consumed().await, " behind-failing  failing  fresh ");
+    db.run("retry --all --consumer c").await.ok();
+    assert_eq!(consumed().await, " behind-dead  dead ");
+}
+
+async fn relays_and_writers_run_on_through_the_migration_to_version_2(db: Db) {
+    db.sql(dumps(&db)[0]).await;
+    db.sql("DELETE FROM outbox").await;
+    db.run("consume --consumer c --publish stdout:").await.fails(1, "outbox migrate");
+    db.run("status").await.ok();
+    let endpoint = crate::support::Endpoint::start().await;
+    let _relay = db.spawn(&format!("relay --publish {} --inbox-retention 1s", endpoint.url));
+    let writes = async {
+        for n in 0..100 {
+            db.fill("t", n..n + 1, 5).await;
+        }
+    };
+    tokio::join!(writes, async { (endpoint.receives(1).await, db.run("migrate").await.ok()) });
+    crate::support::assert_complete_and_ordered(&endpoint.receives(100).await, 100, 5);
+    db.run("consume --consumer c --publish stdout: --until-empty").await.ok();
+}
+
+async fn a_database_of_version_1_opens_and_drains(db: Db) {
+    db.sql(dumps(&db)[0]).await;
+    db.run("migrate").await.ok();
+    db.sql("INSERT INTO outbox_relays VALUES ('long gone', 0, '2001-01-01 00:00:00')").await;
+    let status = db.status().await;
+    assert_eq!(
+        (status.backlog.pending, status.backlog.held, status.backlog.scheduled, status.backlog.dead),
+        (6, 2, 1, 2)
+    );
+    db.run("resume paused").await.ok();
+    let drained = async || {
+        let mut events = db.drain().await;
+        events.sort_by(|a, b| a.key().cmp(&b.key()));
+        texts(&events)
+    };
+    assert_eq!(drained().await, ["failing", "behind failing", "fresh", "paused", "replayed"]);
+    assert_eq!(db.count("outbox_relays WHERE id = 'long gone'").await, 0);
+    db.run("retry --all").await.ok();
+    assert_eq!(drained().await, ["dead", "behind dead", "skipped"]);
+    db.run("replay --key published").await.ok();
+    assert_eq!(drained().await, ["published"]);
+    db.run("replay --key archived").await.ok();
+    assert_eq!(drained().await, db.pick([&["archived"][..], &[], &[]]));
+    with_pool!(db, |outbox, pool| {
+        let inbox = outbox.inbox(pool.clone());
+        for id in ["seen", "stale"] {
+            let outcome = txoutbox::Inbox::once_if_newer(
+                &inbox,
+                "c",
+                id,
+                "k",
+                5 + i64::from(id == "seen"),
+                async |_| Ok::<_, &str>(()),
+            );
+            assert!(!outcome.await.unwrap().is_applied());
+        }
+    });
 }
 
 on_every_database!(
@@ -111,7 +146,9 @@ on_every_database!(
     the_printed_sql_makes_the_same_schema,
     a_missing_foreign_or_newer_table_is_refused,
     a_newer_schema_that_allows_this_release_is_used,
-    a_database_of_each_version_opens_and_drains,
+    a_database_of_version_1_opens_and_drains,
+    a_consumers_rows_of_version_2_open_and_drain,
+    relays_and_writers_run_on_through_the_migration_to_version_2,
 );
 
 async fn a_relay_starts_during_a_backup(kind: Kind) {

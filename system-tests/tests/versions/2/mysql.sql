@@ -1,0 +1,82 @@
+-- txoutbox schema version 2. Programs that know only version 1 go on working with it.
+
+-- What consumers have taken from their brokers, and not yet handled. All of it is private. The defaults let
+-- `doctor` try an insert of no rows on MariaDB.
+CREATE TABLE IF NOT EXISTS `outbox_received` (
+    id              BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    -- Random, to tell it from a later row with its id.
+    stamp           BIGINT NOT NULL DEFAULT 0,
+    created_at      DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    bytes           INT NOT NULL DEFAULT 0,
+    attempts        INT NOT NULL DEFAULT 0,
+    version         INT NOT NULL DEFAULT 0,
+    unfinished_runs SMALLINT NOT NULL DEFAULT 0,
+    shard           SMALLINT NOT NULL DEFAULT 0,
+    state           SMALLINT NOT NULL DEFAULT 0,
+    consumer        VARBINARY(255) NOT NULL,
+    event_id        VARBINARY(255) NOT NULL DEFAULT '',
+    topic           VARBINARY(255) NOT NULL DEFAULT '',
+    message_key     VARBINARY(255),
+    order_key       VARBINARY(255),
+    event_type      VARBINARY(255),
+    held_key        VARBINARY(255),
+    due_topic       VARBINARY(255),
+    due_at          DATETIME(6),
+    last_error      BLOB,
+    fault           BLOB,
+    headers         LONGBLOB,
+    payload         LONGBLOB,
+    headers_bytes   BIGINT AS (LENGTH(headers)) STORED,
+    payload_bytes   BIGINT AS (LENGTH(payload)) STORED,
+    UNIQUE KEY outbox_received_event_id (event_id, consumer),
+    KEY outbox_received_state (consumer, state, id),
+    KEY outbox_received_held (consumer, held_key, id),
+    KEY outbox_received_due (consumer, due_topic, due_at)
+) ENGINE = InnoDB;
+
+CREATE TABLE IF NOT EXISTS `outbox_consumers` (consumer VARBINARY(255) NOT NULL PRIMARY KEY) ENGINE = InnoDB;
+
+CREATE TABLE IF NOT EXISTS `outbox_consumer_relays` (
+    consumer   VARBINARY(255) NOT NULL DEFAULT '',
+    id         VARBINARY(256) NOT NULL,
+    shards     BIGINT NOT NULL DEFAULT 0,
+    expires_at DATETIME(6),
+    PRIMARY KEY (consumer, id)
+) ENGINE = InnoDB;
+
+CREATE TABLE IF NOT EXISTS `outbox_consumer_pauses` (
+    consumer VARBINARY(255) NOT NULL,
+    topic    VARBINARY(255) NOT NULL,
+    PRIMARY KEY (consumer, topic)
+) ENGINE = InnoDB;
+
+-- A row for each partition or queue. An intake locks it while it inserts.
+CREATE TABLE IF NOT EXISTS `outbox_streams` (
+    consumer VARBINARY(255) NOT NULL DEFAULT '',
+    stream   VARBINARY(255) NOT NULL,
+    position VARBINARY(255),
+    PRIMARY KEY (consumer, stream)
+) ENGINE = InnoDB;
+
+-- The server keeps the time, in the writer's time zone, so that it is right whichever release raises the
+-- version. MySQL has no ADD COLUMN IF NOT EXISTS.
+SET @txoutbox_change = IF(
+    EXISTS (SELECT 1 FROM information_schema.columns
+            WHERE table_schema = COALESCE(NULLIF(REPLACE(REPLACE('', '`', ''), '.', ''), ''), DATABASE())
+              AND table_name = 'outbox_inbox_versions' AND column_name = 'raised_at'),
+    'DO 0',
+    'ALTER TABLE `outbox_inbox_versions` ADD raised_at DATETIME(6) NOT NULL DEFAULT CURRENT_TIMESTAMP(6) ON UPDATE CURRENT_TIMESTAMP(6)');
+PREPARE txoutbox_change FROM @txoutbox_change;
+EXECUTE txoutbox_change;
+DEALLOCATE PREPARE txoutbox_change;
+
+UPDATE `outbox_schema` SET version = 2, usable_from = 1 WHERE one = TRUE;
+
+INSERT INTO outbox_consumers VALUES ('c');
+INSERT INTO outbox_received (consumer, event_id, stamp, bytes, shard, topic, message_key, order_key, state, held_key, due_topic, due_at, last_error, version) VALUES
+    ('c', 'fresh', 1, 0, 0, 't', 'a', 'a', 0, NULL, NULL, NULL, NULL, 0),
+    ('c', 'seen', 2, 0, 0, 't', 's', 's', 0, NULL, NULL, NULL, NULL, 0),
+    ('c', 'failing', 3, 0, 0, 't', 'b', 'b', 1, 'b', 't', '2020-01-01 00:00:00', 'no', 1),
+    ('c', 'behind-failing', 4, 0, 0, 't', 'b', 'b', 1, 'b', NULL, NULL, NULL, 0),
+    ('c', 'dead', 5, 0, 0, 't', 'd', 'd', 2, 'd', NULL, NULL, 'no', 1),
+    ('c', 'behind-dead', 6, 0, 0, 't', 'd', 'd', 0, NULL, NULL, NULL, NULL, 0);

@@ -1,0 +1,156 @@
+-- txoutbox schema version 2. Programs that know only version 1 go on working with it.
+
+-- What consumers have taken from their brokers, and not yet handled. All of it is private.
+CREATE TABLE IF NOT EXISTS "outbox_received" (
+    id              bigint GENERATED ALWAYS AS IDENTITY (CACHE 1) PRIMARY KEY,
+    -- Random, to tell it from a later row that gets its id after a crash.
+    stamp           bigint NOT NULL,
+    created_at      timestamptz NOT NULL DEFAULT statement_timestamp(),
+    bytes           integer NOT NULL,
+    attempts        integer NOT NULL DEFAULT 0,
+    version         integer NOT NULL DEFAULT 0,
+    unfinished_runs smallint NOT NULL DEFAULT 0,
+    shard           smallint NOT NULL,
+    state           smallint NOT NULL DEFAULT 0,
+    consumer        text COLLATE "C" NOT NULL,
+    event_id        text COLLATE "C" NOT NULL,
+    topic           text COLLATE "C" NOT NULL,
+    message_key     text COLLATE "C",
+    order_key       text COLLATE "C",
+    event_type      text,
+    held_key        text COLLATE "C",
+    due_topic       text COLLATE "C",
+    due_at          timestamptz,
+    last_error      text,
+    fault           text,
+    headers         bytea,
+    payload         bytea,
+    -- In this order, so that no plan takes it for a way to find a consumer's rows.
+    UNIQUE (event_id, consumer)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX IF NOT EXISTS outbox_received_state ON "outbox_received" (consumer, state, id);
+CREATE INDEX IF NOT EXISTS outbox_received_held ON "outbox_received" (consumer, held_key, id) WHERE held_key IS NOT NULL;
+CREATE INDEX IF NOT EXISTS outbox_received_due ON "outbox_received" (consumer, due_topic, due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS "outbox_consumers" (consumer text COLLATE "C" PRIMARY KEY);
+
+CREATE TABLE IF NOT EXISTS "outbox_consumer_relays" (
+    consumer   text COLLATE "C",
+    id         text COLLATE "C",
+    shards     bigint NOT NULL,
+    expires_at timestamptz NOT NULL,
+    PRIMARY KEY (consumer, id)
+);
+
+CREATE TABLE IF NOT EXISTS "outbox_consumer_pauses" (consumer text COLLATE "C", topic text COLLATE "C", PRIMARY KEY (consumer, topic));
+
+-- A row for each partition or queue. An intake locks it while it inserts.
+CREATE TABLE IF NOT EXISTS "outbox_streams" (consumer text COLLATE "C", stream text COLLATE "C", position text, PRIMARY KEY (consumer, stream));
+
+-- Cleanup spares the markers of received rows, so whoever may clean up must see which those are.
+DO $$
+DECLARE
+    cleaner regrole;
+BEGIN
+    FOR cleaner IN
+        SELECT grantee FROM pg_class, aclexplode(relacl) WHERE oid = '"outbox_inbox"'::regclass AND privilege_type = 'DELETE' AND grantee <> 0
+    LOOP
+        EXECUTE format('GRANT SELECT (consumer, event_id) ON "outbox_received" TO %s', cleaner);
+    END LOOP;
+END $$;
+
+-- A trigger keeps the time, so that it is right whichever release raises the version.
+ALTER TABLE "outbox_inbox_versions" ADD COLUMN IF NOT EXISTS raised_at timestamptz NOT NULL DEFAULT now();
+CREATE OR REPLACE FUNCTION "outbox_version_raised"() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.raised_at := now(); RETURN NEW; END $$;
+CREATE OR REPLACE TRIGGER version_raised BEFORE UPDATE ON "outbox_inbox_versions"
+FOR EACH ROW WHEN (NEW.version IS DISTINCT FROM OLD.version) EXECUTE FUNCTION "outbox_version_raised"();
+
+-- The archive has no primary key. Without a replica identity, its rows cannot be deleted in a database
+-- that has a publication FOR ALL TABLES.
+CREATE OR REPLACE FUNCTION "outbox_extend_archive"() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET timezone = 'UTC' SET datestyle = 'ISO' AS $$
+DECLARE
+    day date;
+    part text;
+BEGIN
+    PERFORM pg_advisory_xact_lock('"outbox_archive"'::regclass::oid::bigint);
+    FOR day IN SELECT current_date + n FROM generate_series(0, 3) n LOOP
+        part := 'outbox_archive_' || to_char(day, 'YYYYMMDD');
+        CONTINUE WHEN to_regclass(part) IS NOT NULL;
+        -- Attaching takes a weaker lock than creating a partition does.
+        EXECUTE format('CREATE TABLE %I (LIKE "outbox_archive")', part);
+        EXECUTE format('ALTER TABLE %I REPLICA IDENTITY FULL', part);
+        EXECUTE format('ALTER TABLE "outbox_archive" ATTACH PARTITION %I FOR VALUES FROM (%L) TO (%L)',
+                       part, day, day + 1);
+    END LOOP;
+END $$;
+
+DO $$
+DECLARE
+    part regclass;
+BEGIN
+    FOR part IN SELECT relid FROM pg_partition_tree('"outbox_archive"') LOOP
+        EXECUTE format('ALTER TABLE %s REPLICA IDENTITY FULL', part);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION "outbox_enqueue"(
+    topic text, payload bytea, message_key text = NULL, order_key text = NULL, event_type text = NULL,
+    headers jsonb = NULL, event_id uuid = NULL, deliver_at timestamptz = NULL, lock_key boolean = false
+) RETURNS uuid LANGUAGE plpgsql AS $$
+DECLARE
+    -- Made here, because RETURNING would need the right to SELECT.
+    new_id uuid := coalesce(event_id, (
+        lpad(to_hex((date_part('epoch', clock_timestamp()) * 1000)::bigint), 12, '0')
+        || '7' || substr(replace(gen_random_uuid()::text, '-', ''), 14))::uuid);
+BEGIN
+    IF topic = '' THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'the topic is empty';
+    ELSIF greatest(octet_length(topic), octet_length(message_key), octet_length(order_key),
+                   octet_length(event_type)) > 255 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = 'a topic, key or event type is over the limit of 255 bytes; shorten or hash it';
+    ELSIF octet_length(payload) > 10485760 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = 'the payload is over the limit of 10 MiB; store it elsewhere and send a reference';
+    ELSIF headers IS NOT NULL THEN
+        IF (headers @? 'strict $.* ? (@.type() != "string")') IS NOT FALSE THEN
+            RAISE invalid_parameter_value USING MESSAGE = 'headers is not a JSON object of strings; quote every value';
+        ELSIF (SELECT count(*) > 1000 OR sum(octet_length(key) + octet_length(value)) > 65536
+               FROM jsonb_each_text(headers)) THEN
+            RAISE program_limit_exceeded USING
+                MESSAGE = 'the headers are over the limit of 65536 bytes or 1000 entries; move the data to the payload';
+        END IF;
+    END IF;
+    IF lock_key AND deliver_at IS NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtextextended('outbox:' || coalesce(order_key, message_key), 0));
+    END IF;
+    INSERT INTO "outbox" (event_id, topic, payload, message_key, order_key, event_type, headers, deliver_at)
+    VALUES (new_id, topic, payload, message_key, order_key, event_type, headers, deliver_at);
+    RETURN new_id;
+END $$;
+
+-- The functions find our tables whatever their caller's search path.
+DO $$
+DECLARE
+    ours record;
+BEGIN
+    FOR ours IN
+        SELECT p.oid::regprocedure AS function, p.pronamespace::regnamespace AS schema
+        FROM pg_proc p JOIN pg_class c ON c.relnamespace = p.pronamespace
+        WHERE c.oid = '"outbox"'::regclass AND p.proname IN ('outbox_enqueue', 'outbox_extend_archive')
+    LOOP
+        EXECUTE format('ALTER FUNCTION %s SET search_path = %s, pg_temp', ours.function, ours.schema);
+    END LOOP;
+END $$;
+
+UPDATE "outbox_schema" SET version = 2, usable_from = 1;
+
+INSERT INTO outbox_consumers VALUES ('c');
+INSERT INTO outbox_received (consumer, event_id, stamp, bytes, shard, topic, message_key, order_key, state, held_key, due_topic, due_at, last_error, version) VALUES
+    ('c', 'fresh', 1, 0, 0, 't', 'a', 'a', 0, NULL, NULL, NULL, NULL, 0),
+    ('c', 'seen', 2, 0, 0, 't', 's', 's', 0, NULL, NULL, NULL, NULL, 0),
+    ('c', 'failing', 3, 0, 0, 't', 'b', 'b', 1, 'b', 't', '2020-01-01 00:00:00', 'no', 1),
+    ('c', 'behind-failing', 4, 0, 0, 't', 'b', 'b', 1, 'b', 't', NULL, NULL, 0),
+    ('c', 'dead', 5, 0, 0, 't', 'd', 'd', 2, 'd', NULL, NULL, 'no', 1),
+    ('c', 'behind-dead', 6, 0, 0, 't', 'd', 'd', 0, NULL, NULL, NULL, NULL, 0);
