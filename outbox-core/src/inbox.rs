@@ -38,6 +38,28 @@ pub trait Inbox: Send + Sync {
         }
     }
 
+    /// Commits what [`begin_work`](Self::begin_work) began. To save round trips it may return the connection,
+    /// in an empty transaction that holds no lock. That goes to [`continue_work`](Self::continue_work) or to
+    /// [`commit_empty`](Self::commit_empty) at once.
+    async fn commit_work(&self, transaction: Self::Transaction) -> Result<Option<Self::Transaction>> {
+        self.commit(transaction).await.map(|()| None)
+    }
+
+    /// Like [`begin_work`](Self::begin_work), on a connection that [`commit_work`](Self::commit_work) returned.
+    async fn continue_work(
+        &self,
+        empty: Self::Transaction,
+        work: &Work<'_>,
+    ) -> Result<Option<Self::Transaction>> {
+        self.commit_empty(empty).await;
+        self.begin_work(work).await
+    }
+
+    /// Gives such a connection back.
+    async fn commit_empty(&self, empty: Self::Transaction) {
+        drop(empty);
+    }
+
     /// Rolls back after a handler has failed with `cause`, and says whose fault that was:
     /// [`Unavailable`](ErrorKind::Unavailable) or [`Conflict`](ErrorKind::Conflict) if it was the
     /// database's, and otherwise [`Handler`](ErrorKind::Handler).

@@ -19,6 +19,8 @@ use txoutbox_sql::record::Record;
 use crate::dialect::Postgres;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// Each read walks the rows that were settled since the floor last rose, so a busy relay checks sooner.
+const CHECK_ROWS: usize = 1000;
 /// A scan from the start finds rows that were restored, or made pending, by hand.
 const FULL_SCAN_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -38,6 +40,7 @@ pub(crate) struct Floor {
     /// The sequence's oid, and the era that the statement `sequence_state` describes.
     era: Option<(i64, String)>,
     checked: Option<Instant>,
+    rows_since_check: usize,
     fully_scanned: Option<Instant>,
 }
 
@@ -49,9 +52,10 @@ impl Floor {
         reader: &Reader,
         read: &Read,
     ) -> Result<Vec<Row>> {
-        if self.checked.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL) {
+        if self.rows_since_check >= CHECK_ROWS || self.checked.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL)
+        {
             self.check(database).await?;
-            (self.checked, self.caught_up) = (Some(Instant::now()), false);
+            (self.checked, self.rows_since_check, self.caught_up) = (Some(Instant::now()), 0, false);
         }
         if read.shards != self.shards
             || self.fully_scanned.is_none_or(|at| at.elapsed() >= FULL_SCAN_INTERVAL)
@@ -69,6 +73,7 @@ impl Floor {
             (self.last_value, doubtful) = (self.last_value.max(value), false);
         }
         let rows = reader.fresh(database, read, &holes, doubtful).await?;
+        self.rows_since_check += rows.len();
 
         let seen = rows.first().map(|row| row.reference.id).into_iter().chain(read.skip.iter().copied());
         let lowest = seen.map(|id| id_and_stamp(id).0).min();

@@ -51,6 +51,42 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
         }
         Ok(new.then_some(transaction))
     }
+
+    /// One script, and so one round trip. A repeat is an error there, because not every driver can count a
+    /// script's rows.
+    async fn mark(
+        &self,
+        mut transaction: P::Transaction,
+        kept: bool,
+        work: &Work<'_>,
+    ) -> Result<Option<P::Transaction>> {
+        let holes = holes![
+            kept,
+            consumer = work.consumer,
+            event_id = Value::each(work.event_ids, |&id| id),
+            several = work.event_ids.len() > 1,
+            isolation = work.isolation.map(Isolation::as_str),
+            // A little longer than our own, so that the error is ours unless the process is frozen.
+            timeout_ms = work.timeout.as_millis().saturating_add(250).min(i32::MAX as u128) as i64,
+        ];
+        let sql = |name| D::received_statements().fill::<D>(name, &self.table, &holes);
+        let Err(error) = transaction.run_unprepared(&sql("begin_work")?).await else {
+            return Ok(Some(transaction));
+        };
+        if transaction.run_if_any(&sql("after_failed_begin")?).await.is_ok() {
+            P::roll_back(transaction).await;
+        }
+        if error.kind() == ErrorKind::Duplicate { Ok(None) } else { Err(error) }
+    }
+}
+
+/// A deferred constraint or a serialization failure, which the commit itself reports, keeps its kind.
+fn ended_early(cause: Error) -> Error {
+    if matches!(cause.kind(), ErrorKind::Unavailable | ErrorKind::Conflict | ErrorKind::Duplicate) {
+        return cause;
+    }
+    let message = "cannot commit; if the transaction failed or ended inside the handler, return database errors from it";
+    Error::new(ErrorKind::Other, message).with_source(cause)
 }
 
 #[async_trait]
@@ -67,25 +103,25 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
         self.try_begin(marker).await
     }
 
-    /// One script, and so one round trip. A repeat is an error there, because not every driver can count a
-    /// script's rows.
     async fn begin_work(&self, work: &Work<'_>) -> Result<Option<P::Transaction>> {
-        let holes = holes![
-            consumer = work.consumer,
-            event_id = Value::each(work.event_ids, |&id| id),
-            isolation = work.isolation.map(Isolation::as_str),
-            // A little longer than our own, so that the error is ours unless the process is frozen.
-            timeout_ms = work.timeout.as_millis().saturating_add(250).min(i32::MAX as u128) as i64,
-        ];
-        let sql = |name| D::received_statements().fill::<D>(name, &self.table, &holes);
-        let mut transaction = self.pool.begin_writing().await?;
-        let Err(error) = transaction.run_unprepared(&sql("begin_work")?).await else {
-            return Ok(Some(transaction));
-        };
-        if transaction.run_if_any(&sql("after_failed_begin")?).await.is_ok() {
-            P::roll_back(transaction).await;
+        self.mark(self.pool.begin_writing().await?, false, work).await
+    }
+
+    async fn commit_work(&self, mut transaction: P::Transaction) -> Result<Option<P::Transaction>> {
+        let sql = D::received_statements().fill::<D>("commit_and_keep", &self.table, &[])?;
+        if sql.is_empty() {
+            return self.commit(transaction).await.map(|()| None);
         }
-        if error.kind() == ErrorKind::Duplicate { Ok(None) } else { Err(error) }
+        transaction.run_unprepared(&sql).await.map_err(ended_early).map(|()| Some(transaction))
+    }
+
+    async fn continue_work(&self, empty: P::Transaction, work: &Work<'_>) -> Result<Option<P::Transaction>> {
+        self.mark(empty, true, work).await
+    }
+
+    async fn commit_empty(&self, empty: P::Transaction) {
+        // Nothing depends on it.
+        let _ = P::commit(empty).await;
     }
 
     /// The connection itself says whether it was lost, however the handler has wrapped the error.
@@ -123,14 +159,7 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
     /// PostgreSQL's `COMMIT` of a failed transaction raises no error, and MySQL ends a transaction at
     /// a deadlock. The savepoint exists only while the transaction that has the marker is healthy.
     async fn commit(&self, mut transaction: P::Transaction) -> Result<()> {
-        transaction.run_unprepared("RELEASE SAVEPOINT txoutbox_marker").await.map_err(|cause| {
-            if cause.kind() == ErrorKind::Unavailable {
-                return cause;
-            }
-            let message =
-                "the transaction failed or ended inside the handler; return database errors from it";
-            Error::new(ErrorKind::Other, message).with_source(cause)
-        })?;
+        transaction.run_unprepared("RELEASE SAVEPOINT txoutbox_marker").await.map_err(ended_early)?;
         P::commit(transaction).await
     }
 }

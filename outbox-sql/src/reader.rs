@@ -14,6 +14,8 @@ use crate::statement::Hole;
 /// Each key of a read costs about as much as two rows. So while keys have this many rows waiting, a
 /// read takes fewer keys, with longer runs.
 const LONG_RUN: usize = 8;
+/// Passing over this many rows costs more than planning, so asking first would save nothing.
+const LONG_SKIP: usize = 200;
 
 /// What it remembers between reads. Losing that costs only time.
 #[derive(Debug, Default)]
@@ -44,6 +46,7 @@ impl Reader {
         own: &[Hole<'_>],
         doubtful: bool,
     ) -> Result<Vec<Row>> {
+        let doubtful = doubtful && read.skip.len() < LONG_SKIP;
         if read.shards.is_empty() || doubtful && !database.any_fresh(read, own).await? {
             return Ok(Vec::new());
         }

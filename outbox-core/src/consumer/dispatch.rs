@@ -72,12 +72,21 @@ impl<I: Inbox> Dispatch<I> {
         Ok(routed)
     }
 
-    async fn transact(&self, routed: &[(usize, &Event)], late: &Late<'_>) -> Result<(), Miss> {
+    async fn transact(
+        &self,
+        routed: &[(usize, &Event)],
+        kept: Option<I::Transaction>,
+        late: &Late<'_>,
+    ) -> Result<Option<I::Transaction>, Miss> {
         let ids: Vec<_> = routed.iter().map(|(_, event)| event.id()).collect();
         let work =
             Work { isolation: self.isolation, ..Work::new(self.received.consumer(), &ids, self.timeout) };
         let patience = self.timeout.max(super::CALL_TIMEOUT);
-        let mut transaction = match super::within(patience, self.inbox.begin_work(&work)).await {
+        let beginning = match kept {
+            Some(empty) => self.inbox.continue_work(empty, &work),
+            None => self.inbox.begin_work(&work),
+        };
+        let mut transaction = match super::within(patience, beginning).await {
             Ok(transaction) => transaction.ok_or(Miss::Repeats)?,
             // Another process has the marker, and may be frozen. Trying again at once would not help.
             Err(error) if error.kind() == ErrorKind::Conflict => {
@@ -96,7 +105,7 @@ impl<I: Inbox> Dispatch<I> {
             || PublishError::interrupted(format!("the handler did not finish within {:?}", self.timeout));
         let cause = match handled {
             Some(Ok(Ok(()))) => {
-                return super::within(patience, self.inbox.commit(transaction)).await.map_err(|error| {
+                return super::within(patience, self.inbox.commit_work(transaction)).await.map_err(|error| {
                     match error.kind() {
                         _ if Instant::now() >= deadline => Miss::Failure(timed_out()),
                         kind => blame(kind, error.into()),
@@ -155,17 +164,33 @@ fn blame(kind: ErrorKind, cause: BoxError) -> Miss {
 
 #[async_trait]
 impl<I: Inbox + 'static> Effect for Dispatch<I> {
-    async fn apply(&self, events: &[Event], late: &Late<'_>) -> Result<(), PublishError> {
+    type Kept = I::Transaction;
+
+    async fn release(&self, kept: Option<I::Transaction>) {
+        if let Some(empty) = kept {
+            let _ = super::call(self.inbox.commit_empty(empty).map(Ok)).await;
+        }
+    }
+
+    async fn apply(
+        &self,
+        events: &[Event],
+        kept: &mut Option<I::Transaction>,
+        late: &Late<'_>,
+    ) -> Result<(), PublishError> {
         let mut routed = self.route(events)?;
         let (unhandled, mut conflicts) = (events.len() - routed.len(), 0);
         while !routed.is_empty() {
             if self.inbox.capacity() == Capacity::OneWriter {
                 self.let_others_write().await;
             }
-            let result = self.transact(&routed, late).await;
+            let result = self.transact(&routed, kept.take(), late).await;
             lock(&self.turn).1 = Instant::now();
             match result {
-                Ok(()) => break,
+                Ok(empty) => {
+                    *kept = empty;
+                    break;
+                }
                 Err(Miss::Repeats) => {
                     let ids: Vec<_> = routed.iter().map(|(_, event)| event.id()).collect();
                     let applied: HashSet<_> = match ids[..] {

@@ -73,7 +73,9 @@ fn ids(events: &[Event]) -> Vec<&str> {
 
 #[async_trait]
 impl Effect for Forward {
-    async fn apply(&self, events: &[Event], late: &Late<'_>) -> Answer<()> {
+    type Kept = ();
+
+    async fn apply(&self, events: &[Event], _: &mut Option<()>, late: &Late<'_>) -> Answer<()> {
         for event in events {
             tokio::select! {
                 biased;

@@ -31,24 +31,33 @@ pub(super) async fn forsaken<T, R>(jobs: &mut [Job<T, R>]) {
     }
 }
 
-type Work<T, R> = dyn Fn(Vec<Job<T, R>>) -> BoxFuture<'static, ()> + Send + Sync;
+type Work<T, R> = dyn Fn(Vec<Job<T, R>>, Arc<Gather<T, R>>) -> BoxFuture<'static, ()> + Send + Sync;
 
 /// Each job has a caller that waits for it, which bounds the queue.
 pub(super) struct Gather<T, R> {
     most_workers: usize,
     most_weight: usize,
     work: Box<Work<T, R>>,
-    state: Mutex<(VecDeque<Job<T, R>>, usize)>,
+    state: Mutex<State<T, R>>,
+}
+
+struct State<T, R> {
+    jobs: VecDeque<Job<T, R>>,
+    weight: usize,
+    workers: usize,
+    /// Those of the workers that have yet to take their first jobs.
+    starting: usize,
 }
 
 impl<T: Send + 'static, R: Send + 'static> Gather<T, R> {
     pub(super) fn new<F: Future<Output = ()> + Send + 'static>(
         most_workers: usize,
         most_weight: usize,
-        work: impl Fn(Vec<Job<T, R>>) -> F + Send + Sync + 'static,
+        work: impl Fn(Vec<Job<T, R>>, Arc<Self>) -> F + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let work = Box::new(move |jobs| work(jobs).boxed());
-        Arc::new(Self { most_workers, most_weight, work, state: Mutex::default() })
+        let work = Box::new(move |jobs, queue| work(jobs, queue).boxed());
+        let state = Mutex::new(State { jobs: VecDeque::new(), weight: 0, workers: 0, starting: 0 });
+        Arc::new(Self { most_workers, most_weight, work, state })
     }
 
     /// One worker, whose result serves all the jobs that it took.
@@ -60,7 +69,7 @@ impl<T: Send + 'static, R: Send + 'static> Gather<T, R> {
         T: Clone,
         R: Clone,
     {
-        Self::new(1, most_weight, move |mut jobs| {
+        Self::new(1, most_weight, move |mut jobs, _| {
             let working = work(jobs.iter().map(|job| job.item.clone()).collect());
             async move {
                 tokio::select! {
@@ -77,18 +86,14 @@ impl<T: Send + 'static, R: Send + 'static> Gather<T, R> {
         self: &Arc<Self>,
         items: impl IntoIterator<Item = (T, usize)>,
     ) -> Vec<impl Future<Output = Option<R>> + Send + 'static> {
-        let (mut results, mut weights) = (Vec::new(), 0usize);
-        let (jobs, workers) = &mut *lock(&self.state);
+        let (mut results, state) = (Vec::new(), &mut *lock(&self.state));
         for (item, weight) in items {
-            let (reply, result) = oneshot::channel();
-            jobs.push_back(Job { item, weight, reply });
+            let ((reply, result), weight) = (oneshot::channel(), weight.clamp(1, self.most_weight));
+            state.jobs.push_back(Job { item, weight, reply });
+            state.weight += weight;
             results.push(result.map(Result::ok));
-            weights += weight.min(self.most_weight);
         }
-        for _ in 0..weights.div_ceil(self.most_weight).min(self.most_workers - *workers) {
-            *workers += 1;
-            tokio::spawn(Arc::clone(self).serve().in_current_span());
-        }
+        self.staff(state);
         results
     }
 
@@ -96,27 +101,44 @@ impl<T: Send + 'static, R: Send + 'static> Gather<T, R> {
         future::OptionFuture::from(self.submit_all([(item, weight)]).pop()).await?
     }
 
+    /// Starts a worker for each batch that waits, so that no job waits behind one that hangs.
+    fn staff(self: &Arc<Self>, state: &mut State<T, R>) {
+        while state.workers < self.most_workers && state.starting < state.weight.div_ceil(self.most_weight) {
+            (state.workers, state.starting) = (state.workers + 1, state.starting + 1);
+            tokio::spawn(Arc::clone(self).serve().in_current_span());
+        }
+    }
+
     async fn serve(self: Arc<Self>) {
-        while let Some(jobs) = self.take() {
+        let mut starting = 1;
+        loop {
+            let jobs = {
+                let state = &mut *lock(&self.state);
+                state.starting -= std::mem::take(&mut starting);
+                let Some(jobs) = self.take(state) else { return state.workers -= 1 };
+                jobs
+            };
             // A panic drops the jobs, which tells their callers.
-            let _ = std::panic::AssertUnwindSafe((self.work)(jobs)).catch_unwind().await;
+            let _ = std::panic::AssertUnwindSafe((self.work)(jobs, Arc::clone(&self))).catch_unwind().await;
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// With nothing to take, the worker is counted out under the same lock.
-    fn take(&self) -> Option<Vec<Job<T, R>>> {
-        let (jobs, workers) = &mut *lock(&self.state);
-        let (mut taken, mut weight) = (Vec::new(), 0usize);
-        while let Some(job) =
-            jobs.pop_front_if(|job| weight == 0 || weight.saturating_add(job.weight) <= self.most_weight)
-        {
+    /// For a worker that would go straight on.
+    pub(super) fn more(self: &Arc<Self>) -> Option<Vec<Job<T, R>>> {
+        self.take(&mut lock(&self.state))
+    }
+
+    fn take(self: &Arc<Self>, state: &mut State<T, R>) -> Option<Vec<Job<T, R>>> {
+        let (mut taken, mut weight) = (Vec::new(), 0);
+        while let Some(job) = state.jobs.pop_front_if(|job| weight + job.weight <= self.most_weight) {
+            state.weight -= job.weight;
             if !job.reply.is_closed() {
-                weight = weight.saturating_add(job.weight);
+                weight += job.weight;
                 taken.push(job);
             }
         }
-        *workers -= usize::from(taken.is_empty());
+        self.staff(state);
         (!taken.is_empty()).then_some(taken)
     }
 }

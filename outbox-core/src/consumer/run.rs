@@ -154,6 +154,7 @@ impl<I: Inbox + 'static> Consumer<I> {
         relay.settings = Settings {
             publish_timeout: DAY,
             retries_in_flight: Some((concurrency / 2).max(1)),
+            shortest_run: Some(2),
             ..self.settings
         };
         relay.handle = self.handle;

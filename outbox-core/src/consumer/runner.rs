@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use super::arrival::lacks_an_id;
 use super::gather::{Gather, Job, forsaken};
@@ -20,15 +21,29 @@ use crate::{Error, Event, PublishError, Publisher, RelayHandle};
 
 /// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.
 const SUSPECTS_TURN: Duration = Duration::from_secs(2);
+/// A busy worker keeps its connection for this long, and then lets the pool's other users have a turn.
+const CONNECTIONS_TURN: Duration = Duration::from_millis(50);
 
 /// One key's next events, and how many of them took effect or why the first did not.
 type Run = Job<Vec<Event>, Result<usize, PublishError>>;
 
+type Queue = Gather<Vec<Event>, Result<usize, PublishError>>;
+
 /// What handling an event does.
 #[async_trait]
 pub(super) trait Effect: Send + Sync + 'static {
+    /// What a worker keeps from one call to the next.
+    type Kept: Send;
+
     /// Applies all of the events or none, and passes over those that were applied before.
-    async fn apply(&self, events: &[Event], late: &Late<'_>) -> Result<(), PublishError>;
+    async fn apply(
+        &self,
+        events: &[Event],
+        kept: &mut Option<Self::Kept>,
+        late: &Late<'_>,
+    ) -> Result<(), PublishError>;
+
+    async fn release(&self, _kept: Option<Self::Kept>) {}
 }
 
 /// The callers of an [`Effect`], for one that takes long.
@@ -55,7 +70,7 @@ pub(super) fn outage(error: Error) -> PublishError {
 }
 
 pub(super) struct Runner {
-    queue: Arc<Gather<Vec<Event>, Result<usize, PublishError>>>,
+    queue: Arc<Queue>,
     received: Arc<dyn Received>,
     batch: usize,
     /// Whose limits the relay keeps to, if not `limit`.
@@ -87,7 +102,7 @@ impl Runner {
     ) -> Self {
         let Options { concurrency, batch, limited_by, lease } = options;
         let worker = Arc::new(Worker { effect, received: Arc::clone(&received), handle });
-        let queue = Gather::new(concurrency, batch, move |runs| Arc::clone(&worker).work(runs));
+        let queue = Gather::new(concurrency, batch, move |runs, queue| Arc::clone(&worker).work(runs, queue));
         // As many wait as run, so that a worker that finishes finds a full batch.
         let limit = Permits::new(2 * concurrency).shared_limit(batch);
         Self { queue, received, batch, limited_by, limit, suspects: Semaphore::new(1), lease }
@@ -180,14 +195,16 @@ impl Publisher for Runner {
 
 impl<E: Effect> Worker<E> {
     /// Halves what fails, until one event fails alone. Of a run it keeps the first half.
-    async fn work(self: Arc<Self>, runs: Vec<Run>) {
-        let mut parts = vec![runs];
-        while let Some(mut runs) = parts.pop() {
+    async fn work(self: Arc<Self>, runs: Vec<Run>, queue: Arc<Queue>) {
+        let (mut parts, mut kept, until) = (vec![runs], None, Instant::now() + CONNECTIONS_TURN);
+        while let Some(mut runs) =
+            parts.pop().or_else(|| (kept.is_some() && Instant::now() < until).then(|| queue.more()).flatten())
+        {
             let events: Vec<_> = runs.iter().flat_map(|run| &run.item).cloned().collect();
             let late = Late(Mutex::new(&mut runs));
             let result = async {
-                self.record(&events).await?;
-                self.effect.apply(&events, &late).await
+                self.record(&events, &mut kept).await?;
+                self.effect.apply(&events, &mut kept, &late).await
             }
             .await;
             let splits = events.len() > 1
@@ -204,16 +221,19 @@ impl<E: Effect> Worker<E> {
                 }),
             }
         }
+        self.effect.release(kept).await;
     }
 
     /// After a process has died, each run is written down first. If this one dies too, the next knows
     /// which events to suspect.
-    async fn record(&self, events: &[Event]) -> Result<(), PublishError> {
+    async fn record(&self, events: &[Event], kept: &mut Option<E::Kept>) -> Result<(), PublishError> {
         let unfinished = events.iter().map(Event::unfinished_runs).max().unwrap_or(0);
         let less = |left: usize| (left > 0).then(|| left.saturating_sub(events.len()));
         if self.handle.inherited.try_update(Relaxed, Relaxed, less).is_err() && unfinished == 0 {
             return Ok(());
         }
+        // A worker never needs two connections at once.
+        self.effect.release(kept.take()).await;
         let ids: Vec<_> = events.iter().map(Event::id).collect();
         call(self.received.record_runs(&ids, unfinished + 1)).await.map_err(|error| match error.kind() {
             crate::ErrorKind::Conflict => PublishError::interrupted(error),

@@ -33,13 +33,23 @@ pub(super) struct Agenda {
     times: [Instant; TURNS.len()],
     next_turn: usize,
     empty_polls: u32,
+    /// Not even a hurry reads fresh rows before this.
+    fresh_rests_until: Instant,
     errors: u32,
     not_before: Instant,
 }
 
 impl Agenda {
     pub(super) fn new(poll_interval: Duration, now: Instant) -> Self {
-        Self { poll_interval, times: [now; _], next_turn: 0, empty_polls: 0, errors: 0, not_before: now }
+        Self {
+            poll_interval,
+            times: [now; _],
+            next_turn: 0,
+            empty_polls: 0,
+            fresh_rests_until: now,
+            errors: 0,
+            not_before: now,
+        }
     }
 
     /// The turns whose time has come, starting after the last one taken.
@@ -74,8 +84,15 @@ impl Agenda {
         let time = &mut self.times[turn as usize];
         *time = at.min(*time);
         if turn == Turn::Fresh {
-            self.empty_polls = 0;
+            (self.empty_polls, *time) = (0, self.fresh_rests_until.max(*time));
         }
+    }
+
+    /// After a read of fresh rows that `took` this long, mostly to pass over those in memory.
+    pub(super) fn rest_from_fresh(&mut self, took: Duration, now: Instant) {
+        self.fresh_rests_until = now + (took * 5).min(self.poll_interval);
+        let time = &mut self.times[Turn::Fresh as usize];
+        *time = self.fresh_rests_until.max(*time);
     }
 
     /// Looking for work can take long in a large table, so it gets a small share of the store's time.

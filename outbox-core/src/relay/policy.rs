@@ -34,6 +34,8 @@ pub(crate) struct Settings {
     pub on_dead: OnDead,
     pub backoff: (Duration, Duration),
     pub poll_interval: Duration,
+    /// A key with this many rows in memory sends a run. Otherwise only a hot key does, as runs cost a broker more.
+    pub shortest_run: Option<usize>,
     pub window_rows: usize,
     pub window_bytes: usize,
     pub shutdown_grace: Duration,
@@ -55,6 +57,7 @@ impl Default for Settings {
             on_dead: OnDead::Hold,
             backoff: (Duration::from_millis(500), Duration::from_secs(60)),
             poll_interval: Duration::from_millis(25),
+            shortest_run: None,
             window_rows: 8192,
             window_bytes: 16 << 20,
             shutdown_grace: Duration::from_secs(5),

@@ -21,6 +21,8 @@ use crate::{Error, ErrorKind, Event, PublishError, Result};
 const SETTLE_INTERVAL: Duration = Duration::from_millis(50);
 /// The pause before a smaller part of a settle that the store refused.
 const AFTER_REFUSAL: Duration = Duration::from_millis(5);
+/// With this many rows in memory, a read costs the store much even if it finds nothing.
+const LONG_SKIP: usize = 1000;
 
 /// A call to make to the store.
 pub(super) enum Call {
@@ -246,6 +248,10 @@ impl<'a> Scheduler<'a> {
         if let Call::Fresh(read) | Call::Due(read) = &call {
             let bytes: usize = reply.rows.iter().flat_map(|row| &row.event).map(Event::size).sum();
             self.read_pace.succeeded(took, 2 * reply.rows.len() >= read.rows || 2 * bytes >= read.bytes);
+            let caught_up = reply.rows.len() < read.rows && 2 * bytes < read.bytes;
+            if turn == Turn::Fresh && caught_up && read.skip.len() + reply.rows.len() >= LONG_SKIP {
+                self.agenda.rest_from_fresh(took, now);
+            }
             self.echo.read(&reply.rows, turn == Turn::Fresh)?;
         }
         match call {
@@ -360,7 +366,8 @@ impl<'a> Scheduler<'a> {
 
     /// The events to send now.
     pub(super) fn next_sends(&mut self, now: Instant) -> Sends {
-        let (hot, mut sends) = (self.rows_per_key() / 2, Sends::default());
+        let (hot, mut sends) =
+            (self.settings.shortest_run.unwrap_or(self.rows_per_key() / 2), Sends::default());
         let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
         // Topics that share a limit take turns at it, and each gets one place before any gets a second.
         let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| topic.has_waiting()).collect();

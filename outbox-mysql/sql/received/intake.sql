@@ -62,6 +62,8 @@ SAVEPOINT txoutbox_marker;
 -- name: after_failed_begin
 SET innodb_lock_wait_timeout = COALESCE(@txoutbox_wait, @@innodb_lock_wait_timeout);
 
+-- name: commit_and_keep
+
 -- name: applied
 SELECT event_id FROM {table_inbox} FORCE INDEX (PRIMARY) WHERE consumer = {consumer:key} AND event_id IN {event_id:keys} LIMIT {count:int};
 

@@ -45,15 +45,25 @@ FROM (SELECT count(*) AS total, sum(bytes) AS bytes,
 
 -- name: begin_work
 -- The marker's lock timeout is short, because its holder may be frozen. The handler gets the session's own.
+-- A transaction that was kept begins again, or its now() could be before the commit of its key's last event.
+{if kept}COMMIT AND CHAIN;{end}
 {if isolation}SET TRANSACTION ISOLATION LEVEL {isolation:sql};{end}
 SET LOCAL idle_in_transaction_session_timeout = {timeout_ms:int};
 SELECT set_config('txoutbox.lock_timeout', current_setting('lock_timeout'), true), set_config('lock_timeout', '500', true),
        CASE WHEN current_setting('statement_timeout') = '0' THEN set_config('statement_timeout', '{timeout_ms:int}', true) END;
-INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end};
+{if several}
+INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({event_id:texts});
 SELECT set_config('lock_timeout', current_setting('txoutbox.lock_timeout'), true);
+{else}
+INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end}
+RETURNING set_config('lock_timeout', current_setting('txoutbox.lock_timeout'), true);
+{end}
 SAVEPOINT txoutbox_marker;
 
 -- name: after_failed_begin
+
+-- name: commit_and_keep
+RELEASE SAVEPOINT txoutbox_marker; COMMIT AND CHAIN;
 
 -- name: applied
 SELECT id FROM unnest({event_id:texts}) id WHERE (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = id) = 1;

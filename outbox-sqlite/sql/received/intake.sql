@@ -40,6 +40,8 @@ SAVEPOINT txoutbox_marker;
 
 -- name: after_failed_begin
 
+-- name: commit_and_keep
+
 -- name: applied
 SELECT event_id FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id IN {event_id:texts};
 
