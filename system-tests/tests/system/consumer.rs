@@ -332,3 +332,40 @@ async fn a_busy_consumer_lets_other_writers_in(db: Db) {
     }
 }
 on!([sqlite]: a_busy_consumer_lets_other_writers_in);
+
+/// One worker takes these one after another, on the connection that it keeps.
+async fn a_kept_connection_gives_each_handler_a_transaction_of_its_own(db: Db) {
+    let db = with_jobs(db).await;
+    db.sql(
+        "CREATE TABLE seen (place serial, began timestamptz, ran timestamptz, lock_timeout text, own text);
+         CREATE TABLE deferred (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)",
+    )
+    .await;
+    let good = "INSERT INTO seen (began, ran, lock_timeout, own)
+                VALUES (now(), clock_timestamp(), current_setting('lock_timeout'), current_setting('my.own', true));
+                SET LOCAL my.own = 'left'";
+    let bad = ["INSERT INTO jobs VALUES ('refused')", "ROLLBACK", "INSERT INTO deferred VALUES (1), (1)"];
+    let events = (0..40).map(|n| {
+        sql(&n.to_string(), &n.to_string(), *bad.get(n / 10).filter(|_| n % 10 == 5).unwrap_or(&good))
+    });
+    let pool = sqlx::postgres::PgPoolOptions::new().after_connect(|connection, _| {
+        Box::pin(async { sqlx::Executor::execute(connection, "SET lock_timeout = '7s'").await.map(drop) })
+    });
+    let consumer =
+        txoutbox::postgres::PgOutbox::default().consumer(pool.connect(&db.url).await.unwrap(), "c");
+    let swallows_errors =
+        async |tx: &mut OwnedTransaction<_>, event: Event| run_it(tx, event).await.or(anyhow::Ok(()));
+    let consumer = consumer.from(MemoryBroker::from_iter(events).source()).concurrency(1).max_attempts(1);
+    assert!(consumer.on(swallows_errors).run_until_empty(sleep(120 * SECOND)).await.unwrap());
+
+    assert_eq!((db.count("outbox_inbox").await, db.count("outbox_received WHERE state = 2").await), (37, 3));
+    assert_eq!(db.count("seen WHERE lock_timeout = '7s' AND own IS DISTINCT FROM 'left'").await, 37);
+    assert_eq!(db.count("seen a JOIN seen b ON a.place < b.place AND b.began < a.ran").await, 0);
+    eventually("no connection is kept", async || {
+        db.count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'")
+            .await
+            == 0
+    })
+    .await;
+}
+on!([postgres]: a_kept_connection_gives_each_handler_a_transaction_of_its_own);

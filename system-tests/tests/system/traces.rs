@@ -7,11 +7,19 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
 use tracing::Instrument;
 use tracing_subscriber::layer::SubscriberExt;
-use txoutbox::memory::{MemoryInbox, MemoryStore};
-use txoutbox::{Inbox, Message};
+use txoutbox::memory::{MemoryBroker, MemoryInbox, MemoryStore, MemoryTransaction};
+use txoutbox::{Event, Inbox, Message};
 
 #[derive(Clone, Debug, Default)]
 struct Spans(Arc<Mutex<Vec<SpanData>>>);
+
+impl Spans {
+    fn record(&self) -> tracing::subscriber::DefaultGuard {
+        let provider = SdkTracerProvider::builder().with_simple_exporter(self.clone()).build();
+        let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
+        tracing::subscriber::set_default(tracing_subscriber::registry().with(layer))
+    }
+}
 
 impl SpanExporter for Spans {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
@@ -23,10 +31,7 @@ impl SpanExporter for Spans {
 #[tokio::test]
 async fn the_publish_and_the_handler_join_the_writers_trace() {
     let (spans, store) = (Spans::default(), MemoryStore::new());
-    let provider = SdkTracerProvider::builder().with_simple_exporter(spans.clone()).build();
-    let subscriber = tracing_subscriber::registry()
-        .with(tracing_opentelemetry::layer().with_tracer(provider.tracer("test")));
-    let _guard = tracing::subscriber::set_default(subscriber);
+    let _guard = spans.record();
 
     tracing::info_span!("checkout").in_scope(|| store.enqueue(Message::new("t", "traced"))).unwrap();
     store.enqueue(Message::new("t", "untraced")).unwrap();
@@ -45,6 +50,56 @@ async fn the_publish_and_the_handler_join_the_writers_trace() {
         assert_eq!(span(child).span_context.trace_id(), span("checkout").span_context.trace_id());
         assert_eq!(span(child).parent_span_id, span(parent).span_context.span_id());
     }
+}
+
+#[tokio::test]
+async fn a_consumers_handler_joins_the_writers_trace_even_in_a_batch() {
+    let spans = Spans::default();
+    let _guard = spans.record();
+    let mut events = Vec::new();
+    for _ in 0..2 {
+        let store = MemoryStore::new();
+        tracing::info_span!("checkout").in_scope(|| store.enqueue(Message::new("t", ""))).unwrap();
+        events.extend(txoutbox_testkit::drain(store).await);
+    }
+    let consumer = MemoryInbox::<()>::new().consumer("c").from(MemoryBroker::from_iter(events).source());
+    let handler = async |_: &mut MemoryTransaction<()>, _: Event| {
+        tracing::info_span!("handler").in_scope(|| anyhow::Ok(()))
+    };
+    assert!(consumer.batch(2).on(handler).run_until_empty(std::future::pending()).await.unwrap());
+
+    let spans = spans.0.lock().unwrap();
+    let traces = |name| {
+        Vec::from_iter(spans.iter().filter(|span| span.name == name).map(|span| span.span_context.trace_id()))
+    };
+    assert_eq!(traces("checkout").len(), 2);
+    assert_eq!(traces("handler"), traces("checkout"));
+}
+
+#[tokio::test]
+async fn a_consumer_counts_the_types_that_it_has_no_handler_for() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Known;
+    impl txoutbox::Kind for Known {
+        const TOPIC: &str = "t";
+        const TYPE: &str = "Known";
+        fn key(&self) -> Option<String> {
+            None
+        }
+    }
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _guard = txoutbox::metrics::set_default_local_recorder(&recorder);
+    let consumer = MemoryInbox::<()>::new()
+        .consumer("c")
+        .on(async |_: &mut MemoryTransaction<()>, _: Known| anyhow::Ok(()));
+    txoutbox_testkit::consume(
+        consumer,
+        [Message::of(&Known).unwrap(), Message::new("t", "").event_type("Other")],
+    )
+    .await;
+    let metrics = recorder.handle().render();
+    let line = metrics.lines().find(|line| line.starts_with("outbox_unhandled_total")).unwrap();
+    assert!(line.contains(r#"consumer="c""#) && line.ends_with(" 1"), "{line}");
 }
 
 #[tokio::test]
