@@ -242,7 +242,9 @@ impl Selection {
 pub(crate) async fn event_id(typed: &str, admin: &dyn Admin, settings: &Settings) -> anyhow::Result<String> {
     match (typed.trim().parse::<Uuid>(), &settings.consumer) {
         (Ok(id), None) => Ok(id.to_string()),
-        (Err(_), None) => Err(crate::usage("an event id is a UUID, as in the first column of `outbox list`")),
+        (Err(_), None) => Err(crate::usage(
+            "an event id is a UUID, as in the first column of `outbox list`; for a consumer's event, add --consumer",
+        )),
         (Ok(id), _) if admin.list(&Filter::events_named([typed]), None, 1).await?.is_empty() => {
             Ok(id.to_string())
         }

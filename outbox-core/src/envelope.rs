@@ -9,6 +9,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+use crate::consumer::Arrival;
 use crate::{Bytes, Error, Event, Result};
 
 const KEY: &str = "event-key";
@@ -82,6 +83,9 @@ pub fn open(
 ) -> Result<(Event, Option<String>)> {
     let mut headers: BTreeMap<_, _> = headers.into_iter().collect();
     let (key, body) = (headers.remove(KEY), headers.remove(BODY));
+    // Some clients capitalise the names of headers.
+    let key =
+        key.or_else(|| Some(headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(KEY))?.1.clone()));
     let extra: Extra = match headers.remove(EXTRA) {
         Some(json) => {
             serde_json::from_str(&json).map_err(|_| Error::invalid("the outbox-extra header is damaged"))?
@@ -109,9 +113,39 @@ pub fn open_with_body(
     Ok(if encoding.as_deref() == Some(TOMBSTONE) { event } else { event.with_payload(body) })
 }
 
+/// What can be read of a message that has this `fault`, to be stored dead. It keeps its id and its key, so
+/// that it stops its copies and holds its key.
+pub fn salvage(
+    topic: &str,
+    headers: impl IntoIterator<Item = (String, String)>,
+    body: impl Into<Bytes>,
+    fallback_id: &str,
+    fault: Error,
+) -> Arrival {
+    let (extra, others): (Vec<_>, Vec<_>) = headers.into_iter().partition(|(name, _)| name == EXTRA);
+    let event =
+        open(topic, others, Some(fallback_id)).map_or_else(|_| Event::new("", topic), |(event, _)| event);
+    let event = extra.into_iter().fold(event, |event, (name, value)| event.with_header(name, value));
+    Arrival::from(event.with_payload(body)).unreadable(fault)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn another_producers_headers_are_read_as_far_as_they_can_be() {
+        let owned =
+            |headers: [(&str, &str); 2]| headers.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let (event, _) = open("t", owned([("Event-Id", ""), ("Event-Key", "k")]), Some("place")).unwrap();
+        assert_eq!((event.id(), event.key()), ("place", Some("k")));
+
+        let damaged = owned([(KEY, "k"), (EXTRA, "{bad")]);
+        let fault = open("t", damaged.clone(), Some("place")).unwrap_err();
+        let arrival = salvage("t", damaged, "body", "place", fault);
+        assert_eq!((arrival.order_key(), arrival.event().header(EXTRA)), (Some("k"), Some("{bad")));
+        assert!(arrival.fault().unwrap().contains("damaged"));
+    }
 
     #[test]
     fn any_event_comes_back_whole_within_the_brokers_limits() {

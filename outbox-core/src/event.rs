@@ -66,7 +66,9 @@ impl Event {
         };
         for (name, value) in headers {
             if name.eq_ignore_ascii_case(Self::ID_HEADER) {
-                fields.id = value;
+                if !value.is_empty() {
+                    fields.id = value;
+                }
             } else if name.eq_ignore_ascii_case(Self::TYPE_HEADER) {
                 fields.event_type = Some(value);
             } else {

@@ -41,6 +41,8 @@ pub trait Inbox: Send + Sync {
     /// Commits what [`begin_work`](Self::begin_work) began. To save round trips it may return the connection,
     /// in an empty transaction that holds no lock. That goes to [`continue_work`](Self::continue_work) or to
     /// [`commit_empty`](Self::commit_empty) at once.
+    ///
+    /// The error is [`InvalidInput`](ErrorKind::InvalidInput) if the transaction had ended inside a handler.
     async fn commit_work(&self, transaction: Self::Transaction) -> Result<Option<Self::Transaction>> {
         self.commit(transaction).await.map(|()| None)
     }
@@ -62,7 +64,8 @@ pub trait Inbox: Send + Sync {
 
     /// Rolls back after a handler has failed with `cause`, and says whose fault that was:
     /// [`Unavailable`](ErrorKind::Unavailable) or [`Conflict`](ErrorKind::Conflict) if it was the
-    /// database's, and otherwise [`Handler`](ErrorKind::Handler).
+    /// database's, and otherwise [`Handler`](ErrorKind::Handler), or [`InvalidInput`](ErrorKind::InvalidInput)
+    /// if the transaction had ended already.
     fn roll_back<'a>(
         &'a self,
         transaction: Self::Transaction,
@@ -130,7 +133,10 @@ async fn apply<I: Inbox, T, E: Into<BoxError>>(
     let value = match handler(&mut transaction).await.map_err(Into::into) {
         Ok(value) => value,
         Err(cause) => {
-            let kind = inbox.roll_back(transaction, &cause).await;
+            let kind = match inbox.roll_back(transaction, &cause).await {
+                ErrorKind::InvalidInput => ErrorKind::Handler,
+                kind => kind,
+            };
             return Err(Error::new(kind, "the inbox handler failed").with_source(cause));
         }
     };

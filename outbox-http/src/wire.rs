@@ -48,6 +48,9 @@ pub(crate) fn headers(event: &Event, escapes: bool) -> Result<HeaderMap, Publish
         let escaped = |text| escapes.then(|| utf8_percent_encode(text, RESERVED_IN_KEY).to_string());
         // A receiver would trim the spaces.
         let plain = HeaderValue::from_bytes(value.as_bytes()).ok().filter(|_| value.trim_ascii() == value);
+        // An id must not look like the encoding of another.
+        let plain = plain.filter(|_| !(escapes && name == ID && value.contains('%')));
+        let name = if escapes && name.is_empty() { "%" } else { name };
         let parsed = name.parse::<HeaderName>().ok().or_else(|| escaped(name)?.parse().ok());
         match (parsed, plain.or_else(|| escaped(value)?.parse().ok())) {
             (Some(name), Some(value)) => headers.append(name, value),
@@ -82,4 +85,18 @@ pub fn event_from(headers: &HeaderMap, body: Bytes, fallback_id: Option<&str>) -
         event = event.with_event_type(event_type);
     }
     Ok(if headers.contains_key(TOMBSTONE) { event } else { event.with_payload(body) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escaping_keeps_ids_apart_and_carries_any_name() {
+        let sent =
+            |id| headers(&Event::new(id, "t").with_header("", "x").with_header("a b", "y"), true).unwrap();
+        let (plain, encoded) = (sent("a\nb"), sent("a%0Ab"));
+        assert_ne!(plain[ID], encoded[ID]);
+        assert_eq!([&plain["%"], &plain["a%20b"]], ["x", "y"]);
+    }
 }

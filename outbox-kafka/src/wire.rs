@@ -17,8 +17,7 @@ pub fn event_from(message: &impl Message, fallback_id: Option<&str>) -> Result<E
 
 /// A header named `id` is not taken for the id here. It may name an entity, and its later events would be lost.
 pub(crate) fn arrival(message: &impl Message) -> Arrival {
-    let mut headers = headers(message);
-    headers.retain(|(name, value)| !(value.is_empty() && name.eq_ignore_ascii_case(Event::ID_HEADER)));
+    let headers = headers(message);
     let derived_id = || {
         let place = format!("{}/{}/{}", message.topic(), message.partition(), message.offset());
         let time = message.timestamp().to_millis().unwrap_or_default().to_be_bytes();
@@ -27,8 +26,10 @@ pub(crate) fn arrival(message: &impl Message) -> Arrival {
             &[&time, message.key().unwrap_or_default(), message.payload().unwrap_or_default()],
         )
     };
-    let derived_id =
-        headers.iter().all(|(name, _)| !name.eq_ignore_ascii_case(Event::ID_HEADER)).then(derived_id);
+    let derived_id = headers
+        .iter()
+        .all(|(name, value)| value.is_empty() || !name.eq_ignore_ascii_case(Event::ID_HEADER))
+        .then(derived_id);
     let event = Event::from_wire(message.topic(), headers, derived_id.as_deref());
     let event = event.unwrap_or_else(|_| Event::new("", message.topic()));
     message.key().into_iter().fold(with_payload(event, message).into(), Arrival::with_key)

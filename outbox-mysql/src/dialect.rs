@@ -16,7 +16,8 @@ pub struct MySql;
 pub(crate) const READ_COMMITTED: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED";
 
 /// The errors that their SQLSTATE would misplace, by number and, for a driver that drops that, by words.
-const EXCEPTIONS: [(u16, &str, ErrorKind); 19] = [
+const EXCEPTIONS: [(u16, &str, ErrorKind); 20] = [
+    (1305, "SAVEPOINT", Other),
     (1060, "Duplicate column name", Other),
     (1066, "Not unique table/alias", Other),
     (1203, "'max_user_connections' active connections", Unavailable),

@@ -39,20 +39,29 @@ pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
 /// The event in a consumed message. Its id is the `event-id` header, else `fallback_id`, else
 /// `Nats-Msg-Id`.
 pub fn event_from(message: &async_nats::Message, fallback_id: Option<&str>) -> Result<Event> {
+    envelope::open_with_body(
+        &message.subject,
+        received(message),
+        message.payload.clone(),
+        fallback_id.or(nats_id(message)),
+    )
+}
+
+fn received(message: &async_nats::Message) -> impl Iterator<Item = (String, String)> {
     let all = message.headers.iter().flat_map(HeaderMap::iter);
     let headers = all.filter_map(|(name, values)| Some((name.to_string(), values.last()?.to_string())));
-    let nats_id =
-        message.headers.as_ref().and_then(|headers| headers.get(NATS_MESSAGE_ID)).map(HeaderValue::as_str);
-    let headers = headers.filter(|(name, _)| !name.starts_with("Nats-"));
-    envelope::open_with_body(&message.subject, headers, message.payload.clone(), fallback_id.or(nats_id))
+    headers.filter(|(name, _)| !name.starts_with("Nats-"))
+}
+
+fn nats_id(message: &async_nats::Message) -> Option<&str> {
+    message.headers.as_ref()?.get(NATS_MESSAGE_ID).map(HeaderValue::as_str)
 }
 
 /// `place` says where the stream holds it, for a message with no id.
 pub(crate) fn arrival(message: &async_nats::Message, place: impl Fn() -> String) -> Arrival {
     event_from(message, None).or_else(|_| event_from(message, Some(&place()))).map_or_else(
         |fault| {
-            Arrival::from(Event::new(place(), message.subject.as_str()).with_payload(message.payload.clone()))
-                .unreadable(fault)
+            envelope::salvage(&message.subject, received(message), message.payload.clone(), &place(), fault)
         },
         Arrival::from,
     )

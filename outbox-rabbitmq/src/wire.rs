@@ -41,34 +41,52 @@ pub(crate) fn properties(event: &Event, frame_bytes: usize) -> Result<BasicPrope
 /// The event in a delivery. Its topic is the routing key, and its id is the `event-id` header, else
 /// `fallback_id`, else the message id. Headers that are not text are left out.
 pub fn event_from(delivery: &Delivery, fallback_id: Option<&str>) -> Result<Event> {
-    let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
-    let headers = all.filter_map(|(name, value)| match value {
-        AMQPValue::LongString(text) => {
-            Some((name.to_string(), String::from_utf8_lossy(text.as_bytes()).into_owned()))
-        }
-        _ => None,
-    });
     let message_id = delivery.properties.message_id().as_ref().map(ShortString::as_str);
     envelope::open_with_body(
         delivery.routing_key.as_str(),
-        headers,
+        received(delivery, text),
         delivery.data.clone(),
         fallback_id.or(message_id),
     )
 }
 
+fn received(
+    delivery: &Delivery,
+    read: fn(&AMQPValue) -> Option<String>,
+) -> impl Iterator<Item = (String, String)> {
+    let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
+    all.filter_map(move |(name, value)| Some((name.to_string(), read(value)?)))
+}
+
+fn text(value: &AMQPValue) -> Option<String> {
+    value.as_long_string().map(|text| String::from_utf8_lossy(text.as_bytes()).into_owned())
+}
+
+/// Another producer's id or key may be a number.
+fn text_or_integer(value: &AMQPValue) -> Option<String> {
+    let integer: i64 = match *value {
+        AMQPValue::ShortShortInt(number) => number.into(),
+        AMQPValue::ShortShortUInt(number) => number.into(),
+        AMQPValue::ShortInt(number) => number.into(),
+        AMQPValue::ShortUInt(number) => number.into(),
+        AMQPValue::LongInt(number) => number.into(),
+        AMQPValue::LongUInt(number) => number.into(),
+        AMQPValue::LongLongInt(number) => number,
+        _ => return text(value),
+    };
+    Some(integer.to_string())
+}
+
 /// A queue has no positions, so a message with no id has none.
 pub(crate) fn arrival(queue: &str, delivery: &Delivery) -> Arrival {
     let topic = Some(delivery.routing_key.as_str()).filter(|key| !key.is_empty()).unwrap_or(queue);
-    let mut event =
-        match event_from(delivery, None).or_else(|_| event_from(delivery, Some(&Arrival::no_id()))) {
-            Ok(event) => event.with_topic(topic),
-            Err(fault) => {
-                let id = delivery.properties.message_id().as_ref().map_or("", ShortString::as_str);
-                return Arrival::from(Event::new(id, topic).with_payload(delivery.data.clone()))
-                    .unreadable(fault);
-            }
-        };
+    let id = delivery.properties.message_id().as_ref().map(ShortString::to_string);
+    let id = id.filter(|id| !id.is_empty()).unwrap_or_else(Arrival::no_id);
+    let headers = || received(delivery, text_or_integer);
+    let mut event = match envelope::open_with_body(topic, headers(), delivery.data.clone(), Some(&id)) {
+        Ok(event) => event,
+        Err(fault) => return envelope::salvage(topic, headers(), delivery.data.clone(), &id, fault),
+    };
     // Other producers say these in AMQP's own properties.
     if let Some(event_type) = delivery.properties.kind().as_ref().filter(|_| event.event_type().is_none()) {
         event = event.with_event_type(event_type.as_str());

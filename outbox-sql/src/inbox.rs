@@ -13,6 +13,7 @@ use crate::{Table, holes};
 
 /// Consumers that race for a marker can conflict before any handler has run.
 const CONFLICT_RETRIES: usize = 10;
+const RELEASE: &str = "RELEASE SAVEPOINT txoutbox_marker";
 
 /// The [`Inbox`] in a SQL database. Its handlers get the pool's own kind of transaction.
 #[derive(Clone)]
@@ -80,8 +81,13 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
     }
 }
 
+/// Whether the transaction had ended, and not merely failed. Some drivers keep only an error's words.
+fn lacks_the_savepoint(error: &Error) -> bool {
+    error.kind() == ErrorKind::InvalidInput || format!("{error:#}").to_lowercase().contains("savepoint")
+}
+
 /// A deferred constraint or a serialization failure, which the commit itself reports, keeps its kind.
-fn ended_early(cause: Error) -> Error {
+fn cannot_commit(cause: Error) -> Error {
     if matches!(cause.kind(), ErrorKind::Unavailable | ErrorKind::Conflict | ErrorKind::Duplicate) {
         return cause;
     }
@@ -108,11 +114,16 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
     }
 
     async fn commit_work(&self, mut transaction: P::Transaction) -> Result<Option<P::Transaction>> {
-        let sql = D::received_statements().fill::<D>("commit_and_keep", &self.table, &[])?;
-        if sql.is_empty() {
-            return self.commit(transaction).await.map(|()| None);
+        let keeping = D::received_statements().fill::<D>("commit_and_keep", &self.table, &[])?;
+        match transaction.run_unprepared(if keeping.is_empty() { RELEASE } else { &keeping }).await {
+            Ok(()) if keeping.is_empty() => P::commit(transaction).await.map(|()| None),
+            Ok(()) => Ok(Some(transaction)),
+            Err(cause) if lacks_the_savepoint(&cause) => {
+                Err(Error::new(ErrorKind::InvalidInput, "the transaction ended inside the handler")
+                    .with_source(cause))
+            }
+            Err(cause) => Err(cannot_commit(cause)),
         }
-        transaction.run_unprepared(&sql).await.map_err(ended_early).map(|()| Some(transaction))
     }
 
     async fn continue_work(&self, empty: P::Transaction, work: &Work<'_>) -> Result<Option<P::Transaction>> {
@@ -132,7 +143,7 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
     ) -> BoxFuture<'a, ErrorKind> {
         Box::pin(async move {
             let probe = transaction.run_unprepared("ROLLBACK TO SAVEPOINT txoutbox_marker").await;
-            if probe.is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+            if probe.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
                 return ErrorKind::Unavailable;
             }
             P::roll_back(transaction).await;
@@ -144,7 +155,12 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
             let kind = causes()
                 .find_map(D::fault)
                 .or_else(|| causes().find_map(|cause| by_words(cause.to_string())));
-            kind.unwrap_or(ErrorKind::Handler)
+            match kind.unwrap_or(ErrorKind::Handler) {
+                ErrorKind::Handler if probe.as_ref().is_err_and(lacks_the_savepoint) => {
+                    ErrorKind::InvalidInput
+                }
+                kind => kind,
+            }
         })
     }
 
@@ -159,7 +175,7 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
     /// PostgreSQL's `COMMIT` of a failed transaction raises no error, and MySQL ends a transaction at
     /// a deadlock. The savepoint exists only while the transaction that has the marker is healthy.
     async fn commit(&self, mut transaction: P::Transaction) -> Result<()> {
-        transaction.run_unprepared("RELEASE SAVEPOINT txoutbox_marker").await.map_err(ended_early)?;
+        transaction.run_unprepared(RELEASE).await.map_err(cannot_commit)?;
         P::commit(transaction).await
     }
 }

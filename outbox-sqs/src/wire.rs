@@ -88,10 +88,7 @@ pub(crate) fn entry(position: usize, event: &Event) -> Result<Entry, PublishErro
 /// Its id is the `event-id` attribute, else `fallback_id`. SQS's own message id is not used, because
 /// it differs each time that an event is sent.
 pub fn event_from(queue: &str, message: &Message, fallback_id: Option<&str>) -> Result<Event> {
-    let attributes = message.message_attributes().into_iter().flatten();
-    let headers =
-        attributes.filter_map(|(name, value)| Some((name.clone(), value.string_value()?.to_owned())));
-    let (event, encoding) = envelope::open(queue, headers, fallback_id)?;
+    let (event, encoding) = envelope::open(queue, received(message), fallback_id)?;
     let body = message.body().unwrap_or_default();
     let damaged = |_| Error::new(ErrorKind::InvalidInput, "the body is marked as base64, and is not");
     Ok(match encoding.as_deref() {
@@ -102,6 +99,11 @@ pub fn event_from(queue: &str, message: &Message, fallback_id: Option<&str>) -> 
     })
 }
 
+fn received(message: &Message) -> impl Iterator<Item = (String, String)> {
+    let attributes = message.message_attributes().into_iter().flatten();
+    attributes.filter_map(|(name, value)| Some((name.clone(), value.string_value()?.to_owned())))
+}
+
 /// Another producer's message has SQS's id, and its FIFO group as its key.
 pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
     if let Ok(event) = event_from(queue, message, None) {
@@ -109,8 +111,8 @@ pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
     }
     let arrival = event_from(queue, message, message.message_id()).map_or_else(
         |fault| {
-            let event = Event::new(message.message_id().unwrap_or_default(), queue);
-            Arrival::from(event.with_payload(message.body().unwrap_or_default().to_owned())).unreadable(fault)
+            let (id, body) = (message.message_id().unwrap_or_default(), message.body().unwrap_or_default());
+            envelope::salvage(queue, received(message), body.to_owned(), id, fault)
         },
         Arrival::from,
     );

@@ -219,10 +219,11 @@ async fn a_consumer_handles_them<I: Inbox<Transaction: 'static> + 'static>(
         Ok(())
     });
     assert!(consumer.run_until_empty(tokio::time::sleep(PATIENCE)).await.unwrap(), "a consumer drains it");
-    // An event runs again if another of its batch fails.
-    let mut handled = handled.lock().unwrap().clone();
+    // An event runs again if another of its batch fails, and its last run is the one that commits.
+    let runs = handled.lock().unwrap().clone();
+    let last_runs = runs.iter().enumerate().filter(|&(at, id)| !runs[at + 1..].contains(id));
+    let mut handled: Vec<_> = last_runs.map(|(_, &id)| id).collect();
     handled.sort_by_key(|id| id % 3);
-    handled.dedup();
     assert!(
         handled.into_iter().eq((0..3).flat_map(|key| (key..60).step_by(3))),
         "each key is handled in order"

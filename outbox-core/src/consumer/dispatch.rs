@@ -43,6 +43,8 @@ enum Miss {
     /// Some of the events have markers.
     Repeats,
     Conflict(BoxError),
+    /// The transaction ended inside a handler, which then failed or else went on outside it.
+    Ended(Option<BoxError>),
     Failure(PublishError),
 }
 
@@ -107,6 +109,7 @@ impl<I: Inbox> Dispatch<I> {
             Some(Ok(Ok(()))) => {
                 return super::within(patience, self.inbox.commit_work(transaction)).await.map_err(|error| {
                     match error.kind() {
+                        ErrorKind::InvalidInput => Miss::Ended(None),
                         _ if Instant::now() >= deadline => Miss::Failure(timed_out()),
                         kind => blame(kind, error.into()),
                     }
@@ -125,8 +128,49 @@ impl<I: Inbox> Dispatch<I> {
             }
         };
         let kind = super::within(patience, self.inbox.roll_back(transaction, &cause).map(Ok)).await;
-        Err(HandlerError::verdict(cause)
-            .map_or_else(|cause| blame(kind.unwrap_or(ErrorKind::Unavailable), cause), Miss::Failure))
+        match kind.unwrap_or(ErrorKind::Unavailable) {
+            ErrorKind::InvalidInput => Err(Miss::Ended(Some(cause))),
+            kind => Err(judge(kind, cause)),
+        }
+    }
+
+    /// Work may have committed without its markers, or markers without their work. Running the events again, or
+    /// passing over them, could both be wrong, so that is left to an operator.
+    async fn after_an_early_end(
+        &self,
+        ids: &[&str],
+        cause: Option<BoxError>,
+        late: &Late<'_>,
+    ) -> PublishError {
+        let marked = match super::call(self.received.applied(ids)).await {
+            Ok(applied) => !applied.is_empty(),
+            Err(error) => {
+                tracing::error!(
+                    ?ids,
+                    "a handler's transaction ended inside it, and its markers cannot be read"
+                );
+                return outage(error);
+            }
+        };
+        let advice = match cause {
+            // The database rolled it back, as a trigger can, and the handler passed the error on.
+            Some(cause) if !marked => {
+                return HandlerError::verdict(cause).unwrap_or_else(PublishError::failed);
+            }
+            _ if marked => {
+                "their markers committed and their work may be incomplete; delete the markers to run them again"
+            }
+            _ => "some of their work may have committed with no marker; check that before you retry them",
+        };
+        tracing::error!(?ids, "a handler's transaction ended inside it: {advice}");
+        let error = PublishError::rejected(format!(
+            "the transaction ended inside a handler, by COMMIT, ROLLBACK, DDL on MySQL, or an error that the handler \
+             ignored; the log names its {} events: {advice}",
+            ids.len()
+        ));
+        // Splitting the batch would run them again.
+        late.answer(error.clone());
+        error
     }
 
     fn handle<'a>(
@@ -152,6 +196,10 @@ impl<I: Inbox> Dispatch<I> {
             lock(&self.turn).0 = Instant::now();
         }
     }
+}
+
+fn judge(kind: ErrorKind, cause: BoxError) -> Miss {
+    HandlerError::verdict(cause).map_or_else(|cause| blame(kind, cause), Miss::Failure)
 }
 
 fn blame(kind: ErrorKind, cause: BoxError) -> Miss {
@@ -217,6 +265,10 @@ impl<I: Inbox + 'static> Effect for Dispatch<I> {
                 // A smaller batch takes fewer locks.
                 Err(Miss::Conflict(cause)) if routed.len() > 1 => return Err(PublishError::failed(cause)),
                 Err(Miss::Conflict(cause)) => return Err(PublishError::interrupted(cause)),
+                Err(Miss::Ended(cause)) => {
+                    let ids: Vec<_> = routed.iter().map(|(_, event)| event.id()).collect();
+                    return Err(self.after_an_early_end(&ids, cause, late).await);
+                }
                 Err(Miss::Failure(error)) => return Err(error),
             }
         }

@@ -41,7 +41,8 @@ FROM {table_received} o {if event_names}FORCE INDEX ({name}_received_event_id) W
 SELECT MAX(id) FROM {table_received};
 
 -- name: event
-SELECT o.event_id, o.topic, o.message_key, o.event_type, o.fault, o.headers_bytes, o.payload_bytes,
+-- An operator sees what there is of an unreadable message too.
+SELECT o.event_id, o.topic, o.message_key, o.event_type, NULL AS fault, o.headers_bytes, o.payload_bytes,
        CASE WHEN COALESCE(o.headers_bytes, 0) + COALESCE(o.payload_bytes, 0) <= {share:int} THEN o.headers END AS headers,
        CASE WHEN COALESCE(o.headers_bytes, 0) + COALESCE(o.payload_bytes, 0) <= {share:int} THEN o.payload END AS payload
 FROM {table_received} o WHERE o.event_id = {event_id:key} AND o.consumer = {consumer:key} LIMIT 1;

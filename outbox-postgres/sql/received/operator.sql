@@ -40,7 +40,8 @@ WHERE {if event_names}o.event_id = ANY({event_names:texts}) AND (o.consumer = {c
 SELECT max(id) FROM {table_received};
 
 -- name: event
-SELECT o.event_id, o.topic, o.message_key, o.event_type, o.fault, octet_length(o.headers) AS headers_bytes, octet_length(o.payload) AS payload_bytes,
+-- An operator sees what there is of an unreadable message too.
+SELECT o.event_id, o.topic, o.message_key, o.event_type, NULL AS fault, octet_length(o.headers) AS headers_bytes, octet_length(o.payload) AS payload_bytes,
        CASE WHEN coalesce(octet_length(o.headers), 0) + coalesce(octet_length(o.payload), 0) <= {share:int} THEN o.headers END AS headers,
        CASE WHEN coalesce(octet_length(o.headers), 0) + coalesce(octet_length(o.payload), 0) <= {share:int} THEN o.payload END AS payload
 FROM {table_received} o WHERE o.event_id = {event_id:text} AND (o.consumer = {consumer:text}) IS TRUE;

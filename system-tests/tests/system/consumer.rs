@@ -369,3 +369,35 @@ async fn a_kept_connection_gives_each_handler_a_transaction_of_its_own(db: Db) {
     .await;
 }
 on!([postgres]: a_kept_connection_gives_each_handler_a_transaction_of_its_own);
+
+async fn a_transaction_that_ends_inside_a_handler_is_left_to_an_operator(db: Db) {
+    let db = with_jobs(db).await;
+    let commits = db.pick(["COMMIT", "CREATE TABLE made (n int)", "COMMIT"]);
+    for (key, ending, advice) in [
+        ("a", format!("{commits}; INSERT INTO jobs VALUES ('refused')"), "markers committed"),
+        ("b", "ROLLBACK".to_owned(), "with no marker"),
+    ] {
+        let id = |n| format!("{key}{n}");
+        db.receive("c", [job(&id(1), key), sql(&id(2), key, ending), job(&id(3), key)]).await;
+        drain(&db, []).await;
+        let dead = format!("outbox_received WHERE state = 2 AND last_error LIKE '%ended inside%{advice}%'");
+        assert_eq!(db.count(&dead).await, 1, "{key}");
+    }
+    assert_eq!(db.count("outbox_received").await, 6, "none has vanished");
+    assert_eq!(db.int("SELECT count(*) - count(DISTINCT name) FROM jobs").await, 0, "none ran twice");
+}
+on!([postgres, mysql, mariadb, sqlite]: a_transaction_that_ends_inside_a_handler_is_left_to_an_operator);
+
+async fn a_rollback_that_the_handler_reports_is_an_ordinary_failure(db: Db) {
+    let db = with_jobs(db).await;
+    drain(
+        &db,
+        [job("1", "a"), sql("2", "b", "INSERT OR ROLLBACK INTO jobs VALUES ('refused')"), job("3", "c")],
+    )
+    .await;
+    assert_eq!(
+        (db.count("jobs").await, db.count("outbox_received WHERE last_error LIKE '%CHECK%'").await),
+        (2, 1)
+    );
+}
+on!([sqlite]: a_rollback_that_the_handler_reports_is_an_ordinary_failure);

@@ -9,6 +9,7 @@ use txoutbox::kafka::rdkafka::{ClientConfig, TopicPartitionList};
 use txoutbox::nats::async_nats::{self, jetstream};
 use txoutbox::rabbitmq::lapin::BasicProperties;
 use txoutbox::rabbitmq::lapin::options::BasicConsumeOptions;
+use txoutbox::rabbitmq::lapin::types::AMQPValue;
 use txoutbox::sqs::aws_sdk_sqs::types::QueueAttributeName;
 
 use crate::support::brokers::{KafkaTopic, RabbitQueue, SqsQueue, Topic, rabbit_channel};
@@ -256,6 +257,24 @@ async fn rabbitmq_has_one_receiver_or_says_that_order_is_at_risk() {
         scene.db.count("outbox_received WHERE last_error LIKE '%has no id%'").await == 1
     })
     .await;
+    for (id, extra) in [(5, "{bad"), (6, "{}")] {
+        let headers = [
+            ("event-id", id.into()),
+            ("event-key", 7.into()),
+            ("outbox-extra", AMQPValue::LongString(extra.into())),
+        ];
+        let properties = BasicProperties::default().with_headers(crate::support::brokers::table(headers));
+        channel
+            .basic_publish("".into(), queues[0].name().into(), Default::default(), b"seen", properties)
+            .await
+            .unwrap();
+    }
+    eventually("one that cannot be read holds its key", async || {
+        scene.db.count("outbox_received WHERE CAST(held_key AS text) = '7'").await == 2
+    })
+    .await;
+    let shown = scene.db.run(&format!("show 5 --consumer {} --json", scene.topic)).await.json().to_string();
+    assert!(["damaged", "{bad", "seen"].iter().all(|part| shown.contains(part)), "{shown}");
     let second = channel
         .basic_consume(queues[0].name().into(), "".into(), BasicConsumeOptions::default(), Default::default())
         .await;
@@ -294,7 +313,7 @@ async fn an_outage_of_the_database_costs_no_redelivery(scene: Scene, is_still_he
 async fn rabbitmq_drops_nothing_while_the_database_is_down() {
     let url = variable("TEST_AMQP_URL");
     let (name, (_connection, channel)) = (unique("queue"), rabbit_channel(&url).await);
-    let quorum = txoutbox::rabbitmq::lapin::types::AMQPValue::LongString("quorum".into());
+    let quorum = AMQPValue::LongString("quorum".into());
     let arguments =
         [("x-queue-type", quorum), ("x-single-active-consumer", true.into()), ("x-delivery-limit", 1.into())];
     let durable = txoutbox::rabbitmq::lapin::options::QueueDeclareOptions::durable();
