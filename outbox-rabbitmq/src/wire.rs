@@ -52,19 +52,20 @@ pub fn event_from(delivery: &Delivery, fallback_id: Option<&str>) -> Result<Even
 
 fn received(
     delivery: &Delivery,
-    read: fn(&AMQPValue) -> Option<String>,
+    read: fn(&str, &AMQPValue) -> Option<String>,
 ) -> impl Iterator<Item = (String, String)> {
     let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
-    all.filter_map(move |(name, value)| Some((name.to_string(), read(value)?)))
+    all.filter_map(move |(name, value)| Some((name.to_string(), read(name.as_str(), value)?)))
 }
 
-fn text(value: &AMQPValue) -> Option<String> {
+fn text(_name: &str, value: &AMQPValue) -> Option<String> {
     value.as_long_string().map(|text| String::from_utf8_lossy(text.as_bytes()).into_owned())
 }
 
-/// Another producer's id or key may be a number.
-fn text_or_integer(value: &AMQPValue) -> Option<String> {
+/// Another producer's id or key may be a number. The broker's own counters, such as `x-delivery-count`, are left out.
+fn text_or_integer(name: &str, value: &AMQPValue) -> Option<String> {
     let integer: i64 = match *value {
+        _ if name.starts_with("x-") => return text(name, value),
         AMQPValue::ShortShortInt(number) => number.into(),
         AMQPValue::ShortShortUInt(number) => number.into(),
         AMQPValue::ShortInt(number) => number.into(),
@@ -72,7 +73,7 @@ fn text_or_integer(value: &AMQPValue) -> Option<String> {
         AMQPValue::LongInt(number) => number.into(),
         AMQPValue::LongUInt(number) => number.into(),
         AMQPValue::LongLongInt(number) => number,
-        _ => return text(value),
+        _ => return text(name, value),
     };
     Some(integer.to_string())
 }
