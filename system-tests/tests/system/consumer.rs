@@ -14,7 +14,7 @@ use txoutbox::{Admin, ErrorKind, Event, Inbox, Message, Relay};
 use txoutbox_sql::OwnedTransaction;
 use txoutbox_testkit::consume;
 
-use crate::support::{Db, Kind, SECOND, eventually};
+use crate::support::{Db, Kind, Pools, Proxy, SECOND, address_of, eventually, with_address};
 
 /// Runs the payload as SQL.
 async fn run_it<DB: sqlx::Database>(tx: &mut OwnedTransaction<DB>, event: Event) -> anyhow::Result<()>
@@ -294,15 +294,27 @@ async fn a_frozen_intake_does_not_keep_its_stream(db: Db) {
         batch.push("test", Event::new(id.to_string(), "t"));
         batch
     };
-    let mut frozen = Vec::new();
+    let (proxy, mut frozen) = (Proxy::start(&address_of(&db.url)).await.unwrap(), Vec::new());
+    let url = with_address(&db.url, proxy.address());
     for polls in 1.. {
-        let (received, batch) = (db.received("c"), batch(polls));
+        let received: Box<dyn Received> = match &db.pools {
+            Pools::Postgres(outbox, _) => {
+                Box::new(outbox.received(sqlx::PgPool::connect(&url).await.unwrap(), "c"))
+            }
+            Pools::MySql(outbox, _) => {
+                Box::new(outbox.received(sqlx::MySqlPool::connect(&url).await.unwrap(), "c"))
+            }
+            Pools::Sqlite(..) => unreachable!(),
+        };
         received.insert(&Batch::new()).await.unwrap();
-        let mut inserting = Box::pin(async move { received.insert(&batch).await });
-        let mut wakes = 0;
-        let is_done = std::future::poll_fn(|context| match inserting.as_mut().poll(context).is_ready() {
-            false if wakes < polls => (wakes += 1, std::task::Poll::Pending).1,
-            is_done => std::task::Poll::Ready(is_done),
+        let (mut inserting, mut wakes) = (Box::pin(async move { received.insert(&batch(polls)).await }), 0);
+        let is_done = std::future::poll_fn(|context| {
+            // Or a quick answer would let one poll take several steps.
+            proxy.stall();
+            let is_done = inserting.as_mut().poll(context).is_ready();
+            proxy.restore();
+            wakes += 1;
+            if is_done || wakes > polls { std::task::Poll::Ready(is_done) } else { std::task::Poll::Pending }
         });
         if is_done.await {
             break;
