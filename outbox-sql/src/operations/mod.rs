@@ -3,7 +3,7 @@
 //!
 //! The private columns: `state` is 0 for a fresh or published row, 1 for a parked one and 2 for a dead
 //! one. `held_key` is set exactly while the row holds its key. `due_at` says when a parked row is next
-//! sent, and `due_topic` is its topic or, until that time, one of the [`SHELVES`].
+//! sent, and `due_topic` is its topic or, until that time, one of the `SHELVES`.
 
 mod catalog;
 mod inspect;
