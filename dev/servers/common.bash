@@ -1,4 +1,4 @@
-# Helpers for the files beside this one. `name` and `dir` say which server is meant.
+# Helpers for the files beside this one. `name`, `node` and `dir` say which server is meant.
 
 fail() {
   echo "$0: $*" >&2
@@ -70,6 +70,19 @@ port() {
   cat "$file"
 }
 
+# port_of NODE [LABEL]: the same, for another node of this cluster.
+port_of() {
+  local dir=$instance/$name-$1
+  mkdir -p "$dir"
+  port "${2:-main}"
+}
+
+# link_to NODE LABEL: where this node reaches that port, which is through a proxy if a test may cut it off.
+link_to() {
+  local proxy=TXOUTBOX_LINK_${node}_$1
+  echo "127.0.0.1:${!proxy:-$(port_of "$1" "$2")}"
+}
+
 # PostgreSQL and PgBouncer refuse to run as root.
 unprivileged=()
 if [ "$(id -u)" = 0 ]; then
@@ -105,7 +118,7 @@ end_process() {
   local pid deadline=$((SECONDS + 30))
   running "$1" || return 0
   read -r pid _ <"$dir/$1"
-  kill -s "$2" "$pid"
+  kill -s "$2" "$pid" 2>/dev/null || true
   while running "$1"; do
     if [ $SECONDS -gt $deadline ]; then kill -s KILL -- "-$pid" || true; fi
     sleep 0.05

@@ -1,4 +1,5 @@
-# One KRaft node, with a plain listener and one that wants TLS and SASL.
+# One KRaft node, with a plain listener and one that wants TLS and SASL. In a cluster, a topic has
+# three replicas, of which two must be in sync.
 kafka_variable=TEST_KAFKA_BROKERS
 kafka_version=4.2.1
 kafka_home=$cache/kafka-$kafka_version
@@ -10,10 +11,13 @@ kafka_install() {
 }
 
 kafka_init() {
+  local voters replicas=${node:+3}
+  voters=1@127.0.0.1:$(port controller)
+  if [ -n "$node" ]; then voters=1@$(link_to 1 controller),2@$(link_to 2 controller),3@$(link_to 3 controller); fi
   cat >"$dir/server.properties" <<CONF
 process.roles=broker,controller
-node.id=1
-controller.quorum.voters=1@127.0.0.1:$(port controller)
+node.id=${node:-1}
+controller.quorum.voters=$voters
 controller.listener.names=CONTROLLER
 listeners=PLAINTEXT://127.0.0.1:$(port),SASL_SSL://127.0.0.1:$(port tls),CONTROLLER://127.0.0.1:$(port controller)
 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT
@@ -25,15 +29,25 @@ log.dirs=$dir/data
 auto.create.topics.enable=false
 group.initial.rebalance.delay.ms=0
 offsets.topic.num.partitions=1
-offsets.topic.replication.factor=1
+offsets.topic.replication.factor=${replicas:-1}
 transaction.state.log.num.partitions=1
-transaction.state.log.replication.factor=1
+transaction.state.log.replication.factor=${replicas:-1}
 transaction.state.log.min.isr=1
 CONF
+  if [ -n "$node" ]; then
+    cat >>"$dir/server.properties" <<CONF
+default.replication.factor=3
+min.insync.replicas=2
+transaction.state.log.min.isr=2
+broker.heartbeat.interval.ms=500
+broker.session.timeout.ms=4000
+CONF
+  fi
   "${kafka_java[@]}" kafka.tools.StorageTool format -t dHhvdXRib3gtdGVzdC0wMQ -c "$dir/server.properties"
 }
 
-kafka_start() { launch pid "${kafka_java[@]}" kafka.Kafka server.properties; }
+# Three that optimise their code at once would starve the tests.
+kafka_start() { launch pid "${kafka_java[@]}" ${node:+-XX:TieredStopAtLevel=1} kafka.Kafka server.properties; }
 
 # The port opens before the broker serves it, and a client that is told of no broker does not ask
 # again. So ask for the metadata, whose 16th byte counts the brokers.
@@ -41,11 +55,12 @@ kafka_ready() {
   (
     exec 3<>"/dev/tcp/127.0.0.1/$(port)" &&
       printf '\0\0\0\x0f\0\x03\0\x04\0\0\0\x01\0\0\0\0\0\0\0' >&3 &&
-      [ "$(timeout 2 od -An -tu1 -j15 -N1 <&3)" -eq 1 ]
+      [ "$(timeout 2 od -An -tu1 -j15 -N1 <&3)" -ge 1 ]
   )
 }
 
 kafka_env() {
   echo "$kafka_variable=127.0.0.1:$(port)"
   echo "TEST_KAFKA_TLS_BROKERS=127.0.0.1:$(port tls)"
+  if [ -n "$node" ]; then echo "TEST_KAFKA_PEER=127.0.0.1:$(port controller)"; fi
 }

@@ -24,8 +24,22 @@ authorization {
   ]
 }
 CONF
+  if [ -z "$node" ]; then return; fi
+  local peer routes=
+  for peer in 1 2 3; do
+    if [ $peer != "$node" ]; then routes+="nats://$(link_to $peer routes), "; fi
+  done
+  # It advertises a port that nothing serves, so that nodes reach each other only by these routes.
+  cat >>"$dir/nats.conf" <<CONF
+server_name: node$node
+cluster { name: test, listen: "127.0.0.1:$(port routes)", advertise: "127.0.0.1:$(port unserved)", routes: [${routes%, }] }
+CONF
 }
 
 nats_start() { launch pid "$nats_home/nats-server" -c nats.conf; }
 nats_ready() { (read -r -t 2 <"/dev/tcp/127.0.0.1/$(port)"); }
-nats_env() { echo "$nats_variable=nats://127.0.0.1:$(port)"; }
+
+nats_env() {
+  echo "$nats_variable=nats://127.0.0.1:$(port)"
+  if [ -n "$node" ]; then echo "TEST_NATS_PEER=127.0.0.1:$(port routes)"; fi
+}
