@@ -16,11 +16,14 @@ pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
         }
         _ => None,
     };
-    let mut options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
-    if let Some((name, _)) = heeded.and_then(|heeded| options.find(|(name, _)| !heeded.contains(&&**name))) {
+    let next_server = format!(",{scheme}://");
+    let queries = url.split(&next_server).map(|url| url.split_once('?').unwrap_or_default().1);
+    let mut options = queries.flat_map(|query| url::form_urlencoded::parse(query.as_bytes()));
+    let unknown = heeded.and_then(|heeded| options.find(|(name, _)| !heeded.contains(&&**name)));
+    if let Some((name, _)) = unknown {
         return Err(txoutbox_core::url_options::unknown(&name).into());
     }
-    Ok((url, scheme))
+    Ok((url.clone(), scheme))
 }
 
 pub(crate) fn reveal(secret: Option<&Secret>) -> Result<Option<String>> {

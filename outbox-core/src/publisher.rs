@@ -91,6 +91,24 @@ pub trait Publisher: Send + Sync {
     async fn ping(&self) -> Option<Result<(), PublishError>> {
         None
     }
+
+    /// What the broker's settings make of an acknowledgement for `topic`. `None` means that there is no way to tell.
+    async fn durability(&self, topic: &str) -> Option<Result<Durability, PublishError>> {
+        let _ = topic;
+        None
+    }
+}
+
+/// How well a broker keeps what it has acknowledged. A text names the setting, and its fix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Durability {
+    /// It outlasts the loss of a node.
+    Safe,
+    /// A crash or a failover can lose it.
+    AtRisk(String),
+    /// The publisher takes no acknowledgement, so messages fail or wait.
+    Refused(String),
 }
 
 /// What a failure means for the message. There will be no fourth class.

@@ -3,7 +3,7 @@ use std::fmt;
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 
-use crate::publisher::{Outcomes, SharedLimit};
+use crate::publisher::{Durability, Outcomes, SharedLimit};
 use crate::{Event, PublishError, Publisher};
 
 /// Sends each topic to its own publisher, and keeps that publisher's batching.
@@ -95,6 +95,10 @@ impl Publisher for Router {
     async fn ping(&self) -> Option<Result<(), PublishError>> {
         let pings = self.routes.iter().map(|(_, publisher)| publisher.ping());
         futures::future::join_all(pings).await.into_iter().flatten().reduce(Result::and)
+    }
+
+    async fn durability(&self, topic: &str) -> Option<Result<Durability, PublishError>> {
+        self.routes[self.find(topic).ok()?].1.durability(topic).await
     }
 }
 

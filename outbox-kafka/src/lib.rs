@@ -3,6 +3,7 @@
 mod client;
 mod config;
 mod debezium;
+mod durability;
 mod member;
 mod publisher;
 mod source;

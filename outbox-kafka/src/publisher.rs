@@ -5,11 +5,12 @@ use async_trait::async_trait;
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer;
+use txoutbox_core::publisher::Durability;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::client::{Client, LastError, UNCONFIRMED, may_be_a_batch_mates};
 use crate::transactions::Transactions;
-use crate::{Converter, config};
+use crate::{Converter, config, durability};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -135,6 +136,13 @@ impl Publisher for KafkaPublisher {
             producer?.client().fetch_metadata(None, PING_TIMEOUT).map(drop)
         });
         Some(asked.await.ok()?.inspect(|()| self.last_error.clear()).map_err(|error| self.unavailable(error)))
+    }
+
+    async fn durability(&self, topic: &str) -> Option<Result<Durability, PublishError>> {
+        let (config, topic) =
+            (self.batching.config.clone(), crate::wire::is_topic(topic).then(|| topic.to_owned())?);
+        let asked = tokio::task::spawn_blocking(move || durability::of_topic(&config, &topic));
+        Some(asked.await.ok()?.map_err(PublishError::unavailable))
     }
 }
 

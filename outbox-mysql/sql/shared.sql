@@ -20,6 +20,14 @@ ORDER BY ordinal_position LIMIT 4096;
 -- name: check_primary
 SELECT 'the server is read-only; connect to the primary' FROM DUAL WHERE CAST(@@read_only AS CHAR) NOT IN ('0', 'OFF');
 
+-- name: server_settings
+-- `SHOW`, because selecting a variable that a server lacks is an error.
+SHOW GLOBAL VARIABLES WHERE Variable_name IN (
+    'version', 'wsrep_on', 'wsrep_auto_increment_control', 'group_replication_group_name', 'group_replication_single_primary_mode',
+    'innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog',
+    'rpl_semi_sync_source_enabled', 'rpl_semi_sync_source_timeout', 'rpl_semi_sync_source_wait_point',
+    'rpl_semi_sync_master_enabled', 'rpl_semi_sync_master_timeout', 'rpl_semi_sync_master_wait_point');
+
 -- name: check_transactions
 SELECT CONCAT('connection ', trx_mysql_thread_id, ' has had a transaction open for over a minute, which slows polling; end it, or run KILL ',
               trx_mysql_thread_id)

@@ -1,10 +1,7 @@
 use std::sync::LazyLock;
 
 use txoutbox_core::ErrorKind::{self, Config, Conflict, Other, Schema, Unavailable};
-use txoutbox_sql::Severity;
-use txoutbox_sql::backend::Backend;
 use txoutbox_sql::dialect::Dialect;
-use txoutbox_sql::finding::Check;
 use txoutbox_sql::statement::{Statements, Syntax};
 
 /// The SQL of MySQL and MariaDB.
@@ -53,6 +50,7 @@ impl Dialect for MySql {
         &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions", "_key_locks"];
     const EVENT_ID_INDEX: &str = "_event_id'";
+    const HANG_UP: &str = "KILL CONNECTION_ID()";
     const FAULTS: &[(&str, ErrorKind)] = &[
         ("Deadlock found", Conflict),
         ("Lock wait timeout exceeded", Conflict),
@@ -127,13 +125,4 @@ impl Dialect for MySql {
     fn isolate(sql: &str) -> String {
         format!("{READ_COMMITTED}; {}; COMMIT", sql.trim_end().trim_end_matches(';'))
     }
-}
-
-impl Backend for MySql {
-    type Memory = ();
-
-    const CHECKS: &[Check] = &[
-        Check { name: "primary", severity: Severity::Problem, fine: "takes writes" },
-        Check { name: "transactions", severity: Severity::Warning, fine: "none open for over a minute" },
-    ];
 }

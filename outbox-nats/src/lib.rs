@@ -2,6 +2,7 @@
 
 mod complaints;
 mod connect;
+mod durability;
 mod publisher;
 mod reader;
 mod source;

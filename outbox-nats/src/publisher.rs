@@ -1,7 +1,5 @@
-use std::collections::HashMap;
 use std::error::Error as _;
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::Client;
@@ -9,11 +7,13 @@ use async_nats::connection::State;
 use async_nats::jetstream::context::{self, ContextBuilder, GetStreamByNameErrorKind, PublishErrorKind};
 use async_nats::jetstream::{self, Context, ErrorCode};
 use async_trait::async_trait;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
+use txoutbox_core::publisher::Durability;
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
 use crate::complaints::Complaints;
+use crate::durability::{self, Streams};
 use crate::wire;
 
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,15 +26,7 @@ pub struct NatsPublisher {
     pub(crate) client: Client,
     jetstream: Context,
     pub(crate) complaints: watch::Receiver<Complaints>,
-    streams: Arc<Mutex<HashMap<String, Durability>>>,
-}
-
-enum Durability {
-    Confirmed,
-    /// The server did not say. It is asked again at this time, after this long a wait.
-    Assumed(Instant, Duration),
-    /// It is asked again at this time.
-    Lacking(Instant),
+    streams: Streams,
 }
 
 impl NatsPublisher {
@@ -45,7 +37,7 @@ impl NatsPublisher {
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
         let complaints = watch::channel(Complaints::default()).1;
-        Self { client, jetstream, complaints, streams: Arc::default() }
+        Self { client, jetstream, complaints, streams: Streams::default() }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
@@ -60,36 +52,6 @@ impl NatsPublisher {
                 format!("not connected to NATS {}", self.complaints.borrow().last).trim_end(),
             )
         })
-    }
-
-    /// A stream that persists asynchronously acknowledges what it may still lose. A client that may
-    /// not look at streams has to trust them, and asks ever more rarely.
-    async fn check_durable(&self, stream: String) -> Result<(), PublishError> {
-        let mut streams = Arc::clone(&self.streams).lock_owned().await;
-        let wait = match streams.get(&stream) {
-            Some(&Durability::Lacking(until)) if Instant::now() < until => return Err(not_durable(&stream)),
-            None | Some(Durability::Lacking(_)) => CONNECT_WAIT,
-            Some(&Durability::Assumed(until, waited)) if Instant::now() >= until => waited * 10,
-            Some(_) => return Ok(()),
-        };
-        let jetstream = self.jetstream.clone();
-        // In a task, so that the silence is remembered even if every caller gives up before it ends.
-        let check = tokio::spawn(async move {
-            let asked = jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
-            let info = timeout(CONNECT_WAIT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
-            if info["config"]["persist_mode"] == "async" {
-                let refusal = not_durable(&stream);
-                streams.insert(stream, Durability::Lacking(Instant::now() + CONNECT_WAIT));
-                return Err(refusal);
-            }
-            let known = info["config"].is_object();
-            streams.insert(
-                stream,
-                if known { Durability::Confirmed } else { Durability::Assumed(Instant::now() + wait, wait) },
-            );
-            Ok(())
-        });
-        check.await.map_err(PublishError::unavailable)?
     }
 
     fn last_denied(&self, subject: &str) -> Option<Instant> {
@@ -131,10 +93,6 @@ fn denied(subject: &str) -> PublishError {
     PublishError::failed(format!("the NATS user may not publish to {subject:?}"))
 }
 
-fn not_durable(stream: &str) -> PublishError {
-    PublishError::failed(format!("the stream {stream} has persist_mode async; use the default"))
-}
-
 #[async_trait]
 impl Publisher for NatsPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
@@ -155,7 +113,9 @@ impl Publisher for NatsPublisher {
             Ok(acknowledgement) if acknowledgement.sequence == 0 => {
                 Err(PublishError::unavailable("JetStream did not confirm that it stored the message"))
             }
-            Ok(acknowledgement) => Box::pin(self.check_durable(acknowledgement.stream)).await,
+            Ok(acknowledgement) => {
+                Box::pin(self.streams.check(&self.jetstream, acknowledgement.stream)).await
+            }
             Err(error) => Err(Box::pin(self.classify(error, event.topic(), began)).await),
         }
     }
@@ -168,6 +128,18 @@ impl Publisher for NatsPublisher {
         let asked = async {
             self.connected().await?;
             self.jetstream.query_account().await.map(drop).map_err(PublishError::unavailable)
+        };
+        Some(asked.await)
+    }
+
+    async fn durability(&self, topic: &str) -> Option<Result<Durability, PublishError>> {
+        wire::check_subject(topic).ok()?;
+        let asked = async {
+            let stream = self.jetstream.stream_by_subject(topic).await.map_err(PublishError::unavailable)?;
+            let found = durability::of_stream(&self.jetstream, &stream).await;
+            found.ok_or_else(|| {
+                PublishError::unavailable(format!("cannot read the settings of the stream {stream}"))
+            })
         };
         Some(asked.await)
     }

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../src/cdc/frames.rs"]
+#[path = "../src/connect/frames.rs"]
 mod frames;
 #[path = "../src/cdc/pgoutput.rs"]
 mod pgoutput;

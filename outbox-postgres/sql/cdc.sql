@@ -22,6 +22,40 @@ SELECT 1 WHERE has_table_privilege('{table_cdc}', 'SELECT') AND NOT pg_is_in_rec
 -- name: slot_was_dropped
 SELECT 1 FROM {table_cdc} WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {slot:text});
 
+-- name: slot_is_lost
+-- One statement, because during a failover the next one can reach another server.
+SELECT 1 FROM {table_cdc} WHERE NOT pg_is_in_recovery() AND NOT EXISTS (
+    SELECT FROM pg_replication_slots WHERE slot_name = {slot:text} AND wal_status IS DISTINCT FROM 'lost' AND restart_lsn IS NOT NULL);
+
+-- name: primary_since
+-- It has no row unless the server takes writes.
+SELECT (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint::text
+WHERE NOT pg_is_in_recovery() AND NOT current_setting('default_transaction_read_only')::boolean;
+
+-- name: has_failover_slots
+SELECT 1 WHERE current_setting('server_version_num')::int >= 170000;
+
+-- name: slot_could_fail_over
+SELECT 1 FROM pg_replication_slots s WHERE slot_name = {slot:text} AND to_jsonb(s) ->> 'failover' = 'false';
+
+-- name: slot_failover_fault
+SELECT CASE WHEN fails_over IS NULL
+            THEN 'before PostgreSQL 17 a standby gets no copy of the slot; have the cluster''s manager copy it, or keep the rows in the table'
+            WHEN NOT fails_over::boolean THEN 'it is not a failover slot; a relay makes it one when it connects'
+            WHEN listed = ''
+            THEN 'the relay can get ahead of the standbys; list their physical slots in synchronized_standby_slots, and on each '
+                 || 'turn on sync_replication_slots and hot_standby_feedback' END
+FROM pg_replication_slots s, LATERAL (SELECT to_jsonb(s) ->> 'failover', current_setting('synchronized_standby_slots', true)) t(fails_over, listed)
+WHERE slot_name = {slot:text}
+  AND (fails_over = 'false' OR EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
+       OR EXISTS (SELECT FROM pg_stat_replication WHERE pid NOT IN (SELECT coalesce(active_pid, 0) FROM pg_replication_slots)));
+
+-- name: standby_positions
+SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS written, min(coalesce(restart_lsn - '0/0', 0))::bigint AS replicated
+FROM pg_replication_slots
+WHERE slot_name = ANY(string_to_array(lower(translate(current_setting('synchronized_standby_slots', true), ' "', '')), ','))
+HAVING count(*) > 0;
+
 -- name: slot_record
 SELECT backlog_to FROM {table_cdc};
 
@@ -44,7 +78,7 @@ ALTER PUBLICATION {slot:sql} ADD TABLE {relation:sql};
 -- name: create_slot
 -- It waits for the transactions that are running.
 SET LOCAL lock_timeout = 0;
-SELECT pg_create_logical_replication_slot({slot:text}, 'pgoutput');
+SELECT pg_create_logical_replication_slot({slot:text}, 'pgoutput'{if failover}, failover => true{end});
 
 -- name: slot_is_ready
 SELECT 1 FROM pg_replication_slots WHERE slot_name = {slot:text} AND confirmed_flush_lsn IS NOT NULL;
@@ -91,7 +125,7 @@ DROP PUBLICATION IF EXISTS {slot:sql};
 DELETE FROM {table_cdc};
 
 -- name: snapshot
-SELECT pg_current_snapshot()::text AS snapshot,
+SELECT pg_current_snapshot()::text AS snapshot, (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint::text AS started,
        (SELECT 1 FROM {table} WHERE held_key IS NOT NULL ORDER BY held_key LIMIT 1) IS NOT NULL AS any_held;
 
 -- name: held_keys

@@ -129,8 +129,10 @@ UNION ALL SELECT NULL, NULL, NULL, NULL, version, usable_from FROM {table_schema
 -- name: sequence_state
 -- For `src/floor.rs`.
 -- The era changes at a restart, a crash, a failover and a reset of the sequence. Ids can repeat after any
--- of these, and a pool may reconnect without reporting an error.
-SELECT coalesce(CASE WHEN has_sequence_privilege(s, 'SELECT,USAGE') THEN pg_sequence_last_value(s) END, 0) AS last_value,
+-- of these, and a pool may reconnect without reporting an error. A standby keeps its era when it is promoted,
+-- so it must yield no floor: its sequence is ahead of the ids that were taken, and it cannot see who has them.
+SELECT coalesce(CASE WHEN has_sequence_privilege(s, 'SELECT,USAGE') AND NOT pg_is_in_recovery()
+                     THEN pg_sequence_last_value(s) END, 0) AS last_value,
        s::oid::bigint AS sequence,
        concat(date_part('epoch', pg_postmaster_start_time())::numeric, ' ',
               date_part('epoch', pg_stat_get_bgwriter_stat_reset_time())::numeric, ' ', pg_relation_filenode(s)) AS era

@@ -19,7 +19,9 @@ DELETE FROM {table}
 WHERE event_id = {event_id:text}::text::uuid AND published_at IS NULL AND deliver_at > statement_timestamp() + interval '100 ms';
 
 -- name: insert_marker
-INSERT INTO {table_inbox} (consumer, event_id) VALUES ({consumer:text}, {event_id:text}) ON CONFLICT DO NOTHING;
+-- The caller acknowledges its broker after the commit, so that must wait for the disk.
+INSERT INTO {table_inbox} (consumer, event_id) VALUES ({consumer:text}, {event_id:text}) ON CONFLICT DO NOTHING
+RETURNING CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) END;
 
 -- name: ensure_version
 INSERT INTO {table_inbox_versions} AS v (consumer, event_key) VALUES ({consumer:text}, {key:text})

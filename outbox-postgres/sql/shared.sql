@@ -23,6 +23,27 @@ FROM typed JOIN pg_type t ON t.oid = type WHERE typtype <> 'd' ORDER BY attnum;
 SELECT 'the server is read-only; connect to the primary'
 WHERE pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean;
 
+-- name: check_commits
+-- `reset_val`, because our own transactions change the setting.
+SELECT 'fsync is off, so a crash of the machine can lose commits; turn it on' WHERE NOT current_setting('fsync')::boolean
+UNION ALL
+SELECT 'synchronous_commit is off, so a crash can take back a commit whose event has gone out; turn it on for the writers'
+FROM pg_settings WHERE name = 'synchronous_commit' AND reset_val = 'off'
+UNION ALL
+SELECT 'commits wait for no standby, so a failover can lose them; set synchronous_standby_names, with synchronous_commit on'
+FROM pg_settings WHERE name = 'synchronous_commit' AND (reset_val = 'local' OR current_setting('synchronous_standby_names') = '')
+  AND (EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
+       OR EXISTS (SELECT FROM pg_stat_replication WHERE pid NOT IN (SELECT coalesce(active_pid, 0) FROM pg_replication_slots)));
+
+-- name: engine
+SELECT version();
+
+-- name: has_citus
+SELECT 1 WHERE to_regclass('pg_dist_partition') IS NOT NULL;
+
+-- name: is_distributed
+SELECT 1 FROM pg_dist_partition WHERE logicalrelid = to_regclass({relation:text}) AND partmethod <> 'n';
+
 -- name: check_transactions
 SELECT 'process ' || pid || ' has held a transaction or snapshot for ' || date_trunc('second', now() - xact_start)
        || ', so vacuum cannot remove settled rows; end it, or run SELECT pg_terminate_backend(' || pid || ')'
@@ -37,10 +58,12 @@ FROM pg_stat_activity WHERE backend_type IS NULL AND usesysid IS NOT NULL AND da
   AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL);
 
 -- name: sequence_users
--- NULL for a prepared transaction, which has no process and may have changed its name since we saw it.
+-- NULL for a prepared transaction, which has no process and may have changed its name since we saw it,
+-- and for the primary's transactions, which a standby cannot see.
 SELECT CASE WHEN pid IS NOT NULL THEN virtualtransaction END FROM pg_locks
 WHERE relation = {sequence:int} AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
-  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+UNION ALL SELECT NULL WHERE pg_is_in_recovery();
 
 -- name: sequence_value
 SELECT coalesce(pg_sequence_last_value({sequence:int}::oid), 0);

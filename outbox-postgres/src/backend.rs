@@ -18,7 +18,7 @@ use txoutbox_sql::{AfterPublish, Finding, Severity, holes};
 
 use crate::dialect::Postgres;
 use crate::floor::Floor;
-use crate::slot_status;
+use crate::{engine, slot_status};
 
 const EXTEND_ARCHIVE_EVERY: Duration = Duration::from_secs(3600);
 
@@ -38,6 +38,11 @@ impl Backend for Postgres {
     const CHECKS: &[Check] = &[
         Check { name: "primary", severity: Severity::Problem, fine: "takes writes" },
         Check { name: "durability", severity: Severity::Problem, fine: "the table is logged" },
+        Check {
+            name: "commits",
+            severity: Severity::Warning,
+            fine: "wait for the disk, and for a standby if there is one",
+        },
         Check { name: "sequence", severity: Severity::Problem, fine: "caches no ids" },
         Check { name: "scan floor", severity: Severity::Warning, fine: "available" },
         Check { name: "archive", severity: Severity::Ok, fine: "this role may use it" },
@@ -132,7 +137,11 @@ impl Backend for Postgres {
         Ok(())
     }
 
+    async fn engine_fault(database: &Database<Self>) -> Result<Option<String>> {
+        engine::fault(database).await
+    }
+
     async fn diagnose(database: &Database<Self>) -> Result<Vec<Finding>> {
-        Ok(Vec::from_iter(slot_status::expected(database).await?.map(slot_status::finding)))
+        if database.consumer.is_some() { Ok(Vec::new()) } else { slot_status::findings(database).await }
     }
 }

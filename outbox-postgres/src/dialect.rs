@@ -12,11 +12,13 @@ pub struct Postgres;
 /// A queue's statistics are always out of date, so the planner is held to the indexes. The lock
 /// timeout is below the usual `deadlock_timeout`, so that we give way before a writer is aborted. A
 /// `SQL_ASCII` database can hold any bytes, and would refuse a whole result for one that is not UTF-8.
+/// A commit waits for the disk, because the log is confirmed and brokers are acknowledged on its word.
 const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_hashjoin = off; \
     SET LOCAL enable_mergejoin = off; SET LOCAL enable_sort = off; SET LOCAL jit = off; \
     SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL bytea_output = hex; SET LOCAL lock_timeout = 800; \
-    SELECT WHERE getdatabaseencoding() = 'SQL_ASCII' AND set_config('client_encoding', 'SQL_ASCII', true) = '';";
+    SELECT WHERE getdatabaseencoding() = 'SQL_ASCII' AND set_config('client_encoding', 'SQL_ASCII', true) = '' \
+    OR current_setting('synchronous_commit') = 'off' AND set_config('synchronous_commit', 'on', true) = '';";
 
 /// For a transaction of several messages, which a frozen process must not keep open.
 #[cfg(any(feature = "cdc", feature = "diesel-async", feature = "tokio-postgres"))]
@@ -57,6 +59,7 @@ impl Dialect for Postgres {
         &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
     const COMPANIONS: &[&str] = &["_cdc", "_relays", "_pauses", "_inbox", "_inbox_versions", "_archive"];
     const EVENT_ID_INDEX: &str = "_event_id_key";
+    const HANG_UP: &str = "ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())";
     const FAULTS: &[(&str, ErrorKind)] = &[
         ("deadlock detected", ErrorKind::Conflict),
         ("could not serialize access", ErrorKind::Conflict),

@@ -9,6 +9,7 @@ mod cdc;
 mod connect;
 mod dialect;
 mod drivers;
+mod engine;
 mod floor;
 mod notify;
 mod slot_status;
@@ -18,6 +19,8 @@ pub use cdc::{CdcStore, create_slot, remove_slot};
 #[cfg(feature = "cdc")]
 #[doc(hidden)]
 pub use connect::Target;
+#[cfg(all(feature = "cdc", feature = "tokio-postgres"))]
+pub use connect::pool;
 #[cfg(feature = "tokio-postgres")]
 pub use deadpool_postgres;
 pub use dialect::Postgres;

@@ -42,9 +42,22 @@ pub(crate) async fn expected(database: &Database<Postgres>) -> Result<Option<Slo
     Ok(dropped.lost.then_some(dropped))
 }
 
-pub(crate) fn finding(
-    SlotStatus { name, active, lost, lag_bytes, retained_bytes, .. }: SlotStatus,
-) -> Finding {
+/// What `doctor` says of the slot, if there is one.
+pub(crate) async fn findings(database: &Database<Postgres>) -> Result<Vec<Finding>> {
+    let Some(slot) = expected(database).await? else { return Ok(Vec::new()) };
+    let fault =
+        database.column::<Option<String>>("slot_failover_fault", &holes![slot = &*slot.name]).await?.pop();
+    let fine = if fault.is_some() {
+        "a failover slot that waits for the standbys; each needs sync_replication_slots, which cannot be seen from here"
+    } else {
+        "the server has no standby"
+    };
+    let failover =
+        (!slot.lost).then(|| Finding::new("slot failover", Severity::Warning, fault.flatten(), fine));
+    Ok([finding(slot)].into_iter().chain(failover).collect())
+}
+
+fn finding(SlotStatus { name, active, lost, lag_bytes, retained_bytes, .. }: SlotStatus) -> Finding {
     let state = format!("{name} lags by {lag_bytes} bytes and retains {retained_bytes} bytes of log");
     let fault = if lost {
         Some(format!("{name} is lost; run `outbox remove-slot`, then start the relay"))

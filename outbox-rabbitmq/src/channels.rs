@@ -1,12 +1,13 @@
 //! A connection that is replaced when it breaks, and its idle channels.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use lapin::options::ConfirmSelectOptions;
 use lapin::{Channel, Connection};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use txoutbox_core::publisher::{Permit, Permits};
 use txoutbox_core::{BoxError, PublishError};
 
@@ -14,12 +15,18 @@ use crate::connect::Connector;
 
 const HEARTBEAT_SECONDS: u16 = 10;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a node of a cluster may confirm nothing, at first.
+const SILENCE: Duration = Duration::from_secs(2);
+const SILENCES_TO_DOUBLE: u32 = 6;
 const MAX_CHANNELS: usize = 64;
 
 pub(crate) struct Channels {
     connector: Connector,
     state: Mutex<State>,
     permits: Permits,
+    confirms: AtomicU64,
+    /// Since the last confirm. The patience grows with it, so that a slow link gets through in the end.
+    nodes_left: AtomicU32,
 }
 
 #[derive(Default)]
@@ -32,13 +39,30 @@ struct State {
 /// A channel in confirm mode, for one user. Unless it is given back, it is closed.
 pub(crate) struct Lent<'a> {
     pub channel: Channel,
-    pub frame_bytes: usize,
+    connection: Arc<Connection>,
     _permit: Permit<'a>,
+}
+
+impl Lent<'_> {
+    pub(crate) fn frame_bytes(&self) -> usize {
+        self.connection.configuration().frame_max() as usize
+    }
+
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl State {
+    fn uses(&self, connection: &Arc<Connection>) -> bool {
+        self.connection.as_ref().is_some_and(|current| Arc::ptr_eq(current, connection))
+    }
 }
 
 impl Channels {
     pub(crate) fn new(connector: Connector) -> Self {
-        Self { connector, state: Mutex::default(), permits: Permits::new(MAX_CHANNELS) }
+        let (state, confirms, nodes_left) = Default::default();
+        Self { connector, state, permits: Permits::new(MAX_CHANNELS), confirms, nodes_left }
     }
 
     pub(crate) async fn lend(&self, topic: &str) -> Result<Lent<'_>, PublishError> {
@@ -50,7 +74,7 @@ impl Channels {
         }
         let opened = timeout(OPEN_TIMEOUT, self.open(&mut state)).await;
         match opened.unwrap_or_else(|_| Err("RabbitMQ did not answer".into())) {
-            Ok((channel, frame_bytes)) => Ok(Lent { channel, frame_bytes, _permit }),
+            Ok((channel, connection)) => Ok(Lent { channel, connection, _permit }),
             Err(cause) => {
                 let error = PublishError::unavailable(cause);
                 *state = State { last_failure: Some((Instant::now(), error.clone())), ..State::default() };
@@ -59,26 +83,55 @@ impl Channels {
         }
     }
 
-    async fn open(&self, state: &mut State) -> Result<(Channel, usize), BoxError> {
+    async fn open(&self, state: &mut State) -> Result<(Channel, Arc<Connection>), BoxError> {
         let connection = match state.connection.clone().filter(|connection| connection.status().connected()) {
             Some(connection) => connection,
             None => {
                 state.idle.clear();
-                Arc::clone(state.connection.insert(Arc::new((self.connector)(HEARTBEAT_SECONDS).await?)))
+                Arc::clone(
+                    state.connection.insert(Arc::new(self.connector.connect(HEARTBEAT_SECONDS).await?)),
+                )
             }
         };
-        let frame_bytes = connection.configuration().frame_max() as usize;
         while let Some(channel) = state.idle.pop() {
             if channel.status().connected() {
-                return Ok((channel, frame_bytes));
+                return Ok((channel, connection));
             }
         }
         let channel = connection.create_channel().await?;
         channel.confirm_select(ConfirmSelectOptions::default()).await?;
-        Ok((channel, frame_bytes))
+        Ok((channel, connection))
     }
 
     pub(crate) async fn give_back(&self, lent: Lent<'_>) {
-        self.state.lock().await.idle.push(lent.channel);
+        let mut state = self.state.lock().await;
+        if state.uses(&lent.connection) {
+            state.idle.push(lent.channel);
+        }
+    }
+
+    pub(crate) fn note_a_confirm(&self) {
+        self.confirms.fetch_add(1, Relaxed);
+        self.nodes_left.store(0, Relaxed);
+    }
+
+    /// A node that is cut off from its cluster keeps its connections and confirms nothing. This resolves when
+    /// the channel's node has been left for that reason.
+    pub(crate) async fn left_for_silence(&self, lent: &Lent<'_>) {
+        if !self.connector.has_several_nodes() {
+            return std::future::pending().await;
+        }
+        loop {
+            let confirms = self.confirms.load(Relaxed);
+            sleep(SILENCE * (1 << (self.nodes_left.load(Relaxed) / SILENCES_TO_DOUBLE).min(8))).await;
+            let mut state = self.state.lock().await;
+            if !state.uses(&lent.connection) {
+                return;
+            } else if self.confirms.load(Relaxed) == confirms && !lent.connection.status().blocked() {
+                self.nodes_left.fetch_add(1, Relaxed);
+                *state = State::default();
+                return;
+            }
+        }
     }
 }

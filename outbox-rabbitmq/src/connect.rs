@@ -1,47 +1,119 @@
-use futures::FutureExt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
 use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::tcp::OwnedTLSConfig;
 use lapin::uri::AMQPUri;
 use lapin::{Connection, ConnectionProperties};
+use tokio::time::timeout;
 use txoutbox_core::{Error, ErrorKind, Result};
 
-/// Connects, with this many seconds between heartbeats unless it has been told otherwise.
-pub(crate) type Connector = Box<dyn Fn(u16) -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync>;
+/// A node has this long to itself before the next is tried too.
+const HEAD_START: Duration = Duration::from_millis(500);
+/// Where there is another node to go to, a silent one is given up after two of these.
+const CLUSTERS_HEARTBEAT_SECONDS: u16 = 2;
 
-pub(crate) fn to_url(
-    url: &str,
-    tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static,
-) -> Result<Connector> {
-    // The parser's message can quote the password.
-    let wrong = |_| {
-        Error::new(ErrorKind::Config, "the broker is not a URL like amqp://user:password@host:5672/vhost")
+/// Connects to the node at this place, with this many seconds between heartbeats unless it has been told otherwise.
+type Dial = Box<dyn Fn(usize, u16) -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync>;
+
+pub(crate) struct Connector {
+    dial: Dial,
+    nodes: usize,
+    /// The node after the last one that it used, which has probably failed.
+    next: AtomicUsize,
+}
+
+impl Connector {
+    pub(crate) fn to_urls(
+        urls: &str,
+        tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let uris = split(urls).map(parse).collect::<Result<Vec<_>>>()?;
+        let nodes = uris.len();
+        let dial = move |place: usize, heartbeat| {
+            let (mut uri, tls) = (uris[place].clone(), tls());
+            uri.query.heartbeat.get_or_insert(heartbeat);
+            async move {
+                let properties = ConnectionProperties::default().with_connection_name("txoutbox".into());
+                Connection::connect_uri_with_config(uri, properties, tls, lapin::runtime::default_runtime()?)
+                    .await
+            }
+            .boxed()
+        };
+        Ok(Self { dial: Box::new(dial), nodes, next: AtomicUsize::new(0) })
+    }
+
+    pub(crate) fn by_calling<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = lapin::Result<Connection>> + Send + 'static,
+    {
+        Self { dial: Box::new(move |_, _| connect().boxed()), nodes: 1, next: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn has_several_nodes(&self) -> bool {
+        self.nodes > 1
+    }
+
+    /// Connects to the first node that answers.
+    pub(crate) async fn connect(&self, heartbeat: u16) -> lapin::Result<Connection> {
+        let heartbeat =
+            if self.has_several_nodes() { heartbeat.min(CLUSTERS_HEARTBEAT_SECONDS) } else { heartbeat };
+        let first = self.next.load(Relaxed);
+        let (mut places, mut tries) =
+            ((0..self.nodes).map(|n| (first + n) % self.nodes), FuturesUnordered::new());
+        loop {
+            tries.extend(
+                places.next().map(|place| (self.dial)(place, heartbeat).map(move |tried| (place, tried))),
+            );
+            match timeout(HEAD_START, tries.select_next_some()).await {
+                Ok((place, Ok(connection))) => {
+                    self.next.store(place + 1, Relaxed);
+                    return Ok(connection);
+                }
+                Ok((_, Err(error))) if tries.is_empty() && places.len() == 0 => return Err(error),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// A password may have a comma too, but no `://`.
+fn split(urls: &str) -> impl Iterator<Item = &str> {
+    let starts_a_url = |rest: &str| {
+        rest.split_once("://").is_some_and(|(scheme, _)| scheme.trim().chars().all(char::is_alphabetic))
     };
-    let mut uri: AMQPUri = url.parse().map_err(wrong)?;
+    let ends = urls.match_indices(',').map(|(at, _)| at).filter(move |at| starts_a_url(&urls[at + 1..]));
+    ends.chain([urls.len()]).scan(0, |start, end| Some(urls[std::mem::replace(start, end + 1)..end].trim()))
+}
+
+fn parse(url: &str) -> Result<AMQPUri> {
+    // The parser's message can quote the password.
+    let uri = url.parse::<AMQPUri>().ok().filter(|uri| !uri.authority.host.contains(','));
+    let mut uri = uri.ok_or_else(|| {
+        let message = "the broker is not a URL like amqp://user:password@host:5672/vhost, or several whole ones with commas between them";
+        Error::new(ErrorKind::Config, message)
+    })?;
     // A URL that ends in `/` names the empty virtual host, which nobody means.
     if uri.vhost.is_empty() {
         uri.vhost = "/".to_owned();
     }
-    Ok(Box::new(move |heartbeat| {
-        let (mut uri, tls) = (uri.clone(), tls());
-        uri.query.heartbeat.get_or_insert(heartbeat);
-        Box::pin(async move {
-            let properties = ConnectionProperties::default().with_connection_name("txoutbox".into());
-            Connection::connect_uri_with_config(uri, properties, tls, lapin::runtime::default_runtime()?)
-                .await
-        })
-    }))
-}
-
-pub(crate) fn by_calling<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Connector
-where
-    F: Future<Output = lapin::Result<Connection>> + Send + 'static,
-{
-    Box::new(move |_| connect().boxed())
+    Ok(uri)
 }
 
 /// An error that closed only the channel.
 pub(crate) fn soft_error(error: &lapin::Error) -> Option<&AMQPSoftError> {
     let lapin::ErrorKind::ProtocolError(error) = error.kind() else { return None };
     if let AMQPErrorKind::Soft(soft) = error.kind() { Some(soft) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_comma_before_a_scheme_parts_two_urls() {
+        let urls: Vec<_> = super::split("amqp://u:p,q@a/v, amqps://u:p,q@b").collect();
+        assert_eq!(urls, ["amqp://u:p,q@a/v", "amqps://u:p,q@b"]);
+    }
 }

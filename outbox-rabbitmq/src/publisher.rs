@@ -14,8 +14,8 @@ use txoutbox_core::publisher::Outcomes;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::channels::{Channels, Lent};
-use crate::connect::{self, soft_error};
-use crate::wire;
+use crate::connect::{Connector, soft_error};
+use crate::{queue, wire};
 
 /// A run's outcomes are known only together, and a fault makes all of it go again.
 const RUN: usize = 256;
@@ -32,14 +32,15 @@ pub struct RabbitMqPublisher {
 
 impl RabbitMqPublisher {
     /// A publisher for `amqp://user:password@host:port/vhost`, or `amqps://…` with the system's
-    /// authorities. It connects when it is first used, and again whenever it must.
+    /// authorities. For a cluster, give each node's URL, with commas between them. It connects when it is
+    /// first used, and again whenever it must.
     pub fn connect(url: &str) -> Result<Self> {
         Self::connect_with(url, OwnedTLSConfig::default)
     }
 
     /// Like [`connect`](Self::connect), with a private authority or a client certificate.
     pub fn connect_with(url: &str, tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static) -> Result<Self> {
-        Ok(Self { channels: Channels::new(connect::to_url(url, tls)?), exchange: ShortString::default() })
+        Ok(Self { channels: Channels::new(Connector::to_urls(url, tls)?), exchange: ShortString::default() })
     }
 
     /// A publisher that calls `connect` whenever it needs a connection.
@@ -47,7 +48,7 @@ impl RabbitMqPublisher {
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self { channels: Channels::new(connect::by_calling(connect)), exchange: ShortString::default() }
+        Self { channels: Channels::new(Connector::by_calling(connect)), exchange: ShortString::default() }
     }
 
     /// Publishes to this exchange, instead of the default one.
@@ -64,12 +65,13 @@ impl RabbitMqPublisher {
             let topic = run.first().map_or("", |(_, event)| event.topic());
             let error = match self.channels.lend(topic).await {
                 Err(error) => error,
-                Ok(lent) => match self.send_once(&lent, &mut run, &mut settled).await {
-                    Ok(()) => {
+                Ok(lent) => match self.send_unless_silent(&lent, &mut run, &mut settled).await {
+                    None => PublishError::unavailable("the node confirms nothing; trying another"),
+                    Some(Ok(())) => {
                         self.channels.give_back(lent).await;
                         continue;
                     }
-                    Err(error) => match soft_error(&error) {
+                    Some(Err(error)) => match soft_error(&error) {
                         Some(AMQPSoftError::NOTFOUND | AMQPSoftError::ACCESSREFUSED) => {
                             PublishError::failed(error)
                         }
@@ -87,12 +89,25 @@ impl RabbitMqPublisher {
         settled
     }
 
+    async fn send_unless_silent(
+        &self,
+        lent: &Lent<'_>,
+        run: &mut Run,
+        settled: &mut Settled,
+    ) -> Option<lapin::Result<()>> {
+        tokio::select! {
+            biased;
+            sent = self.send_once(lent, run, settled) => Some(sent),
+            () = self.channels.left_for_silence(lent) => None,
+        }
+    }
+
     /// Moves the messages whose outcome is known from `run` to `settled`.
     async fn send_once(&self, lent: &Lent<'_>, run: &mut Run, settled: &mut Settled) -> lapin::Result<()> {
         let mut sends = Vec::new();
         run.retain(|(position, event)| {
             let routing_key = ShortString::try_new(event.topic()).map_err(PublishError::rejected);
-            match (routing_key, wire::properties(event, lent.frame_bytes)) {
+            match (routing_key, wire::properties(event, lent.frame_bytes())) {
                 (Ok(routing_key), Ok(properties)) => sends.push((routing_key, properties, event.clone())),
                 (Err(error), _) | (_, Err(error)) => {
                     settled.push((*position, Err(error)));
@@ -108,8 +123,19 @@ impl RabbitMqPublisher {
                 .basic_publish(self.exchange.clone(), routing_key, options, payload, properties)
                 .await?
                 .await
+                .inspect(|_| self.channels.note_a_confirm())
         }))
         .await;
+
+        let is_nack = |confirm: &lapin::Result<_>| matches!(confirm, Ok(Confirmation::Nack(_)));
+        let nack = match run.first().filter(|_| confirms.iter().any(is_nack)) {
+            Some((_, event)) if queue::has_messages(lent.connection(), event.topic()).await => {
+                PublishError::failed("a queue refused the message; it may be full")
+            }
+            _ => PublishError::unavailable(
+                "a queue refused the message; its node may be down, or it may be full",
+            ),
+        };
 
         // The client attaches a return to whichever confirm comes next, so match them by id.
         let returns = confirms.iter().filter_map(|confirm| match confirm {
@@ -127,13 +153,13 @@ impl RabbitMqPublisher {
             run.retain(|(position, event)| {
                 let outcome = match confirms.next() {
                     _ if returned.contains(&Some(event.id())) => {
-                        Err(format!("no queue is bound to {:?}", event.topic()))
+                        Err(PublishError::failed(format!("no queue is bound to {:?}", event.topic())))
                     }
                     Some(Ok(Confirmation::Ack(_))) => Ok(()),
-                    Some(Ok(_)) => Err("a queue refused the message; it may be full".to_owned()),
+                    Some(Ok(_)) => Err(nack.clone()),
                     _ => return true,
                 };
-                settled.push((*position, outcome.map_err(PublishError::failed)));
+                settled.push((*position, outcome));
                 false
             });
         }

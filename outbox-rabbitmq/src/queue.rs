@@ -22,6 +22,12 @@ pub(crate) async fn length(connection: &Connection, queue: &ShortString) -> lapi
     channel.close(200, "".into()).await.map(|()| length)
 }
 
+/// A nack does not say whether a queue is full or its node is down. Only one that answers can be full.
+pub(crate) async fn has_messages(connection: &Connection, queue: &str) -> bool {
+    let Ok(queue) = ShortString::try_new(queue) else { return false };
+    length(connection, &queue).await.is_ok_and(|length| length > 0)
+}
+
 pub(crate) async fn subscribe(
     connection: &Connection,
     queue: &ShortString,

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
-use crate::connect::{self, Connector};
+use crate::connect::Connector;
 use crate::{queue, wire};
 
 const IDLE: Duration = Duration::from_millis(500);
@@ -45,7 +45,7 @@ impl RabbitMqSource {
 
     /// Like [`connect`](Self::connect), with a private authority or a client certificate.
     pub fn connect_with(url: &str, tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static) -> Result<Self> {
-        connect::to_url(url, tls).map(Self::with)
+        Connector::to_urls(url, tls).map(Self::with)
     }
 
     /// A source that calls `connect` whenever it needs a connection, and closes that when it is done.
@@ -53,7 +53,7 @@ impl RabbitMqSource {
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self::with(connect::by_calling(connect))
+        Self::with(Connector::by_calling(connect))
     }
 
     fn with(connector: Connector) -> Self {
@@ -81,7 +81,7 @@ impl RabbitMqSource {
         let heartbeat = (subscription.lease().as_secs() / 3).clamp(1, 60) as u16;
         let connection = match self.connection.take() {
             Some(connection) => connection,
-            None => timeout(OPEN_TIMEOUT, (self.connector)(heartbeat)).await??,
+            None => timeout(OPEN_TIMEOUT, self.connector.connect(heartbeat)).await??,
         };
         Ok(self.connection.insert(connection))
     }

@@ -96,6 +96,11 @@ pub trait Backend: Dialect {
         Ok(())
     }
 
+    /// Why this server's ids may not rise in commit order, which key order needs, and the fix if there is one.
+    async fn engine_fault(_: &Database<Self>) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// The checks that take more than one statement.
     async fn diagnose(_: &Database<Self>) -> Result<Vec<Finding>> {
         Ok(Vec::new())

@@ -24,6 +24,9 @@ pub trait Dialect: Syntax + Copy + Default + fmt::Debug + Send + Sync + 'static 
     /// Whether a transaction that writes keeps every other writer waiting.
     const ONE_WRITER: bool = false;
 
+    /// Ends its own connection from inside a transaction, even a failed one. Empty if there is no server.
+    const HANG_UP: &str = "";
+
     /// Words by which an error is known as the database's fault, and not the handler's, after a wrapper has
     /// hidden its code.
     const FAULTS: &[(&str, ErrorKind)];

@@ -9,7 +9,20 @@ use crate::{SqlStore, holes, schema};
 
 const INDEXES: Check = Check { name: "indexes", severity: Severity::Problem, fine: "all present" };
 
+/// The engine comes first, because on some of them nothing else can be checked.
 pub(crate) async fn diagnose<D: Backend>(database: Database<D>) -> Result<Vec<Finding>> {
+    let fault = match D::engine_fault(&database).await {
+        Err(error) if error.kind() == ErrorKind::Config => None,
+        fault => fault?,
+    };
+    let Some(fault) = fault else { return check_outbox(database).await };
+    let unchecked =
+        |error| vec![Finding::new("schema", Severity::Warning, Some(format!("not checked: {error:#}")), "")];
+    let engine = Finding::new("engine", Severity::Problem, Some(fault), "");
+    Ok([vec![engine], check_outbox(database).await.unwrap_or_else(unchecked)].concat())
+}
+
+async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>> {
     let problem = |check, fault, fine: &str| Finding::new(check, Severity::Problem, fault, fine);
     let version = match schema::check(&database).await {
         Err(error) if matches!(error.kind(), ErrorKind::Schema | ErrorKind::Config) => {
@@ -32,9 +45,7 @@ pub(crate) async fn diagnose<D: Backend>(database: Database<D>) -> Result<Vec<Fi
     {
         findings.push(run(&database, check).await?);
     }
-    if !is_consumer {
-        findings.extend(D::diagnose(&database).await?);
-    }
+    findings.extend(D::diagnose(&database).await?);
     if !usable {
         return Ok(findings);
     }

@@ -8,7 +8,7 @@ pub enum Severity {
     Ok,
     /// Messages flow, but slowly or at risk.
     Warning,
-    /// Messages do not flow.
+    /// Messages do not flow, or a guarantee does not hold.
     Problem,
 }
 

@@ -7,7 +7,7 @@ use txoutbox_core::inbox::{Capacity, Isolation, Marker, Work};
 use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result};
 
 use crate::dialect::Dialect;
-use crate::drivers::{Begin, Transaction};
+use crate::drivers::{Begin, Transaction, give_up};
 use crate::statement::Value;
 use crate::{Table, holes};
 
@@ -34,7 +34,8 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
         let mut new =
             match transaction.run(D::statements().bind::<D>("insert_marker", &self.table, &holes)?).await {
                 Err(error) if error.kind() == ErrorKind::Duplicate => false,
-                inserted => inserted? == 1,
+                Err(error) => return Err(give_up::<D, P>(transaction, error).await),
+                Ok(inserted) => inserted == 1,
             };
         if !new {
             // Nothing was written, and committing keeps a connection that some pools would close.
@@ -74,9 +75,10 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
         let Err(error) = transaction.run_unprepared(&sql("begin_work")?).await else {
             return Ok(Some(transaction));
         };
-        if transaction.run_if_any(&sql("after_failed_begin")?).await.is_ok() {
-            P::roll_back(transaction).await;
-        }
+        let error = match transaction.run_if_any(&sql("after_failed_begin")?).await {
+            Ok(()) => give_up::<D, P>(transaction, error).await,
+            Err(_) => error,
+        };
         if error.kind() == ErrorKind::Duplicate { Ok(None) } else { Err(error) }
     }
 }

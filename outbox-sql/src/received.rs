@@ -11,7 +11,7 @@ use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
 
 use crate::backend::{AfterPublish, Backend};
 use crate::database::Database;
-use crate::drivers::{Begin, Transaction};
+use crate::drivers::{Begin, Transaction, finish};
 use crate::record::Record;
 use crate::statement::{Hole, Value};
 use crate::{Finding, SqlStore, doctor, holes};
@@ -124,13 +124,15 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
 
         let mut transaction = self.pool.begin_writing().await?;
         let [before, after] = ["before_arrivals", "after_arrivals"].map(|name| database.sql(name, &turns));
-        transaction.run_if_any(&before?).await?;
         let holes = holes![consumer = self.consumer(), rows, streams];
-        transaction
-            .run(D::received_statements().bind::<D>("stage_arrivals", &database.table, &holes)?)
-            .await?;
-        transaction.run_if_any(&after?).await?;
-        P::commit(transaction).await
+        let stage = D::received_statements().bind::<D>("stage_arrivals", &database.table, &holes)?;
+        let stored = async {
+            transaction.run_if_any(&before?).await?;
+            transaction.run(stage).await?;
+            transaction.run_if_any(&after?).await
+        };
+        let stored = stored.await;
+        finish::<D, P>(transaction, stored).await
     }
 
     async fn position(&self, stream: &str) -> Result<Option<String>> {

@@ -38,6 +38,7 @@ struct Memory<D: Backend> {
     own: D::Memory,
     reader: Reader,
     checked: AtomicBool,
+    knows_the_engine: AtomicBool,
     has_claimed: AtomicBool,
     /// When it last looked for problems, and those that it has logged.
     watched: Mutex<(Option<Instant>, Vec<String>)>,
@@ -125,6 +126,10 @@ impl<D: Backend> SqlStore<D> {
 impl<D: Backend> Store for SqlStore<D> {
     /// It reads the schema's version too, so that a relay stops when a newer release migrates under it.
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
+        if !self.memory.knows_the_engine.load(Relaxed) {
+            D::engine_fault(&self.database).await?.inspect(|fault| tracing::warn!("{fault}"));
+            self.memory.knows_the_engine.store(true, Relaxed);
+        }
         let database = self.checked().await?;
         if let Some(claim) = claim {
             if !claim.ttl.is_zero() {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use txoutbox::mysql::{MySqlOutbox, MySqlTx};
-use txoutbox::postgres::{PgOutbox, PgTx};
+use txoutbox::postgres::{self, PgOutbox, PgTx, PooledTransaction};
 use txoutbox::{Event, Source, kafka, nats, rabbitmq, sqs};
 
 async fn source(from: &str, topic: &str) -> anyhow::Result<Box<dyn Source>> {
@@ -17,25 +17,36 @@ async fn source(from: &str, topic: &str) -> anyhow::Result<Box<dyn Source>> {
 
 #[tokio::main(flavor = "multi_thread", worker_threads = 2)]
 pub(crate) async fn run(from: &str, topic: &str) -> anyhow::Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
     let (url, source) = (std::env::var("DATABASE_URL")?, source(from, topic).await?);
     macro_rules! consume {
-        ($outbox:ty, $pool:ty, $transaction:ty, $insert:literal) => {{
-            let handler = async |tx: &mut $transaction, event: Event| {
+        ($outbox:ty, $pool:expr, |$tx:ident: $transaction:ty, $n:ident, $key:ident| $insert:expr) => {{
+            let handler = async |$tx: &mut $transaction, event: Event| {
                 if event.payload().is_some_and(|payload| payload == "abort") {
                     std::process::abort();
                 }
-                sqlx::query($insert).bind(event.json::<i64>()?).bind(event.key()).execute(&mut **tx).await?;
+                let ($n, $key) = (event.json::<i64>()?, event.key());
+                $insert.await?;
                 anyhow::Ok(())
             };
-            let consumer =
-                <$outbox>::default().consumer(<$pool>::connect_lazy(&url)?, topic).from(source).on(handler);
+            let consumer = <$outbox>::default().consumer($pool, topic).from(source).on(handler);
             let consumer =
                 consumer.lease(Duration::from_secs(2)).publish_timeout(Duration::from_secs(2)).batch(5);
-            consumer.max_attempts(1).run_until(std::future::pending()).await
+            consumer.max_attempts(1).run_until(std::future::pending()).await?
         }};
     }
-    Ok(match url.starts_with("postgres") {
-        true => consume!(PgOutbox, sqlx::PgPool, PgTx, "INSERT INTO effects (n, k) VALUES ($1, $2)"),
-        false => consume!(MySqlOutbox, sqlx::MySqlPool, MySqlTx, "INSERT INTO effects (n, k) VALUES (?, ?)"),
-    }?)
+    const INSERT: &str = "INSERT INTO effects (n, k) VALUES ($1, $2)";
+    if !url.starts_with("postgres") {
+        consume!(MySqlOutbox, sqlx::MySqlPool::connect_lazy(&url)?, |tx: MySqlTx, n, key| {
+            sqlx::query("INSERT INTO effects (n, k) VALUES (?, ?)").bind(n).bind(key).execute(&mut **tx)
+        });
+    } else if url.contains("target_session_attrs") {
+        consume!(PgOutbox, postgres::pool(&url, 10)?, |tx: PooledTransaction, n, key| tx
+            .execute(INSERT, &[&n, &key]));
+    } else {
+        consume!(PgOutbox, sqlx::PgPool::connect_lazy(&url)?, |tx: PgTx, n, key| {
+            sqlx::query(INSERT).bind(n).bind(key).execute(&mut **tx)
+        });
+    }
+    Ok(())
 }

@@ -1,4 +1,5 @@
 mod consume;
+mod doctor;
 mod inspect;
 mod relay;
 mod repair;
@@ -111,7 +112,7 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         Command::Cleanup { json, .. } => repair::cleanup(admin, settings, json).await,
         Command::Adopt(args) => setup::adopt(database, settings, args).await,
         Command::CreateSlot { .. } => setup::create_slot(database, settings).await,
-        Command::Doctor { json, .. } => setup::doctor(database, settings, json).await,
+        Command::Doctor { json, .. } => doctor::doctor(database, settings, json).await,
         Command::Notify { on } => {
             let (outbox, pool) = database.postgres("notify")?;
             Ok(txoutbox::postgres::set_notify(outbox, pool, on).await?)

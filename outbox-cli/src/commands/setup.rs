@@ -1,19 +1,14 @@
-//! `migrate`, `adopt`, `create-slot` and `doctor`.
+//! `migrate`, `adopt` and `create-slot`.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use serde_json::{Value, json};
-use txoutbox::{PublishError, printable};
-use txoutbox_sql::{Finding, Severity};
+use anyhow::Result;
+use txoutbox::printable;
 
 use crate::args::AdoptArgs;
 use crate::config::Settings;
 use crate::database::{Database, on};
-use crate::output::{self, line, table};
-use crate::publishers;
-
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
+use crate::output::line;
 
 pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<()> {
     let database = Database::open(settings, true)?;
@@ -57,42 +52,4 @@ pub(super) async fn adopt(database: &Database, settings: &Settings, args: AdoptA
         )
     };
     line(printable(&format!("{} {outcome}", args.old_table)))
-}
-
-pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
-    let mut findings = on!(database, |outbox, pool| match &settings.consumer {
-        Some(name) => outbox.received(pool.clone(), name).doctor().await,
-        None => outbox.doctor(pool).await,
-    })?;
-    for (topics, publisher) in publishers::routes(settings).await? {
-        let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
-        let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))
-        else {
-            continue;
-        };
-        let topics = topics.join(", ");
-        let fault = answer.err().map(|error| {
-            format!(
-                "unreachable for topics {topics} ({error}); check that it runs, its URL and its credentials"
-            )
-        });
-        findings.push(Finding::new(
-            "broker",
-            Severity::Problem,
-            fault,
-            &format!("answers for topics {topics}; nothing was published to check its rights or routes"),
-        ));
-    }
-    let rows = findings.iter().map(|finding| {
-        [format!("{:?}", finding.severity).to_lowercase(), finding.check.to_owned(), finding.message.clone()]
-    });
-    if json {
-        let object = |[severity, check, message]: [String; 3]| json!({ "severity": severity, "check": check, "message": message });
-        output::json(&rows.map(object).collect::<Value>())?;
-    } else {
-        table(rows)?;
-    }
-    let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
-    ensure!(problems == 0, "{problems} of {} checks found a problem", findings.len());
-    Ok(())
 }

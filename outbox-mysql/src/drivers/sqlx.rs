@@ -2,6 +2,7 @@ use async_trait::async_trait;
 use sqlx::mysql::{MySqlQueryResult, MySqlRow};
 use sqlx::{MySqlConnection, MySqlPool, Row, TypeInfo, ValueRef};
 use txoutbox_core::Result;
+use txoutbox_sql::dialect::Dialect;
 use txoutbox_sql::drivers::sqlx::{SqlxDialect, fetch_or_close, run};
 use txoutbox_sql::drivers::{Pool, Transaction};
 use txoutbox_sql::record::{Cell, Record};
@@ -41,10 +42,10 @@ impl Transaction<MySql> for MySqlConnection {
 #[async_trait]
 impl Pool<MySql> for MySqlPool {
     async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-        Ok(fetch_or_close::<MySql>(self, sql).await?.0)
+        Ok(fetch_or_close::<MySql>(self, MySql::isolate(sql)).await?.0)
     }
 
     async fn change(&self, sql: &str) -> Result<u64> {
-        Ok(fetch_or_close::<MySql>(self, sql).await?.1)
+        Ok(fetch_or_close::<MySql>(self, MySql::isolate(sql)).await?.1)
     }
 }

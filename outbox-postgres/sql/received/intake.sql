@@ -7,9 +7,11 @@ INSERT INTO {table_consumers} (consumer) VALUES ({consumer:text}) ON CONFLICT DO
 SELECT 1000000000;
 
 -- name: before_arrivals
--- The server ends the transaction if its process freezes before the commit.
+-- The server ends the transaction if its process freezes before the commit. The broker is acknowledged after
+-- that, so it must wait for the disk.
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL lock_timeout = '10s'; SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
+SELECT CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) END;
 
 -- name: stage_arrivals
 -- The streams are locked before the first row takes an id, and only once the server has the whole message.

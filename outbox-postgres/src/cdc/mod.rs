@@ -1,7 +1,6 @@
 //! Change data capture: fresh messages come from the log, and everything else from the table.
 
-mod connection;
-mod frames;
+mod history;
 mod ids;
 mod layout;
 mod logged;
@@ -10,6 +9,7 @@ mod reader;
 mod session;
 mod slot;
 mod source;
+mod standbys;
 mod table;
 
 use std::fmt;
@@ -27,12 +27,12 @@ use txoutbox_sql::operations::id_and_stamp;
 use txoutbox_sql::record::Record;
 use txoutbox_sql::{AfterPublish, holes};
 
-use self::connection::Connection;
+use self::history::History;
 use self::reader::Reader;
 use self::session::{Session, is_from_log};
 use self::slot::Slot;
 pub use self::slot::{create_slot, remove_slot};
-use crate::connect::Target;
+use crate::connect::{Connection, Mode, Target, frames};
 use crate::{PgOutbox, PgStore, Postgres};
 
 const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -56,7 +56,8 @@ pub struct CdcStore {
 }
 
 impl CdcStore {
-    /// `url` reaches the same database as `pool`, directly, as a role with `REPLICATION`.
+    /// `url` reaches the same database as `pool`, directly, as a role with `REPLICATION`. If it lists several
+    /// hosts, the pool must follow the primary too.
     pub fn new(
         outbox: &PgOutbox,
         pool: impl Pool<Postgres> + Begin<Postgres> + Clone,
@@ -90,9 +91,16 @@ impl CdcStore {
     async fn connect(&self, session: &mut Session) -> Result<()> {
         let database = self.table.database();
         // Before the slot, which would keep the log for nobody if this fails.
-        let mut connection = Connection::open(&self.target, slot::check_settings(database).await?).await?;
+        let mode = Mode::Replication { raw_text: slot::check_settings(database).await? };
+        let mut connection = Connection::open(self.target.route().await?, mode).await?;
+        let history = History::of(&mut connection).await?;
+        history.check(database.column("primary_since", &[]).await?.pop())?;
+        session.enter(history);
         let Slot { capture, backlog_to, source } = slot::prepare(database, self.source.as_ref()).await?;
         database.execute("evict_reader", &holes![slot = &*capture.slot]).await?;
+        if database.exists("slot_could_fail_over", &holes![slot = &*capture.slot]).await? {
+            connection.run(&format!("ALTER_REPLICATION_SLOT \"{}\" (FAILOVER)", capture.slot)).await?;
+        }
         if session.is_new() {
             database.execute("remove_half_parked", &holes![backlog_to]).await?;
         }
@@ -110,6 +118,7 @@ impl CdcStore {
             return Ok(());
         }
         session.capture_checked = Some(Instant::now());
+        session.check_history(self.table.database().column("primary_since", &[]).await?.pop())?;
         match slot::uncaptured(self.table.database(), &session.capture).await? {
             Some(error) if self.has_caught_up().await? => Err(error),
             _ => Ok(()),
@@ -155,10 +164,8 @@ fn in_one_shard(mut rows: Vec<Row>) -> Vec<Row> {
 impl Store for CdcStore {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
         if claim.is_some_and(|claim| claim.shards.is_empty()) {
-            let ended = std::mem::take(&mut *self.session.lock().await);
-            if let Some(reader) = ended.reader {
-                reader.close().await;
-            }
+            let ended = self.session.lock().await.end();
+            ended.close(self.table.database()).await;
         }
         let leases = self.table.lease(claim).await;
         // A server that is shutting down waits for its replication connections.

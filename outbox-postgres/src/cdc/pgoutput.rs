@@ -1,4 +1,4 @@
-//! Parses the replication stream and version 1 of pgoutput. It uses only its neighbour `frames`, so
+//! Parses the replication stream and version 1 of pgoutput. It uses only `frames`, so
 //! the fuzz target can include it.
 
 use super::frames::OMITTED;

@@ -10,12 +10,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::connection::Connection;
 use super::layout::Layout;
 use super::logged::{Logged, Origin};
 use super::pgoutput::{self, Message};
 use super::source::SourceTable;
-use crate::connect::lost;
+use crate::connect::{Connection, lost};
 
 /// A batch ends at this many rows or bytes, and this many bytes may wait for the relay.
 const BATCH: (usize, usize) = (1024, 512 << 10);

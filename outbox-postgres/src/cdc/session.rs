@@ -2,20 +2,25 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use txoutbox_core::Result;
 use txoutbox_core::store::{Change, Read, Readiness, Row, RowId, RowRef};
 use txoutbox_sql::database::Database;
 
+use super::history::History;
 use super::logged::Logged;
 use super::reader::Reader;
 use super::slot::Capture;
+use super::standbys::Standbys;
 use super::table::{self, Snapshot, ToStore, Writer};
 use crate::Postgres;
 
 /// Marks the id of a message from the log. A table row's id never has this bit.
 const FROM_LOG: u128 = 1 << 127;
+/// Above the position are the bits of `Session::histories`.
+const POSITION_BITS: u32 = 112;
+const LAST_CONFIRMATION: Duration = Duration::from_millis(250);
 /// A parked message may still be in flight. If its row is forgotten by then, it is only sent again.
 const REMEMBERED_PARKED: usize = 32_768;
 
@@ -44,6 +49,10 @@ pub(super) struct Session {
     parked: BTreeMap<u128, RowRef>,
     last_taken: u128,
     complete_to: u64,
+    standbys: Standbys,
+    history: History,
+    /// How many it has seen. The relay may still hold a message of an earlier one, from the same position.
+    histories: u8,
 }
 
 impl Session {
@@ -51,7 +60,47 @@ impl Session {
         self.last_taken == 0
     }
 
+    /// Leaves a new session in its place.
+    pub(super) fn end(&mut self) -> Self {
+        std::mem::replace(
+            self,
+            Self { history: self.history.clone(), histories: self.histories, ..Self::default() },
+        )
+    }
+
+    /// Sends the last confirmation, so that the next relay repeats nothing.
+    pub(super) async fn close(mut self, database: &Database<Postgres>) {
+        let settled = self.settled_to();
+        let replicated = async {
+            while self.standbys.allow(settled) < settled
+                && self.standbys.look(database, settled).await.is_ok()
+            {
+                tokio::time::sleep(LAST_CONFIRMATION / 25).await;
+            }
+        };
+        let _ = tokio::time::timeout(LAST_CONFIRMATION, replicated).await;
+        self.confirm();
+        if let Some(reader) = self.reader {
+            reader.close().await;
+        }
+    }
+
+    /// In another history it forgets what it has read, so that only the slot says where to go on.
+    pub(super) fn enter(&mut self, history: History) {
+        if history != self.history {
+            *self = Self { history, histories: self.histories.wrapping_add(1), ..Self::default() };
+        }
+    }
+
+    /// Drops the connection if the pool has moved to another server.
+    pub(super) fn check_history(&mut self, started: Option<String>) -> Result<()> {
+        self.history.check(started).inspect_err(|_| self.reader = None)
+    }
+
     pub(super) async fn fresh(&mut self, database: &Database<Postgres>, read: &Read) -> Result<Vec<Row>> {
+        if self.standbys.is_due() {
+            self.standbys.look(database, self.settled_to()).await?;
+        }
         loop {
             let ids = self.next_ids(read).await?;
             let before = self.unsettled.len();
@@ -65,7 +114,8 @@ impl Session {
     }
 
     async fn rows(&mut self, database: &Database<Postgres>, ids: &[u128]) -> Result<Vec<Row>> {
-        let snapshot = Snapshot::take(database).await?;
+        let mut snapshot = Snapshot::take(database).await?;
+        self.check_history(snapshot.started.take())?;
         let rows = ids
             .iter()
             .map(|id| (*id, &self.unsettled[id].logged))
@@ -133,7 +183,7 @@ impl Session {
             };
             for row in batch.rows {
                 // A new connection starts again from the last confirmation.
-                let id = FROM_LOG | row.origin.position();
+                let id = FROM_LOG | u128::from(self.histories) << POSITION_BITS | row.origin.position();
                 if id > self.last_taken {
                     self.last_taken = id;
                     self.unsettled.insert(id, Taken { logged: row, row: None, looked_up: false });
@@ -196,14 +246,16 @@ impl Session {
         self.confirm();
     }
 
-    /// Confirms the log only as far as everything in it is published or durably parked.
-    fn confirm(&self) {
-        let position = self
-            .unsettled
+    /// Everything in the log up to here is published or durably parked.
+    fn settled_to(&self) -> u64 {
+        self.unsettled
             .first_key_value()
-            .map_or(self.complete_to, |(_, taken)| taken.logged.origin.resume_from);
+            .map_or(self.complete_to, |(_, taken)| taken.logged.origin.resume_from)
+    }
+
+    fn confirm(&self) {
         if let Some(reader) = &self.reader {
-            reader.confirm(position);
+            reader.confirm(self.standbys.allow(self.settled_to()));
         }
     }
 }

@@ -48,7 +48,7 @@ pub(super) async fn prepare(database: &Database<Postgres>, adoption: Option<&Ado
     };
     let (is_recorded, found) =
         (database.exists("slot_record", &[]).await?, slot_status::find(database, &slot).await?);
-    if is_recorded && found.as_ref().is_none_or(|found| found.lost) {
+    if database.exists("slot_is_lost", &holes![slot = &*slot]).await? {
         return Err(fatal(format!(
             "the replication slot {slot} was dropped or invalidated, so messages that existed only in the log are \
              gone; run `outbox remove-slot`, and the relay will start again from the rows in the table"
@@ -85,7 +85,8 @@ async fn create(
     }
     publish(database, &capture.slot, &capture.tables).await?;
     if !has_slot {
-        database.execute("create_slot", &holes).await?;
+        let failover = database.exists("has_failover_slots", &[]).await?;
+        database.execute("create_slot", &holes![slot = &*capture.slot, failover]).await?;
     }
     if !database.exists("slot_is_ready", &holes).await? {
         return Err(Error::new(

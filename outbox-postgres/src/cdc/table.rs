@@ -7,7 +7,7 @@ use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Error, ErrorKind, Result};
 use txoutbox_sql::database::Database;
 use txoutbox_sql::dialect::Dialect;
-use txoutbox_sql::drivers::{Begin, Transaction};
+use txoutbox_sql::drivers::{Begin, Transaction, finish};
 use txoutbox_sql::holes;
 use txoutbox_sql::operations::{id_and_stamp, reference};
 use txoutbox_sql::record::Record;
@@ -25,6 +25,8 @@ pub(super) struct Snapshot {
     xmax: u32,
     running: Vec<u32>,
     pub any_held: bool,
+    /// Of the server that answered, as `primary_since` has it.
+    pub started: Option<String>,
 }
 
 impl Snapshot {
@@ -37,8 +39,8 @@ impl Snapshot {
                 .skip(1)
                 .filter_map(|xid| xid.parse::<u64>().ok())
                 .map(|xid| xid as u32);
-            let any_held = record.get("any_held")?;
-            Ok(xids.next().map(|xmax| Self { xmax, running: xids.collect(), any_held }))
+            let (any_held, started) = (record.get("any_held")?, record.get("started")?);
+            Ok(xids.next().map(|xmax| Self { xmax, running: xids.collect(), any_held, started }))
         };
         let snapshot = database.select("snapshot", &[], decode).await?.pop().flatten();
         snapshot.ok_or_else(|| Error::new(ErrorKind::Other, "cannot read the current snapshot"))
@@ -96,9 +98,12 @@ pub(super) trait Writer: Send + Sync {
 impl<P: Begin<Postgres>> Writer for P {
     async fn write(&self, statement: Statement) -> Result<()> {
         let mut transaction = self.begin_writing().await?;
-        transaction.run_unprepared(&bounded_settings()).await?;
-        transaction.run(statement).await?;
-        P::commit(transaction).await
+        let written = async {
+            transaction.run_unprepared(&bounded_settings()).await?;
+            transaction.run(statement).await.map(drop)
+        };
+        let written = written.await;
+        finish::<Postgres, P>(transaction, written).await
     }
 }
 

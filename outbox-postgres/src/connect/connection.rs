@@ -1,4 +1,5 @@
-//! A replication connection. `postgres-protocol` does the authentication and the encoding.
+//! A connection of our own, for replication and for finding the primary.
+//! `postgres-protocol` does the authentication and the encoding.
 //!
 //! The ready-made client, `pgwire-replication`, installs a process-wide TLS provider and bounds its
 //! buffer by count alone. This library may do neither.
@@ -11,56 +12,90 @@ use txoutbox_core::{BoxError, Error, ErrorKind, Result, limits};
 use txoutbox_sql::dialect::Dialect;
 use txoutbox_sql::drivers::database_error;
 
-use super::fatal;
 use super::frames::{Frame, Frames};
+use super::server::{Binding, Server};
+use super::socket::{Socket, lost};
+use super::target::Route;
 use crate::Postgres;
-use crate::connect::{Binding, Socket, Target, lost};
 
 /// Room for the largest payload as hex.
 const MAX_VALUE: usize = 2 * limits::PAYLOAD_BYTES + 1024;
 const READ_SIZE: usize = 256 << 10;
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     socket: Socket,
     frames: Frames<MAX_VALUE>,
 }
 
-impl Connection {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    Queries,
     /// With `raw_text`, text comes as it is stored, which need not be UTF-8.
-    pub(super) async fn open(target: &Target, raw_text: bool) -> Result<Self> {
-        let mut connection = Self { socket: Socket::open(target).await?, frames: Frames::default() };
+    Replication {
+        raw_text: bool,
+    },
+}
+
+impl Connection {
+    pub(crate) async fn open(route: Route<'_>, mode: Mode) -> Result<Self> {
+        let server = route.server;
+        let mut connection = Self { socket: Socket::open(route).await?, frames: Frames::default() };
         let parameters = [
-            ("user", &*target.user),
-            ("database", &target.database),
-            ("replication", "database"),
-            ("application_name", &target.application),
-            ("client_encoding", if raw_text { "SQL_ASCII" } else { "UTF8" }),
+            ("user", &*server.user),
+            ("database", &server.database),
+            ("application_name", &server.application),
+            (
+                "client_encoding",
+                if mode == (Mode::Replication { raw_text: true }) { "SQL_ASCII" } else { "UTF8" },
+            ),
         ];
-        let parameters =
-            parameters.into_iter().chain(target.options.as_deref().map(|options| ("options", options)));
+        let parameters = (parameters.into_iter())
+            .chain((mode != Mode::Queries).then_some(("replication", "database")))
+            .chain(server.options.as_deref().map(|options| ("options", options)));
         connection.send(|out| frontend::startup_message(parameters, out)).await?;
-        connection.authenticate(target).await?;
+        connection.authenticate(server).await?;
         while connection.next().await?.tag != b'Z' {}
-        connection.run("IDENTIFY_SYSTEM", b'Z').await?;
-        connection.run("SET bytea_output = hex; SET DateStyle = ISO; SET TimeZone = UTC", b'Z').await?;
         Ok(connection)
     }
 
+    /// When the server started. It fails unless that takes writes.
+    pub(crate) async fn primary_since(&mut self) -> Result<String> {
+        let query =
+            Postgres::statements().fill::<Postgres>("primary_since", &txoutbox_sql::Table::default(), &[])?;
+        self.run(&query).await?.pop().ok_or_else(|| lost("the server is a standby, or read-only"))
+    }
+
     /// Starts to stream from where the slot was last confirmed.
-    pub(super) async fn stream(&mut self, slot: &str, binary: bool) -> Result<()> {
+    pub(crate) async fn stream(&mut self, slot: &str, binary: bool) -> Result<()> {
+        self.run("SET bytea_output = hex; SET DateStyle = ISO; SET TimeZone = UTC").await?;
         let options = format!("proto_version '1', publication_names '\"{slot}\"', binary '{binary}'");
-        self.run(&format!("START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 ({options})"), b'W').await
+        self.run(&format!("START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 ({options})")).await.map(drop)
     }
 
-    async fn run(&mut self, command: &str, until: u8) -> Result<()> {
+    /// Returns the values of the result, without its NULLs, once that ends or a stream begins.
+    pub(crate) async fn run(&mut self, command: &str) -> Result<Vec<String>> {
         self.send(|out| frontend::query(command, out)).await?;
-        while self.next().await?.tag != until {}
-        Ok(())
+        let mut values = Vec::new();
+        loop {
+            match self.next().await? {
+                Frame { tag: b'Z' | b'W', .. } => return Ok(values),
+                Frame { tag: b'D', mut body } => {
+                    for _ in 0..body.try_get_u16().map_err(lost)? {
+                        if let Ok(length) = usize::try_from(body.try_get_i32().map_err(lost)?) {
+                            values.push(
+                                String::from_utf8_lossy(&body.split_to(length.min(body.len()))).into_owned(),
+                            );
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
     }
 
-    async fn authenticate(&mut self, target: &Target) -> Result<()> {
+    async fn authenticate(&mut self, server: &Server) -> Result<()> {
         let refused = |cause: BoxError| database_error(ErrorKind::Config, cause);
-        let password = target.password.as_deref().unwrap_or_default().as_bytes();
+        let password = server.password.as_deref().unwrap_or_default().as_bytes();
         let (mut scram, mut is_bound) = (None, false);
         loop {
             let Frame { tag: b'R', mut body } = self.next().await? else { continue };
@@ -68,7 +103,7 @@ impl Connection {
             let offers_binding = step == 10
                 && body.split(|&byte| byte == 0).any(|name| name == sasl::SCRAM_SHA_256_PLUS.as_bytes());
             is_bound |= offers_binding && self.socket.binding.is_some();
-            if target.binding == Binding::Require && !is_bound {
+            if server.binding == Binding::Require && !is_bound {
                 return Err(refused("channel binding is required, and the server does not offer it".into()));
             }
             match (step, &mut scram) {
@@ -76,7 +111,7 @@ impl Connection {
                 (3, None) => self.send(|out| frontend::password_message(password, out)).await?,
                 (5, None) => {
                     let hash = md5_hash(
-                        target.user.as_bytes(),
+                        server.user.as_bytes(),
                         password,
                         body.try_get_u32().map_err(lost)?.to_be_bytes(),
                     );
@@ -107,27 +142,27 @@ impl Connection {
     }
 
     /// Lets the server discard the log up to `position`, and asks it to show that it is there.
-    pub(super) async fn confirm(&mut self, position: u64, ask: bool) -> Result<()> {
+    pub(crate) async fn confirm(&mut self, position: u64, ask: bool) -> Result<()> {
         let position = position.to_be_bytes();
         let status = [&b"r"[..], &position, &position, &position, &[0; 8], &[ask.into()]].concat();
         self.send(|out| frontend::CopyData::new(&status[..]).map(|data| data.write(out))).await
     }
 
     /// Returns once the server has hung up, and so has read everything that we sent.
-    pub(super) async fn close(mut self) -> Result<()> {
+    pub(crate) async fn close(mut self) -> Result<()> {
         let terminate = |out: &mut BytesMut| {
             frontend::terminate(out);
             Ok(())
         };
         self.send(terminate).await?;
-        tokio::io::copy(&mut self.socket.stream, &mut tokio::io::sink()).await.map(drop).map_err(lost)
+        tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await.map(drop).map_err(lost)
     }
 
     async fn send(&mut self, encode: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
         let mut out = BytesMut::new();
         encode(&mut out).map_err(lost)?;
-        self.socket.stream.write_all(&out).await.map_err(lost)?;
-        self.socket.stream.flush().await.map_err(lost)
+        self.socket.write_all(&out).await.map_err(lost)?;
+        self.socket.flush().await.map_err(lost)
     }
 
     async fn next(&mut self) -> Result<Frame> {
@@ -140,19 +175,19 @@ impl Connection {
     }
 
     /// Reads once. It is safe to cancel.
-    pub(super) async fn fill(&mut self) -> Result<()> {
+    pub(crate) async fn fill(&mut self) -> Result<()> {
         let incoming = &mut self.frames.incoming;
         if incoming.capacity() - incoming.len() < READ_SIZE / 4 {
             incoming.reserve(READ_SIZE);
         }
-        match self.socket.stream.read_buf(incoming).await.map_err(lost)? {
-            0 => Err(lost("the server closed the replication connection")),
+        match self.socket.read_buf(incoming).await.map_err(lost)? {
+            0 => Err(lost("the server closed the connection")),
             _ => Ok(()),
         }
     }
 
     /// The next message, if it has arrived.
-    pub(super) fn buffered(&mut self) -> Result<Option<Frame>> {
+    pub(crate) fn buffered(&mut self) -> Result<Option<Frame>> {
         let frame = self.frames.pop();
         if let Some(Frame { tag: b'E', body, .. }) = &frame {
             let field = |code| body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(&[code]));
@@ -176,5 +211,5 @@ fn failure(code: &str, message: String) -> Error {
         }
         _ => return database_error(Postgres::classify(code, &message), message),
     };
-    fatal(cause).with_source(message)
+    Error::new(ErrorKind::Schema, cause).with_source(message)
 }

@@ -4,14 +4,14 @@
 use bytes::{Buf, Bytes, BytesMut};
 
 /// Stands for a value of an insert that was left out. The server never sends it.
-pub(super) const OMITTED: u8 = b'!';
+pub(crate) const OMITTED: u8 = b'!';
 /// What comes before an insert's values. It ends in their number.
 const INSERT_HEAD: usize = 33;
 
 /// An insert loses each value that is longer than `MAX`, or that comes after twice as much and is not
 /// small. Any other message that is longer than `MAX` keeps only its start.
 #[derive(Default)]
-pub(super) struct Frames<const MAX: usize> {
+pub(crate) struct Frames<const MAX: usize> {
     pub incoming: BytesMut,
     long: Option<Long>,
 }
@@ -27,14 +27,14 @@ struct Long {
 }
 
 #[derive(PartialEq)]
-pub(super) struct Frame {
+pub(crate) struct Frame {
     pub tag: u8,
     pub body: Bytes,
 }
 
 impl<const MAX: usize> Frames<MAX> {
     /// The next message, if it has arrived.
-    pub(super) fn pop(&mut self) -> Option<Frame> {
+    pub(crate) fn pop(&mut self) -> Option<Frame> {
         let incoming = &mut self.incoming;
         if self.long.is_none() {
             let &[tag, a, b, c, d] = incoming.first_chunk()?;

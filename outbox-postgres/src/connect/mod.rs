@@ -1,10 +1,17 @@
-//! Connects as libpq would, for the replication connection and for the command's pool.
+//! Connects as libpq would, for the replication connection and for our own pool.
 
+mod connection;
+pub(crate) mod frames;
 #[cfg(feature = "tokio-postgres")]
 mod pool;
+mod primary;
+mod server;
+mod settings;
 mod socket;
 mod target;
 
-pub(crate) use self::socket::{Socket, lost};
-pub(crate) use self::target::Binding;
+pub(crate) use self::connection::{Connection, Mode};
+#[cfg(feature = "tokio-postgres")]
+pub use self::pool::pool;
+pub(crate) use self::socket::lost;
 pub use self::target::Target;

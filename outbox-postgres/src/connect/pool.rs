@@ -2,13 +2,10 @@
 //! which has negotiated TLS already, is handed over as the result of one.
 
 use std::convert::Infallible;
-use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool, Runtime};
-use tokio::io::{AsyncRead, AsyncWrite, Empty, ReadBuf};
+use tokio::io::Empty;
 use tokio::task::JoinHandle;
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::tls::{self, TlsConnect, TlsStream};
@@ -16,9 +13,23 @@ use tokio_postgres::{AsyncMessage, Client, Config, Connection};
 use txoutbox_core::futures::future::BoxFuture;
 use txoutbox_core::{BoxError, Error, RelayHandle, Result};
 
+use super::server::Binding;
 use super::socket::{Socket, lost};
-use super::target::{Binding, Target};
+use super::target::{Route, Target};
 use crate::{PgOutbox, notify};
+
+/// A pool of up to `size` connections that reads `url` as libpq does. With several hosts, or with
+/// `target_session_attrs=read-write`, it finds the primary, and moves as soon as another takes over.
+///
+/// It connects when it is first used, and waits 30 s for a free connection.
+///
+/// ```
+/// let pool = txoutbox_postgres::pool("postgres://shop@db-1:5432,db-2:5432/shop", 10)?;
+/// # txoutbox_core::Result::Ok(())
+/// ```
+pub fn pool(url: &str, size: usize) -> Result<Pool> {
+    Target::parse(url)?.pool(size, Duration::from_secs(30))
+}
 
 impl Target {
     /// It connects when it is first used, and gives up on a free connection after `patience`.
@@ -26,7 +37,7 @@ impl Target {
         let manager = Manager::from_connect(Config::new(), self.clone(), ManagerConfig::default());
         let pool =
             Pool::builder(manager).max_size(size).runtime(Runtime::Tokio1).wait_timeout(Some(patience));
-        pool.create_timeout(Some(self.timeout).filter(|&timeout| timeout < Duration::MAX))
+        pool.create_timeout(Some(self.servers[0].timeout).filter(|&timeout| timeout < Duration::MAX))
             .build()
             .map_err(lost)
     }
@@ -53,11 +64,12 @@ impl Target {
     }
 
     async fn log_in(&self) -> Result<(Client, Connection<Empty, Socket>), tokio_postgres::Error> {
-        let mut config = Config::new();
-        config.user(&self.user).dbname(&self.database).application_name(&self.application);
-        self.password.iter().for_each(|password| _ = config.password(password));
-        self.options.iter().for_each(|options| _ = config.options(options));
-        config.channel_binding(if self.binding == Binding::Require {
+        let (route, mut config) = (self.route().await, Config::new());
+        let server = route.as_ref().map_or(&self.servers[0], |route| route.server);
+        config.user(&server.user).dbname(&server.database).application_name(&server.application);
+        server.password.iter().for_each(|password| _ = config.password(password));
+        server.options.iter().for_each(|options| _ = config.options(options));
+        config.channel_binding(if server.binding == Binding::Require {
             ChannelBinding::Require
         } else {
             ChannelBinding::Prefer
@@ -65,7 +77,7 @@ impl Target {
         config
             .ssl_mode(SslMode::Require)
             .ssl_negotiation(SslNegotiation::Direct)
-            .connect_raw(tokio::io::empty(), Opener(self))
+            .connect_raw(tokio::io::empty(), Opener(route))
             .await
     }
 }
@@ -80,7 +92,8 @@ impl Connect for Target {
     }
 }
 
-struct Opener<'a>(&'a Target);
+/// Only from here can an error of ours become one of tokio-postgres's.
+struct Opener<'a>(Result<Route<'a>>);
 
 impl<'a> TlsConnect<Empty> for Opener<'a> {
     type Stream = Socket;
@@ -88,40 +101,12 @@ impl<'a> TlsConnect<Empty> for Opener<'a> {
     type Future = BoxFuture<'a, Result<Socket>>;
 
     fn connect(self, _: Empty) -> Self::Future {
-        Box::pin(Socket::open(self.0))
+        Box::pin(async { Socket::open(self.0?).await })
     }
 }
 
 impl TlsStream for Socket {
     fn channel_binding(&self) -> tls::ChannelBinding {
         self.binding.clone().map_or_else(tls::ChannelBinding::none, tls::ChannelBinding::tls_server_end_point)
-    }
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

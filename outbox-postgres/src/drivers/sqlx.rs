@@ -2,6 +2,7 @@ use async_trait::async_trait;
 use sqlx::postgres::{PgQueryResult, PgRow};
 use sqlx::{Connection, PgConnection, PgPool, Row, ValueRef};
 use txoutbox_core::Result;
+use txoutbox_sql::dialect::Dialect;
 use txoutbox_sql::drivers::sqlx::{SqlxDialect, fetch_or_close, run};
 use txoutbox_sql::drivers::{Pool, Transaction};
 use txoutbox_sql::record::{Cell, Record};
@@ -48,10 +49,14 @@ impl Transaction<Postgres> for PgConnection {
 #[async_trait]
 impl Pool<Postgres> for PgPool {
     async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-        Ok(fetch_or_close::<Postgres>(self, sql).await?.0)
+        Ok(fetch_or_close::<Postgres>(self, Postgres::isolate(sql)).await?.0)
+    }
+
+    async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
+        Ok(fetch_or_close::<Postgres>(self, sql.to_owned()).await?.0)
     }
 
     async fn change(&self, sql: &str) -> Result<u64> {
-        Ok(fetch_or_close::<Postgres>(self, sql).await?.1)
+        Ok(fetch_or_close::<Postgres>(self, Postgres::isolate(sql)).await?.1)
     }
 }

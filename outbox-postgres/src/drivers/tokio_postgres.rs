@@ -156,6 +156,15 @@ impl FromSql<'_> for AnyCell {
     }
 }
 
+fn records(rows: Vec<tokio_postgres::Row>) -> Result<Vec<Record>, tokio_postgres::Error> {
+    let mut records = Records::default();
+    for row in rows {
+        let cell = |index| row.try_get(index).map(|AnyCell(cell)| cell);
+        records.push(row.len(), |index| row.columns()[index].name().to_owned(), cell)?;
+    }
+    Ok(records.0)
+}
+
 #[async_trait]
 impl Pool<Postgres> for deadpool_postgres::Pool {
     /// A simple query's result must be UTF-8 here. The three messages go out together, in this order.
@@ -163,13 +172,13 @@ impl Pool<Postgres> for deadpool_postgres::Pool {
         let (client, begin) =
             (PooledTransaction::borrow(self).await?, format!("BEGIN; {}", bounded_settings()));
         let (begun, rows, ended) = tokio::join!(biased; client.batch_execute(&begin), client.query_typed(sql, &[]), client.batch_execute("COMMIT"));
-        let mut records = Records::default();
-        for row in begun.and(rows).and_then(|rows| ended.map(|()| rows)).map_err(error)? {
-            let cell = |index| row.try_get(index).map(|AnyCell(cell)| cell);
-            records.push(row.len(), |index| row.columns()[index].name().to_owned(), cell).map_err(error)?;
-        }
-        client.give_back();
-        Ok(records.0)
+        let rows = begun.and(rows).and_then(|rows| ended.map(|()| rows));
+        rows.and_then(records).map_err(error).inspect(|_| client.give_back())
+    }
+
+    async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
+        let client = PooledTransaction::borrow(self).await?;
+        client.query_typed(sql, &[]).await.and_then(records).map_err(error).inspect(|_| client.give_back())
     }
 
     async fn change(&self, sql: &str) -> Result<u64> {

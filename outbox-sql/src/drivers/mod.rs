@@ -12,6 +12,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
+use crate::dialect::Dialect;
 use crate::record::Record;
 use crate::statement::Statement;
 
@@ -77,6 +78,12 @@ pub trait Pool<D>: Send + Sync + 'static {
     #[doc(hidden)]
     async fn query(&self, sql: &str) -> Result<Vec<Record>>;
 
+    /// The same without the dialect's settings, which an engine that only speaks its protocol may refuse.
+    #[doc(hidden)]
+    async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
+        self.query(sql).await
+    }
+
     /// Runs statements that return nothing.
     #[doc(hidden)]
     async fn execute(&self, sql: &str) -> Result<()> {
@@ -92,6 +99,24 @@ pub trait Pool<D>: Send + Sync + 'static {
     async fn script(&self, sql: &str) -> Result<()> {
         self.execute(sql).await
     }
+}
+
+/// Commits the transaction if its `work` has succeeded, and otherwise gives it up.
+pub async fn finish<D: Dialect, P: Begin<D>>(transaction: P::Transaction, work: Result<()>) -> Result<()> {
+    match work {
+        Ok(()) => P::commit(transaction).await,
+        Err(error) => Err(give_up::<D, P>(transaction, error).await),
+    }
+}
+
+/// Ends a transaction that has failed with `error`. A server that cannot write may be a former primary, so
+/// its connection must not go back to the pool. Not every driver can close one in a transaction, but the server can.
+pub(crate) async fn give_up<D: Dialect, P: Begin<D>>(mut transaction: P::Transaction, error: Error) -> Error {
+    if error.kind() == ErrorKind::Unavailable {
+        let _ = transaction.run_if_any(D::HANG_UP).await;
+    }
+    P::roll_back(transaction).await;
+    error
 }
 
 /// A pool's connection, even if the server allows fewer than the pool would open. `get` may try to open

@@ -111,6 +111,10 @@ where
         pool::<D>(self)?.query(sql).await
     }
 
+    async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
+        pool::<D>(self)?.query_as_it_is(sql).await
+    }
+
     async fn change(&self, sql: &str) -> Result<u64> {
         pool::<D>(self)?.change(sql).await
     }

@@ -97,7 +97,14 @@ pub async fn fetch<'e, D: SqlxDialect>(
     executor: impl Executor<'e, Database = D::Sqlx> + 'e,
     sql: &str,
 ) -> Result<(Vec<Record>, u64)> {
-    let mut results = executor.fetch_many(sqlx::raw_sql(AssertSqlSafe(D::isolate(sql))));
+    fetch_as_it_is::<D>(executor, D::isolate(sql)).await
+}
+
+async fn fetch_as_it_is<'e, D: SqlxDialect>(
+    executor: impl Executor<'e, Database = D::Sqlx> + 'e,
+    sql: String,
+) -> Result<(Vec<Record>, u64)> {
+    let mut results = executor.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql)));
     let (mut records, mut changed) = (Records::default(), 0);
     while let Some(result) = results.try_next().await.map_err(error::<D>)? {
         match result {
@@ -111,10 +118,10 @@ pub async fn fetch<'e, D: SqlxDialect>(
     Ok((records.0, changed))
 }
 
-/// Like [`fetch`], and closes the connection unless it succeeds.
+/// Like [`fetch`] with `sql` as it is, and closes the connection unless it succeeds.
 pub async fn fetch_or_close<D: SqlxDialect>(
     pool: &sqlx::Pool<D::Sqlx>,
-    sql: &str,
+    sql: String,
 ) -> Result<(Vec<Record>, u64)>
 where
     for<'c> &'c mut <D::Sqlx as sqlx::Database>::Connection: Executor<'c, Database = D::Sqlx>,
@@ -128,7 +135,7 @@ where
 
     let mut guard = CloseOnDrop(None);
     let connection = guard.0.insert(acquire::<D>(pool).await?);
-    let fetched = fetch::<D>(&mut **connection, sql).await?;
+    let fetched = fetch_as_it_is::<D>(&mut **connection, sql).await?;
     guard.0 = None;
     Ok(fetched)
 }

@@ -23,7 +23,7 @@ pub(crate) async fn database() -> (Db, Endpoint, PrivateServer) {
 pub(crate) async fn reading(db: &Db, options: &str) -> Process {
     let relay = db.spawn(&format!("relay --source cdc {options}"));
     eventually("the slot is being read", async || {
-        db.count("pg_stat_replication WHERE state = 'streaming'").await == 1
+        db.count("pg_stat_replication WHERE state = 'streaming' AND application_name = 'txoutbox'").await == 1
     })
     .await;
     relay
@@ -37,7 +37,7 @@ async fn remove_slot(db: &Db) {
 }
 
 /// Rows like those of [`Db::fill`], which exist only in the log.
-async fn insert_and_delete(db: &Db, range: std::ops::Range<i64>, keys: i64) {
+pub(crate) async fn insert_and_delete(db: &Db, range: std::ops::Range<i64>, keys: i64) {
     db.sql(&format!(
         "INSERT INTO outbox (topic, message_key, payload) SELECT 't', 'k' || n % {keys}, n::text::bytea FROM generate_series({}, {}) n;
          DELETE FROM outbox WHERE xmin = pg_current_xact_id()::xid",

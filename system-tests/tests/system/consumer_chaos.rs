@@ -16,7 +16,7 @@ use crate::support::{
     Db, Kind, PrivateServer, Process, Proxy, SECOND, address_of, eventually, outbox, with_address,
 };
 
-async fn by_key(db: &Db, query: &str) -> BTreeMap<String, Vec<i64>> {
+pub(crate) async fn by_key(db: &Db, query: &str) -> BTreeMap<String, Vec<i64>> {
     let mut keys = BTreeMap::<_, Vec<_>>::new();
     for mut row in db.records(query).await {
         keys.entry(row.get("k").unwrap()).or_default().push(row.get("n").unwrap());

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use txoutbox::inbox::Outcome;
+use txoutbox::consumer::{Batch, Received};
+use txoutbox::inbox::{Marker, Outcome, Work};
 use txoutbox::mysql::{MySql, MySqlOutbox};
 use txoutbox::postgres::diesel_async::pooled_connection::{
     AsyncDieselConnectionManager as Manager, bb8, deadpool,
@@ -16,7 +17,7 @@ use txoutbox_sql::backend::Backend;
 use txoutbox_sql::drivers::{Begin, Pool, Transaction};
 use txoutbox_testkit::{check_inbox, check_received, check_store, enqueued};
 
-use crate::support::{Db, Kind, begin, texts};
+use crate::support::{Db, Kind, SECOND, begin, texts};
 
 /// What a driver with a store must do. `pool` writes too.
 async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D, Transaction: 'static> + Clone>(
@@ -30,6 +31,45 @@ async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D, Transaction: 'stat
     let findings = outbox.doctor(&pool).await.unwrap();
     assert!(findings.iter().any(|finding| finding.message.starts_with("2 dead")), "{findings:?}");
     check_received(|name| outbox.received(pool.clone(), name), outbox.inbox(pool.clone())).await;
+    if !matches!(db.kind, Kind::Sqlite | Kind::PgBouncer) {
+        check_leaves_read_only_connections(db, outbox, pool).await;
+    }
+}
+
+/// Every idle connection stays read-only for good, as those to a former primary do. New ones can write.
+async fn check_leaves_read_only_connections<D: Backend, P: Pool<D> + Begin<D> + Clone>(
+    db: &Db,
+    outbox: &Outbox<D>,
+    pool: P,
+) {
+    let (inbox, received) = (outbox.inbox(pool.clone()), outbox.received(pool.clone(), "stale"));
+    received.insert(&Batch::new()).await.unwrap();
+    let read_only =
+        db.pick(["SET default_transaction_read_only = on", "SET SESSION TRANSACTION READ ONLY", ""]);
+    for way in ["once", "work", "insert"] {
+        let (size, mut open) = (pool.size().unwrap(), Vec::new());
+        for _ in 0..size {
+            open.push(pool.begin_writing().await.unwrap());
+        }
+        for mut transaction in open {
+            transaction.run_unprepared(read_only).await.unwrap();
+            P::commit(transaction).await.unwrap();
+        }
+        let (ids, mut failures) = ([way], 0);
+        let attempt = async || match way {
+            "once" => inbox.begin(&Marker::new("stale", way)).await.map(drop),
+            "work" => inbox.begin_work(&Work::new("stale", &ids, SECOND)).await.map(drop),
+            _ => received.insert(&Batch::new()).await,
+        };
+        while let Err(error) = attempt().await {
+            failures += 1;
+            assert!(
+                error.kind() == ErrorKind::Unavailable && failures <= 3 * size,
+                "{way}, {failures} times: {error:#}"
+            );
+        }
+        assert!(failures > 0, "{way} met no read-only connection");
+    }
 }
 
 async fn commit<D: Backend, P: Begin<D>>(outbox: &Outbox<D>, pool: &P, messages: Vec<Message>) {

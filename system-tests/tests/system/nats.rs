@@ -60,11 +60,14 @@ async fn nats_drops_a_retry_and_keeps_a_replay() {
 #[ignore = "needs a server; run dev/test"]
 async fn nats_fails_without_permission_room_or_durability() {
     let url = variable("TEST_NATS_URL");
-    let (context, [full, unsafe_]) =
-        (async_nats::jetstream::new(async_nats::connect(&url).await.unwrap()), ["full", "async"].map(unique));
+    let (context, [full, unsafe_, memory]) = (
+        async_nats::jetstream::new(async_nats::connect(&url).await.unwrap()),
+        ["full", "async", "memory"].map(unique),
+    );
     for mut config in [
         serde_json::json!({"name": full, "max_bytes": 1, "discard": "new"}),
         serde_json::json!({"name": unsafe_, "persist_mode": "async"}),
+        serde_json::json!({"name": memory, "storage": "memory"}),
     ] {
         config["subjects"] = serde_json::json!([config["name"]]);
         let reply: serde_json::Value = context
@@ -74,8 +77,8 @@ async fn nats_fails_without_permission_room_or_durability() {
         assert!(reply["error"].is_null(), "{reply}");
     }
     let publisher = NatsPublisher::connect(&url.replace("://", "://relay:secret@")).await.unwrap();
-    let events = ["forbidden.topic", &full, &unsafe_].map(|topic| event(topic, "x"));
-    assert_eq!(classes(&publisher, events.into()).await, [Some(FailureClass::Failed); 3]);
+    let events = ["forbidden.topic", &full, &unsafe_, &memory].map(|topic| event(topic, "x"));
+    assert_eq!(classes(&publisher, events.into()).await, [Some(FailureClass::Failed); 4]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

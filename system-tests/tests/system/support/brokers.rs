@@ -62,7 +62,7 @@ impl KafkaTopic {
         let admin: AdminClient<DefaultClientContext> = config.create().unwrap();
         let topic = NewTopic {
             config: settings.to_vec(),
-            ..NewTopic::new(name, Self::PARTITIONS, TopicReplication::Fixed(1))
+            ..NewTopic::new(name, Self::PARTITIONS, TopicReplication::Fixed(-1))
         };
         admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
         let topic = Self { name: name.to_owned(), config, consumer: OnceLock::new() };

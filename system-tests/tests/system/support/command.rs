@@ -5,7 +5,7 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 use tokio::process::{Child, Command};
 
-use super::{eventually, http_client};
+use super::{eventually, evidence, http_client, unique};
 
 /// The `outbox` command, with nothing from our own environment. Arguments are split at spaces.
 pub(crate) fn outbox(arguments: &str) -> Command {
@@ -123,8 +123,14 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("its log ends:\n{}", self.log().lines().rev().take(6).collect::<Vec<_>>().join("\n"));
-        }
+        let Some(folder) = evidence() else { return };
+        let _ = std::fs::copy(&self.stderr, folder.join(unique("process") + ".log"));
+        let log = self.log();
+        let lines: Vec<_> = log.lines().collect();
+        eprintln!(
+            "its log is in {}, and ends:\n{}",
+            folder.display(),
+            lines[lines.len().saturating_sub(20)..].join("\n")
+        );
     }
 }

@@ -25,6 +25,14 @@ pub(crate) fn unique(prefix: &str) -> String {
     format!("{prefix}_{:012x}", fastrand::u64(..1 << 48))
 }
 
+/// While a test is failing: the folder in which its logs are kept.
+pub(crate) fn evidence() -> Option<std::path::PathBuf> {
+    let test = std::thread::panicking()
+        .then(|| std::thread::current().name().unwrap_or("test").replace("::", "-"))?;
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("failures").join(test);
+    std::fs::create_dir_all(&folder).ok().map(|()| folder)
+}
+
 pub(crate) fn text(event: &Event) -> String {
     String::from_utf8(event.payload().unwrap().to_vec()).unwrap()
 }

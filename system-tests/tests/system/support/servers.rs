@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 
-use super::{SECOND, unique};
+use super::{SECOND, evidence, unique};
 
 const SERVICES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dev/services");
 
@@ -65,12 +65,24 @@ pub(crate) struct PrivateServer {
 
 impl PrivateServer {
     pub(crate) fn new(name: &'static str) -> Self {
-        let mut server = Self { instance: unique(name), name, variables: HashMap::new() };
-        server.services(&["up", name]);
+        Self::with(name, [], |_| {})
+    }
+
+    /// `settings` are variables for `dev/services`. `launched` runs once the ports are known, before they answer.
+    pub(crate) fn with(
+        name: &'static str,
+        settings: impl IntoIterator<Item = (String, String)>,
+        launched: impl FnOnce(&Self),
+    ) -> Self {
+        let mut server = Self { instance: unique(name), name, variables: settings.into_iter().collect() };
+        server.services(&["launch", name]);
         let exports = server.services(&["env"]);
         let pairs = exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
-        server.variables =
-            pairs.map(|(name, value)| (name.to_owned(), value.trim_matches('\'').to_owned())).collect();
+        server
+            .variables
+            .extend(pairs.map(|(name, value)| (name.to_owned(), value.trim_matches('\'').to_owned())));
+        launched(&server);
+        server.services(&["up", name]);
         server
     }
 
@@ -94,9 +106,15 @@ impl PrivateServer {
         self.services(&[&["control", self.name], arguments].concat());
     }
 
+    /// Runs a command of `dev/services` on one node of a cluster.
+    pub(crate) fn on_node(&self, node: usize, command: &str, arguments: &[&str]) -> String {
+        self.services(&[&[command, &self.name.replace("cluster", &node.to_string())], arguments].concat())
+    }
+
     fn services(&self, arguments: &[&str]) -> String {
         let mut command = Command::new(SERVICES);
         command.args(arguments).env("TXOUTBOX_INSTANCE", &self.instance);
+        command.envs(self.variables.iter().filter(|(name, _)| name.starts_with("TXOUTBOX_")));
         let output = tokio::task::block_in_place(|| command.output()).unwrap();
         assert!(
             output.status.success() || std::thread::panicking(),
@@ -109,6 +127,9 @@ impl PrivateServer {
 
 impl Drop for PrivateServer {
     fn drop(&mut self) {
+        if let Some(folder) = evidence() {
+            self.services(&["logs", &folder.join(&self.instance).display().to_string()]);
+        }
         self.services(&["down"]);
     }
 }

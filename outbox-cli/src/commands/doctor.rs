@@ -1,0 +1,97 @@
+//! `doctor`, which adds the brokers to what the database says.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use txoutbox::admin::Filter;
+use txoutbox::futures::{StreamExt, stream};
+use txoutbox::publisher::Durability;
+use txoutbox::{PublishError, Publisher, Router};
+use txoutbox_sql::{Finding, Severity};
+
+use crate::config::Settings;
+use crate::database::{Database, on};
+use crate::output::{self, table};
+use crate::publishers;
+
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+const NEWEST_ROWS: usize = 1000;
+const TOPICS_AT_ONCE: usize = 8;
+
+pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
+    let mut findings = on!(database, |outbox, pool| match &settings.consumer {
+        Some(name) => outbox.received(pool.clone(), name).doctor().await,
+        None => outbox.doctor(pool).await,
+    })?;
+    let (routes, mut reachable) = (publishers::routes(settings).await?, true);
+    for (topics, publisher) in &routes {
+        let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
+        let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))
+        else {
+            continue;
+        };
+        let topics = topics.join(", ");
+        let fault = answer.err().map(|error| {
+            format!(
+                "unreachable for topics {topics} ({error}); check that it runs, its URL and its credentials"
+            )
+        });
+        reachable &= fault.is_none();
+        findings.push(Finding::new(
+            "broker",
+            Severity::Problem,
+            fault,
+            &format!("answers for topics {topics}; nothing was published to check its rights or routes"),
+        ));
+    }
+    if reachable && !routes.is_empty() {
+        findings.extend(check_topics(database, settings, routes).await);
+    }
+    let rows = findings.iter().map(|finding| {
+        [format!("{:?}", finding.severity).to_lowercase(), finding.check.to_owned(), finding.message.clone()]
+    });
+    if json {
+        let object = |[severity, check, message]: [String; 3]| json!({ "severity": severity, "check": check, "message": message });
+        output::json(&rows.map(object).collect::<Value>())?;
+    } else {
+        table(rows)?;
+    }
+    let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
+    ensure!(problems == 0, "{problems} of {} checks found a problem", findings.len());
+    Ok(())
+}
+
+/// The topics that a route names, and those of the newest rows.
+async fn check_topics(
+    database: &Database,
+    settings: &Settings,
+    routes: Vec<(Vec<String>, Box<dyn Publisher>)>,
+) -> Vec<Finding> {
+    let unchecked =
+        |why: String| Finding::new("topic", Severity::Warning, Some(format!("not checked: {why}")), "");
+    let newest = match database
+        .admin_of(settings.consumer.as_deref())
+        .list(&Filter::default(), None, NEWEST_ROWS)
+        .await
+    {
+        Ok(entries) => entries.into_iter().map(|entry| entry.topic),
+        Err(error) => return vec![unchecked(format!("{error:#}"))],
+    };
+    let named = routes.iter().flat_map(|(topics, _)| topics).filter(|topic| !topic.ends_with('*'));
+    let topics: BTreeSet<_> = named.cloned().chain(newest).collect();
+    let router =
+        routes.into_iter().fold(Router::new(), |router, (topics, publisher)| router.route(topics, publisher));
+    let check = async |topic: String| {
+        let finding =
+            |severity, fault| Finding::new("topic", severity, Some(format!("{topic}: {fault}")), "");
+        Some(match router.durability(&topic).await? {
+            Ok(Durability::Refused(fault)) => finding(Severity::Problem, fault),
+            Ok(Durability::AtRisk(fault)) => finding(Severity::Warning, fault),
+            Ok(_) => finding(Severity::Ok, "an acknowledged message outlasts the loss of a node".to_owned()),
+            Err(error) => unchecked(format!("{topic}: {error}")),
+        })
+    };
+    stream::iter(topics).map(check).buffered(TOPICS_AT_ONCE).filter_map(std::future::ready).collect().await
+}

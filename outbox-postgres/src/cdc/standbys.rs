@@ -1,0 +1,53 @@
+//! Keeps the slot from getting ahead of what the standbys know about its messages.
+//!
+//! A failover slot's position reaches a standby by itself, and can overtake the rows that the relay has parked
+//! or marked. After a promotion, a parked message would then be neither in the log nor in the table.
+
+use std::time::{Duration, Instant};
+
+use txoutbox_core::Result;
+use txoutbox_sql::database::Database;
+use txoutbox_sql::record::Record;
+
+use crate::Postgres;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+const LOOK_INTERVAL_WITH_NONE: Duration = Duration::from_secs(1);
+
+/// Those in `synchronized_standby_slots`.
+#[derive(Default)]
+pub(super) struct Standbys {
+    are_listed: bool,
+    looked: Option<Instant>,
+    /// A settled position, and where the log ended once it was settled.
+    awaited: Option<(u64, u64)>,
+    safe: u64,
+}
+
+impl Standbys {
+    /// How much of `settled` may be confirmed.
+    pub(super) fn allow(&self, settled: u64) -> u64 {
+        if self.are_listed { self.safe.min(settled) } else { settled }
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        let interval = if self.are_listed { LOOK_INTERVAL } else { LOOK_INTERVAL_WITH_NONE };
+        self.looked.is_none_or(|at| at.elapsed() >= interval)
+    }
+
+    pub(super) async fn look(&mut self, database: &Database<Postgres>, settled: u64) -> Result<()> {
+        let decode =
+            |record: &mut Record| Ok((record.get::<u64>("written")?, record.get::<u64>("replicated")?));
+        let positions = database.select("standby_positions", &[], decode).await?.pop();
+        (self.are_listed, self.looked) = (positions.is_some(), Some(Instant::now()));
+        let Some((written, replicated)) = positions else {
+            (self.safe, self.awaited) = (settled, None);
+            return Ok(());
+        };
+        if let Some((position, _)) = self.awaited.take_if(|(_, end)| *end <= replicated) {
+            self.safe = position;
+        }
+        self.awaited.get_or_insert((settled, written));
+        Ok(())
+    }
+}
