@@ -39,8 +39,6 @@ CONF
 default.replication.factor=3
 min.insync.replicas=2
 transaction.state.log.min.isr=2
-broker.heartbeat.interval.ms=500
-broker.session.timeout.ms=4000
 CONF
   fi
   "${kafka_java[@]}" kafka.tools.StorageTool format -t dHhvdXRib3gtdGVzdC0wMQ -c "$dir/server.properties"

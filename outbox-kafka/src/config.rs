@@ -16,8 +16,11 @@ const REQUIRED: [Rule; 3] = [
 pub(crate) const MESSAGE_TIMEOUT: &[&str] =
     &["message.timeout.ms", "delivery.timeout.ms", "topic.message.timeout.ms", "topic.delivery.timeout.ms"];
 
+/// A leader that is frozen or cut off reports no error, so only asking finds its successor.
+const REFRESH: (&[&str], &str) = (&["topic.metadata.refresh.interval.ms"], "1000");
+
 /// Each property, its other names, and our default.
-const DEFAULTS: [(&[&str], &str); 9] = [
+const DEFAULTS: [(&[&str], &str); 11] = [
     // As Java's client does, so that a key keeps its partition whoever produces it.
     (&["partitioner"], "murmur2_random"),
     // Under the relay's timeout, so that the client does not keep what the relay has given up.
@@ -29,6 +32,9 @@ const DEFAULTS: [(&[&str], &str); 9] = [
     (&["queue.buffering.max.kbytes"], "65536"),
     // The relay batches already, and a key's next message waits for this one.
     (&["linger.ms", "queue.buffering.max.ms"], "0"),
+    REFRESH,
+    // It would otherwise be three times that.
+    (&["metadata.max.age.ms"], "900000"),
     (&["socket.nagle.disable"], "true"),
     (&["reconnect.backoff.max.ms"], "2000"),
     (&["client.id"], "txoutbox"),
@@ -44,15 +50,15 @@ const CONSUMER_REQUIRED: [Rule; 3] = [
     (&["isolation.level"], &["read_committed"]),
 ];
 
-const CONSUMER_DEFAULTS: [(&[&str], &str); 9] = [
+const CONSUMER_DEFAULTS: [(&[&str], &str); 10] = [
     (&["auto.commit.interval.ms"], "500"),
     // The backlog stays in the broker.
     (&["queued.max.messages.kbytes"], "4096"),
     (&["queued.min.messages"], "10000"),
     (&["fetch.max.bytes"], "4194304"),
     (&["fetch.queue.backoff.ms"], "20"),
-    // How soon a new topic or partition is found.
-    (&["topic.metadata.refresh.interval.ms"], "5000"),
+    REFRESH,
+    (&["metadata.max.age.ms"], "15000"),
     (&["socket.nagle.disable"], "true"),
     (&["reconnect.backoff.max.ms"], "2000"),
     (&["client.id"], "txoutbox"),

@@ -5,8 +5,8 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
-use crate::NatsPublisher;
 use crate::complaints::Complaints;
+use crate::{NatsPublisher, nodes};
 
 fn wrong(message: &str, cause: impl Into<BoxError>) -> Error {
     Error::new(ErrorKind::Config, message).with_source(cause)
@@ -20,9 +20,10 @@ impl NatsPublisher {
     }
 
     /// The options that [`connect`](Self::connect) uses: TLS where the URL or the server asks for it,
-    /// with the system's authorities, and no need for a process-wide provider.
+    /// with the system's authorities, and no need for a process-wide provider. A server has 2 s to let it in.
     pub fn default_options() -> Result<ConnectOptions> {
-        Ok(ConnectOptions::new().tls_optional().tls_client_config(txoutbox_tls::Tls::default().config()?))
+        let options = ConnectOptions::new().connection_timeout(Duration::from_secs(2));
+        Ok(options.tls_optional().tls_client_config(txoutbox_tls::Tls::default().config()?))
     }
 
     /// Like [`connect`](Self::connect), with more options: credentials, say. It replaces their name,
@@ -38,14 +39,14 @@ impl NatsPublisher {
             _ => options,
         };
         let (heard, complaints) = watch::channel(Complaints::default());
-        let options = options
+        let options = nodes::in_turn(options)
             .name("txoutbox")
             .retry_on_initial_connect()
             .max_reconnects(None)
             .reconnect_delay_callback(|attempts| {
                 Duration::from_millis(100) * (attempts.clamp(1, 21) - 1) as u32
             })
-            .ping_interval(Duration::from_secs(5))
+            .ping_interval(Duration::from_secs(if servers.len() > 1 { 2 } else { 5 }))
             .event_callback(move |event| {
                 if let Event::ServerError(_) | Event::ClientError(_) = event {
                     heard.send_modify(|complaints| complaints.note(event.to_string()));
@@ -55,7 +56,7 @@ impl NatsPublisher {
         let client =
             options.connect(servers).await.map_err(|cause| wrong("the NATS settings are wrong", cause))?;
         let mut publisher = Self::new(client);
-        publisher.complaints = complaints;
+        (publisher.complaints, publisher.nodes.is_ours) = (complaints, true);
         Ok(publisher)
     }
 }

@@ -3,6 +3,7 @@
 mod complaints;
 mod connect;
 mod durability;
+mod nodes;
 mod publisher;
 mod reader;
 mod source;

@@ -3,27 +3,28 @@ use std::fmt;
 use std::time::Duration;
 
 use async_nats::Client;
-use async_nats::connection::State;
 use async_nats::jetstream::context::{self, ContextBuilder, GetStreamByNameErrorKind, PublishErrorKind};
 use async_nats::jetstream::{self, Context, ErrorCode};
 use async_trait::async_trait;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
-use txoutbox_core::publisher::Durability;
+use tokio::time::Instant;
+use txoutbox_core::publisher::{Durability, FailureClass};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
 use crate::complaints::Complaints;
 use crate::durability::{self, Streams};
+use crate::nodes::Nodes;
 use crate::wire;
 
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
-const CONNECT_WAIT: Duration = Duration::from_secs(2);
+/// How often one publish is sent to a cluster that does not answer.
+const TRIES: usize = 4;
 /// Under the client's own limit on unacknowledged messages.
 const MAX_IN_FLIGHT: usize = 4096;
 
 /// Publishes each event to JetStream, on the subject of its topic's name.
 pub struct NatsPublisher {
-    pub(crate) client: Client,
+    pub(crate) nodes: Nodes,
     jetstream: Context,
     pub(crate) complaints: watch::Receiver<Complaints>,
     streams: Streams,
@@ -37,21 +38,37 @@ impl NatsPublisher {
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
         let complaints = watch::channel(Complaints::default()).1;
-        Self { client, jetstream, complaints, streams: Streams::default() }
+        Self { nodes: Nodes::new(client), jetstream, complaints, streams: Streams::default() }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
     async fn connected(&self) -> Result<(), PublishError> {
-        let wait = async {
-            while self.client.connection_state() != State::Connected {
-                sleep(CONNECT_WAIT / 40).await;
-            }
+        if self.nodes.connects().await {
+            return Ok(());
+        }
+        Err(PublishError::unavailable(
+            format!("not connected to NATS {}", self.complaints.borrow().last).trim_end(),
+        ))
+    }
+
+    /// Returns the stream that has stored it.
+    async fn send(&self, event: &Event, began: Instant) -> Result<String, PublishError> {
+        let (headers, payload) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
+        // The first await only queues it. The second is the acknowledgement.
+        let sent = async {
+            self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await
         };
-        timeout(CONNECT_WAIT, wait).await.map_err(|_| {
-            PublishError::unavailable(
-                format!("not connected to NATS {}", self.complaints.borrow().last).trim_end(),
-            )
-        })
+        match sent.await {
+            // Older servers call a repeat a duplicate while the first is not yet stored, and may never be.
+            Ok(acknowledgement) if acknowledgement.sequence == 0 => {
+                Err(PublishError::unavailable("JetStream did not confirm that it stored the message"))
+            }
+            Ok(acknowledgement) => {
+                self.nodes.note_an_answer(began);
+                Ok(acknowledgement.stream)
+            }
+            Err(error) => Err(Box::pin(self.classify(error, event.topic(), began)).await),
+        }
     }
 
     fn last_denied(&self, subject: &str) -> Option<Instant> {
@@ -97,27 +114,23 @@ fn denied(subject: &str) -> PublishError {
 impl Publisher for NatsPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
         wire::check_subject(event.topic())?;
-        let (headers, payload) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
-        self.connected().await?;
-        let began = Instant::now();
-        // The client never frees its record of a publish that gets no answer, so few are tried.
-        if self.last_denied(event.topic()).is_some_and(|at| began < at + ACK_TIMEOUT) {
-            return Err(denied(event.topic()));
-        }
-        // The first await only queues it. The second is the acknowledgement.
-        let sent = async {
-            self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await
-        };
-        match sent.await {
-            // Older servers call a repeat a duplicate while the first is not yet stored, and may never be.
-            Ok(acknowledgement) if acknowledgement.sequence == 0 => {
-                Err(PublishError::unavailable("JetStream did not confirm that it stored the message"))
+        for _ in 0..TRIES {
+            self.connected().await?;
+            let began = Instant::now();
+            // The client never frees its record of a publish that gets no answer, so few are tried.
+            if self.last_denied(event.topic()).is_some_and(|at| began < at + ACK_TIMEOUT) {
+                return Err(denied(event.topic()));
             }
-            Ok(acknowledgement) => {
-                Box::pin(self.streams.check(&self.jetstream, acknowledgement.stream)).await
+            match self.nodes.patiently(self.send(event, began)).await {
+                Some(Ok(stream)) => return Box::pin(self.streams.check(&self.jetstream, stream)).await,
+                Some(Err(error))
+                    if error.class() == FailureClass::Unavailable && self.nodes.leave_if_silent() => {}
+                Some(Err(error)) => return Err(error),
+                None if self.last_denied(event.topic()) >= Some(began) => return Err(denied(event.topic())),
+                None => drop(self.nodes.leave_if_silent()),
             }
-            Err(error) => Err(Box::pin(self.classify(error, event.topic(), began)).await),
         }
+        Err(PublishError::unavailable("no node of the cluster acknowledges; the stream may have no leader"))
     }
 
     fn max_in_flight(&self, _topic: &str) -> usize {

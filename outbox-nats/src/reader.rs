@@ -9,13 +9,17 @@ use std::time::Duration;
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pull};
 use async_nats::jetstream::stream::RetentionPolicy;
 use async_nats::jetstream::{Context, Message};
+use tokio::time::timeout;
 use txoutbox_core::BoxError;
 use txoutbox_core::consumer::{Arrival, Batch, Subscription};
 
 use crate::wire;
 
 const PULL: (usize, usize) = (1000, 4 << 20);
-const HEARTBEAT: Duration = Duration::from_secs(2);
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Replicas answer their leader every second.
+const REPLICA_SILENCE: Duration = Duration::from_secs(3);
+const CLOSE_WAIT: Duration = Duration::from_millis(250);
 /// How long the server keeps a throwaway consumer that nobody pulls from.
 const INACTIVE: Duration = Duration::from_secs(60);
 
@@ -90,7 +94,7 @@ impl Reader {
         Ok(pulls
             .max_bytes_per_batch(PULL.1.max(4 * largest))
             .heartbeat(HEARTBEAT)
-            .expires(5 * HEARTBEAT)
+            .expires(10 * HEARTBEAT)
             .messages()
             .await?)
     }
@@ -134,11 +138,24 @@ impl Reader {
         Ok(has_all && info.num_pending == 0)
     }
 
+    /// Fails on a node that is cut off from the stream's majority. Such a node still sends heartbeats, and if it
+    /// led the stream, it answers as the leader for 10 to 20 s more.
+    pub(crate) async fn check_majority(&self, context: &Context) -> Result<(), BoxError> {
+        let stream = context.get_stream(&self.stream).await?;
+        let Some(cluster) = &stream.cached_info().cluster else { return Ok(()) };
+        let silent = cluster.replicas.iter().filter(|replica| replica.active > REPLICA_SILENCE).count();
+        if cluster.leader.is_none() || 2 * silent > cluster.replicas.len() {
+            return Err(format!("this node reaches no majority of the replicas of {}", self.stream).into());
+        }
+        Ok(())
+    }
+
     pub(crate) async fn close(self, context: &Context) {
         if !self.is_durable {
             // It expires anyway.
-            let _ =
-                context.delete_consumer_from_stream(&self.consumer.cached_info().name, &self.stream).await;
+            let deleted =
+                context.delete_consumer_from_stream(&self.consumer.cached_info().name, &self.stream);
+            let _ = timeout(CLOSE_WAIT, deleted).await;
         }
     }
 }

@@ -2,29 +2,34 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use async_nats::connection::State;
 use async_nats::jetstream::consumer::pull::MessagesError;
 use async_nats::jetstream::{self, Context, Message};
 use async_nats::{Client, ConnectOptions};
 use async_trait::async_trait;
 use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::NatsPublisher;
+use crate::nodes::Nodes;
 use crate::reader::Reader;
 
 const IDLE: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A cluster drops the requests that it gets during an election.
+const CLUSTERS_TIMEOUT: Duration = Duration::from_millis(1500);
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Receives JetStream subjects. One of a consumer's processes receives at a time. Give all subjects of a
 /// stream to one source, so that they stay in order.
 #[must_use]
 pub struct NatsSource {
-    client: Client,
+    nodes: Nodes,
     context: Context,
+    /// When it last saw that its node is part of the cluster.
+    checked: Instant,
     subjects: Vec<String>,
     from_latest: bool,
     readers: Vec<Reader>,
@@ -36,10 +41,15 @@ pub struct NatsSource {
 impl NatsSource {
     /// A source on a client that the service already has.
     pub fn new(client: Client) -> Self {
+        Self::on(Nodes::new(client))
+    }
+
+    fn on(nodes: Nodes) -> Self {
         let (subjects, from_latest, readers, messages, unacknowledged) = Default::default();
         Self {
-            context: jetstream::new(client.clone()),
-            client,
+            context: jetstream::new(nodes.client.clone()),
+            nodes,
+            checked: Instant::now(),
             subjects,
             from_latest,
             readers,
@@ -55,7 +65,7 @@ impl NatsSource {
 
     /// As [`NatsPublisher::connect_with`].
     pub async fn connect_with(urls: &str, options: ConnectOptions) -> Result<Self> {
-        Ok(Self::new(NatsPublisher::connect_with(urls, options).await?.client))
+        Ok(Self::on(NatsPublisher::connect_with(urls, options).await?.nodes))
     }
 
     /// Adds a subject, which may have wildcards.
@@ -72,6 +82,12 @@ impl NatsSource {
     }
 
     async fn open(&mut self, subscription: &Subscription) -> Result<Vec<Reader>, BoxError> {
+        if !self.nodes.connects().await {
+            return Err("not connected".into());
+        }
+        if self.nodes.is_cluster() {
+            self.context.set_timeout(CLUSTERS_TIMEOUT);
+        }
         let (mut streams, mut readers) = (BTreeMap::<String, Vec<String>>::new(), Vec::new());
         for subject in &self.subjects {
             let answer: serde_json::Value =
@@ -99,19 +115,27 @@ impl NatsSource {
         if self.readers.is_empty() {
             self.readers = self.open(subscription).await?;
             for (place, reader) in self.readers.iter().enumerate() {
-                let messages = reader.messages(self.client.server_info().max_payload).await?;
+                let messages = reader.messages(self.nodes.client.server_info().max_payload).await?;
                 self.messages.push(messages.map(move |message| (place, message)).boxed());
                 // Where it starts must last, even if no message comes.
                 reader.note_position(&mut batch);
             }
         }
         let mut next = match timeout(IDLE, self.messages.next()).await {
-            Err(_) if self.client.connection_state() != State::Connected => {
+            Err(_) if !self.nodes.is_connected() => {
                 return Err("not connected".into());
             }
             next => next.ok(),
         };
         let is_idle = next.is_none();
+        if !is_idle {
+            self.checked = Instant::now();
+        } else if self.checked.elapsed() >= CHECK_INTERVAL && self.nodes.is_cluster() {
+            for reader in &self.readers {
+                reader.check_majority(&self.context).await?;
+            }
+            self.checked = Instant::now();
+        }
         while let Some(item) = next {
             let (place, message) = item.ok_or("the subscription has ended")?;
             let message = message?;
@@ -148,6 +172,7 @@ impl Source for NatsSource {
         let batch = self.read(subscription).await;
         if batch.is_err() {
             self.close().await;
+            self.nodes.leave_if_silent();
         }
         batch.map_err(unavailable)
     }
@@ -164,10 +189,7 @@ impl Source for NatsSource {
 
     async fn close(&mut self) {
         (self.messages, self.unacknowledged) = Default::default();
-        for reader in std::mem::take(&mut self.readers)
-            .into_iter()
-            .filter(|_| self.client.connection_state() == State::Connected)
-        {
+        for reader in std::mem::take(&mut self.readers).into_iter().filter(|_| self.nodes.is_connected()) {
             reader.close(&self.context).await;
         }
     }

@@ -61,18 +61,25 @@ impl Connector {
     pub(crate) async fn connect(&self, heartbeat: u16) -> lapin::Result<Connection> {
         let heartbeat =
             if self.has_several_nodes() { heartbeat.min(CLUSTERS_HEARTBEAT_SECONDS) } else { heartbeat };
+        let (place, connection) = self.first_of(self.nodes, heartbeat).await?;
+        self.next.store(place + 1, Relaxed);
+        Ok(connection)
+    }
+
+    /// Connects to any node but the one in use. There must be several.
+    pub(crate) async fn connect_elsewhere(&self) -> lapin::Result<Connection> {
+        Ok(self.first_of(self.nodes - 1, CLUSTERS_HEARTBEAT_SECONDS).await?.1)
+    }
+
+    async fn first_of(&self, nodes: usize, heartbeat: u16) -> lapin::Result<(usize, Connection)> {
         let first = self.next.load(Relaxed);
-        let (mut places, mut tries) =
-            ((0..self.nodes).map(|n| (first + n) % self.nodes), FuturesUnordered::new());
+        let (mut places, mut tries) = ((0..nodes).map(|n| (first + n) % self.nodes), FuturesUnordered::new());
         loop {
             tries.extend(
                 places.next().map(|place| (self.dial)(place, heartbeat).map(move |tried| (place, tried))),
             );
             match timeout(HEAD_START, tries.select_next_some()).await {
-                Ok((place, Ok(connection))) => {
-                    self.next.store(place + 1, Relaxed);
-                    return Ok(connection);
-                }
+                Ok((place, Ok(connection))) => return Ok((place, connection)),
                 Ok((_, Err(error))) if tries.is_empty() && places.len() == 0 => return Err(error),
                 _ => {}
             }

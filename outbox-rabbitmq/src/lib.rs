@@ -6,6 +6,7 @@ mod publisher;
 mod queue;
 mod source;
 mod wire;
+mod witness;
 
 pub use lapin;
 pub use publisher::RabbitMqPublisher;

@@ -1,5 +1,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -15,7 +17,7 @@ use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::connect::Connector;
-use crate::{queue, wire};
+use crate::{queue, wire, witness};
 
 const IDLE: Duration = Duration::from_millis(500);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,13 +28,14 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Key order needs a classic queue, or one with `x-single-active-consumer`. It warns of any other.
 #[must_use]
 pub struct RabbitMqSource {
-    connector: Connector,
+    connector: Arc<Connector>,
     queues: Vec<String>,
     connection: Option<Connection>,
     /// One for each queue, while it is subscribed.
     channels: Vec<Channel>,
-    /// Each with its queue's place. `None` when the broker has ended that subscription.
-    deliveries: SelectAll<BoxStream<'static, (usize, Option<lapin::Result<Delivery>>)>>,
+    /// Each with its queue's place.
+    deliveries: SelectAll<BoxStream<'static, Result<(usize, Delivery), BoxError>>>,
+    delivered: Arc<AtomicUsize>,
     /// By place, the last delivery of the last batch.
     unacknowledged: BTreeMap<usize, u64>,
 }
@@ -57,8 +60,16 @@ impl RabbitMqSource {
     }
 
     fn with(connector: Connector) -> Self {
-        let (queues, connection, channels, deliveries, unacknowledged) = Default::default();
-        Self { connector, queues, connection, channels, deliveries, unacknowledged }
+        let (queues, connection, channels, deliveries, delivered, unacknowledged) = Default::default();
+        Self {
+            connector: connector.into(),
+            queues,
+            connection,
+            channels,
+            deliveries,
+            delivered,
+            unacknowledged,
+        }
     }
 
     /// Adds a queue, which must exist. An event's topic is its routing key.
@@ -95,15 +106,20 @@ impl RabbitMqSource {
             let subscribing = queue::subscribe(self.connection(subscription).await?, name);
             let (channel, consumer) = timeout(OPEN_TIMEOUT, subscribing).await??;
             self.channels.push(channel);
-            self.deliveries
-                .push(consumer.map(Some).chain(stream::iter([None])).map(move |next| (place, next)).boxed());
+            let ended = stream::iter([Err("the broker has ended the subscription".into())]);
+            self.deliveries.push(consumer.map(move |next| Ok((place, next?))).chain(ended).boxed());
+            if place == 0 && self.connector.has_several_nodes() {
+                let starved =
+                    witness::starvation(self.connector.clone(), names.clone(), self.delivered.clone());
+                let error = |()| Err("messages wait, and this node delivers none; trying another".into());
+                self.deliveries.push(starved.map(error).into_stream().boxed());
+            }
         }
         let (mut batch, mut next) = (Batch::new(), timeout(IDLE, self.deliveries.next()).await.ok());
         while let Some(item) = next {
-            let Some((place, Some(delivery))) = item else {
-                return Err("the broker has ended the subscription".into());
-            };
-            let (delivery, queue) = (delivery?, &self.queues[place]);
+            let (place, delivery) = item.ok_or("nothing is subscribed")??;
+            let queue = &self.queues[place];
+            self.delivered.fetch_add(1, Relaxed);
             batch.push(&format!("amqp/{queue}"), wire::arrival(queue, &delivery));
             self.unacknowledged.insert(place, delivery.delivery_tag);
             next = if batch.is_full() { None } else { self.deliveries.next().now_or_never() };

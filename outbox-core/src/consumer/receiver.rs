@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use metrics::Gauge;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::intake::{Door, store};
 use super::{Batch, Identify, Received, Source, Subscription, call, within};
@@ -63,6 +63,7 @@ impl Receiver {
         loop {
             tokio::task::coop::consume_budget().await;
             self.wait_for_room(state).await?;
+            let began = Instant::now();
             match self.turn(state).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => self.recovered(state),
@@ -77,7 +78,7 @@ impl Receiver {
                     }
                     // The database may be down too, and subscribing would then cost redeliveries for nothing.
                     state.can_write = false;
-                    self.back_off(state).await;
+                    self.back_off(state, began).await;
                 }
             }
         }
@@ -150,7 +151,7 @@ impl Receiver {
                 Err(error) if is_fatal(&error, state.has_received) => return Err(error),
                 Err(error) => {
                     state.database.note(&error, Instant::now());
-                    self.back_off(state).await;
+                    self.back_off(state, Instant::now()).await;
                 }
             }
         }
@@ -175,19 +176,20 @@ impl Receiver {
                 return Err(error);
             }
             state.database.note(&error, Instant::now());
-            self.back_off(state).await;
+            self.back_off(state, Instant::now()).await;
         }
         state.database.end();
         self.door.entered(rows, bytes);
         Ok(())
     }
 
-    async fn back_off(&mut self, state: &mut State) {
+    /// Counts from `since`, as a source that has waited for its timeout has waited enough.
+    async fn back_off(&mut self, state: &mut State, since: Instant) {
         if state.errors == 0 {
             self.door.handle.unavailable_sources.fetch_add(1, Relaxed);
             self.unavailable.increment(1);
         }
-        let wait = sleep(doubled(ERROR_BACKOFF, state.errors));
+        let wait = sleep_until(since + doubled(ERROR_BACKOFF, state.errors));
         state.errors = state.errors.saturating_add(1);
         beside(&mut self.source, &mut Instant::now(), wait).await;
     }

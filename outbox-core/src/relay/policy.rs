@@ -19,7 +19,7 @@ pub enum OnDead {
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
-const UNAVAILABLE_BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(4));
+const UNAVAILABLE_BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(2));
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {

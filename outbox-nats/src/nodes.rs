@@ -1,0 +1,116 @@
+//! Leaves a node of a cluster that gives no answers.
+//!
+//! The client notices only a connection that breaks. A node that is cut off from the others keeps its connections,
+//! and a request that is sent during an election is dropped in silence.
+
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use async_nats::connection::State;
+use async_nats::{Client, ConnectOptions, ReconnectToServer, Server, ServerAddr};
+use futures::FutureExt;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+const CONNECT_WAIT: Duration = Duration::from_secs(2);
+const PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(4));
+
+pub(crate) struct Nodes {
+    pub client: Client,
+    /// A client that the service also uses is never made to reconnect.
+    pub is_ours: bool,
+    heard: Mutex<Heard>,
+}
+
+struct Heard {
+    /// The last answer, or the last move to another node.
+    at: Instant,
+    /// It follows the pace of the answers, so that a slow cluster is not taken for a silent one.
+    patience: Duration,
+    /// The number of the last connection that was left.
+    left: Option<u64>,
+}
+
+impl Nodes {
+    pub(crate) fn new(client: Client) -> Self {
+        let heard = Mutex::new(Heard { at: Instant::now(), patience: PATIENCE.0, left: None });
+        Self { client, is_ours: false, heard }
+    }
+
+    fn heard(&self) -> MutexGuard<'_, Heard> {
+        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn connection(&self) -> u64 {
+        self.client.statistics().connects.load(Relaxed)
+    }
+
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.client.server_info().cluster.is_some()
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.client.connection_state() == State::Connected && self.heard().left != Some(self.connection())
+    }
+
+    /// Waits a little for a connection, and returns whether there is one.
+    pub(crate) async fn connects(&self) -> bool {
+        let wait = async {
+            while !self.is_connected() {
+                sleep(CONNECT_WAIT / 40).await;
+            }
+        };
+        timeout(CONNECT_WAIT, wait).await.is_ok()
+    }
+
+    /// `None` if a cluster takes too long over the request.
+    pub(crate) async fn patiently<T>(&self, request: impl Future<Output = T>) -> Option<T> {
+        let (mut request, began, mut waited) = (pin!(request), Instant::now(), Duration::ZERO);
+        while let patience = { self.heard().patience }
+            && waited < patience
+        {
+            match timeout_at(began + patience, &mut request).await {
+                Ok(answer) => return Some(answer),
+                Err(_) => waited = patience,
+            }
+        }
+        if self.is_cluster() { None } else { Some(request.await) }
+    }
+
+    pub(crate) fn note_an_answer(&self, asked: Instant) {
+        let (mut heard, now) = (self.heard(), Instant::now());
+        (heard.at, heard.patience) = (now, (4 * (now - asked)).clamp(PATIENCE.0, PATIENCE.1));
+    }
+
+    /// Moves to another node, unless this one is new or answers others. Returns whether it did.
+    pub(crate) fn leave_if_silent(&self) -> bool {
+        let mut heard = self.heard();
+        let leaves = self.is_ours
+            && heard.at.elapsed() >= PATIENCE.0
+            && self.client.connection_state() == State::Connected
+            && self.is_cluster()
+            && matches!(self.client.force_reconnect().now_or_never(), Some(Ok(())));
+        if leaves {
+            let patience = heard.patience.mul_f32(1.03).min(PATIENCE.1);
+            *heard = Heard { at: Instant::now(), patience, left: Some(self.connection()) };
+        }
+        leaves
+    }
+}
+
+/// Left to itself the client picks at random, and so often returns to the node that it has just left.
+pub(crate) fn in_turn(options: ConnectOptions) -> ConnectOptions {
+    let last = Mutex::new(None::<ServerAddr>);
+    options.reconnect_to_server_callback(move |mut servers: Vec<Server>, _| {
+        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+        let was = servers.iter().position(|server| Some(&server.addr) == last.as_ref());
+        match was {
+            Some(place) => servers.rotate_left(place + 1),
+            None => fastrand::shuffle(&mut servers),
+        }
+        let others = &servers[..servers.len() - usize::from(was.is_some())];
+        *last = others.iter().min_by_key(|server| server.failed_attempts).map(|server| server.addr.clone());
+        std::future::ready(last.clone().map(|addr| ReconnectToServer { addr, delay: None }))
+    })
+}
