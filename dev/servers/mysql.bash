@@ -15,7 +15,8 @@ mysql_start() {
   local options=(--innodb-buffer-pool-size=1G --loose-innodb-redo-log-capacity=1G)
   if [ -n "$node" ]; then
     # The source waits a day for its replica. After the usual 10 s it would go on without one.
-    options=(--server-id="$node" --gtid-mode=ON --enforce-gtid-consistency --relay-log=relay
+    # Each start has a new id, because a replica skips what was written under its own.
+    options=(--server-id=$((EPOCHSECONDS % 1000000000 * 2 + node)) --gtid-mode=ON --enforce-gtid-consistency --relay-log=relay
       "--plugin-load-add=semisync_source.so;semisync_replica.so" --rpl-semi-sync-replica-enabled
       --rpl-semi-sync-source-timeout=86400000 --rpl-semi-sync-source-enabled)
   fi

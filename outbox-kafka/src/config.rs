@@ -50,7 +50,7 @@ const CONSUMER_REQUIRED: [Rule; 3] = [
     (&["isolation.level"], &["read_committed"]),
 ];
 
-const CONSUMER_DEFAULTS: [(&[&str], &str); 10] = [
+const CONSUMER_DEFAULTS: [(&[&str], &str); 11] = [
     (&["auto.commit.interval.ms"], "500"),
     // The backlog stays in the broker.
     (&["queued.max.messages.kbytes"], "4096"),
@@ -59,6 +59,7 @@ const CONSUMER_DEFAULTS: [(&[&str], &str); 10] = [
     (&["fetch.queue.backoff.ms"], "20"),
     REFRESH,
     (&["metadata.max.age.ms"], "15000"),
+    (&["coordinator.query.interval.ms"], "2000"),
     (&["socket.nagle.disable"], "true"),
     (&["reconnect.backoff.max.ms"], "2000"),
     (&["client.id"], "txoutbox"),

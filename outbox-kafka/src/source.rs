@@ -78,8 +78,10 @@ impl KafkaSource {
                 "name a Kafka topic, of 1 to 249 letters, digits, '.', '_' and '-'",
             ));
         }
+        // A member whose session ends while its coordinator fails over joins anew, and the group then waits a whole
+        // session for its former self. Brokers take 9 to 14 s over that.
         let (mut config, session) =
-            (self.config.clone(), subscription.lease().clamp(SHORTEST_SESSION, 10 * PATIENCE));
+            (self.config.clone(), (2 * subscription.lease()).clamp(SHORTEST_SESSION, 10 * PATIENCE));
         let mut defaults = vec![("group.id", subscription.consumer().to_owned())];
         // With the newer protocol, the broker sets these.
         if config.get("group.protocol") != Some("consumer") {

@@ -97,6 +97,11 @@ impl Nodes {
         }
         leaves
     }
+
+    /// For a request that a sound node would have answered.
+    pub(crate) fn or_leave<T, E>(&self, answer: Result<T, E>) -> Result<T, E> {
+        answer.inspect_err(|_| _ = self.leave_if_silent())
+    }
 }
 
 /// Left to itself the client picks at random, and so often returns to the node that it has just left.

@@ -127,7 +127,7 @@ impl Publisher for NatsPublisher {
                     if error.class() == FailureClass::Unavailable && self.nodes.leave_if_silent() => {}
                 Some(Err(error)) => return Err(error),
                 None if self.last_denied(event.topic()) >= Some(began) => return Err(denied(event.topic())),
-                None => drop(self.nodes.leave_if_silent()),
+                None => _ = self.nodes.leave_if_silent(),
             }
         }
         Err(PublishError::unavailable("no node of the cluster acknowledges; the stream may have no leader"))

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pull};
-use async_nats::jetstream::stream::RetentionPolicy;
+use async_nats::jetstream::stream::{RetentionPolicy, Stream};
 use async_nats::jetstream::{Context, Message};
 use tokio::time::timeout;
 use txoutbox_core::BoxError;
@@ -24,7 +24,7 @@ const CLOSE_WAIT: Duration = Duration::from_millis(250);
 const INACTIVE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Reader {
-    stream: String,
+    pub stream: String,
     /// Tells the stream from an earlier one of its name, whose sequence numbers it repeats.
     created: i128,
     /// Each subject, and the sequence number up to which it is stored.
@@ -36,14 +36,13 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) async fn open(
-        context: &Context,
-        stream: String,
+        found: Stream,
         filters: Vec<String>,
         from_latest: bool,
         subscription: &Subscription,
     ) -> Result<Self, BoxError> {
-        let found = context.get_stream(&stream).await?;
         let (info, mut subjects) = (found.cached_info(), Vec::new());
+        let stream = info.config.name.clone();
         let (created, is_durable) =
             (info.created.unix_timestamp_nanos(), info.config.retention != RetentionPolicy::Limits);
         for subject in &filters {
@@ -138,18 +137,6 @@ impl Reader {
         Ok(has_all && info.num_pending == 0)
     }
 
-    /// Fails on a node that is cut off from the stream's majority. Such a node still sends heartbeats, and if it
-    /// led the stream, it answers as the leader for 10 to 20 s more.
-    pub(crate) async fn check_majority(&self, context: &Context) -> Result<(), BoxError> {
-        let stream = context.get_stream(&self.stream).await?;
-        let Some(cluster) = &stream.cached_info().cluster else { return Ok(()) };
-        let silent = cluster.replicas.iter().filter(|replica| replica.active > REPLICA_SILENCE).count();
-        if cluster.leader.is_none() || 2 * silent > cluster.replicas.len() {
-            return Err(format!("this node reaches no majority of the replicas of {}", self.stream).into());
-        }
-        Ok(())
-    }
-
     pub(crate) async fn close(self, context: &Context) {
         if !self.is_durable {
             // It expires anyway.
@@ -158,6 +145,19 @@ impl Reader {
             let _ = timeout(CLOSE_WAIT, deleted).await;
         }
     }
+}
+
+/// Fails on a node that is cut off from the stream's majority. Such a node still sends heartbeats, and if it
+/// led the stream, it answers as the leader for 10 to 20 s more.
+pub(crate) async fn stream_with_majority(context: &Context, name: &str) -> Result<Stream, BoxError> {
+    let stream = context.get_stream(name).await?;
+    if let Some(cluster) = &stream.cached_info().cluster {
+        let silent = cluster.replicas.iter().filter(|replica| replica.active > REPLICA_SILENCE).count();
+        if cluster.leader.is_none() || 2 * silent > cluster.replicas.len() {
+            return Err(format!("this node reaches no majority of the replicas of {name}").into());
+        }
+    }
+    Ok(stream)
 }
 
 fn position_name(stream: &str, subject: &str) -> String {

@@ -14,7 +14,7 @@ use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::NatsPublisher;
 use crate::nodes::Nodes;
-use crate::reader::Reader;
+use crate::reader::{Reader, stream_with_majority};
 
 const IDLE: Duration = Duration::from_millis(500);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -90,8 +90,9 @@ impl NatsSource {
         }
         let (mut streams, mut readers) = (BTreeMap::<String, Vec<String>>::new(), Vec::new());
         for subject in &self.subjects {
+            let request = serde_json::json!({ "subject": subject });
             let answer: serde_json::Value =
-                self.context.request("STREAM.NAMES", &serde_json::json!({ "subject": subject })).await?;
+                self.nodes.or_leave(self.context.request("STREAM.NAMES", &request).await)?;
             let names = answer["streams"].as_array().filter(|names| !names.is_empty()).ok_or_else(|| {
                 answer["error"]["description"].as_str().map_or(
                     format!("no JetStream stream has the subject {subject:?}; create one"),
@@ -104,8 +105,8 @@ impl NatsSource {
                 .for_each(|name| streams.entry(name.to_owned()).or_default().push(subject.clone()));
         }
         for (stream, subjects) in streams {
-            readers
-                .push(Reader::open(&self.context, stream, subjects, self.from_latest, subscription).await?);
+            let stream = self.nodes.or_leave(stream_with_majority(&self.context, &stream).await)?;
+            readers.push(Reader::open(stream, subjects, self.from_latest, subscription).await?);
         }
         Ok(readers)
     }
@@ -132,7 +133,7 @@ impl NatsSource {
             self.checked = Instant::now();
         } else if self.checked.elapsed() >= CHECK_INTERVAL && self.nodes.is_cluster() {
             for reader in &self.readers {
-                reader.check_majority(&self.context).await?;
+                self.nodes.or_leave(stream_with_majority(&self.context, &reader.stream).await)?;
             }
             self.checked = Instant::now();
         }
@@ -172,7 +173,6 @@ impl Source for NatsSource {
         let batch = self.read(subscription).await;
         if batch.is_err() {
             self.close().await;
-            self.nodes.leave_if_silent();
         }
         batch.map_err(unavailable)
     }

@@ -1,4 +1,5 @@
 //! Writes each event's number and key to the table `effects`. The payload `abort` ends the process.
+//! Its lease and timeout are short, unless `DEFAULT_TIMES` is set.
 
 use std::time::Duration;
 
@@ -29,9 +30,10 @@ pub(crate) async fn run(from: &str, topic: &str) -> anyhow::Result<()> {
                 $insert.await?;
                 anyhow::Ok(())
             };
-            let consumer = <$outbox>::default().consumer($pool, topic).from(source).on(handler);
-            let consumer =
-                consumer.lease(Duration::from_secs(2)).publish_timeout(Duration::from_secs(2)).batch(5);
+            let mut consumer = <$outbox>::default().consumer($pool, topic).from(source).on(handler).batch(5);
+            if std::env::var_os("DEFAULT_TIMES").is_none() {
+                consumer = consumer.lease(Duration::from_secs(2)).publish_timeout(Duration::from_secs(2));
+            }
             consumer.max_attempts(1).run_until(std::future::pending()).await?
         }};
     }

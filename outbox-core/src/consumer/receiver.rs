@@ -19,7 +19,7 @@ const SOURCE_TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
-const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(2));
+const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 /// After a wait it takes this many before it stops again. A broker has sent them ahead, and may count each
 /// time that it has to send them anew.
 const LEAST_AFTER_A_WAIT: usize = 256;

@@ -60,8 +60,9 @@ impl World {
         if stack.cdc {
             shop.db.run("create-slot").await.ok();
         }
-        let start =
-            |(arguments, url): &(String, String)| Process::spawn(outbox(arguments).env("DATABASE_URL", url));
+        let start = |(arguments, url): &(String, String)| {
+            Process::spawn(outbox(arguments).env("DATABASE_URL", url).env("DEFAULT_TIMES", "1"))
+        };
         Self {
             processes: [&relay, &relay, &consumer, &consumer].map(start).into(),
             shop,
