@@ -173,11 +173,14 @@ impl DatabaseCluster {
         }
         let (primary, replica) = (self.node(self.roles[0]), self.node(fallen));
         primary.sql("SET GLOBAL rpl_semi_sync_source_enabled = ON; INSERT INTO heartbeats VALUES (1)").await;
+        // It replays the whole log, and no one relies on it yet.
+        replica.sql("SET GLOBAL sync_binlog = 0, GLOBAL innodb_flush_log_at_trx_commit = 0").await;
         let written: String = primary.records("SELECT @@gtid_executed").await[0].first().unwrap();
         eventually("the replica has caught up", async || {
             replica.try_sql(&format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{written}')")).await.is_ok()
         })
         .await;
+        replica.sql("SET GLOBAL sync_binlog = 1, GLOBAL innodb_flush_log_at_trx_commit = 1").await;
     }
 }
 

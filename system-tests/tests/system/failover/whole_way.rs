@@ -124,8 +124,12 @@ impl World {
             Side::Broker => self.broker.strike(fault).await,
             Side::Consumer => self.shipping.strike(fault).await,
         }
-        let (outage, delay) = (began.elapsed(), self.flow().await);
-        println!("{side:?} {fault:?}: the cluster took {outage:.1?}, and the flow {delay:.1?} more");
+        let (outage, shipping) = (began.elapsed(), self.shipping.node(self.shipping.roles[0]));
+        let (delay, before) = tokio::join!(self.flow(), shipping.count("effects"));
+        let effects = shipping.count("effects").await - before;
+        println!(
+            "{side:?} {fault:?}: the cluster took {outage:.1?}, and the flow {delay:.1?} more, with {effects} effects"
+        );
         match side {
             Side::Writer => self.shop.mend(fault).await,
             Side::Broker => self.broker.mend(fault).await,
