@@ -21,6 +21,9 @@ use crate::{Error, Event, PublishError, Publisher, RelayHandle};
 
 /// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.
 const SUSPECTS_TURN: Duration = Duration::from_secs(2);
+/// A run that a frozen process or a cut connection left unfinished looks just like one that ended its process. Some
+/// suspect is often running at the next such fault, but hardly ever the same one at the fault after that.
+const RUNS_ALONE: u32 = 2;
 /// A busy worker keeps its connection for this long, and then lets the pool's other users have a turn.
 const CONNECTIONS_TURN: Duration = Duration::from_millis(50);
 
@@ -114,7 +117,7 @@ impl Runner {
 
     /// For an event that was running when a process ended.
     async fn try_suspect(&self, event: &Event) -> Result<usize, PublishError> {
-        if event.unfinished_runs() == 1 {
+        if event.unfinished_runs() <= RUNS_ALONE {
             let turn = self.suspects.acquire().await;
             let mut running = std::pin::pin!(self.submit(vec![event.clone()], self.batch));
             if let Ok(outcome) = tokio::time::timeout(SUSPECTS_TURN, &mut running).await {

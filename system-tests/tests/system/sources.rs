@@ -395,5 +395,5 @@ async fn a_handler_that_aborts_kills_a_few_processes_and_then_only_its_event() {
         scene.db.count("effects").await == 50 && scene.db.count("outbox_received WHERE state = 2").await == 1
     })
     .await;
-    assert_eq!(crashes, 3);
+    assert_eq!(crashes, 4);
 }

@@ -237,7 +237,17 @@ async fn an_event_that_ends_each_process_is_found_and_no_other_is_blamed() {
         }
         assert!(crashes < 10, "it ends every process");
     }
-    assert_eq!((crashes, db.effects().len(), db.dead()), (4, 299, vec!["250".into()]));
+    assert_eq!((crashes, db.effects().len(), db.dead()), (6, 299, vec!["250".into()]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_event_that_two_outages_in_a_row_have_interrupted_is_not_blamed() {
+    let (db, broker) = (Db::new(), numbered(1, 1));
+    let hang = async |_: &mut Tx, _: Event| pending::<anyhow::Result<()>>().await;
+    assert!(tokio::time::timeout(SECOND, db.consumer(&broker).on(hang).run_until(pending())).await.is_err());
+    db.received.record_runs(&["0"], 2).await.unwrap();
+    db.consumer(&broker).on(obey).max_attempts(1).run_until_empty(pending()).await.unwrap();
+    assert_eq!((db.effects(), db.dead()), (vec!["0".into()], vec![]));
 }
 
 #[tokio::test(start_paused = true)]
