@@ -13,7 +13,8 @@ use async_nats::{Client, ConnectOptions, ReconnectToServer, Server, ServerAddr};
 use futures::FutureExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-const CONNECT_WAIT: Duration = Duration::from_secs(2);
+/// Longer than a frozen node may hold up the connection.
+const CONNECT_WAIT: Duration = Duration::from_secs(3);
 const PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(4));
 
 pub(crate) struct Nodes {
@@ -58,7 +59,7 @@ impl Nodes {
     pub(crate) async fn connects(&self) -> bool {
         let wait = async {
             while !self.is_connected() {
-                sleep(CONNECT_WAIT / 40).await;
+                sleep(CONNECT_WAIT / 60).await;
             }
         };
         timeout(CONNECT_WAIT, wait).await.is_ok()

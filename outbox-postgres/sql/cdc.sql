@@ -44,16 +44,23 @@ SELECT CASE WHEN fails_over IS NULL
             WHEN NOT fails_over::boolean THEN 'it is not a failover slot; a relay makes it one when it connects'
             WHEN listed = ''
             THEN 'the relay can get ahead of the standbys; list their physical slots in synchronized_standby_slots, and on each '
-                 || 'turn on sync_replication_slots and hot_standby_feedback' END
+                 || 'turn on sync_replication_slots and hot_standby_feedback'
+            ELSE (SELECT 'the relay can get ahead of a synchronous standby; add its slot ' || p.slot_name || ' to synchronized_standby_slots'
+                  FROM pg_replication_slots p JOIN pg_stat_replication r ON r.pid = p.active_pid
+                  WHERE p.slot_type = 'physical' AND r.sync_state <> 'async'
+                    AND p.slot_name <> ALL(string_to_array(lower(translate(listed, ' "', '')), ',')) LIMIT 1) END
 FROM pg_replication_slots s, LATERAL (SELECT to_jsonb(s) ->> 'failover', current_setting('synchronized_standby_slots', true)) t(fails_over, listed)
 WHERE slot_name = {slot:text}
   AND (fails_over = 'false' OR EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
        OR EXISTS (SELECT FROM pg_stat_replication WHERE pid NOT IN (SELECT coalesce(active_pid, 0) FROM pg_replication_slots)));
 
 -- name: standby_positions
-SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS written, min(coalesce(restart_lsn - '0/0', 0))::bigint AS replicated
-FROM pg_replication_slots
-WHERE slot_name = ANY(string_to_array(lower(translate(current_setting('synchronized_standby_slots', true), ' "', '')), ','))
+-- It has no row unless some are listed. The server waits for a listed slot that does not exist, too.
+SELECT CASE WHEN pg_is_in_recovery() THEN 0 ELSE pg_current_wal_flush_lsn() - '0/0' END::bigint AS written,
+       min(coalesce(restart_lsn - '0/0', 0))::bigint AS replicated,
+       string_agg(listed, ', ' ORDER BY listed) FILTER (WHERE active IS NOT TRUE) AS absent
+FROM unnest(string_to_array(lower(translate(current_setting('synchronized_standby_slots', true), ' "', '')), ',')) listed
+LEFT JOIN pg_replication_slots ON slot_name = listed
 HAVING count(*) > 0;
 
 -- name: slot_record

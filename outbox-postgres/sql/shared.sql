@@ -30,6 +30,11 @@ UNION ALL
 SELECT 'synchronous_commit is off, so a crash can take back a commit whose event has gone out; turn it on for the writers'
 FROM pg_settings WHERE name = 'synchronous_commit' AND reset_val = 'off'
 UNION ALL
+SELECT 'synchronous_commit is off for the role ' || setrole::regrole || '; turn it on if that role writes to the outbox'
+FROM pg_db_role_setting, unnest(setconfig) setting
+WHERE setrole <> 0 AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+  AND setting ~* '^synchronous_commit=(off|false|no|0)$'
+UNION ALL
 SELECT 'commits wait for no standby, so a failover can lose them; set synchronous_standby_names, with synchronous_commit on'
 FROM pg_settings WHERE name = 'synchronous_commit' AND (reset_val = 'local' OR current_setting('synchronous_standby_names') = '')
   AND (EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')

@@ -45,6 +45,12 @@ pub(crate) async fn expected(database: &Database<Postgres>) -> Result<Option<Slo
 /// What `doctor` says of the slot, if there is one.
 pub(crate) async fn findings(database: &Database<Postgres>) -> Result<Vec<Finding>> {
     let Some(slot) = expected(database).await? else { return Ok(Vec::new()) };
+    let absent =
+        database.select("standby_positions", &[], |record| record.get::<Option<String>>("absent")).await?;
+    if let Some(absent) = absent.into_iter().flatten().next().filter(|_| !slot.lost) {
+        let stall = Finding::new("slot failover", Severity::Problem, Some(waiting_for(&absent)), "");
+        return Ok(vec![finding(slot), stall]);
+    }
     let fault =
         database.column::<Option<String>>("slot_failover_fault", &holes![slot = &*slot.name]).await?.pop();
     let fine = if fault.is_some() {
@@ -55,6 +61,13 @@ pub(crate) async fn findings(database: &Database<Postgres>) -> Result<Vec<Findin
     let failover =
         (!slot.lost).then(|| Finding::new("slot failover", Severity::Warning, fault.flatten(), fine));
     Ok([finding(slot)].into_iter().chain(failover).collect())
+}
+
+pub(crate) fn waiting_for(absent: &str) -> String {
+    format!(
+        "CDC waits for slots that no standby is connected to ({absent}); start those standbys, or take them out of \
+         synchronized_standby_slots"
+    )
 }
 
 fn finding(SlotStatus { name, active, lost, lag_bytes, retained_bytes, .. }: SlotStatus) -> Finding {

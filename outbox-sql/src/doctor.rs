@@ -37,7 +37,13 @@ async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>>
     let mut findings = vec![
         Finding::new("schema", Severity::Warning, old, &format!("version {version}")),
         run(&database, &INDEXES).await?,
-        problem("grants", check_grants(&database, who).await?, &format!("enough for a {who}")),
+        match check_grants(&database, who).await {
+            // As on a standby, which a later check names.
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                problem("grants", Some(format!("not checked: {error:#}")), "")
+            }
+            fault => problem("grants", fault?, &format!("enough for a {who}")),
+        },
     ];
     let usable = findings.iter().all(|finding| finding.severity < Severity::Problem);
     for check in

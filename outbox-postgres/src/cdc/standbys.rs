@@ -9,7 +9,7 @@ use txoutbox_core::Result;
 use txoutbox_sql::database::Database;
 use txoutbox_sql::record::Record;
 
-use crate::Postgres;
+use crate::{Postgres, slot_status};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const LOOK_INTERVAL_WITH_NONE: Duration = Duration::from_secs(1);
@@ -18,6 +18,8 @@ const LOOK_INTERVAL_WITH_NONE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Standbys {
     are_listed: bool,
+    /// Those that it has last warned of.
+    absent: Option<String>,
     looked: Option<Instant>,
     /// A settled position, and where the log ended once it was settled.
     awaited: Option<(u64, u64)>,
@@ -36,14 +38,23 @@ impl Standbys {
     }
 
     pub(super) async fn look(&mut self, database: &Database<Postgres>, settled: u64) -> Result<()> {
-        let decode =
-            |record: &mut Record| Ok((record.get::<u64>("written")?, record.get::<u64>("replicated")?));
+        let decode = |record: &mut Record| {
+            Ok((
+                record.get::<u64>("written")?,
+                record.get::<u64>("replicated")?,
+                record.get::<Option<String>>("absent")?,
+            ))
+        };
         let positions = database.select("standby_positions", &[], decode).await?.pop();
         (self.are_listed, self.looked) = (positions.is_some(), Some(Instant::now()));
-        let Some((written, replicated)) = positions else {
-            (self.safe, self.awaited) = (settled, None);
+        let Some((written, replicated, absent)) = positions else {
+            (self.safe, self.awaited, self.absent) = (settled, None, None);
             return Ok(());
         };
+        if let Some(absent) = absent.as_ref().filter(|_| absent != self.absent) {
+            tracing::warn!("{}", slot_status::waiting_for(absent));
+        }
+        self.absent = absent;
         if let Some((position, _)) = self.awaited.take_if(|(_, end)| *end <= replicated) {
             self.safe = position;
         }

@@ -94,7 +94,10 @@ fn summary(servers: &[Server], failures: &[&Error]) -> (ErrorKind, String) {
     let causes = servers.iter().zip(failures).map(|(server, &error)| {
         format!("{}: {}", server.name(), std::error::Error::source(error).unwrap_or(error))
     });
-    let message =
-        format!("no server of the database's URL takes writes ({})", causes.collect::<Vec<_>>().join("; "));
-    (if is_refused { ErrorKind::Config } else { ErrorKind::Unavailable }, message)
+    let (kind, what) = if is_refused {
+        (ErrorKind::Config, "a server of the database's URL refuses the login")
+    } else {
+        (ErrorKind::Unavailable, "no server of the database's URL takes writes")
+    };
+    (kind, format!("{what} ({})", causes.collect::<Vec<_>>().join("; ")))
 }

@@ -49,6 +49,12 @@ async fn what_is_confirmed_or_acknowledged_waits_for_the_disk_whatever_the_defau
     assert_eq!(db.int("SELECT count(DISTINCT relation) FROM commits").await, 3);
     assert_eq!(db.count("commits WHERE setting <> 'on'").await, 0);
     assert!(findings(&db, "", "commits").await.contains("synchronous_commit is off"));
+    db.sql(&format!(
+        "ALTER DATABASE {0} RESET ALL; CREATE ROLE writer; ALTER ROLE writer IN DATABASE {0} SET synchronous_commit = false",
+        db.name()
+    ))
+    .await;
+    assert!(findings(&db, "", "commits").await.contains("off for the role writer"));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -118,6 +118,39 @@ async fn the_slot_stays_behind_a_parked_message_that_a_standby_lacks() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
+async fn cdc_that_waits_for_a_standby_that_is_gone_says_so() {
+    let (_alone, mut cluster, endpoint) =
+        (alone().await, DatabaseCluster::new(Kind::Postgres).await, Endpoint::start().await);
+    let db = cluster.db.clone();
+    let relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
+    cluster.replicated(&[2]).await;
+    cluster.kill_primary();
+    cluster.promote(2, None).await;
+    // As a standby inherits it from its primary.
+    cluster.set(2, "synchronized_standby_slots", "node2,node3").await;
+    let words = "no standby is connected to (node2, node3)";
+    eventually("the relay says so", async || relay.stderr().contains(words)).await;
+    let report = db.run("doctor").await.stdout;
+    assert!(report.lines().any(|line| line.starts_with("problem") && line.contains(words)), "{report}");
+    cluster.node(2).fill("t", 0..1, 1).await;
+    cluster.set(2, "synchronized_standby_slots", "").await;
+    endpoint.receives(1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_nats_client_that_meets_a_frozen_node_first_goes_on_to_another() {
+    let (_alone, mut cluster) = (alone().await, BrokerCluster::new(Broker::Nats).await);
+    cluster.strike(super::Fault::Freeze).await;
+    // Each starts with a node of its own choice.
+    let ping = async |_| txoutbox::nats::NatsPublisher::connect(&cluster.url()).await.unwrap().ping().await;
+    for answer in futures::future::join_all((0..20).map(ping)).await {
+        answer.unwrap().unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
 async fn a_url_with_several_hosts_finds_the_primary_or_says_why_not() {
     let (_alone, cluster) = (alone().await, DatabaseCluster::new(Kind::Postgres).await);
     let run = async |command: &str, url: &str| cluster.db.run(&format!("{command} --database {url}")).await;
@@ -137,6 +170,13 @@ async fn a_url_with_several_hosts_finds_the_primary_or_says_why_not() {
     let report = run("doctor", &cluster.url()).await.stdout;
     assert!(
         report.contains("a failover slot that waits") && report.contains("wait for the disk"),
+        "{report}"
+    );
+    cluster.set(1, "synchronized_standby_slots", "node3").await;
+    assert!(run("doctor", &cluster.url()).await.stdout.contains("add its slot node2"));
+    let report = run("doctor", &cluster.node(2).url).await.stdout;
+    assert!(
+        report.lines().any(|line| line.split_whitespace().take(2).eq(["problem", "primary"])),
         "{report}"
     );
     cluster.set(1, "synchronized_standby_slots", "").await;
