@@ -22,6 +22,7 @@ const HEEDED: [&str; 9] = [
 ];
 
 pub(crate) fn parse(url: &str) -> Result<MySqlConnectOptions> {
+    url_options::refuse_a_list(url)?;
     let given = Url::parse(url)
         .map_err(|cause| anyhow!("the database URL is malformed ({cause}); {ENCODE_THE_PASSWORD}"))?;
     let (mut url, mut asked) = (given.clone(), None);

@@ -49,3 +49,15 @@ pub fn unknown(name: &str) -> Error {
     let name = if is_a_name { name } else { "after the ?" };
     Error::new(ErrorKind::Config, format!("the URL's option {name} is not supported; remove it"))
 }
+
+/// Of a list of whole URLs, the later passwords would be read as a database's name or an option, and be shown.
+pub fn refuse_a_list(url: &str) -> Result<(), Error> {
+    let starts_a_url = |piece: &str| {
+        piece.split_once("://").is_some_and(|(scheme, _)| scheme.trim().chars().all(char::is_alphabetic))
+    };
+    if url.split(',').skip(1).any(starts_a_url) {
+        let message = "a database has one URL; on PostgreSQL it may list hosts, as in postgres://user@db-1:5432,db-2:5432/shop";
+        return Err(Error::new(ErrorKind::Config, message));
+    }
+    Ok(())
+}

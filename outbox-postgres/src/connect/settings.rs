@@ -61,6 +61,7 @@ fn without_hosts(url: &str) -> (String, String, String) {
 
 /// Later sources override earlier ones: the environment, the URL's parts, and its options.
 pub(super) fn read(url: &str) -> Result<Settings, BoxError> {
+    url_options::refuse_a_list(url)?;
     let (url, hosts, ports) = without_hosts(url);
     let url = url::Url::parse(&url).map_err(|cause| {
         format!("it is malformed ({cause}); percent-encode any / ? # @ or % in the password")

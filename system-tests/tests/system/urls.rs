@@ -16,6 +16,17 @@ async fn mysql_options(db: Db) {
 }
 on!([mysql]: mysql_options);
 
+async fn a_list_of_whole_urls_is_refused_and_not_shown(db: Db) {
+    let (scheme, closed) = (db.url.split_once(':').unwrap().0, crate::support::closed_address());
+    let server = format!("{scheme}://u:hunter2@{closed}");
+    for first in ["", "/db", "/db?sslmode=disable"] {
+        let output = db.run(&format!("status --database {server}{first},{server}/db")).await;
+        assert!(!output.stderr.contains("hunter2"), "{output:?}");
+        output.fails(2, "one URL");
+    }
+}
+on!([postgres, mysql]: a_list_of_whole_urls_is_refused_and_not_shown);
+
 async fn libpq_variables(db: Db) {
     for variable in ["PGREQUIREAUTH", "PGGSSENCMODE", "PGSERVICE", "PGSSLCRL"] {
         let mut list = outbox(&format!("list --database {}", db.url));

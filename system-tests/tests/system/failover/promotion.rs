@@ -129,7 +129,7 @@ async fn cdc_that_waits_for_a_standby_that_is_gone_says_so() {
     // As a standby inherits it from its primary.
     cluster.set(2, "synchronized_standby_slots", "node2,node3").await;
     let words = "no standby is connected to (node2, node3)";
-    eventually("the relay says so", async || relay.stderr().contains(words)).await;
+    relay.logs(words).await;
     let report = db.run("doctor").await.stdout;
     assert!(report.lines().any(|line| line.starts_with("problem") && line.contains(words)), "{report}");
     cluster.node(2).fill("t", 0..1, 1).await;
