@@ -106,9 +106,13 @@ fn completed(given: &ClientConfig, required: &[Rule], defaults: &[(&[&str], &str
     Ok(config)
 }
 
-/// As the client reads it, to which zero means no limit.
 pub(crate) fn message_timeout(config: &ClientConfig) -> Duration {
-    let millis = || config.create_native_config().ok()?.get(MESSAGE_TIMEOUT[0]).ok()?.parse().ok();
+    duration(config, MESSAGE_TIMEOUT[0])
+}
+
+/// As the client reads it, to which zero means no limit.
+pub(crate) fn duration(config: &ClientConfig, property: &str) -> Duration {
+    let millis = || config.create_native_config().ok()?.get(property).ok()?.parse().ok();
     millis().filter(|&millis| millis > 0).map_or(Duration::MAX, Duration::from_millis)
 }
 

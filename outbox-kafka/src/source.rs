@@ -80,8 +80,10 @@ impl KafkaSource {
         }
         // A member whose session ends while its coordinator fails over joins anew, and the group then waits a whole
         // session for its former self. Brokers take 9 to 14 s over that.
-        let (mut config, session) =
-            (self.config.clone(), (2 * subscription.lease()).clamp(SHORTEST_SESSION, 10 * PATIENCE));
+        let session = (2 * subscription.lease()).clamp(SHORTEST_SESSION, 10 * PATIENCE);
+        // The client refuses a session that is longer than this.
+        let longest = config::duration(&self.config, "max.poll.interval.ms");
+        let (mut config, session) = (self.config.clone(), session.min(longest));
         let mut defaults = vec![("group.id", subscription.consumer().to_owned())];
         // With the newer protocol, the broker sets these.
         if config.get("group.protocol") != Some("consumer") {

@@ -103,12 +103,12 @@ async fn the_slot_stays_behind_a_parked_message_that_a_standby_lacks() {
     sqlx::query("SELECT pg_advisory_xact_lock(1)").execute(&mut *lock).await.unwrap();
     insert_and_delete(db, 0..1, 1).await;
     has_seen.recv().await;
+    let past_the_message = db.int("SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint").await;
     cluster.detach(3).await;
-    let before = db.int(CONFIRMED).await;
     lock.commit().await.unwrap();
     eventually("it is parked, and tried again", async || db.count("outbox WHERE attempts > 1").await == 1)
         .await;
-    assert_eq!(db.int(CONFIRMED).await, before);
+    assert!(db.int(CONFIRMED).await < past_the_message);
 
     let parked = db.int("SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint").await;
     cluster.follow(3, 1).await;
