@@ -25,7 +25,7 @@ use crate::{PgOutbox, notify};
 ///
 /// ```
 /// let pool = txoutbox_postgres::pool("postgres://shop@db-1:5432,db-2:5432/shop", 10)?;
-/// # txoutbox_core::Result::Ok(())
+/// # Ok::<_, txoutbox_core::Error>(())
 /// ```
 pub fn pool(url: &str, size: usize) -> Result<Pool> {
     Target::parse(url)?.pool(size, Duration::from_secs(30))
