@@ -41,8 +41,11 @@ macro_rules! on {
 }
 pub(crate) use on;
 
-fn pool<DB: sqlx::Database>(options: <DB::Connection as sqlx::Connection>::Options) -> sqlx::Pool<DB> {
-    let pool = PoolOptions::new().max_connections(CONNECTIONS).acquire_timeout(CONNECTION_WAIT);
+fn pool<DB: sqlx::Database>(
+    options: <DB::Connection as sqlx::Connection>::Options,
+    connections: u32,
+) -> sqlx::Pool<DB> {
+    let pool = PoolOptions::new().max_connections(connections).acquire_timeout(CONNECTION_WAIT);
     // A connection that turns out to be broken is closed, and the call is repeated.
     pool.test_before_acquire(false).connect_lazy_with(options.disable_statement_logging())
 }
@@ -50,6 +53,10 @@ fn pool<DB: sqlx::Database>(options: <DB::Connection as sqlx::Connection>::Optio
 impl Database {
     /// With `create`, a missing SQLite file is created, and the file is put in WAL mode.
     pub(crate) fn open(settings: &Settings, create: bool) -> Result<Self> {
+        Self::with_pool_of(CONNECTIONS, settings, create)
+    }
+
+    pub(crate) fn with_pool_of(connections: u32, settings: &Settings, create: bool) -> Result<Self> {
         let url = settings
             .database
             .as_ref()
@@ -61,7 +68,7 @@ impl Database {
                 let target = Target::parse(&url).map_err(usage)?;
                 Self::Postgres(
                     PgOutbox::new(table)?,
-                    target.pool(CONNECTIONS as usize, CONNECTION_WAIT)?,
+                    target.pool(connections as usize, CONNECTION_WAIT)?,
                     target.into(),
                 )
             }
@@ -70,7 +77,7 @@ impl Database {
                 if options.get_database().is_none() && !table.contains('.') {
                     return Err(usage("the database URL names no database; end it with /NAME"));
                 }
-                Self::MySql(MySqlOutbox::new(table)?, pool(options))
+                Self::MySql(MySqlOutbox::new(table)?, pool(options, connections))
             }
             "sqlite" => {
                 let mut options: SqliteConnectOptions = url
@@ -81,7 +88,7 @@ impl Database {
                 }
                 Self::Sqlite(
                     SqliteOutbox::new(table)?,
-                    pool(options.busy_timeout(Duration::from_secs(30)).row_buffer_size(1024)),
+                    pool(options.busy_timeout(Duration::from_secs(30)).row_buffer_size(1024), connections),
                 )
             }
             _ => return Err(usage("the database URL must start with postgres://, mysql:// or sqlite://")),

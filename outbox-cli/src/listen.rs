@@ -54,9 +54,10 @@ pub(crate) async fn start(address: &str, outboxes: &[(&Settings, Current)]) -> R
     for (settings, _) in outboxes {
         let (name, token) =
             (settings.name(), settings.dashboard_token.as_ref().map(Secret::reveal).transpose()?);
-        // With its own pool, so that slow pages cannot starve the relay.
-        let dashboard =
-            Dashboard::new(Database::open(settings, false)?.admin_of(settings.consumer.as_deref()));
+        // Its own connection, so that slow pages cannot starve the relay. More could take all that the server allows.
+        let dashboard = Dashboard::new(
+            Database::with_pool_of(1, settings, false)?.admin_of(settings.consumer.as_deref()),
+        );
         let dashboard = dashboard
             .name(settings.consumer.as_deref().unwrap_or(name))
             .token(token.unwrap_or_default())
