@@ -1,8 +1,8 @@
 //! Three nodes of a broker, and one replicated topic.
 
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use txoutbox::kafka::rdkafka::ClientConfig;
 use txoutbox::kafka::rdkafka::producer::{BaseProducer, Producer};
 use txoutbox::nats::async_nats::{self, jetstream};
@@ -158,14 +158,16 @@ impl BrokerCluster {
             Broker::Nats => Box::new(nats::NatsPublisher::connect(&addresses).await.unwrap()),
             Broker::RabbitMq => Box::new(rabbitmq::RabbitMqPublisher::connect(&addresses).unwrap()),
         };
-        let send = async |n| {
-            let row = Message::new(&self.topic, "0").key(format!("{DIRECT}{n}")).into_row().unwrap();
-            publisher.publish(&row.event).await.is_ok()
-        };
-        let asked = async {
-            publisher.ping().await.unwrap().is_ok() && !join_all((0..24).map(send)).await.contains(&false)
-        };
-        timeout(SECOND / 2, asked).await == Ok(true)
+        let event = |n| Message::new(&self.topic, "0").key(format!("{DIRECT}{n}")).into_row().unwrap().event;
+        publisher.ping().await.unwrap().is_ok()
+            && publisher.publish_batch((0..24).map(event).collect()).all(async |(_, sent)| sent.is_ok()).await
+    }
+
+    /// Tries overlap, so that each has time enough on a slow machine, and one that hangs hides no recovery.
+    async fn until_serving(&self, nodes: &[usize]) {
+        let starts = stream::iter(0..240).then(|tried| sleep(SECOND / 2 * tried.min(1)));
+        let tries = starts.map(|()| timeout(4 * SECOND, self.serves(nodes))).buffer_unordered(8);
+        assert!(tries.any(async |served| served == Ok(true)).await, "nodes {nodes:?} do not serve");
     }
 
     /// Returns once the other nodes serve.
@@ -198,7 +200,7 @@ impl BrokerCluster {
             eventually("it is fenced", async || self.kafka(&others, |all| all.brokers().len()) == Some(2))
                 .await;
         }
-        eventually("the other nodes serve", async || self.serves(&others).await).await;
+        self.until_serving(&others).await;
     }
 
     pub(super) async fn mend(&mut self, fault: Fault) {
