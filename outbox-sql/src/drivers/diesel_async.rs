@@ -141,7 +141,15 @@ impl<C: AsyncConnection + 'static> DieselTransaction<C> {
         C::TransactionManager::transaction_manager_status_mut(&mut *object).set_in_error();
     }
 
-    pub async fn select<D>(mut self, prelude: &str, sql: &str) -> Result<Vec<Record>>
+    pub async fn select<D>(self, sql: &str) -> Result<Vec<Record>>
+    where
+        D: DieselDialect<Connection = C>,
+        C: AsyncConnectionCore<Backend = D::Backend>,
+    {
+        self.select_after::<D>(&D::prelude(), sql).await
+    }
+
+    pub async fn select_after<D>(mut self, prelude: &str, sql: &str) -> Result<Vec<Record>>
     where
         D: DieselDialect<Connection = C>,
         C: AsyncConnectionCore<Backend = D::Backend>,
@@ -206,7 +214,7 @@ macro_rules! diesel_connection {
         const _: () = {
             use diesel_async::pooled_connection::{bb8, deadpool};
             use txoutbox_core::Result;
-            use $crate::drivers::diesel_async::{DieselDialect, DieselTransaction, run};
+            use $crate::drivers::diesel_async::{DieselTransaction, run};
             use $crate::drivers::{Begin, Pool, Transaction, within_the_limit};
             use $crate::record::Record;
             use $crate::statement::Statement;
@@ -241,10 +249,10 @@ macro_rules! diesel_connection {
         #[async_trait::async_trait]
         impl Pool<$dialect> for $pool {
             async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-                $get(self).await?.select::<$dialect>(&<$dialect as DieselDialect>::prelude(), sql).await
+                $get(self).await?.select::<$dialect>(sql).await
             }
             async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
-                $get(self).await?.select::<$dialect>("BEGIN", sql).await
+                $get(self).await?.select_after::<$dialect>("BEGIN", sql).await
             }
             async fn change(&self, sql: &str) -> Result<u64> {
                 $get(self).await?.change::<$dialect>(sql).await
