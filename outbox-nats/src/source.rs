@@ -90,19 +90,11 @@ impl NatsSource {
         }
         let (mut streams, mut readers) = (BTreeMap::<String, Vec<String>>::new(), Vec::new());
         for subject in &self.subjects {
-            let request = serde_json::json!({ "subject": subject });
-            let answer: serde_json::Value =
-                self.nodes.or_leave(self.context.request("STREAM.NAMES", &request).await)?;
-            let names = answer["streams"].as_array().filter(|names| !names.is_empty()).ok_or_else(|| {
-                answer["error"]["description"].as_str().map_or(
-                    format!("no JetStream stream has the subject {subject:?}; create one"),
-                    str::to_owned,
-                )
-            })?;
-            names
-                .iter()
-                .filter_map(|name| name.as_str())
-                .for_each(|name| streams.entry(name.to_owned()).or_default().push(subject.clone()));
+            let names = self.nodes.or_leave(streams_with(&self.context, subject).await)?;
+            if names.is_empty() {
+                return Err(format!("no JetStream stream has the subject {subject:?}; create one").into());
+            }
+            names.into_iter().for_each(|name| streams.entry(name).or_default().push(subject.clone()));
         }
         for (stream, subjects) in streams {
             let stream = self.nodes.or_leave(stream_with_majority(&self.context, &stream).await)?;
@@ -160,6 +152,16 @@ impl NatsSource {
         }
         Ok(())
     }
+}
+
+/// A node that has lost its cluster answers with an error.
+async fn streams_with(context: &Context, subject: &str) -> Result<Vec<String>, BoxError> {
+    let answer: serde_json::Value =
+        context.request("STREAM.NAMES", &serde_json::json!({ "subject": subject })).await?;
+    if let Some(error) = answer["error"]["description"].as_str() {
+        return Err(error.into());
+    }
+    Ok(serde_json::from_value::<Option<_>>(answer["streams"].clone())?.unwrap_or_default())
 }
 
 fn unavailable(cause: BoxError) -> Error {

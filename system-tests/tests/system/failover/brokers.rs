@@ -111,7 +111,7 @@ impl BrokerCluster {
     }
 
     /// Waits until every replica is current, and returns a leader: on Kafka that of the group, if there is one.
-    async fn whole(&self) -> usize {
+    pub(super) async fn whole(&self) -> usize {
         let mut leader = None;
         eventually("every replica is current", async || {
             leader = match self.broker {

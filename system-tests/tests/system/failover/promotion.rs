@@ -1,18 +1,24 @@
 //! Single failovers, staged so that they meet one trap each.
 
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use txoutbox::consumer::Subscription;
+use txoutbox::memory::MemoryInbox;
+use txoutbox::nats::{NatsPublisher, NatsSource, async_nats};
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::RabbitMqPublisher;
 use txoutbox::store::{Change, Read, Shards};
-use txoutbox::{Message, Publisher};
+use txoutbox::{Message, Publisher, Source};
 
-use super::alone;
 use super::brokers::{Broker, BrokerCluster};
 use super::databases::DatabaseCluster;
+use super::{Fault, alone};
 use crate::cdc::{insert_and_delete, reading};
 use crate::consumer_chaos::by_key;
 use crate::support::brokers::{KafkaTopic, RabbitQueue, Topic};
 use crate::support::{
-    Db, Endpoint, Kind, Process, assert_complete_and_ordered, eventually, outbox, text, variable,
+    Db, Endpoint, Kind, Process, SECOND, assert_complete_and_ordered, eventually, outbox, text, variable,
 };
 
 const CONFIRMED: &str =
@@ -248,4 +254,36 @@ async fn a_rabbitmq_queue_whose_node_is_down_is_an_outage() {
         })
         .await;
     }
+}
+
+/// At first such a node is silent. Later it answers, with errors.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_nats_node_that_knows_it_is_cut_off_is_left() {
+    let (_alone, mut cluster) = (alone().await, BrokerCluster::new(Broker::Nats).await);
+    let leader = cluster.addresses(&[cluster.whole().await]);
+    let mut source = NatsSource::connect(&leader).await.unwrap().subject(&cluster.topic);
+    let publisher = NatsPublisher::connect(&leader).await.unwrap();
+    let mut context = async_nats::jetstream::new(async_nats::connect(&leader).await.unwrap());
+    context.set_timeout(SECOND);
+    let received = MemoryInbox::<()>::new().received("shipping");
+    let subscription = Subscription::new(Arc::new(received), 10 * SECOND);
+    let event = Message::new(&cluster.topic, "x").into_row().unwrap().event;
+    eventually("both have connected", async || {
+        source.receive(&subscription).await.is_ok() && publisher.ping().await.unwrap().is_ok()
+    })
+    .await;
+    source.close().await;
+
+    cluster.strike(Fault::CutOff).await;
+    eventually("the node answers with an error", async || {
+        let answer: Result<Value, _> = context.request("STREAM.NAMES", &json!({})).await;
+        answer.is_ok_and(|answer| answer["error"]["code"] == 503)
+    })
+    .await;
+    eventually("another node takes the event", async || publisher.publish(&event).await.is_ok()).await;
+    eventually("another node delivers", async || {
+        source.receive(&subscription).await.is_ok_and(|batch| !batch.arrivals().is_empty())
+    })
+    .await;
 }
