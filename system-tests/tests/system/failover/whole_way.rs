@@ -125,10 +125,21 @@ impl World {
             Side::Consumer => self.shipping.strike(fault).await,
         }
         let (outage, shipping) = (began.elapsed(), self.shipping.node(self.shipping.roles[0]));
-        let (delay, before) = tokio::join!(self.flow(), shipping.count("effects"));
-        let effects = shipping.count("effects").await - before;
+        // It tells a stall from a backlog that is being worked off.
+        let mut totals = Vec::new();
+        let counting = async {
+            loop {
+                totals.push(shipping.count("effects").await);
+                sleep(SECOND).await;
+            }
+        };
+        let delay = tokio::select! {
+            delay = self.flow() => delay,
+            never = counting => never,
+        };
+        let pace: Vec<_> = totals.windows(2).map(|pair| pair[1] - pair[0]).collect();
         println!(
-            "{side:?} {fault:?}: the cluster took {outage:.1?}, and the flow {delay:.1?} more, with {effects} effects"
+            "{side:?} {fault:?}: the cluster took {outage:.1?}, and the flow {delay:.1?} more; effects in each second: {pace:?}"
         );
         match side {
             Side::Writer => self.shop.mend(fault).await,
