@@ -1,7 +1,7 @@
 //! A connection that is replaced when it breaks, and its idle channels.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use lapin::options::ConfirmSelectOptions;
@@ -15,9 +15,6 @@ use crate::connect::Connector;
 
 const HEARTBEAT_SECONDS: u16 = 10;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a node of a cluster may confirm nothing, at first.
-const SILENCE: Duration = Duration::from_secs(2);
-const SILENCES_TO_DOUBLE: u32 = 6;
 const MAX_CHANNELS: usize = 64;
 
 pub(crate) struct Channels {
@@ -25,8 +22,6 @@ pub(crate) struct Channels {
     state: Mutex<State>,
     permits: Permits,
     confirms: AtomicU64,
-    /// Since the last confirm. The patience grows with it, so that a slow link gets through in the end.
-    nodes_left: AtomicU32,
 }
 
 #[derive(Default)]
@@ -61,8 +56,8 @@ impl State {
 
 impl Channels {
     pub(crate) fn new(connector: Connector) -> Self {
-        let (state, confirms, nodes_left) = Default::default();
-        Self { connector, state, permits: Permits::new(MAX_CHANNELS), confirms, nodes_left }
+        let (state, confirms) = Default::default();
+        Self { connector, state, permits: Permits::new(MAX_CHANNELS), confirms }
     }
 
     pub(crate) async fn lend(&self, topic: &str) -> Result<Lent<'_>, PublishError> {
@@ -112,26 +107,24 @@ impl Channels {
 
     pub(crate) fn note_a_confirm(&self) {
         self.confirms.fetch_add(1, Relaxed);
-        self.nodes_left.store(0, Relaxed);
+        self.connector.note_an_answer();
     }
 
     /// A node that is cut off from its cluster keeps its connections and confirms nothing. This resolves when
     /// the channel's node has been left for that reason.
     pub(crate) async fn left_for_silence(&self, lent: &Lent<'_>) {
-        if !self.connector.has_several_nodes() {
-            return std::future::pending().await;
-        }
-        loop {
+        while let Some(patience) = self.connector.patience() {
             let confirms = self.confirms.load(Relaxed);
-            sleep(SILENCE * (1 << (self.nodes_left.load(Relaxed) / SILENCES_TO_DOUBLE).min(8))).await;
+            sleep(patience).await;
             let mut state = self.state.lock().await;
             if !state.uses(&lent.connection) {
                 return;
             } else if self.confirms.load(Relaxed) == confirms && !lent.connection.status().blocked() {
-                self.nodes_left.fetch_add(1, Relaxed);
+                self.connector.note_a_silence();
                 *state = State::default();
                 return;
             }
         }
+        std::future::pending().await
     }
 }

@@ -1,4 +1,4 @@
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -15,6 +15,9 @@ use txoutbox_core::{Error, ErrorKind, Result};
 const HEAD_START: Duration = Duration::from_millis(500);
 /// Where there is another node to go to, a silent one is given up after two of these.
 const CLUSTERS_HEARTBEAT_SECONDS: u16 = 2;
+/// How long a node of a cluster may leave a request unanswered, at first.
+const SILENCE: Duration = Duration::from_secs(2);
+const SILENCES_TO_DOUBLE: u32 = 6;
 
 /// Connects to the node at this place, with this many seconds between heartbeats unless it has been told otherwise.
 type Dial = Box<dyn Fn(usize, u16) -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync>;
@@ -24,6 +27,8 @@ pub(crate) struct Connector {
     nodes: usize,
     /// The node after the last one that it used, which has probably failed.
     next: AtomicUsize,
+    /// Since the last answer.
+    silences: AtomicU32,
 }
 
 impl Connector {
@@ -43,18 +48,37 @@ impl Connector {
             }
             .boxed()
         };
-        Ok(Self { dial: Box::new(dial), nodes, next: AtomicUsize::new(0) })
+        Ok(Self::new(Box::new(dial), nodes))
     }
 
     pub(crate) fn by_calling<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self { dial: Box::new(move |_, _| connect().boxed()), nodes: 1, next: AtomicUsize::new(0) }
+        Self::new(Box::new(move |_, _| connect().boxed()), 1)
+    }
+
+    fn new(dial: Dial, nodes: usize) -> Self {
+        Self { dial, nodes, next: AtomicUsize::new(0), silences: AtomicU32::new(0) }
     }
 
     pub(crate) fn has_several_nodes(&self) -> bool {
         self.nodes > 1
+    }
+
+    /// How long to wait for a node before trying another, if there is one. It grows while no node answers in time,
+    /// so that a slow link gets through in the end.
+    pub(crate) fn patience(&self) -> Option<Duration> {
+        let doublings = (self.silences.load(Relaxed) / SILENCES_TO_DOUBLE).min(8);
+        self.has_several_nodes().then(|| SILENCE * (1 << doublings))
+    }
+
+    pub(crate) fn note_a_silence(&self) {
+        self.silences.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn note_an_answer(&self) {
+        self.silences.store(0, Relaxed);
     }
 
     /// Connects to the first node that answers.

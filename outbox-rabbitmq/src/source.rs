@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use lapin::message::Delivery;
 use lapin::options::BasicAckOptions;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::types::ShortString;
-use lapin::{Channel, Connection};
+use lapin::{Channel, Connection, Consumer};
 use tokio::time::timeout;
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
@@ -30,7 +31,9 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct RabbitMqSource {
     connector: Arc<Connector>,
     queues: Vec<String>,
-    connection: Option<Connection>,
+    connection: Option<Arc<Connection>>,
+    /// Kept until the connection is closed, as a finished subscription is: see [`Self::leave`].
+    subscribing: Option<BoxFuture<'static, Result<(Channel, Consumer), BoxError>>>,
     /// One for each queue, while it is subscribed.
     channels: Vec<Channel>,
     /// Each with its queue's place.
@@ -65,6 +68,7 @@ impl RabbitMqSource {
             connector: connector.into(),
             queues,
             connection,
+            subscribing: None,
             channels,
             deliveries,
             delivered,
@@ -87,14 +91,35 @@ impl RabbitMqSource {
         names.ok_or_else(|| Error::new(ErrorKind::Config, "name a RabbitMQ queue, of 1 to 255 bytes"))
     }
 
-    async fn connection(&mut self, subscription: &Subscription) -> Result<&Connection, BoxError> {
+    async fn connection(&mut self, subscription: &Subscription) -> Result<&Arc<Connection>, BoxError> {
         // The broker gives up after two or three heartbeats.
         let heartbeat = (subscription.lease().as_secs() / 3).clamp(1, 60) as u16;
         let connection = match self.connection.take() {
             Some(connection) => connection,
-            None => timeout(OPEN_TIMEOUT, self.connector.connect(heartbeat)).await??,
+            None => timeout(OPEN_TIMEOUT, self.connector.connect(heartbeat)).await??.into(),
         };
         Ok(self.connection.insert(connection))
+    }
+
+    /// A node can wait 7 s or more for a peer that has gone silent, while the others already serve.
+    async fn subscribe(
+        &mut self,
+        name: &ShortString,
+        subscription: &Subscription,
+    ) -> Result<(Channel, Consumer), BoxError> {
+        let (connection, name) = (Arc::clone(self.connection(subscription).await?), name.clone());
+        let subscribing = self
+            .subscribing
+            .get_or_insert_with(|| async move { queue::subscribe(&connection, &name).await }.boxed());
+        let patience = self.connector.patience().unwrap_or(OPEN_TIMEOUT);
+        let Ok(subscribed) = timeout(patience, subscribing).await else {
+            self.connector.note_a_silence();
+            // It would not answer that either.
+            tokio::spawn(self.leave());
+            return Err(format!("the node did not answer a subscription within {patience:?}").into());
+        };
+        self.subscribing = None;
+        subscribed.inspect(|_| self.connector.note_an_answer())
     }
 
     async fn read(
@@ -103,8 +128,7 @@ impl RabbitMqSource {
         subscription: &Subscription,
     ) -> Result<Batch, BoxError> {
         for (place, name) in names.iter().enumerate().skip(self.channels.len()) {
-            let subscribing = queue::subscribe(self.connection(subscription).await?, name);
-            let (channel, consumer) = timeout(OPEN_TIMEOUT, subscribing).await??;
+            let (channel, consumer) = self.subscribe(name, subscription).await?;
             self.channels.push(channel);
             let ended = stream::iter([Err("the broker has ended the subscription".into())]);
             self.deliveries.push(consumer.map(move |next| Ok((place, next?))).chain(ended).boxed());
@@ -132,7 +156,7 @@ impl RabbitMqSource {
     fn leave(&mut self) -> impl Future<Output = ()> + use<> {
         let (channels, deliveries) =
             (std::mem::take(&mut self.channels), std::mem::take(&mut self.deliveries));
-        let connection = self.connection.take();
+        let (connection, subscribing) = (self.connection.take(), self.subscribing.take());
         self.unacknowledged.clear();
         async move {
             let closing = async {
@@ -144,7 +168,7 @@ impl RabbitMqSource {
                 }
             };
             let _ = timeout(CLOSE_TIMEOUT, closing).await;
-            drop(deliveries);
+            drop((deliveries, subscribing));
         }
     }
 

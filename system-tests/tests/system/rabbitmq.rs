@@ -1,16 +1,23 @@
 //! RabbitMQ: conformance, restarts, TLS, and its traps.
 
+use std::sync::Arc;
+
+use txoutbox::Source;
+use txoutbox::consumer::Subscription;
+use txoutbox::memory::MemoryInbox;
 use txoutbox::publisher::FailureClass;
-use txoutbox::rabbitmq::RabbitMqPublisher;
 use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
 use txoutbox::rabbitmq::lapin::types::AMQPValue;
+use txoutbox::rabbitmq::{RabbitMqPublisher, RabbitMqSource};
 
 use crate::brokers::{
     classes, event, passes_a_topic_that_hangs, rejects_wildcards_and_adds_nothing, sends_with_config,
     survives,
 };
 use crate::support::brokers::{RabbitQueue, Topic, rabbit_channel, table};
-use crate::support::{Db, Kind, PrivateServer, assert_complete_and_ordered, eventually, unique, variable};
+use crate::support::{
+    Db, Kind, PrivateServer, SECOND, assert_complete_and_ordered, eventually, unique, variable,
+};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
@@ -115,17 +122,52 @@ async fn rabbitmq_survives_a_memory_alarm() {
     survives(&db, &mut queue, alarm).await;
 }
 
+fn tell_queue(server: &PrivateServer, queue: &RabbitQueue, verb: &str) {
+    let find = format!(
+        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{}">>))"#,
+        queue.name()
+    );
+    server.control(&["eval", &format!("{find}, sys:{verb}(amqqueue:get_pid(Q)).")]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_rabbitmq_subscription_that_hangs_is_given_up_ever_later_and_holds_nothing_back() {
+    let (db, server) = (Db::new(Kind::Sqlite).await, PrivateServer::new("rabbitmq"));
+    let url = server.variable("TEST_AMQP_URL");
+    let queue = RabbitQueue::single(&url).await;
+    db.fill(queue.name(), 0..600, 2).await;
+    db.run(&format!("relay --publish {url} --until-empty")).await.ok();
+
+    tell_queue(&server, &queue, "suspend");
+    let mut source = RabbitMqSource::connect(&format!("{url},{url}")).unwrap().queue(queue.name());
+    let subscription =
+        Subscription::new(Arc::new(MemoryInbox::<()>::new().received("shipping")), 10 * SECOND);
+    for patience in [2, 2, 2, 2, 2, 2, 4] {
+        let error = format!("{:#}", source.receive(&subscription).await.unwrap_err());
+        assert!(error.contains(&format!("did not answer a subscription within {patience}s")), "{error}");
+    }
+
+    tell_queue(&server, &queue, "resume");
+    let mut events = Vec::new();
+    eventually("all have arrived", async || {
+        if let Ok(batch) = source.receive(&subscription).await {
+            events.extend(batch.arrivals().iter().map(|arrival| arrival.event().clone()));
+            source.acknowledge().await.unwrap();
+        }
+        events.len() >= 600
+    })
+    .await;
+    assert_complete_and_ordered(&events, 600, 2);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
 async fn a_rabbitmq_queue_that_hangs_leaves_channels_for_the_others() {
     let server = PrivateServer::new("rabbitmq");
     let url = server.variable("TEST_AMQP_URL");
     let (hanging, healthy) = (RabbitQueue::new(&url).await, RabbitQueue::new(&url).await);
-    let find = format!(
-        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{}">>))"#,
-        hanging.name()
-    );
-    server.control(&["eval", &format!("{find}, sys:suspend(amqqueue:get_pid(Q)).")]);
+    tell_queue(&server, &hanging, "suspend");
     passes_a_topic_that_hangs(RabbitMqPublisher::connect(&url).unwrap(), hanging.name(), healthy.name())
         .await;
 }
