@@ -41,6 +41,8 @@ rabbitmq_set_variables() {
     "RABBITMQ_MNESIA_BASE=$dir/data" "RABBITMQ_LOG_BASE=$dir/logs" "RABBITMQ_PID_FILE=$dir/beam"
     "RABBITMQ_CTL_ERL_ARGS=-kernel inet_dist_use_interface {127,0,0,1}"
   )
+  # A queue's new leader keeps a frozen node's consumer active until connecting to that node has failed: usually 7 s.
+  if [ -n "$node" ]; then variables+=("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=-kernel net_setuptime 2"); fi
 }
 
 rabbitmq_control() {
