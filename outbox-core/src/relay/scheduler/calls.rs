@@ -1,21 +1,17 @@
-//! Decides what to read, send and write. It does no I/O: it is told what happened, and the time.
+//! Which call to make to the store next, and what to do with its reply.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::HashMap;
-use super::agenda::{Agenda, Turn};
-use super::budget::{Budget, PATIENCE, stuck_since};
-use super::echo::Echo;
-use super::pace::Pace;
-use super::policy::Settings;
-use super::telemetry::Telemetry;
-use super::topics::{Limits, Topics};
-use super::unwritten::Changes;
-use super::window::{Front, Lane, LaneId, Load, Slot, Window};
-use crate::store::{Change, Read, Readiness, Row, Scope, Shards};
-use crate::{Error, ErrorKind, Event, PublishError, Result};
+use super::Scheduler;
+use crate::relay::HashMap;
+use crate::relay::agenda::Turn;
+use crate::relay::budget::{PATIENCE, stuck_since};
+use crate::relay::unwritten::Changes;
+use crate::relay::window::{Front, Lane, Load};
+use crate::store::{Read, Readiness, Row, Scope};
+use crate::{Error, ErrorKind, Event, Result};
 
 /// While acknowledgements trickle in, they are written this often, or when enough have gathered.
 const SETTLE_INTERVAL: Duration = Duration::from_millis(50);
@@ -25,7 +21,7 @@ const AFTER_REFUSAL: Duration = Duration::from_millis(5);
 const LONG_SKIP: usize = 1000;
 
 /// A call to make to the store.
-pub(super) enum Call {
+pub(in crate::relay) enum Call {
     Settle(Changes),
     /// Runs beside the calls that take turns.
     SettleAside(Changes),
@@ -36,7 +32,7 @@ pub(super) enum Call {
 }
 
 impl Call {
-    pub(super) fn turn(&self) -> Turn {
+    pub(in crate::relay) fn turn(&self) -> Turn {
         match self {
             Self::Settle(_) | Self::SettleAside(_) => Turn::Settle,
             Self::Unblock(Scope::Keys(_)) => Turn::Unblock,
@@ -48,133 +44,19 @@ impl Call {
     }
 
     /// Whether the error may be due to one of the rows that it writes, and so be no outage.
-    pub(super) fn may_blame_a_row(&self, error: &Error) -> bool {
+    pub(in crate::relay) fn may_blame_a_row(&self, error: &Error) -> bool {
         self.turn() == Turn::Settle && !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Config)
     }
 }
 
 #[derive(Default)]
-pub(super) struct Reply {
+pub(in crate::relay) struct Reply {
     pub rows: Vec<Row>,
     pub drained: bool,
 }
 
-/// What to send. No key is in it twice.
-#[derive(Default)]
-pub(super) struct Sends {
-    pub batch: Vec<(LaneId, Event)>,
-    pub runs: Vec<(LaneId, Vec<Event>)>,
-}
-
-pub(super) struct Scheduler<'a> {
-    settings: &'a Settings,
-    limits: Box<dyn Fn(&str) -> Limits + Send + 'a>,
-    telemetry: Telemetry<'a>,
-    window: Window,
-    topics: Topics,
-    agenda: Agenda,
-    active: Shards,
-    budget: Budget,
-    read_pace: Pace,
-    write_pace: Pace,
-    echo: Echo,
-    last_ticket: u64,
-    retries_in_flight: usize,
-    /// Whether a call that takes turns is under way.
-    calling: bool,
-    /// Rows that the read under way skips have left memory, so its result may have gaps.
-    read_is_stale: bool,
-    /// While it is set, settling takes turns, so that nothing more is read.
-    settle_failed: bool,
-    next_settle: Instant,
-    no_settle_before: Instant,
-    fresh_rows_wait: bool,
-    next_relief: Instant,
-    until_empty: bool,
-    pub drained: bool,
-}
-
-impl<'a> Scheduler<'a> {
-    pub(super) fn new(
-        settings: &'a Settings,
-        limits: impl Fn(&str) -> Limits + Send + 'a,
-        until_empty: bool,
-        now: Instant,
-    ) -> Self {
-        Self {
-            settings,
-            limits: Box::new(limits),
-            telemetry: Telemetry::new(settings),
-            window: Window::default(),
-            topics: Topics::default(),
-            agenda: Agenda::new(settings.poll_interval, now),
-            active: Shards::NONE,
-            budget: Budget::new(Load { rows: settings.window_rows, bytes: settings.window_bytes }, now),
-            read_pace: Pace::new(settings.window_rows),
-            write_pace: Pace::new(settings.window_rows),
-            echo: Echo::default(),
-            last_ticket: 0,
-            retries_in_flight: 0,
-            calling: false,
-            read_is_stale: false,
-            settle_failed: false,
-            next_settle: now,
-            no_settle_before: now,
-            fresh_rows_wait: false,
-            next_relief: now,
-            until_empty,
-            drained: false,
-        }
-    }
-
-    pub(super) fn active(&self) -> Shards {
-        self.active
-    }
-
-    pub(super) fn set_active(&mut self, shards: Shards, now: Instant) {
-        if !(self.active - shards).is_empty() {
-            self.window.forget_outside(shards);
-            self.read_is_stale = true;
-        }
-        if !(shards - self.active).is_empty() {
-            for turn in [Turn::Sweep, Turn::Due, Turn::Fresh] {
-                self.agenda.hurry(turn, now);
-            }
-        }
-        self.active = shards;
-    }
-
-    pub(super) fn set_paused_by_operator(&mut self, topics: Vec<String>, now: Instant) {
-        self.topics.paused_by_operator = topics;
-        self.topics.forget_idle(now);
-    }
-
-    pub(super) fn wake(&mut self, now: Instant) {
-        self.agenda.hurry(Turn::Fresh, now);
-    }
-
-    pub(super) fn busy_shards(&self) -> Shards {
-        self.window.busy_shards()
-    }
-
-    pub(super) fn unavailable_topics(&self) -> usize {
-        self.topics.unavailable()
-    }
-
-    pub(super) fn store_is_failing(&self) -> bool {
-        self.agenda.is_failing() || (self.window.unwritten.has_set_aside() && self.room().is_none())
-    }
-
-    /// Whether nothing is in flight, and everything is written.
-    pub(super) fn is_idle(&self) -> bool {
-        self.window.is_empty() && self.window.to_unblock.is_empty()
-    }
-
-    pub(super) fn has_changes(&self) -> bool {
-        self.window.unwritten.len() > 0
-    }
-
-    pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
+impl Scheduler<'_> {
+    pub(in crate::relay) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let turn = (!self.calling).then(|| self.agenda.next_opening(now)).flatten();
         let settles =
             [Some(self.next_settle), Some(self.no_settle_before), self.window.unwritten.next_retry()];
@@ -184,7 +66,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// The next call to the store that can start now.
-    pub(super) fn next_call(&mut self, now: Instant) -> Option<Call> {
+    pub(in crate::relay) fn next_call(&mut self, now: Instant) -> Option<Call> {
         if let Some(changes) = self.next_changes(now).filter(|changes| !self.must_take_turn(changes)) {
             let enough = changes.list.len() >= self.write_pace.rows().min(self.settings.window_rows / 4);
             if enough || changes.was_set_aside || self.budget.in_flight.rows == 0 || now >= self.next_settle {
@@ -242,7 +124,13 @@ impl<'a> Scheduler<'a> {
     }
 
     /// It fails if the store cannot be trusted.
-    pub(super) fn succeeded(&mut self, call: Call, reply: Reply, took: Duration, now: Instant) -> Result<()> {
+    pub(in crate::relay) fn succeeded(
+        &mut self,
+        call: Call,
+        reply: Reply,
+        took: Duration,
+        now: Instant,
+    ) -> Result<()> {
         let turn = self.end(&call);
         self.agenda.succeeded(turn, took, now);
         if let Call::Fresh(read) | Call::Due(read) = &call {
@@ -270,7 +158,7 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    pub(super) fn failed(&mut self, call: Call, error: &Error, now: Instant) {
+    pub(in crate::relay) fn failed(&mut self, call: Call, error: &Error, now: Instant) {
         let (turn, refused) = (self.end(&call), call.may_blame_a_row(error));
         if refused {
             self.no_settle_before = now + AFTER_REFUSAL;
@@ -347,130 +235,6 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// Queues an idle lane on the topic of its front.
-    fn offer(&mut self, id: LaneId, now: Instant) {
-        let Some(lane) = self.window.lane_mut(id).filter(|lane| lane.front == Front::Idle) else { return };
-        match lane.slots.front().map(|slot| &slot.event) {
-            Some(Ok(event)) => {
-                self.last_ticket += 1;
-                self.topics.enqueue(event.topic(), (id, self.last_ticket), &self.limits, now);
-                lane.front = Front::Waiting(self.last_ticket);
-            }
-            Some(Err(reason)) => {
-                let error = PublishError::rejected(reason.clone());
-                self.conclude(id, Err(error), now);
-            }
-            None => {}
-        }
-    }
-
-    /// The events to send now.
-    pub(super) fn next_sends(&mut self, now: Instant) -> Sends {
-        let (hot, mut sends) =
-            (self.settings.shortest_run.unwrap_or(self.rows_per_key() / 2), Sends::default());
-        let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
-        // Topics that share a limit take turns at it, and each gets one place before any gets a second.
-        let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| topic.has_waiting()).collect();
-        topics.sort_unstable_by_key(|(_, topic)| topic.last_used);
-        let count = topics.len();
-        for (is_first_round, position) in
-            [true, false].into_iter().flat_map(|round| (0..count).map(move |at| (round, at)))
-        {
-            let (name, topic) = &mut topics[position];
-            let paused = paused_by_operator.contains(name);
-            while !is_first_round || topic.in_flight.rows == 0 {
-                let closed = paused || topic.is_closed(now);
-                if !closed && !topic.has_room(self.budget.free_to_send(), shared) {
-                    break;
-                }
-                let may_retry = closed
-                    || self.settings.retries_in_flight.is_none_or(|most| self.retries_in_flight < most);
-                let next = topic.retries.pop_front_if(|_| may_retry).or_else(|| topic.waiting.pop_front());
-                let Some((id, ticket)) = next else { break };
-                let waiting = self.window.lane_mut(id).filter(|lane| lane.front == Front::Waiting(ticket));
-                let Some(lane) = waiting else { continue };
-                let front =
-                    lane.slots.front().filter(|slot| !closed && !self.budget.is_too_large(slot.bytes));
-                let Some(slot @ Slot { event: Ok(event), .. }) = front else {
-                    if !closed {
-                        topic.unread_until = now + PATIENCE;
-                    }
-                    self.window.spill(id);
-                    continue;
-                };
-                if slot.is_doubtful() && !may_retry {
-                    topic.retries.push_back((id, ticket));
-                    continue;
-                }
-                self.retries_in_flight += usize::from(slot.is_doubtful());
-                // A message that has failed goes alone, so that the failure is known to be its own.
-                let mut run = Vec::new();
-                if topic.takes_runs() && lane.slots.len() >= hot {
-                    let share = self.budget.usual.fraction(4);
-                    run = lane.run(name, Load { rows: share.rows.min(topic.limits.run), ..share });
-                }
-                let slots = run.len().max(1);
-                if slots == 1 {
-                    sends.batch.push((id, event.clone()))
-                } else {
-                    sends.runs.push((id, run))
-                }
-                lane.front = Front::InFlight(now, slots);
-                for slot in lane.slots.range(..slots) {
-                    topic.sent(slot.bytes, shared, now);
-                    self.budget.in_flight.add(slot.bytes);
-                }
-            }
-        }
-        sends
-    }
-
-    /// A lane's send has ended: with how many of its slots are acknowledged, or why the first is not.
-    pub(super) fn published(&mut self, id: LaneId, outcome: Result<usize, PublishError>, now: Instant) {
-        let Some(lane) = self.window.lane(id) else { return };
-        let (sent, shard) = (lane.in_flight(), lane.shard);
-        let Some(Ok(event)) = lane.slots.front().map(|slot| &slot.event) else { return };
-        let Some(topic) = self.topics.by_name.get_mut(event.topic()) else { return };
-        for slot in lane.slots.range(..sent) {
-            self.retries_in_flight -= usize::from(slot.is_doubtful());
-            topic.returned(slot.bytes, outcome.is_ok(), &mut self.topics.shared, now);
-            self.budget.in_flight.remove(slot.bytes);
-        }
-        if outcome.as_ref().is_err_and(PublishError::is_outage) {
-            if topic.unanswered(event.id(), now) {
-                self.telemetry.paused(event.topic(), now);
-            }
-        } else if topic.answered() {
-            self.telemetry.resumed(event.topic(), now);
-            self.agenda.hurry(Turn::Due, now);
-        }
-        match outcome {
-            Ok(count) => (0..count.min(sent)).for_each(|_| self.conclude(id, Ok(()), now)),
-            Err(error) => self.conclude(id, Err(error), now),
-        }
-        if sent > 1 && !self.active.contains(shard) {
-            // The rest of the run is for the shard's next owner.
-            self.window.unload(id);
-            self.read_is_stale = true;
-        }
-        self.offer(id, now);
-    }
-
-    /// Records what became of the front of a lane. After a failure, the lane is empty.
-    fn conclude(&mut self, id: LaneId, outcome: Result<(), PublishError>, now: Instant) {
-        let Some(slot) = self.window.pop(id) else { return };
-        let event = slot.event.as_ref().ok();
-        let change = match &outcome {
-            Ok(()) => Change::Published,
-            Err(error) => self.settings.verdict(error, slot.attempts, slot.reference.version),
-        };
-        match &outcome {
-            Ok(()) => self.telemetry.published(event, slot.age_when_read + (now - slot.read_at)),
-            Err(error) => self.telemetry.failed(event, error, matches!(change, Change::Dead { .. }), now),
-        }
-        self.window.finish(id, &slot, change);
-    }
-
     /// When the window is full, parks the lanes that are going nowhere, so that other keys flow.
     fn relieve(&mut self, now: Instant) {
         if now < self.next_relief || self.room_for_due().is_some() {
@@ -501,11 +265,7 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    fn rows_per_key(&self) -> usize {
-        self.settings.window_rows.div_ceil(16).max(2)
-    }
-
-    fn room(&self) -> Option<Load> {
+    pub(super) fn room(&self) -> Option<Load> {
         self.budget.worth_reading(self.budget.capacity().minus(self.window.load()))
     }
 

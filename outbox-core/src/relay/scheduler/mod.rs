@@ -1,0 +1,131 @@
+//! Decides what to read, send and write. It does no I/O: it is told what happened, and the time.
+
+mod calls;
+mod sends;
+
+use tokio::time::Instant;
+
+pub(super) use self::calls::{Call, Reply};
+pub(super) use self::sends::Sends;
+use super::agenda::{Agenda, Turn};
+use super::budget::Budget;
+use super::echo::Echo;
+use super::pace::Pace;
+use super::policy::Settings;
+use super::telemetry::Telemetry;
+use super::topics::{Limits, Topics};
+use super::window::{Load, Window};
+use crate::store::Shards;
+
+pub(super) struct Scheduler<'a> {
+    settings: &'a Settings,
+    limits: Box<dyn Fn(&str) -> Limits + Send + 'a>,
+    telemetry: Telemetry<'a>,
+    window: Window,
+    topics: Topics,
+    agenda: Agenda,
+    active: Shards,
+    budget: Budget,
+    read_pace: Pace,
+    write_pace: Pace,
+    echo: Echo,
+    last_ticket: u64,
+    retries_in_flight: usize,
+    /// Whether a call that takes turns is under way.
+    calling: bool,
+    /// Rows that the read under way skips have left memory, so its result may have gaps.
+    read_is_stale: bool,
+    /// While it is set, settling takes turns, so that nothing more is read.
+    settle_failed: bool,
+    next_settle: Instant,
+    no_settle_before: Instant,
+    fresh_rows_wait: bool,
+    next_relief: Instant,
+    until_empty: bool,
+    pub drained: bool,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(super) fn new(
+        settings: &'a Settings,
+        limits: impl Fn(&str) -> Limits + Send + 'a,
+        until_empty: bool,
+        now: Instant,
+    ) -> Self {
+        Self {
+            settings,
+            limits: Box::new(limits),
+            telemetry: Telemetry::new(settings),
+            window: Window::default(),
+            topics: Topics::default(),
+            agenda: Agenda::new(settings.poll_interval, now),
+            active: Shards::NONE,
+            budget: Budget::new(Load { rows: settings.window_rows, bytes: settings.window_bytes }, now),
+            read_pace: Pace::new(settings.window_rows),
+            write_pace: Pace::new(settings.window_rows),
+            echo: Echo::default(),
+            last_ticket: 0,
+            retries_in_flight: 0,
+            calling: false,
+            read_is_stale: false,
+            settle_failed: false,
+            next_settle: now,
+            no_settle_before: now,
+            fresh_rows_wait: false,
+            next_relief: now,
+            until_empty,
+            drained: false,
+        }
+    }
+
+    pub(super) fn active(&self) -> Shards {
+        self.active
+    }
+
+    pub(super) fn set_active(&mut self, shards: Shards, now: Instant) {
+        if !(self.active - shards).is_empty() {
+            self.window.forget_outside(shards);
+            self.read_is_stale = true;
+        }
+        if !(shards - self.active).is_empty() {
+            for turn in [Turn::Sweep, Turn::Due, Turn::Fresh] {
+                self.agenda.hurry(turn, now);
+            }
+        }
+        self.active = shards;
+    }
+
+    pub(super) fn set_paused_by_operator(&mut self, topics: Vec<String>, now: Instant) {
+        self.topics.paused_by_operator = topics;
+        self.topics.forget_idle(now);
+    }
+
+    pub(super) fn wake(&mut self, now: Instant) {
+        self.agenda.hurry(Turn::Fresh, now);
+    }
+
+    pub(super) fn busy_shards(&self) -> Shards {
+        self.window.busy_shards()
+    }
+
+    pub(super) fn unavailable_topics(&self) -> usize {
+        self.topics.unavailable()
+    }
+
+    pub(super) fn store_is_failing(&self) -> bool {
+        self.agenda.is_failing() || (self.window.unwritten.has_set_aside() && self.room().is_none())
+    }
+
+    /// Whether nothing is in flight, and everything is written.
+    pub(super) fn is_idle(&self) -> bool {
+        self.window.is_empty() && self.window.to_unblock.is_empty()
+    }
+
+    pub(super) fn has_changes(&self) -> bool {
+        self.window.unwritten.len() > 0
+    }
+
+    fn rows_per_key(&self) -> usize {
+        self.settings.window_rows.div_ceil(16).max(2)
+    }
+}
