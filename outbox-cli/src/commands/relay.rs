@@ -205,3 +205,49 @@ impl Outbox {
         }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    use txoutbox::{Event, PublishError, async_trait};
+
+    use super::*;
+
+    /// A panic in `publish` would fail only its message. This one unwinds the relay.
+    #[derive(Default)]
+    struct PanicsOnce(AtomicBool);
+
+    #[async_trait]
+    impl Publisher for PanicsOnce {
+        async fn publish(&self, _: &Event) -> Result<(), PublishError> {
+            Ok(())
+        }
+
+        fn max_in_flight(&self, _topic: &str) -> usize {
+            assert!(self.0.swap(true, Relaxed), "an injected bug");
+            1
+        }
+    }
+
+    /// Relays one message until the outbox is empty.
+    async fn relay_with_a_panic(keep_trying: bool) -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let url = format!("sqlite://{}/outbox.db", folder.path().display());
+        let settings: Settings = toml::from_str(&format!("database = {url:?}\nuntil_empty = true")).unwrap();
+        let database = Database::open(&settings, true).unwrap();
+        let Database::Sqlite(table, pool) = &database else { unreachable!() };
+        table.migrate(pool).await.unwrap();
+        sqlx::raw_sql("INSERT INTO outbox (topic) VALUES ('t')").execute(pool).await.unwrap();
+        let (publisher, stop) = (Arc::new(PanicsOnce::default()), watch::Sender::new(false));
+        let outbox = Outbox { settings, database, publisher, current: Current::default() };
+        outbox.run(stop.subscribe(), keep_trying).await
+    }
+
+    #[tokio::test]
+    async fn a_relay_that_panics_ends_the_command_or_starts_again_beside_others() {
+        let error = relay_with_a_panic(false).await.unwrap_err();
+        assert!(format!("{error:#}").contains("the relay panicked"), "{error:#}");
+        relay_with_a_panic(true).await.unwrap();
+    }
+}

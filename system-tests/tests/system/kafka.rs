@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::future::join_all;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 use txoutbox::kafka::rdkafka::ClientConfig;
 use txoutbox::kafka::rdkafka::message::{Header, OwnedHeaders};
@@ -161,6 +162,35 @@ async fn kafka_is_found_again_after_it_has_listed_no_broker() {
     .await;
     proxy.unlist.store(false, SeqCst);
     eventually("it publishes again", publishes).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn kafka_explains_no_failure_by_an_outage_that_has_ended() {
+    let (brokers, socket) = (variable("TEST_KAFKA_BROKERS"), TcpSocket::new_v4().unwrap());
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (topic, address) = (KafkaTopic::new(&brokers).await, socket.local_addr().unwrap().to_string());
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", &address).set("message.timeout.ms", "3000");
+    let publisher = KafkaPublisher::new(config.set("queue.buffering.max.kbytes", "1")).unwrap();
+    let publish = async |bytes: usize| {
+        let event = event(topic.name(), "").with_payload(vec![b'x'; bytes]);
+        publisher.publish(&event).await.map_err(|error| error.to_string())
+    };
+    let outage = publish(1).await.unwrap_err();
+    assert!(outage.contains(&address), "{outage}");
+
+    let listener = socket.listen(8).unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let mut broker = TcpStream::connect(&brokers).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut broker).await });
+        }
+    });
+    eventually("it publishes", async || publish(1).await.is_ok()).await;
+    // The client's queue is too small for this, which it does not complain of.
+    let full = publish(2000).await.unwrap_err();
+    assert!(full.contains("QueueFull") && !full.contains(&address), "{full}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
