@@ -115,9 +115,12 @@ async fn repeats_are_left_out<I: Inbox>(received: &impl Received, other: &impl R
 async fn failures_hold_their_keys(received: &impl Received, other: &impl Received) {
     let (store, read) = (received.store(), Read::new(Shards::ALL, 100));
     received.insert(&batch(["a1", "a2", "b1", "b2", "c1"].map(|id| keyed(id, &id[..1])))).await.unwrap();
-    received.record_runs(&["a1", "b1"], 2).await.unwrap();
+    let (all, some) = (&["a1", "b1", "b2", "c1"][..], &["b2", "c1"][..]);
+    for (ids, runs) in [(all, 2), (all, 2), (all, 2), (some, 0), (&["b2"], 3)] {
+        received.record_runs(ids, runs).await.unwrap();
+    }
     let rows = fresh(received).await;
-    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.unfinished_runs)), [2, 0, 2, 0, 0]);
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.unfinished_runs)), [2, 0, 2, 1, 0]);
     let retry = |after, counted| Change::Retry { after, counted, error: "é".to_owned() };
     let (park, dead) = (Change::Park { due: false }, Change::Dead { hold: true, error: "no".to_owned() });
     let changes = [retry(Duration::from_millis(1), true), park.clone(), dead];

@@ -22,6 +22,7 @@ mod run;
 mod runner;
 mod settings;
 mod source;
+mod suspects;
 
 use std::fmt;
 use std::sync::Arc;

@@ -9,7 +9,7 @@ use crate::{Result, Store};
 /// The events that one consumer has taken from its brokers and not yet handled. They are in the
 /// database of its [`Inbox`](crate::Inbox), whose markers this can see.
 ///
-/// Every write is idempotent, and none may leave a lock behind if the process freezes.
+/// Every write can be repeated, and none may leave a lock behind if the process freezes.
 #[async_trait]
 #[auto_impl(Arc, Box)]
 pub trait Received: Send + Sync {
@@ -40,8 +40,9 @@ pub trait Received: Send + Sync {
     /// Gives these events markers, for work that was done outside any transaction.
     async fn mark(&self, event_ids: &[&str]) -> Result<()>;
 
-    /// Sets [`Row::unfinished_runs`](crate::store::Row::unfinished_runs) of these events, just before they
-    /// run. A recorded failure sets it to 1 if it is counted and the number is higher, and otherwise to 0.
+    /// Adds 1 to [`Row::unfinished_runs`](crate::store::Row::unfinished_runs) of these events, and then lowers it
+    /// to `runs` if it is higher. So 0 clears it, and a caller that read it before that cannot bring it back.
+    /// A recorded failure sets it to 1 if it is counted and the number is higher, and otherwise to 0.
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()>;
 }
 

@@ -15,6 +15,7 @@ use super::dispatch::Dispatch;
 use super::forward::Forward;
 use super::receiver::Receiver;
 use super::runner::{Options, Runner};
+use super::suspects::Suspects;
 use super::{Consumer, Subscription, call};
 use crate::inbox::Capacity;
 use crate::relay::{DAY, Settings};
@@ -125,19 +126,17 @@ impl<I: Inbox + 'static> Consumer<I> {
         let (concurrency, timeout, labels) = (self.workers(), self.timeout(), self.settings.labels([]));
         let duplicates = counter!("outbox_inbox_duplicates_total", labels.clone());
         let limited_by = self.forward.clone().filter(|_| self.concurrency.is_none());
-        let options = Options { concurrency, batch: self.batch, limited_by, lease: self.settings.lease };
-        let (received, handle) = (Arc::clone(&self.received), self.handle.clone());
+        let options = Options { concurrency, batch: self.batch, limited_by };
+        let received = Arc::clone(&self.received);
+        let suspects = Suspects::new(Arc::clone(&received), self.handle.clone(), self.settings.lease);
         let runner = match self.forward {
-            Some(publisher) => Runner::new(
-                Forward::new(publisher, &received, timeout, duplicates),
-                received,
-                handle,
-                options,
-            ),
+            Some(publisher) => {
+                Runner::new(Forward::new(publisher, &received, timeout, duplicates), suspects, options)
+            }
             None => {
                 let dispatch = Dispatch {
                     inbox: self.inbox,
-                    received: Arc::clone(&received),
+                    received,
                     handlers: self.handlers,
                     reject_unhandled: self.reject_unhandled,
                     isolation: self.isolation,
@@ -146,7 +145,7 @@ impl<I: Inbox + 'static> Consumer<I> {
                     duplicates,
                     turn: Mutex::new((Instant::now(), Instant::now())),
                 };
-                Runner::new(dispatch, received, handle, options)
+                Runner::new(dispatch, suspects, options)
             }
         };
         let mut relay = Relay::new(self.received.store(), runner);

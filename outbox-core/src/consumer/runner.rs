@@ -1,7 +1,5 @@
-//! The handlers as the relay's publisher. It makes batches, splits those that fail, and finds the event
-//! that ends processes.
+//! The handlers as the relay's publisher. It makes batches, and splits those that fail.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
@@ -9,21 +7,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::arrival::lacks_an_id;
 use super::gather::{Gather, Job, forsaken};
-use super::{Received, call};
+use super::suspects::Suspects;
 use crate::memory::lock;
 use crate::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
-use crate::{Error, Event, PublishError, Publisher, RelayHandle};
+use crate::{Error, Event, PublishError, Publisher};
 
-/// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.
-const SUSPECTS_TURN: Duration = Duration::from_secs(2);
-/// A run that a frozen process or a cut connection left unfinished looks just like one that ended its process. Some
-/// suspect is often running at the next such fault, but hardly ever the same one at the fault after that.
-const RUNS_ALONE: u32 = 2;
 /// A busy worker keeps its connection for this long, and then lets the pool's other users have a turn.
 const CONNECTIONS_TURN: Duration = Duration::from_millis(50);
 
@@ -74,65 +66,42 @@ pub(super) fn outage(error: Error) -> PublishError {
 
 pub(super) struct Runner {
     queue: Arc<Queue>,
-    received: Arc<dyn Received>,
     batch: usize,
     /// Whose limits the relay keeps to, if not `limit`.
     limited_by: Option<Arc<dyn Publisher>>,
     limit: SharedLimit,
-    suspects: Semaphore,
-    lease: Duration,
+    suspects: Arc<Suspects>,
 }
 
 pub(super) struct Options {
     pub concurrency: usize,
     pub batch: usize,
     pub limited_by: Option<Arc<dyn Publisher>>,
-    pub lease: Duration,
 }
 
 struct Worker<E> {
     effect: E,
-    received: Arc<dyn Received>,
-    handle: RelayHandle,
+    suspects: Arc<Suspects>,
 }
 
 impl Runner {
-    pub(super) fn new(
-        effect: impl Effect,
-        received: Arc<dyn Received>,
-        handle: RelayHandle,
-        options: Options,
-    ) -> Self {
-        let Options { concurrency, batch, limited_by, lease } = options;
-        let worker = Arc::new(Worker { effect, received: Arc::clone(&received), handle });
+    pub(super) fn new(effect: impl Effect, suspects: Suspects, options: Options) -> Self {
+        let (Options { concurrency, batch, limited_by }, suspects) = (options, Arc::new(suspects));
+        let worker = Arc::new(Worker { effect, suspects: Arc::clone(&suspects) });
         let queue = Gather::new(concurrency, batch, move |runs, queue| Arc::clone(&worker).work(runs, queue));
         // As many wait as run, so that a worker that finishes finds a full batch.
         let limit = Permits::new(2 * concurrency).shared_limit(batch);
-        Self { queue, received, batch, limited_by, limit, suspects: Semaphore::new(1), lease }
+        Self { queue, batch, limited_by, limit, suspects }
     }
 
     async fn submit(&self, run: Vec<Event>, weight: usize) -> Result<usize, PublishError> {
         self.queue.submit(run, weight).await.unwrap_or_else(panicked)
     }
+}
 
-    /// For an event that was running when a process ended.
-    async fn try_suspect(&self, event: &Event) -> Result<usize, PublishError> {
-        if event.unfinished_runs() <= RUNS_ALONE {
-            let turn = self.suspects.acquire().await;
-            let mut running = std::pin::pin!(self.submit(vec![event.clone()], self.batch));
-            if let Ok(outcome) = tokio::time::timeout(SUSPECTS_TURN, &mut running).await {
-                return outcome;
-            }
-            drop(turn);
-            running.await
-        } else if call(self.received.applied(&[event.id()])).await.map_err(outage)?.is_empty() {
-            let error = PublishError::failed(
-                "the process ended each time that it handled this event; look for an abort, or a lack of memory",
-            );
-            Err(error.with_retry_after(self.lease.saturating_mul(event.attempt().saturating_add(1))))
-        } else {
-            Ok(1)
-        }
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.suspects.close();
     }
 }
 
@@ -156,7 +125,7 @@ impl Publisher for Runner {
         }
         match event.unfinished_runs() {
             0 => self.submit(vec![event.clone()], if is_ordinary(event) { 1 } else { self.batch }).await,
-            _ => self.try_suspect(event).await,
+            _ => self.suspects.judge(event, self.submit(vec![event.clone()], self.batch)).await,
         }
         .map(drop)
     }
@@ -204,9 +173,13 @@ impl<E: Effect> Worker<E> {
             parts.pop().or_else(|| (kept.is_some() && Instant::now() < until).then(|| queue.more()).flatten())
         {
             let events: Vec<_> = runs.iter().flat_map(|run| &run.item).cloned().collect();
-            let late = Late(Mutex::new(&mut runs));
+            let (late, is_watched) = (Late(Mutex::new(&mut runs)), self.suspects.watch(&events));
             let result = async {
-                self.record(&events, &mut kept).await?;
+                if is_watched {
+                    // A worker never needs two connections at once.
+                    self.effect.release(kept.take()).await;
+                    self.suspects.record(&events).await?;
+                }
                 self.effect.apply(&events, &mut kept, &late).await
             }
             .await;
@@ -223,24 +196,10 @@ impl<E: Effect> Worker<E> {
                     run.answer(result.clone().map(|()| length));
                 }),
             }
+            if is_watched && !splits && result.is_err() {
+                self.suspects.clear(&events).await;
+            }
         }
         self.effect.release(kept).await;
-    }
-
-    /// After a process has died, each run is written down first. If this one dies too, the next knows
-    /// which events to suspect.
-    async fn record(&self, events: &[Event], kept: &mut Option<E::Kept>) -> Result<(), PublishError> {
-        let unfinished = events.iter().map(Event::unfinished_runs).max().unwrap_or(0);
-        let less = |left: usize| (left > 0).then(|| left.saturating_sub(events.len()));
-        if self.handle.inherited.try_update(Relaxed, Relaxed, less).is_err() && unfinished == 0 {
-            return Ok(());
-        }
-        // A worker never needs two connections at once.
-        self.effect.release(kept.take()).await;
-        let ids: Vec<_> = events.iter().map(Event::id).collect();
-        call(self.received.record_runs(&ids, unfinished + 1)).await.map_err(|error| match error.kind() {
-            crate::ErrorKind::Conflict => PublishError::interrupted(error),
-            _ => outage(error),
-        })
     }
 }

@@ -204,7 +204,7 @@ impl Contents {
 
     pub(super) fn record_runs(&mut self, event_id: &str, runs: u32) {
         if let Some(row) = self.ids.get(event_id).and_then(|id| self.rows.get_mut(id)) {
-            row.unfinished_runs = runs;
+            row.unfinished_runs = runs.min(row.unfinished_runs + 1);
         }
     }
 

@@ -73,4 +73,4 @@ INSERT IGNORE INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({
 -- name: record_runs
 UPDATE ({each event_id UNION ALL} SELECT {event_id:key} AS event_id{end}) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX ({name}_received_event_id) ON o.event_id = c.event_id AND o.consumer = {consumer:key}
-SET o.unfinished_runs = {runs:int};
+SET o.unfinished_runs = LEAST(o.unfinished_runs + 1, {runs:int});

@@ -74,4 +74,5 @@ SELECT id FROM unnest({event_id:texts}) id WHERE (SELECT 1 FROM {table_inbox} WH
 INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({event_id:texts}) ON CONFLICT DO NOTHING;
 
 -- name: record_runs
-UPDATE {table_received} SET unfinished_runs = {runs:int} WHERE event_id = ANY({event_id:texts}) AND (consumer = {consumer:text}) IS TRUE;
+UPDATE {table_received} SET unfinished_runs = least(unfinished_runs + 1, {runs:int})
+WHERE event_id = ANY({event_id:texts}) AND (consumer = {consumer:text}) IS TRUE;

@@ -49,4 +49,5 @@ SELECT event_id FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id
 INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end} ON CONFLICT DO NOTHING;
 
 -- name: record_runs
-UPDATE {table_received} SET unfinished_runs = {runs:int} WHERE event_id IN {event_id:texts} AND +consumer = {consumer:text};
+UPDATE {table_received} SET unfinished_runs = min(unfinished_runs + 1, {runs:int})
+WHERE event_id IN {event_id:texts} AND +consumer = {consumer:text};

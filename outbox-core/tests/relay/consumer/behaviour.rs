@@ -241,11 +241,37 @@ async fn an_event_that_ends_each_process_is_found_and_no_other_is_blamed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_event_that_two_outages_in_a_row_have_interrupted_is_not_blamed() {
+async fn an_event_that_two_kills_in_a_row_have_interrupted_is_not_blamed() {
     let (db, broker) = (Db::new(), numbered(1, 1));
     let hang = async |_: &mut Tx, _: Event| pending::<anyhow::Result<()>>().await;
     assert!(tokio::time::timeout(SECOND, db.consumer(&broker).on(hang).run_until(pending())).await.is_err());
-    db.received.record_runs(&["0"], 2).await.unwrap();
+    for runs in [1, 2] {
+        db.received.record_runs(&["0"], runs).await.unwrap();
+    }
+    db.consumer(&broker).on(obey).max_attempts(1).run_until_empty(pending()).await.unwrap();
+    assert_eq!((db.effects(), db.dead()), (vec!["0".into()], vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn runs_that_their_process_outlived_are_never_held_against_an_event() {
+    let (db, broker) = (Db::new(), numbered(1, 1));
+    for _ in 0..6 {
+        let ran = Arc::new(Notify::new());
+        let running = Arc::clone(&ran);
+        let outage = async move |_: &mut Tx, _: Event| {
+            running.notify_one();
+            Err::<(), _>(HandlerError::unavailable("down"))
+        };
+        // The lease lapses before the outcome is written.
+        let consumer = db.consumer(&broker).on(outage).max_attempts(1).run_until(pending());
+        let mut consumer = std::pin::pin!(consumer);
+        tokio::select! {
+            biased;
+            () = ran.notified() => sleep(SECOND).await,
+            ended = &mut consumer => panic!("{ended:?}"),
+            () = sleep(NEVER) => panic!("it no longer runs: {:?} are dead", db.dead()),
+        }
+    }
     db.consumer(&broker).on(obey).max_attempts(1).run_until_empty(pending()).await.unwrap();
     assert_eq!((db.effects(), db.dead()), (vec!["0".into()], vec![]));
 }

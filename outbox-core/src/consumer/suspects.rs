@@ -1,0 +1,98 @@
+//! Finds the event that ends processes, and blames no other.
+//!
+//! After a process has died, each run is written down first. A run that is still written down when another
+//! process reads the row may have ended its own.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use super::runner::outage;
+use super::{Received, call};
+use crate::{ErrorKind, Event, PublishError, RelayHandle};
+
+/// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.
+const TURN: Duration = Duration::from_secs(2);
+/// A process that is killed from outside leaves the same trace. Some suspect is often running at the next kill,
+/// but hardly ever the same one at the kill after that.
+const RUNS_ALONE: u32 = 2;
+const CLEAR_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) struct Suspects {
+    received: Arc<dyn Received>,
+    handle: RelayHandle,
+    lease: Duration,
+    /// Closed when the consumer has stopped.
+    turn: Semaphore,
+}
+
+impl Suspects {
+    pub(super) fn new(received: Arc<dyn Received>, handle: RelayHandle, lease: Duration) -> Self {
+        Self { received, handle, lease, turn: Semaphore::new(1) }
+    }
+
+    /// For an event that was running when a process ended. It gets `run`, unless that has happened too often.
+    pub(super) async fn judge(
+        &self,
+        event: &Event,
+        run: impl Future<Output = Result<usize, PublishError>>,
+    ) -> Result<usize, PublishError> {
+        if event.unfinished_runs() <= RUNS_ALONE {
+            let (turn, mut run) = (self.turn.acquire().await, pin!(run));
+            if let Ok(outcome) = timeout(TURN, &mut run).await {
+                return outcome;
+            }
+            drop(turn);
+            run.await
+        } else if call(self.received.applied(&[event.id()])).await.map_err(outage)?.is_empty() {
+            let error = PublishError::failed(
+                "the process ended each time that it handled this event; look for an abort, or a lack of memory",
+            );
+            Err(error.with_retry_after(self.lease.saturating_mul(event.attempt().saturating_add(1))))
+        } else {
+            Ok(1)
+        }
+    }
+
+    /// Whether a run of these events must be written down. Asking uses up their part of the inherited runs.
+    pub(super) fn watch(&self, events: &[Event]) -> bool {
+        let less = |left: usize| (left > 0).then(|| left.saturating_sub(events.len()));
+        self.handle.inherited.try_update(Relaxed, Relaxed, less).is_ok() || unfinished_runs(events) > 0
+    }
+
+    pub(super) async fn record(&self, events: &[Event]) -> Result<(), PublishError> {
+        call(self.received.record_runs(&ids(events), unfinished_runs(events) + 1)).await.map_err(|error| {
+            match error.kind() {
+                ErrorKind::Conflict => PublishError::interrupted(error),
+                _ => outage(error),
+            }
+        })
+    }
+
+    /// For a run that failed, and did not end this process. If the lease has lapsed, nothing else says so.
+    pub(super) async fn clear(&self, events: &[Event]) {
+        while !self.turn.is_closed()
+            && call(self.received.record_runs(&ids(events), 0))
+                .await
+                .is_err_and(|error| error.kind() == ErrorKind::Unavailable)
+        {
+            sleep(CLEAR_INTERVAL).await;
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.turn.close();
+    }
+}
+
+fn unfinished_runs(events: &[Event]) -> u32 {
+    events.iter().map(Event::unfinished_runs).max().unwrap_or(0)
+}
+
+fn ids(events: &[Event]) -> Vec<&str> {
+    events.iter().map(Event::id).collect()
+}
