@@ -3,26 +3,15 @@
 //!
 //! `CHAOS_SECONDS` sets how long the faults last.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::chaos::{seconds, write};
 use crate::support::brokers::{KafkaTopic, NatsTopic, RabbitQueue, SqsQueue, Topic};
 use crate::support::{
-    Db, Kind, PrivateServer, Process, Proxy, SECOND, address_of, eventually, outbox, with_address,
+    Db, Kind, PrivateServer, Process, Proxy, SECOND, Writers, address_of, by_key, eventually, outbox,
+    seconds, steadily, with_address,
 };
-
-pub(crate) async fn by_key(db: &Db, query: &str) -> BTreeMap<String, Vec<i64>> {
-    let mut keys = BTreeMap::<_, Vec<_>>::new();
-    for mut row in db.records(query).await {
-        keys.entry(row.get("k").unwrap()).or_default().push(row.get("n").unwrap());
-    }
-    keys
-}
 
 /// ElasticMQ keeps its messages in memory, so it is only frozen and never restarted.
 async fn chaos(broker: PrivateServer, url: &str, topic: &str, kind: Kind) {
@@ -44,11 +33,7 @@ async fn chaos(broker: PrivateServer, url: &str, topic: &str, kind: Kind) {
         });
         Process::spawn(outbox(&arguments).env("DATABASE_URL", database).envs(aws.into_iter().flatten()))
     };
-    let (mut processes, stop) = ([0, 1, 2, 3, 4].map(start), Arc::new(AtomicBool::new(false)));
-    let writers = join_all((0..2).map(|writer| {
-        let (db, topic, stop) = (shop.clone(), topic.to_owned(), stop.clone());
-        tokio::spawn(async move { write(&db, &topic, writer, false, &stop).await })
-    }));
+    let (mut processes, mut writers) = ([0, 1, 2, 3, 4].map(start), Writers::start(&shop, topic, 2, false));
     eventually("the first have taken effect", async || shipping.count("effects").await > 0).await;
 
     let began = Instant::now();
@@ -71,25 +56,15 @@ async fn chaos(broker: PrivateServer, url: &str, topic: &str, kind: Kind) {
             _ => (broker.signal("STOP"), pause().await, broker.signal("CONT")).2,
         }
     }
-    stop.store(true, SeqCst);
-    writers.await.into_iter().for_each(Result::unwrap);
+    writers.stop().await;
 
-    // The pace depends on the machine, so only a standstill fails.
     let total = shop.count("orders").await;
-    while let done = shipping.count("effects").await
-        && done < total
-    {
-        eventually(&format!("more than {done} of {total} have taken effect"), async || {
-            assert!(!processes.iter_mut().any(Process::has_ended), "a process has ended by itself");
-            assert_eq!(
-                shipping.count("outbox_received WHERE attempts > 0").await,
-                0,
-                "an outage was charged as an attempt"
-            );
-            shipping.count("effects").await > done
-        })
-        .await;
-    }
+    steadily(&format!("all {total} have taken effect"), async || {
+        assert!(!processes.iter_mut().any(Process::has_ended), "a process has ended by itself");
+        shipping.assert_nothing_charged("outbox_received").await;
+        Some(shipping.count("effects").await).filter(|&done| done < total)
+    })
+    .await;
     shop.drained().await;
     eventually("the last copies are gone", async || shipping.count("outbox_received").await == 0).await;
     let causes = by_key(&shop, "SELECT k, n FROM orders ORDER BY n").await;

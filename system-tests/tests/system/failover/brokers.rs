@@ -120,10 +120,11 @@ impl BrokerCluster {
                         let mut topics: Vec<_> = all.topics().iter().collect();
                         topics.sort_by_key(|topic| topic.name());
                         let partitions: Vec<_> = topics.iter().flat_map(|topic| topic.partitions()).collect();
+                        let is_whole = partitions.iter().all(|one| one.isr().len() == 3);
                         partitions
-                            .iter()
-                            .all(|one| one.isr().len() == 3)
-                            .then(|| partitions[0].leader() as usize)
+                            .first()
+                            .filter(|_| is_whole)
+                            .and_then(|first| first.leader().try_into().ok())
                     })
                     .flatten(),
                 Broker::Nats => {
@@ -165,8 +166,10 @@ impl BrokerCluster {
 
     /// Tries overlap, so that each has time enough on a slow machine, and one that hangs hides no recovery.
     async fn until_serving(&self, nodes: &[usize]) {
-        let starts = stream::iter(0..240).then(|tried| sleep(SECOND / 2 * tried.min(1)));
-        let tries = starts.map(|()| timeout(4 * SECOND, self.serves(nodes))).buffer_unordered(8);
+        let starts = stream::iter(0..240).then(|tried| sleep(SECOND / 2 * tried.min(1))).enumerate();
+        let patience = |tried| 4 * SECOND + SECOND * tried as u32 / 32;
+        let tries =
+            starts.map(|(tried, ())| timeout(patience(tried), self.serves(nodes))).buffer_unordered(8);
         assert!(tries.any(async |served| served == Ok(true)).await, "nodes {nodes:?} do not serve");
     }
 

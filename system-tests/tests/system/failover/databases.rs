@@ -148,11 +148,12 @@ impl DatabaseCluster {
             }
             self.promote(roles[1], roles.get(2).copied()).await;
         }
-        let primary = self.node(self.roles[0]);
+        let (primary, mut patience) = (self.node(self.roles[0]), SECOND);
         eventually("it commits", async || {
+            patience += SECOND / 2;
             let commit = primary
                 .try_sql("CREATE TABLE IF NOT EXISTS heartbeats (n int); INSERT INTO heartbeats VALUES (1)");
-            matches!(timeout(SECOND, commit).await, Ok(Ok(())))
+            matches!(timeout(patience, commit).await, Ok(Ok(())))
         })
         .await;
     }

@@ -15,10 +15,10 @@ use super::brokers::{Broker, BrokerCluster};
 use super::databases::DatabaseCluster;
 use super::{Fault, alone};
 use crate::cdc::{insert_and_delete, reading};
-use crate::consumer_chaos::by_key;
 use crate::support::brokers::{KafkaTopic, RabbitQueue, Topic};
 use crate::support::{
-    Db, Endpoint, Kind, Process, SECOND, assert_complete_and_ordered, eventually, outbox, text, variable,
+    Db, Endpoint, Kind, Process, SECOND, assert_complete_and_ordered, by_key, eventually, outbox, text,
+    variable,
 };
 
 const CONFIRMED: &str =

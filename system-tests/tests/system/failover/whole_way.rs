@@ -4,20 +4,15 @@
 //! With `FAILOVER_SECONDS`, each test repeats every fault on new clusters for that long, and flow must resume
 //! within 5 s. Without, it takes half of the databases' faults, and the pace of the machine does not matter.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use futures::future::join_all;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use txoutbox::Message;
 
 use super::brokers::{Broker, BrokerCluster, DIRECT};
 use super::databases::DatabaseCluster;
 use super::{Fault, alone};
-use crate::chaos::{seconds, write};
-use crate::consumer_chaos::by_key;
-use crate::support::{Kind, Process, SECOND, eventually, outbox};
+use crate::support::{Kind, Process, SECOND, Writers, by_key, eventually, outbox, seconds, steadily};
 
 const RESUMES_WITHIN: Duration = Duration::from_secs(5);
 /// Enough to meet every partition and relay.
@@ -39,6 +34,7 @@ struct Stack {
 }
 
 struct World {
+    writers: Writers,
     processes: Vec<Process>,
     shop: DatabaseCluster,
     broker: BrokerCluster,
@@ -65,6 +61,7 @@ impl World {
         };
         Self {
             processes: [&relay, &relay, &consumer, &consumer].map(start).into(),
+            writers: Writers::start(&shop.db, &broker.topic, 2, stack.cdc),
             shop,
             broker,
             shipping,
@@ -75,14 +72,7 @@ impl World {
     async fn assert_unharmed(&mut self) {
         assert!(!self.processes.iter_mut().any(Process::has_ended), "a process has ended by itself");
         for (cluster, table) in [(&self.shop, "outbox"), (&self.shipping, "outbox_received")] {
-            let charged = format!("SELECT last_error FROM {table} WHERE attempts > 0 OR state = 2 LIMIT 1");
-            let error = cluster
-                .node(cluster.roles[0])
-                .records(&charged)
-                .await
-                .pop()
-                .map(|mut row| row.first::<String>());
-            assert!(error.is_none(), "an outage was charged as an attempt in {table}: {error:?}");
+            cluster.node(cluster.roles[0]).assert_nothing_charged(table).await;
         }
     }
 
@@ -104,15 +94,18 @@ impl World {
             transaction.commit().await.unwrap();
         });
         let arrived = format!("effects WHERE n >= {} AND n < {}", numbers.start, numbers.end);
-        let mut looked = began;
-        eventually("new orders take effect", async || {
-            if looked.elapsed() > RESUMES_WITHIN {
+        let has_arrived = async || shipping.count(&arrived).await >= PROBE_KEYS;
+        if timeout(RESUMES_WITHIN, eventually("new orders take effect", &has_arrived)).await.is_err() {
+            // It is late already. On a slow machine, each fault would add to a backlog that never shrinks.
+            self.writers.rest(true);
+            steadily("new orders take effect", async || {
                 self.assert_unharmed().await;
-                looked = Instant::now();
-            }
-            shipping.count(&arrived).await >= PROBE_KEYS
-        })
-        .await;
+                let done = shipping.count("effects").await;
+                (!has_arrived().await).then_some(done)
+            })
+            .await;
+            self.writers.rest(false);
+        }
         began.elapsed()
     }
 
@@ -157,15 +150,11 @@ impl World {
         let (shop, shipping) =
             (self.shop.node(self.shop.roles[0]), self.shipping.node(self.shipping.roles[0]));
         let (total, ours) = (shop.count("orders").await, format!("effects WHERE k NOT LIKE '{DIRECT}%'"));
-        while let done = shipping.count(&ours).await
-            && done < total
-        {
-            eventually(&format!("more than {done} of {total} have taken effect"), async || {
-                self.assert_unharmed().await;
-                shipping.count(&ours).await > done
-            })
-            .await;
-        }
+        steadily(&format!("all {total} have taken effect"), async || {
+            self.assert_unharmed().await;
+            Some(shipping.count(&ours).await).filter(|&done| done < total)
+        })
+        .await;
         shop.drained().await;
         self.flow().await;
         eventually("the last copies are gone", async || shipping.count("outbox_received").await == 0).await;
@@ -185,11 +174,7 @@ impl World {
 }
 
 async fn round(stack: Stack, steps: &[(Side, Fault)], is_timed: bool) {
-    let (mut world, stop) = (World::new(stack).await, Arc::new(AtomicBool::new(false)));
-    let writers = join_all((0..2).map(|writer| {
-        let (db, topic, stop) = (world.shop.db.clone(), world.broker.topic.clone(), stop.clone());
-        tokio::spawn(async move { write(&db, &topic, writer, stack.cdc, &stop).await })
-    }));
+    let mut world = World::new(stack).await;
     world.flow().await;
     let mut late = Vec::new();
     for &(side, fault) in steps {
@@ -198,8 +183,7 @@ async fn round(stack: Stack, steps: &[(Side, Fault)], is_timed: bool) {
                 .filter(|(.., delay)| *delay > RESUMES_WITHIN),
         );
     }
-    stop.store(true, SeqCst);
-    writers.await.into_iter().for_each(Result::unwrap);
+    world.writers.stop().await;
     world.check().await;
     assert!(!is_timed || late.is_empty(), "the flow resumed late: {late:?}");
 }

@@ -137,6 +137,12 @@ impl Db {
         self.backlog_becomes("nothing is pending", |backlog| backlog.pending == 0).await;
     }
 
+    pub(crate) async fn assert_nothing_charged(&self, table: &str) {
+        let charged = format!("SELECT last_error FROM {table} WHERE attempts > 0 OR state = 2 LIMIT 1");
+        let error = self.records(&charged).await.pop().map(|mut row| row.first::<String>());
+        assert!(error.is_none(), "an outage was charged as an attempt in {table}: {error:?}");
+    }
+
     pub(crate) async fn drain(&self) -> Vec<Event> {
         txoutbox_testkit::drain(self.store()).await
     }

@@ -7,6 +7,7 @@ mod database;
 mod endpoint;
 mod kafka_proxy;
 mod servers;
+mod writers;
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -18,8 +19,27 @@ pub(crate) use kafka_proxy::KafkaProxy;
 pub(crate) use servers::{PrivateServer, address_of, closed_address, slow_link, variable, with_address};
 use txoutbox::Event;
 pub(crate) use txoutbox_testkit::{Proxy, eventually};
+pub(crate) use writers::{Writers, by_key};
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
+
+pub(crate) fn seconds(name: &str, default: u32) -> Duration {
+    SECOND * std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Waits for work whose pace depends on the machine, so only a standstill fails. `progress` says how far it
+/// has come, or `None` when it is done.
+pub(crate) async fn steadily(what: &str, mut progress: impl AsyncFnMut() -> Option<i64>) {
+    let mut now = progress().await;
+    while let Some(before) = now {
+        tokio::time::sleep(SECOND / 4).await;
+        eventually(&format!("{what}; it stands still at {before}"), async || {
+            now = progress().await;
+            now != Some(before)
+        })
+        .await;
+    }
+}
 
 pub(crate) fn unique(prefix: &str) -> String {
     format!("{prefix}_{:012x}", fastrand::u64(..1 << 48))
