@@ -269,7 +269,7 @@ async fn runs_that_their_process_outlived_are_never_held_against_an_event() {
             biased;
             () = ran.notified() => sleep(SECOND).await,
             ended = &mut consumer => panic!("{ended:?}"),
-            () = sleep(NEVER) => panic!("it no longer runs: {:?} are dead", db.dead()),
+            () = sleep(60 * SECOND) => panic!("it no longer runs: {:?} are dead", db.dead()),
         }
     }
     db.consumer(&broker).on(obey).max_attempts(1).run_until_empty(pending()).await.unwrap();
