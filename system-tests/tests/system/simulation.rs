@@ -86,29 +86,43 @@ fn simulate(kind: Kind, seed: u64) -> BTreeMap<&'static str, u64> {
     })
 }
 
+/// What the seeds must meet between them, or they prove little.
+const SITUATIONS: [&str; 9] = [
+    "published",
+    "parked",
+    "retried",
+    "dead",
+    "duplicate",
+    "late commit",
+    "crash",
+    "discard",
+    "retry or replay",
+];
+
+/// On the real clock a seed may miss a situation that it met before, so further seeds run until all are met.
 fn every_guarantee_holds(kind: Kind, at_once: u64, seeds: u64) {
     let seeds = std::env::var("SQL_SIMULATION_SEEDS").map_or(seeds, |count| count.parse().unwrap());
-    let share = move |first| {
-        (first..seeds).step_by(at_once as usize).flat_map(|seed| simulate(kind, seed)).collect::<Vec<_>>()
-    };
     let mut seen = BTreeMap::<_, u64>::new();
-    for worker in Vec::from_iter((0..at_once).map(|first| std::thread::spawn(move || share(first)))) {
-        worker.join().unwrap().into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
+    for end in (1..=10).map(|round| round * seeds) {
+        let share = move |first| {
+            (end - seeds + first..end)
+                .step_by(at_once as usize)
+                .flat_map(|seed| simulate(kind, seed))
+                .collect::<Vec<_>>()
+        };
+        for worker in Vec::from_iter((0..at_once).map(|first| std::thread::spawn(move || share(first)))) {
+            worker
+                .join()
+                .unwrap()
+                .into_iter()
+                .for_each(|(what, count)| *seen.entry(what).or_default() += count);
+        }
+        println!("{end} seeds: {seen:?}");
+        if SITUATIONS.iter().all(|what| seen.contains_key(what)) {
+            return;
+        }
     }
-    println!("{seeds} seeds: {seen:?}");
-    for what in [
-        "published",
-        "parked",
-        "retried",
-        "dead",
-        "duplicate",
-        "late commit",
-        "crash",
-        "discard",
-        "retry or replay",
-    ] {
-        assert!(seen.contains_key(what), "no {what} in {seen:?}");
-    }
+    panic!("one of {SITUATIONS:?} is not in {seen:?}");
 }
 
 #[test]
