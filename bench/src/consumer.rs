@@ -1,12 +1,15 @@
 //! From Kafka into PostgreSQL, with a handler that updates one row, beside the same statements with nothing around them.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
 use futures::future::try_join_all;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::{PgConnection, PgPool};
 use txoutbox::kafka::KafkaSource;
+use txoutbox::kafka::rdkafka::ClientConfig;
 use txoutbox::postgres::{PgOutbox, PgTx};
 use txoutbox::{Event, Uuid};
 
@@ -14,11 +17,13 @@ use crate::brokers::{KafkaTopic, filled, relay};
 use crate::load::{KEYS, Pg, numbers_from, unique, variable};
 use crate::report::Report;
 
+const CONSUMER: &str = "shipping";
 const CLIENTS: u64 = 8;
 const WAIT: Duration = Duration::from_millis(5);
 const ONE: &str = "one event in a transaction";
 const MANY: &str = "100 in a transaction";
 const TOGETHER: &str = "100 in a statement";
+const TOGETHER_FROM_ONE: &str = "100 in a statement, from one source";
 const WAITING: &str = "a handler that waits 5 ms";
 
 /// Event `n` has the key `n % KEYS`. Its row counts it only if it is the next of that key.
@@ -45,17 +50,19 @@ pub(crate) async fn process(url: &str, topic: &str, way: &str, concurrency: u32)
     static FIRST: std::sync::OnceLock<Instant> = std::sync::OnceLock::new();
     let pool = PgPoolOptions::new().max_connections(concurrency + 3).connect(url).await?;
     let rows: i64 = sqlx::query_scalar("SELECT rows FROM expected").fetch_one(&pool).await?;
-    let source = KafkaSource::connect(&variable("TEST_KAFKA_BROKERS")?)?.topic(topic);
-    let consumer =
-        PgOutbox::default().consumer(pool.clone(), &unique()).from(source).backlog_metrics(false).id_from(
-            |_| {
-                FIRST.get_or_init(Instant::now);
-                None
-            },
-        );
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", variable("TEST_KAFKA_BROKERS")?).set("group.id", unique());
+    let mut consumer =
+        PgOutbox::default().consumer(pool.clone(), CONSUMER).backlog_metrics(false).id_from(|_| {
+            FIRST.get_or_init(Instant::now);
+            None
+        });
+    for _ in 0..if way == TOGETHER { 2 } else { 1 } {
+        consumer = consumer.from(KafkaSource::new(&config)?.topic(topic));
+    }
     let waits = way == WAITING;
     let consumer = match way {
-        TOGETHER => consumer.on_batch(async |tx: &mut PgTx, events: Vec<Event>| {
+        TOGETHER | TOGETHER_FROM_ONE => consumer.on_batch(async |tx: &mut PgTx, events: Vec<Event>| {
             update(tx, &events.iter().map(number).collect::<Result<Vec<_>>>()?).await
         }),
         _ => consumer.on(async move |tx: &mut PgTx, event: Event| {
@@ -65,14 +72,15 @@ pub(crate) async fn process(url: &str, topic: &str, way: &str, concurrency: u32)
             update(tx, &[number(&event)?]).await
         }),
     };
-    let mut seconds = None;
-    let done = async {
-        while !is_done(&pool, rows).await.unwrap_or(true) {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-        seconds = FIRST.get().map(|first| first.elapsed().as_secs_f64());
-    };
-    consumer.batch(if matches!(way, MANY | TOGETHER) { 100 } else { 1 }).run_until(done).await?;
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let consumer = consumer.batch(if matches!(way, ONE | WAITING) { 1 } else { 100 });
+    let running = tokio::spawn(consumer.run_until(stopped.map(drop)));
+    while !running.is_finished() && !is_done(&pool, rows).await? {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    let seconds = FIRST.get().map(|first| first.elapsed().as_secs_f64());
+    drop(stop);
+    running.await??;
     let status = std::fs::read_to_string("/proc/self/status")?;
     let peak: f64 = status
         .split("VmHWM:")
@@ -103,35 +111,41 @@ async fn database(rows: u64) -> Result<Pg> {
 /// and the relay do for each thousand: inserts the rows, reads them and deletes them.
 async fn bare(rows: u64, way: &'static str, staged: bool) -> Result<f64> {
     let (pg, size) = (database(rows).await?, if way == ONE { 1 } else { 100 });
+    // The ids, names and topic are like the consumer's, because their order and length cost the indexes.
+    let all_ids = Arc::from_iter((0..rows).map(|_| Uuid::now_v7().to_string()));
     let began = Instant::now();
-    let client = |client: u64, pool: PgPool| async move {
+    let client = |client: u64, pool: PgPool, all_ids: Arc<[String]>| async move {
+        let own_name = format!("{}{client}", &CONSUMER[1..]);
         let (mut connection, own) = (
             pool.acquire().await?,
             Vec::from_iter((client..rows).step_by(CLIENTS as usize).map(|n| n as i64)),
         );
         for numbers in own.chunks(1000) {
-            let ids: Vec<_> = numbers.iter().map(|_| Uuid::now_v7().to_string()).collect();
+            let ids: Vec<_> = numbers.iter().map(|&n| all_ids[n as usize].as_str()).collect();
             let mut received = Vec::new();
             if staged {
                 let insert = "INSERT INTO outbox_received (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, payload)
-                              SELECT $1, id, n, 0, 256, 't', 'k' || n % 1000, 'k' || n % 1000, payload FROM unnest($2::text[], $3::bigint[], $4::bytea[]) e(id, n, payload)
-                              WHERE (SELECT 1 FROM outbox_inbox WHERE consumer = 'c' AND event_id = id) IS NULL ON CONFLICT DO NOTHING";
+                              SELECT $1, id, n, 0, 256, $5, 'k' || n % 1000, 'k' || n % 1000, payload FROM unnest($2::text[], $3::bigint[], $4::bytea[]) e(id, n, payload)
+                              WHERE (SELECT 1 FROM outbox_inbox WHERE consumer = $6 AND event_id = id) IS NULL ON CONFLICT DO NOTHING";
                 let payloads = vec![vec![b'x'; 256]; ids.len()];
                 sqlx::query(insert)
-                    .bind(client.to_string())
+                    .bind(&own_name)
                     .bind(&ids)
                     .bind(numbers)
                     .bind(payloads)
+                    .bind(unique())
+                    .bind(CONSUMER)
                     .execute(&mut *connection)
                     .await?;
                 let read = sqlx::query_scalar::<_, i64>(
                     "SELECT * FROM outbox_received WHERE consumer = $1 AND state = 0 ORDER BY state, id LIMIT 1000",
                 );
-                received = read.bind(client.to_string()).fetch_all(&mut *connection).await?;
+                received = read.bind(&own_name).fetch_all(&mut *connection).await?;
             }
             for (numbers, ids) in numbers.chunks(size).zip(ids.chunks(size)) {
                 let mut tx = sqlx::Connection::begin(&mut *connection).await?;
-                sqlx::query("INSERT INTO outbox_inbox (consumer, event_id) SELECT 'c', unnest($1::text[])")
+                sqlx::query("INSERT INTO outbox_inbox (consumer, event_id) SELECT $1, unnest($2::text[])")
+                    .bind(CONSUMER)
                     .bind(ids)
                     .execute(&mut *tx)
                     .await?;
@@ -149,7 +163,10 @@ async fn bare(rows: u64, way: &'static str, staged: bool) -> Result<f64> {
         }
         anyhow::Ok(())
     };
-    for result in try_join_all((0..CLIENTS).map(|n| tokio::spawn(client(n, pg.pool.clone())))).await? {
+    for result in
+        try_join_all((0..CLIENTS).map(|n| tokio::spawn(client(n, pg.pool.clone(), Arc::clone(&all_ids)))))
+            .await?
+    {
         result?;
     }
     ensure!(is_done(&pg.pool, rows as i64).await?, "the bare statements missed a row");
@@ -162,6 +179,7 @@ pub(crate) async fn from_kafka(report: &mut Report, rows: u64) -> Result<()> {
         (ONE, rows / 5, 8),
         (MANY, rows, 8),
         (TOGETHER, 2 * rows, 8),
+        (TOGETHER_FROM_ONE, 2 * rows, 8),
         (WAITING, rows / 25, 8),
         (WAITING, rows / 10, 32),
     ] {
@@ -179,6 +197,9 @@ pub(crate) async fn from_kafka(report: &mut Report, rows: u64) -> Result<()> {
         }
         report.rate(&format!("consumer, {way}"), rows, seconds);
         report.add(&format!("consumer, {way}, memory"), "MiB", peak);
+        if way == TOGETHER_FROM_ONE {
+            continue;
+        }
         report.rate(&format!("bare SQL, {way}"), rows, bare(rows, way, true).await?);
         report.rate(&format!("bare SQL of the handlers alone, {way}"), rows, bare(rows, way, false).await?);
     }

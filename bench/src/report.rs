@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 /// Each measure, what it is compared with, and the ratio that we aim for.
-const RATIOS: [(&str, &str, f64); 23] = [
+const RATIOS: [(&str, &str, f64); 24] = [
     ("txoutbox, marking", "textbook loop", 1.5),
     ("txoutbox, marking", "SQL ceiling, marking", 0.8),
     ("txoutbox, deleting", "textbook loop", 3.0),
@@ -24,6 +24,7 @@ const RATIOS: [(&str, &str, f64); 23] = [
     ("consumer, one event in a transaction", "bare SQL, one event in a transaction", 0.7),
     ("consumer, 100 in a transaction", "bare SQL, 100 in a transaction", 0.7),
     ("consumer, 100 in a statement", "bare SQL, 100 in a statement", 0.7),
+    ("consumer, 100 in a statement, from one source", "bare SQL, 100 in a statement", 0.7),
     ("32 writers, enqueue", "32 writers, bare INSERT", 0.85),
     ("32 writers during cleanup", "32 writers before cleanup", 0.8),
     ("marking during cleanup", "marking before cleanup", 0.8),

@@ -53,7 +53,7 @@ fn headers(message: &impl Message) -> Vec<(String, String)> {
         headers.extend(header.map(|header| {
             let value = header.value.unwrap_or_default();
             // Two binary ids must not become the same text.
-            let is_binary_id = header.key.to_lowercase().ends_with("id") && str::from_utf8(value).is_err();
+            let is_binary_id = str::from_utf8(value).is_err() && header.key.to_lowercase().ends_with("id");
             (header.key.to_owned(), if is_binary_id { value.escape_ascii().to_string() } else { text(value) })
         }));
     }

@@ -8,17 +8,19 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::Result;
 use txoutbox_core::admin::{Repair, Status};
+use txoutbox_core::consumer::Batch;
 use txoutbox_core::store::{Read, Row};
 use txoutbox_sql::backend::{Backend, Occasion};
 use txoutbox_sql::database::Database;
 use txoutbox_sql::finding::Check;
 use txoutbox_sql::operations::References;
 use txoutbox_sql::reader::Reader;
+use txoutbox_sql::statement::Statement;
 use txoutbox_sql::{AfterPublish, Finding, Severity, holes};
 
 use crate::dialect::Postgres;
 use crate::floor::Floor;
-use crate::{engine, slot_status};
+use crate::{arrivals, engine, slot_status};
 
 const EXTEND_ARCHIVE_EVERY: Duration = Duration::from_secs(3600);
 
@@ -82,6 +84,10 @@ impl Backend for Postgres {
         database.execute("archive_published", &rows.holes([])).await?;
         *extended = at.or(Some(Instant::now()));
         Ok(())
+    }
+
+    fn stage_arrivals(database: &Database<Self>, batch: &Batch) -> Result<Statement> {
+        arrivals::stage(database, batch)
     }
 
     /// The archive comes second, because that is where a relay may move a row meanwhile.

@@ -3,7 +3,9 @@ use std::sync::LazyLock;
 
 use txoutbox_core::ErrorKind;
 use txoutbox_sql::dialect::Dialect;
-use txoutbox_sql::statement::{Statements, Syntax, Type};
+use txoutbox_sql::statement::{Statements, Syntax, Type, Value};
+
+use crate::array;
 
 /// PostgreSQL's SQL.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,12 +43,10 @@ impl Syntax for Postgres {
         literal + "'"
     }
 
-    fn list(literals: &str, of: Type) -> String {
-        if of == Type::Int {
-            format!("'{{{literals}}}'::bigint[]")
-        } else {
-            format!("ARRAY[{literals}]::text[]")
-        }
+    /// One literal, because the server reads that several times as fast as `ARRAY[…]`.
+    fn list(values: &[Value<'_>], of: Type) -> Option<String> {
+        let element = if of == Type::Int { "bigint" } else { "text" };
+        Some(format!("{}::{element}[]", Self::key(&array::text_form(values, of)?)))
     }
 
     fn placeholder(number: usize) -> String {

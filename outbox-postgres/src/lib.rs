@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+mod array;
+mod arrivals;
 mod backend;
 mod binary;
 #[cfg(feature = "cdc")]

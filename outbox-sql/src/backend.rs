@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use txoutbox_core::Result;
 use txoutbox_core::admin::{Repair, Status};
+use txoutbox_core::consumer::Batch;
 use txoutbox_core::store::{Read, Row};
 
 use crate::database::Database;
@@ -10,6 +11,7 @@ use crate::dialect::Dialect;
 use crate::finding::{Check, Finding};
 use crate::operations::References;
 use crate::reader::Reader;
+use crate::statement::Statement;
 
 /// What becomes of a row once it is published.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,6 +76,11 @@ pub trait Backend: Dialect {
         rows: &References,
     ) -> Result<()> {
         how.apply(database, rows).await
+    }
+
+    /// The statement that takes a consumer's batch to the server.
+    fn stage_arrivals(database: &Database<Self>, batch: &Batch) -> Result<Statement> {
+        database.stage_as_json(batch)
     }
 
     /// Repairs rows that were listed, and returns how many it changed.

@@ -66,7 +66,6 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
             kept,
             consumer = work.consumer,
             event_id = Value::each(work.event_ids, |&id| id),
-            several = work.event_ids.len() > 1,
             isolation = work.isolation.map(Isolation::as_str),
             // A little longer than our own, so that the error is ours unless the process is frozen.
             timeout_ms = work.timeout.as_millis().saturating_add(250).min(i32::MAX as u128) as i64,

@@ -4,9 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde::Serialize;
 use tokio::sync::OnceCell;
-use txoutbox_core::consumer::{Arrival, Batch, Load, Received};
+use txoutbox_core::consumer::{Batch, Load, Received};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
 
 use crate::backend::{AfterPublish, Backend};
@@ -25,46 +24,6 @@ pub struct SqlReceived<D: Backend, P> {
     store: SqlStore<D>,
     pool: P,
     registered: Arc<OnceCell<()>>,
-}
-
-/// A row as `stage_arrivals` reads it. MariaDB has read a JSON null as text, so those are left out.
-#[derive(Serialize)]
-struct Staged<'a> {
-    event_id: &'a str,
-    stamp: i64,
-    shard: u8,
-    bytes: usize,
-    topic: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    message_key: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    order_key: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    event_type: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    fault: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    headers: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    payload: Option<String>,
-}
-
-fn staged<D: Backend>(arrival: &Arrival) -> Staged<'_> {
-    let event = arrival.event();
-    let headers = Some(event.headers()).filter(|headers| !headers.is_empty());
-    Staged {
-        event_id: event.id(),
-        stamp: fastrand::i64(0..),
-        shard: arrival.shard(),
-        bytes: event.size(),
-        topic: event.topic(),
-        message_key: event.key(),
-        order_key: arrival.order_key(),
-        event_type: event.event_type(),
-        fault: arrival.fault(),
-        headers: headers.and_then(|headers| serde_json::to_vec(headers).ok()).map(|json| D::encode(&json)),
-        payload: event.payload().map(|payload| D::encode(payload)),
-    }
 }
 
 impl<D: Backend, P> SqlReceived<D, P> {
@@ -101,17 +60,13 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
         Arc::new(self.store.clone())
     }
 
-    /// The contents are parameters, because drivers and servers log the text of a statement.
     async fn insert(&self, batch: &Batch) -> Result<()> {
         let database = self.store.checked().await?;
         self.registered.get_or_try_init(|| database.execute("register", &[])).await?;
-        let unwritable =
-            |cause| Error::new(ErrorKind::Other, "cannot write a batch as JSON").with_source(cause);
-        let rows = serde_json::to_string(&Vec::from_iter(batch.arrivals().iter().map(staged::<D>)))
-            .map_err(unwritable)?;
-        if rows.len() > SMALL_STATEMENT
+        let stage = D::stage_arrivals(database, batch)?;
+        if stage.size() > SMALL_STATEMENT
             && let largest = database.value::<usize>("largest_statement", &[]).await?
-            && rows.len() + 1024 > largest
+            && stage.size() + 1024 > largest
         {
             let message = format!(
                 "it is over the {largest} bytes that the server takes at once (max_allowed_packet on MySQL)"
@@ -119,13 +74,10 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (names, positions): (Vec<_>, Vec<_>) = batch.streams().unzip();
-        let streams = serde_json::to_string(&Vec::from_iter(batch.streams())).map_err(unwritable)?;
         let turns = holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions];
 
         let mut transaction = self.pool.begin_writing().await?;
         let [before, after] = ["before_arrivals", "after_arrivals"].map(|name| database.sql(name, &turns));
-        let holes = holes![consumer = self.consumer(), rows, streams];
-        let stage = D::received_statements().bind::<D>("stage_arrivals", &database.table, &holes)?;
         let stored = async {
             transaction.run_if_any(&before?).await?;
             transaction.run(stage).await?;

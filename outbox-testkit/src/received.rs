@@ -60,6 +60,10 @@ async fn rows_come_back_intact(received: &impl Received) {
         Event::new(&long, &long).with_key(&long).with_event_type(&long).with_payload(vec![7; 3 << 20]),
         Event::new("null", "null").with_key("").with_event_type("").with_payload(""),
         Event::new("tombstone", "t"),
+        Event::new("NULL", " a, b ")
+            .with_key("NULL")
+            .with_header("after", "a tombstone")
+            .with_payload("last"),
     ];
     received.insert(&Batch::new()).await.unwrap();
     received.insert(&batch(events.clone())).await.unwrap();
@@ -70,11 +74,13 @@ async fn rows_come_back_intact(received: &impl Received) {
     let keys = rows.iter().map(|row| row.order_key.as_ref().map(|key| key.as_bytes().len()));
     assert_eq!(
         Vec::from_iter(keys),
-        [Some(odd.len()), Some(254), Some(0), None, Some(1)],
+        [Some(odd.len()), Some(254), Some(0), None, Some(4), Some(1)],
         "an empty key is a key"
     );
-    received.mark(&[odd]).await.unwrap();
-    assert_eq!(received.applied(&[odd, "null"]).await.unwrap(), [odd]);
+    for id in [odd, "NULL"] {
+        received.mark(&[id]).await.unwrap();
+        assert_eq!(received.applied(&[id, "null"]).await.unwrap(), [id]);
+    }
 }
 
 async fn repeats_are_left_out<I: Inbox>(received: &impl Received, other: &impl Received, inbox: &I) {

@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Received;
 use super::handler::{Erased, HandlerError};
-use super::runner::{Effect, Late, outage};
+use super::outage;
+use super::runner::{Effect, Late};
 use crate::inbox::{Capacity, Isolation, Work};
 use crate::memory::lock;
 use crate::relay::doubled;

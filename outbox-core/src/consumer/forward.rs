@@ -9,7 +9,8 @@ use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
 use super::gather::Gather;
-use super::runner::{Effect, Late, outage};
+use super::outage;
+use super::runner::{Effect, Late};
 use super::{Batch, Received, call};
 use crate::{Event, PublishError, Publisher};
 

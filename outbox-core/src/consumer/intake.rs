@@ -10,8 +10,7 @@ use metrics::Counter;
 
 use super::gate::Gate;
 use super::gather::Gather;
-use super::runner::outage;
-use super::{Batch, Received, call};
+use super::{Batch, Received, call, outage};
 use crate::{ErrorKind, Event, PublishError, Publisher, RelayHandle, Result};
 
 /// The stream of all that comes through an [`Intake`].

@@ -38,7 +38,7 @@ pub use self::received::{Load, Received};
 pub use self::source::{Batch, Source, Subscription};
 use crate::inbox::Isolation;
 use crate::relay::Settings;
-use crate::{Error, ErrorKind, Event, Inbox, Publisher, RelayHandle, Result};
+use crate::{Error, ErrorKind, Event, Inbox, PublishError, Publisher, RelayHandle, Result};
 
 /// A call to the database that takes longer is on a stalled connection.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -191,6 +191,11 @@ impl<I: Inbox> fmt::Debug for Consumer<I> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Consumer").field("settings", &self.settings).finish_non_exhaustive()
     }
+}
+
+/// The consumer's own statements never fail an event.
+fn outage(error: Error) -> PublishError {
+    PublishError::unavailable(error)
 }
 
 async fn call<T>(call: impl Future<Output = Result<T>>) -> Result<T> {

@@ -11,10 +11,11 @@ use tokio::time::Instant;
 
 use super::arrival::lacks_an_id;
 use super::gather::{Gather, Job, forsaken};
+use super::outage;
 use super::suspects::Suspects;
 use crate::memory::lock;
 use crate::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
-use crate::{Error, Event, PublishError, Publisher};
+use crate::{Event, PublishError, Publisher};
 
 /// A busy worker keeps its connection for this long, and then lets the pool's other users have a turn.
 const CONNECTIONS_TURN: Duration = Duration::from_millis(50);
@@ -57,11 +58,6 @@ impl Late<'_> {
     pub(super) fn answer(&self, error: PublishError) {
         lock(&self.0).drain(..).for_each(|run| run.answer(Err(error.clone())));
     }
-}
-
-/// The consumer's own statements never fail an event.
-pub(super) fn outage(error: Error) -> PublishError {
-    PublishError::unavailable(error)
 }
 
 pub(super) struct Runner {

@@ -98,7 +98,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub(super) const ROWS: usize = 1000;
+    pub(super) const ROWS: usize = 2000;
     const BYTES: usize = 2 << 20;
 
     /// An empty one.
@@ -121,7 +121,7 @@ impl Batch {
         self.streams.insert(super::arrival::storable(stream.as_bytes()), Some(position.into()));
     }
 
-    /// Whether it is large enough: 1,000 messages or 2 MiB.
+    /// Whether it is large enough: 2,000 messages or 2 MiB.
     pub fn is_full(&self) -> bool {
         self.arrivals.len() >= Self::ROWS || self.bytes >= Self::BYTES
     }

@@ -11,8 +11,7 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::runner::outage;
-use super::{Received, call};
+use super::{Received, call, outage};
 use crate::{ErrorKind, Event, PublishError, RelayHandle};
 
 /// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.

@@ -17,16 +17,21 @@ SELECT CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('
 -- The streams are locked before the first row takes an id, and only once the server has the whole message.
 WITH turn AS (
     INSERT INTO {table_streams} AS s (consumer, stream, position)
-    SELECT {consumer:text}, pair ->> 0, pair ->> 1 FROM json_array_elements({streams:text}::text::json) pair
+    SELECT {consumer:text}, unnest({stream:text}::text::text[]), unnest({position:text}::text::text[])
     ON CONFLICT (consumer, stream) DO UPDATE SET position = coalesce(excluded.position, s.position) RETURNING 1)
 INSERT INTO {table_received} (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
 SELECT {consumer:text}, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault,
-       decode(headers, 'base64'), decode(payload, 'base64')
-FROM ROWS FROM (json_to_recordset({rows:text}::text::json) AS (event_id text, stamp bigint, shard smallint, bytes integer, topic text,
-                message_key text, order_key text, event_type text, fault text, headers text, payload text)) WITH ORDINALITY r
+       substr({headers:bytes}::bytea, headers_start, headers_bytes), substr({payloads:bytes}::bytea, payload_start, payload_bytes)
+-- Here the arrays are read side by side and in order, and one that is short gives NULLs. In FROM, each would be copied first.
+FROM (SELECT unnest({event_id:text}::text::text[]) AS event_id, unnest({stamp:text}::text::bigint[]) AS stamp,
+             unnest({shard:text}::text::smallint[]) AS shard, unnest({bytes:text}::text::int[]) AS bytes,
+             unnest({topic:text}::text::text[]) AS topic, unnest({message_key:text}::text::text[]) AS message_key,
+             unnest({order_key:text}::text::text[]) AS order_key, unnest({event_type:text}::text::text[]) AS event_type,
+             unnest({fault:text}::text::text[]) AS fault,
+             unnest({headers_start:text}::text::int[]) AS headers_start, unnest({headers_bytes:text}::text::int[]) AS headers_bytes,
+             unnest({payload_start:text}::text::int[]) AS payload_start, unnest({payload_bytes:text}::text::int[]) AS payload_bytes) r
 WHERE (SELECT count(*) FROM turn) >= 0
   AND (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = r.event_id) IS NULL
-ORDER BY ordinality
 -- It names the columns, or a sequence that is behind would make new events pass for repeats.
 ON CONFLICT (event_id, consumer) DO NOTHING;
 
@@ -46,20 +51,10 @@ FROM (SELECT count(*) AS total, sum(bytes) AS bytes,
       GROUP BY topic, name, failed) g;
 
 -- name: begin_work
--- The marker's lock timeout is short, because its holder may be frozen. The handler gets the session's own.
 -- A transaction that was kept begins again, or its now() could be before the commit of its key's last event.
 {if kept}COMMIT AND CHAIN;{end}
 {if isolation}SET TRANSACTION ISOLATION LEVEL {isolation:sql};{end}
-SET LOCAL idle_in_transaction_session_timeout = {timeout_ms:int};
-SELECT set_config('txoutbox.lock_timeout', current_setting('lock_timeout'), true), set_config('lock_timeout', '500', true),
-       CASE WHEN current_setting('statement_timeout') = '0' THEN set_config('statement_timeout', '{timeout_ms:int}', true) END;
-{if several}
-INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({event_id:texts});
-SELECT set_config('lock_timeout', current_setting('txoutbox.lock_timeout'), true);
-{else}
-INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end}
-RETURNING set_config('lock_timeout', current_setting('txoutbox.lock_timeout'), true);
-{end}
+CALL {table_begin_work}({consumer:text}, {event_id:texts}, '{timeout_ms:int}');
 SAVEPOINT txoutbox_marker;
 
 -- name: after_failed_begin

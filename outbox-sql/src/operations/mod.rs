@@ -5,6 +5,7 @@
 //! one. `held_key` is set exactly while the row holds its key. `due_at` says when a parked row is next
 //! sent, and `due_topic` is its topic or, until that time, one of the `SHELVES`.
 
+mod arrivals;
 mod catalog;
 mod inspect;
 mod read;
@@ -13,6 +14,7 @@ mod write;
 
 use std::time::{Duration, SystemTime};
 
+pub use self::arrivals::{new_stamp, stored_headers};
 pub use self::catalog::Column;
 pub(crate) use self::inspect::Scan;
 pub(crate) use self::read::SHELVES;

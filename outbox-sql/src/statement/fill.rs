@@ -5,7 +5,7 @@ use super::value::{Hole, Type, Value};
 use crate::Table;
 
 /// How a database writes names and values.
-pub trait Syntax {
+pub trait Syntax: Sized {
     /// What quotes an identifier.
     const QUOTE: char = '"';
 
@@ -17,9 +17,14 @@ pub trait Syntax {
         format!("X'{}'", const_hex::encode(value))
     }
 
-    /// A list of literals, which have commas between them and may be none.
-    fn list(literals: &str, _of: Type) -> String {
-        format!("({literals})")
+    /// A literal for a list, which may be empty. `None` if an element has another type.
+    fn list(values: &[Value<'_>], of: Type) -> Option<String> {
+        let mut list = String::from("(");
+        for (position, value) in values.iter().enumerate() {
+            list += if position == 0 { "" } else { "," };
+            literal::<Self>(&mut list, value, of)?;
+        }
+        Some(list + ")")
     }
 
     /// The `number`th parameter, from 1.
@@ -37,6 +42,18 @@ pub struct Statement {
     pub params: Option<Vec<Param>>,
     /// Whether the same text will come again, so that it is worth keeping prepared.
     pub recurs: bool,
+}
+
+impl Statement {
+    /// The bytes of its text and its parameters.
+    pub(crate) fn size(&self) -> usize {
+        let size = |param: &Param| match param {
+            Param::Text(Some(text)) => text.len(),
+            Param::Bytes(Some(bytes)) => bytes.len(),
+            _ => size_of::<i64>(),
+        };
+        self.sql.len() + self.params.iter().flatten().map(size).sum::<usize>()
+    }
 }
 
 /// A statement's parameter, which may be NULL.
@@ -113,12 +130,7 @@ impl Template {
                         .ok_or_else(|| mistyped(name, *kind))?,
                 },
                 Piece::List(name, kind) => {
-                    let mut literals = String::new();
-                    for value in list(name)? {
-                        literal::<S>(&mut literals, value, *kind).ok_or_else(|| mistyped(name, *kind))?;
-                        literals.push(',');
-                    }
-                    out.sql += &S::list(literals.strip_suffix(',').unwrap_or_default(), *kind);
+                    out.sql += &S::list(list(name)?, *kind).ok_or_else(|| mistyped(name, *kind))?
                 }
                 Piece::If(name, then, otherwise) => {
                     let absent = matches!(value(name)?, Value::Null | Value::Flag(false));

@@ -261,6 +261,27 @@ async fn the_server_ends_the_transaction_of_a_frozen_handler(db: Db) {
 }
 on!([postgres]: the_server_ends_the_transaction_of_a_frozen_handler);
 
+/// The markers' procedure must not take another outbox's inbox from its caller's search path.
+async fn markers_go_to_the_consumers_own_schema_under_its_timeouts(db: Db) {
+    let db = with_jobs(db).await;
+    db.sql("CREATE SCHEMA other; ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON ROUTINES FROM PUBLIC").await;
+    db.run(&format!("migrate --database {}&options=-csearch_path%3Dother", db.url)).await.ok();
+    let (role, url) = db.role().await;
+    db.sql(&format!("GRANT USAGE ON SCHEMA other TO {role}; GRANT INSERT ON other.outbox_inbox TO {role}"))
+        .await;
+    let outbox = txoutbox::postgres::PgOutbox::new("other.outbox").unwrap();
+    let inbox = outbox.inbox(sqlx::PgPool::connect(&url).await.unwrap());
+
+    let mut work = inbox.begin_work(&Work::new("c", &["a", "b"], 60 * SECOND)).await.unwrap().unwrap();
+    let timeouts =
+        "SELECT concat_ws(' ', current_setting('statement_timeout'), current_setting('lock_timeout'))";
+    let timeouts: String = sqlx::query_scalar(timeouts).fetch_one(&mut *work).await.unwrap();
+    inbox.commit(work).await.unwrap();
+    assert_eq!(timeouts, "60250ms 0");
+    assert_eq!((db.count("other.outbox_inbox").await, db.count("public.outbox_inbox").await), (2, 0));
+}
+on!([postgres]: markers_go_to_the_consumers_own_schema_under_its_timeouts);
+
 async fn a_message_that_the_database_refuses_is_dead_alone(db: Db) {
     let db = match db.kind {
         Kind::Postgres => {

@@ -59,6 +59,20 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Bounds a handler's transaction, and inserts its markers. A procedure keeps its plans, behind any pooler.
+-- The markers' lock timeout is short, because their holder may be frozen. The handler gets the session's own.
+CREATE OR REPLACE PROCEDURE "outbox_begin_work"(consumer text, event_ids text[], timeout_ms text)
+LANGUAGE plpgsql SET lock_timeout = 500 AS $$
+DECLARE
+    -- PERFORM would run a query, where these are only evaluated.
+    idle text := set_config('idle_in_transaction_session_timeout', timeout_ms, true);
+    busy text := CASE WHEN current_setting('statement_timeout') = '0' THEN set_config('statement_timeout', timeout_ms, true) END;
+BEGIN
+    INSERT INTO "outbox_inbox" (consumer, event_id) SELECT consumer, unnest(event_ids);
+END $$;
+-- It has only its caller's rights. A database's default privileges may withhold this.
+GRANT EXECUTE ON PROCEDURE "outbox_begin_work" TO PUBLIC;
+
 -- A trigger keeps the time, so that it is right whichever release raises the version.
 ALTER TABLE "outbox_inbox_versions" ADD COLUMN IF NOT EXISTS raised_at timestamptz NOT NULL DEFAULT now();
 CREATE OR REPLACE FUNCTION "outbox_version_raised"() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.raised_at := now(); RETURN NEW; END $$;
@@ -138,9 +152,9 @@ BEGIN
     FOR ours IN
         SELECT p.oid::regprocedure AS function, p.pronamespace::regnamespace AS schema
         FROM pg_proc p JOIN pg_class c ON c.relnamespace = p.pronamespace
-        WHERE c.oid = '"outbox"'::regclass AND p.proname IN ('outbox_enqueue', 'outbox_extend_archive')
+        WHERE c.oid = '"outbox"'::regclass AND p.proname IN ('outbox_enqueue', 'outbox_extend_archive', 'outbox_begin_work')
     LOOP
-        EXECUTE format('ALTER FUNCTION %s SET search_path = %s, pg_temp', ours.function, ours.schema);
+        EXECUTE format('ALTER ROUTINE %s SET search_path = %s, pg_temp', ours.function, ours.schema);
     END LOOP;
 END $$;
 

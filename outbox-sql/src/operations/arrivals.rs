@@ -1,0 +1,76 @@
+//! A batch of arrivals as a statement's parameters. Drivers and servers log a statement's text.
+
+use serde::Serialize;
+use txoutbox_core::consumer::{Arrival, Batch};
+use txoutbox_core::{Error, ErrorKind, Event, Result};
+
+use crate::database::Database;
+use crate::dialect::Dialect;
+use crate::holes;
+use crate::statement::{Hole, Statement};
+
+/// A row as `stage_arrivals` reads it. MariaDB has read a JSON null as text, so those are left out.
+#[derive(Serialize)]
+struct Staged<'a> {
+    event_id: &'a str,
+    stamp: i64,
+    shard: u8,
+    bytes: usize,
+    topic: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message_key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    order_key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event_type: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fault: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    headers: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload: Option<String>,
+}
+
+fn staged<D: Dialect>(arrival: &Arrival) -> Staged<'_> {
+    let event = arrival.event();
+    Staged {
+        event_id: event.id(),
+        stamp: new_stamp(),
+        shard: arrival.shard(),
+        bytes: event.size(),
+        topic: event.topic(),
+        message_key: event.key(),
+        order_key: arrival.order_key(),
+        event_type: event.event_type(),
+        fault: arrival.fault(),
+        headers: stored_headers(event).map(|json| D::encode(&json)),
+        payload: event.payload().map(|payload| D::encode(payload)),
+    }
+}
+
+/// Tells a row from a later one that gets its id.
+pub fn new_stamp() -> i64 {
+    fastrand::i64(0..)
+}
+
+/// The `headers` column.
+pub fn stored_headers(event: &Event) -> Option<Vec<u8>> {
+    Some(event.headers())
+        .filter(|headers| !headers.is_empty())
+        .and_then(|headers| serde_json::to_vec(headers).ok())
+}
+
+impl<D: Dialect> Database<D> {
+    /// The statement, with these parameters and the consumer's name.
+    pub fn stage_arrivals(&self, holes: &[Hole<'_>]) -> Result<Statement> {
+        let holes = [holes, &holes![consumer = self.consumer.as_deref()]].concat();
+        D::received_statements().bind::<D>("stage_arrivals", &self.table, &holes)
+    }
+
+    pub(crate) fn stage_as_json(&self, batch: &Batch) -> Result<Statement> {
+        let rows = serde_json::to_string(&Vec::from_iter(batch.arrivals().iter().map(staged::<D>))).map_err(
+            |cause| Error::new(ErrorKind::Other, "cannot write a batch as JSON").with_source(cause),
+        )?;
+        self.stage_arrivals(&holes![rows = rows.as_str()])
+    }
+}
