@@ -16,7 +16,7 @@ use txoutbox::sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
 use txoutbox::sqs::aws_sdk_sqs::types::{MessageAttributeValue, SendMessageBatchRequestEntry};
 use txoutbox::sqs::aws_sdk_sqs::{self, Client};
 
-use crate::load::{KEYS, Order, Pg, unique, variable};
+use crate::load::{KEYS, Order, Pg, peak_memory, unique, variable};
 use crate::report::Report;
 
 const BODY: &[u8] = &[b'x'; 256];
@@ -36,18 +36,13 @@ pub(crate) async fn relay(pg: &Pg, options: &str) -> Result<(f64, f64)> {
     command.envs([("AWS_ACCESS_KEY_ID", "x"), ("AWS_SECRET_ACCESS_KEY", "x"), ("AWS_REGION", "us-east-1")]);
     command.envs(variable("TEST_SQS_ENDPOINT").map(|endpoint| ("AWS_ENDPOINT_URL", endpoint)));
     let (began, mut child, mut peak) = (Instant::now(), command.kill_on_drop(true).spawn()?, 0.0);
-    let status = format!("/proc/{}/status", child.id().context("it has ended")?);
+    let id = child.id().context("it has ended")?.to_string();
     while child.try_wait()?.is_none() {
-        let text = std::fs::read_to_string(&status).unwrap_or_default();
-        peak = text
-            .split("VmHWM:")
-            .nth(1)
-            .and_then(|rest| rest.split_whitespace().next()?.parse().ok())
-            .unwrap_or(peak);
+        peak = peak_memory(&id).unwrap_or(peak);
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     ensure!(child.wait().await?.success(), "the relay failed");
-    Ok((began.elapsed().as_secs_f64(), peak / 1024.0))
+    Ok((began.elapsed().as_secs_f64(), peak))
 }
 
 pub(crate) struct KafkaTopic {

@@ -14,7 +14,7 @@ use txoutbox::postgres::{PgOutbox, PgTx};
 use txoutbox::{Event, Uuid};
 
 use crate::brokers::{KafkaTopic, filled, relay};
-use crate::load::{KEYS, Pg, numbers_from, unique, variable};
+use crate::load::{KEYS, Pg, numbers_from, peak_memory, unique, variable};
 use crate::report::Report;
 
 const CONSUMER: &str = "shipping";
@@ -23,7 +23,6 @@ const WAIT: Duration = Duration::from_millis(5);
 const ONE: &str = "one event in a transaction";
 const MANY: &str = "100 in a transaction";
 const TOGETHER: &str = "100 in a statement";
-const TOGETHER_FROM_ONE: &str = "100 in a statement, from one source";
 const WAITING: &str = "a handler that waits 5 ms";
 
 /// Event `n` has the key `n % KEYS`. Its row counts it only if it is the next of that key.
@@ -52,17 +51,17 @@ pub(crate) async fn process(url: &str, topic: &str, way: &str, concurrency: u32)
     let rows: i64 = sqlx::query_scalar("SELECT rows FROM expected").fetch_one(&pool).await?;
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", variable("TEST_KAFKA_BROKERS")?).set("group.id", unique());
-    let mut consumer =
-        PgOutbox::default().consumer(pool.clone(), CONSUMER).backlog_metrics(false).id_from(|_| {
-            FIRST.get_or_init(Instant::now);
-            None
-        });
-    for _ in 0..if way == TOGETHER { 2 } else { 1 } {
-        consumer = consumer.from(KafkaSource::new(&config)?.topic(topic));
-    }
+    let source = KafkaSource::new(&config)?.topic(topic);
+    let consumer =
+        PgOutbox::default().consumer(pool.clone(), CONSUMER).from(source).backlog_metrics(false).id_from(
+            |_| {
+                FIRST.get_or_init(Instant::now);
+                None
+            },
+        );
     let waits = way == WAITING;
     let consumer = match way {
-        TOGETHER | TOGETHER_FROM_ONE => consumer.on_batch(async |tx: &mut PgTx, events: Vec<Event>| {
+        TOGETHER => consumer.on_batch(async |tx: &mut PgTx, events: Vec<Event>| {
             update(tx, &events.iter().map(number).collect::<Result<Vec<_>>>()?).await
         }),
         _ => consumer.on(async move |tx: &mut PgTx, event: Event| {
@@ -81,15 +80,8 @@ pub(crate) async fn process(url: &str, topic: &str, way: &str, concurrency: u32)
     let seconds = FIRST.get().map(|first| first.elapsed().as_secs_f64());
     drop(stop);
     running.await??;
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let peak: f64 = status
-        .split("VmHWM:")
-        .nth(1)
-        .and_then(|rest| rest.split_whitespace().next())
-        .context("no peak")?
-        .parse()?;
     ensure!(is_done(&pool, rows).await?, "events were missing, repeated or out of order");
-    println!("{} {}", seconds.context("no event came")?, peak / 1024.0);
+    println!("{} {}", seconds.context("no event came")?, peak_memory("self")?);
     Ok(())
 }
 
@@ -179,7 +171,6 @@ pub(crate) async fn from_kafka(report: &mut Report, rows: u64) -> Result<()> {
         (ONE, rows / 5, 8),
         (MANY, rows, 8),
         (TOGETHER, 2 * rows, 8),
-        (TOGETHER_FROM_ONE, 2 * rows, 8),
         (WAITING, rows / 25, 8),
         (WAITING, rows / 10, 32),
     ] {
@@ -197,9 +188,6 @@ pub(crate) async fn from_kafka(report: &mut Report, rows: u64) -> Result<()> {
         }
         report.rate(&format!("consumer, {way}"), rows, seconds);
         report.add(&format!("consumer, {way}, memory"), "MiB", peak);
-        if way == TOGETHER_FROM_ONE {
-            continue;
-        }
         report.rate(&format!("bare SQL, {way}"), rows, bare(rows, way, true).await?);
         report.rate(&format!("bare SQL of the handlers alone, {way}"), rows, bare(rows, way, false).await?);
     }

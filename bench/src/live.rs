@@ -96,7 +96,7 @@ pub(crate) async fn latency(report: &mut Report) -> Result<()> {
 }
 
 /// The processor time of this database's sessions.
-async fn server_seconds(pg: &Pg) -> Result<f64> {
+pub(crate) async fn server_seconds(pg: &Pg) -> Result<f64> {
     let sessions: Vec<i32> = sqlx::query_scalar("SELECT pid FROM pg_stat_activity WHERE datname = 'bench'")
         .fetch_all(&pg.pool)
         .await?;

@@ -29,6 +29,13 @@ pub(crate) async fn numbers_from(program: &str, arguments: &[&str]) -> Result<Ve
     Ok(String::from_utf8(output.stdout)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
 }
 
+/// In MiB, of the process with this id or of `self`.
+pub(crate) fn peak_memory(process: &str) -> Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
+    let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
+    Ok(peak.context("the process has ended")?.parse::<f64>()? / 1024.0)
+}
+
 /// A new PostgreSQL database. Making one drops the last.
 pub(crate) struct Pg {
     pub url: String,
@@ -62,11 +69,15 @@ impl Pg {
     }
 
     pub(crate) async fn fill(&self, table: &str, topic: &str, rows: u64, keys: u64) -> Result<()> {
+        self.insert(table, topic, rows, keys).await?;
+        self.sql(&format!("VACUUM ANALYZE {table}")).await
+    }
+
+    pub(crate) async fn insert(&self, table: &str, topic: &str, rows: u64, keys: u64) -> Result<()> {
         let select = format!(
             "SELECT '{topic}', 'k' || n % {keys}, convert_to({PAYLOAD}, 'UTF8') FROM generate_series(0, {rows} - 1) n"
         );
-        self.sql(&format!("INSERT INTO {table} (topic, message_key, payload) {select}")).await?;
-        self.sql(&format!("VACUUM ANALYZE {table}")).await
+        self.sql(&format!("INSERT INTO {table} (topic, message_key, payload) {select}")).await
     }
 }
 

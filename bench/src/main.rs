@@ -5,6 +5,7 @@ mod brokers;
 mod consumer;
 mod debezium;
 mod drain;
+mod fleet;
 mod live;
 mod load;
 mod report;
@@ -36,7 +37,7 @@ struct Options {
 }
 
 /// All but the last run by default.
-const GROUPS: [&str; 12] = [
+const GROUPS: [&str; 13] = [
     "drain",
     "peers",
     "stress",
@@ -45,6 +46,7 @@ const GROUPS: [&str; 12] = [
     "cdc",
     "brokers",
     "consumer",
+    "fleet",
     "latency",
     "writers",
     "debezium",
@@ -73,6 +75,7 @@ async fn main() -> Result<()> {
                 "cdc" => debezium::rates(report, 2 * rows).await,
                 "brokers" => brokers::others(report, rows).await,
                 "consumer" => consumer::from_kafka(report, rows).await,
+                "fleet" => fleet::tenants(report, rows).await,
                 "latency" => live::latency(report).await,
                 "writers" => live::writers(report).await,
                 "debezium" if run == 0 => debezium::same_bytes().await.and(debezium::cutover().await),

@@ -24,7 +24,7 @@ const RATIOS: [(&str, &str, f64); 24] = [
     ("consumer, one event in a transaction", "bare SQL, one event in a transaction", 0.7),
     ("consumer, 100 in a transaction", "bare SQL, 100 in a transaction", 0.7),
     ("consumer, 100 in a statement", "bare SQL, 100 in a statement", 0.7),
-    ("consumer, 100 in a statement, from one source", "bare SQL, 100 in a statement", 0.7),
+    ("one busy tenant among 1,000", "one outbox alone", 0.8),
     ("32 writers, enqueue", "32 writers, bare INSERT", 0.85),
     ("32 writers during cleanup", "32 writers before cleanup", 0.8),
     ("marking during cleanup", "marking before cleanup", 0.8),

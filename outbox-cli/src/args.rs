@@ -9,7 +9,8 @@ use txoutbox::admin::{Filter, State};
 use txoutbox::{Admin, Uuid};
 
 use crate::config::Settings;
-use crate::values::{self, Preset, Secret, Start};
+use crate::secrets::Secret;
+use crate::values::{self, Preset, Start};
 
 const GLOBAL: &str = "Options of every command";
 
@@ -20,7 +21,7 @@ pub(crate) struct Cli {
     /// postgres://, mysql:// or sqlite:// [default: DATABASE_URL]
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "URL", env = "OUTBOX_DATABASE", hide_env_values = true)]
     pub database: Option<Secret>,
-    /// The outbox table, as name or schema.name [default: outbox]
+    /// The outbox table, as name or schema.name; each * matches any text [default: outbox]
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_TABLE")]
     pub table: Option<String>,
     /// The consumer to run, or whose events to work on instead of the outbox's
@@ -29,7 +30,7 @@ pub(crate) struct Cli {
     /// A TOML file with options, routes and broker settings
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "FILE", env = "OUTBOX_CONFIG")]
     pub config: Option<PathBuf>,
-    /// Only this one of the config file's outboxes
+    /// Only this one of the config file's outboxes or consumers
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_NAME")]
     pub outbox: Option<String>,
     /// How long to wait for the database; a relay waits for ever
@@ -63,6 +64,8 @@ pub(crate) enum Command {
     Relay(Box<Settings>),
     /// Receive events, and deliver each key's in order to an endpoint, until SIGTERM
     Consume(Box<ConsumeArgs>),
+    /// Run the config file's relays and consumers together, until SIGTERM
+    Run(Box<Settings>),
     /// Show the backlog, the live relays and the consumers
     Status(StatusArgs),
     /// List rows, newest first

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use crate::config::Tls;
-use crate::values::Secret;
+use crate::config::{Route, Tls};
+use crate::secrets::{Secret, Watched};
 
 /// The URL and its scheme.
 pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
@@ -24,6 +24,45 @@ pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
         return Err(txoutbox_core::url_options::unknown(&name).into());
     }
     Ok((url.clone(), scheme))
+}
+
+/// Adds what the client for this URL is built from. Other brokers' sections may name secrets that are not there.
+pub(crate) async fn watch(route: &Route, watched: &mut Watched) -> Result<()> {
+    fn add_kafkas(properties: &toml::Table, watched: &mut Watched) {
+        for (name, value) in properties {
+            match (value.clone().try_into(), value) {
+                (Ok(Secret::Text(path)), _) if name.ends_with("location") => watched.paths.push(path),
+                (Ok(secret), _) => watched.secrets.push(secret),
+                (_, toml::Value::Table(nested)) => add_kafkas(nested, watched),
+                _ => {}
+            }
+        }
+    }
+
+    route.publish.read(txoutbox::Reading::Routine).await?;
+    let ((url, scheme), route) = (route.publish.url()?, route.clone());
+    let (secrets, tls): (Vec<_>, _) = match (&*scheme, route.http, route.nats, route.rabbitmq) {
+        ("http" | "https", Some(http), ..) => (
+            http.headers.into_values().chain(http.bearer_token).chain(http.signing_secret).collect(),
+            http.tls,
+        ),
+        ("nats" | "tls", _, Some(nats), _) => {
+            ([nats.token, nats.nkey, nats.credentials].into_iter().flatten().collect(), nats.tls)
+        }
+        ("amqp" | "amqps", .., Some(rabbitmq)) => (Vec::new(), rabbitmq.tls),
+        ("kafka", ..) => {
+            let options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
+            watched
+                .paths
+                .extend(options.filter(|(name, _)| name.ends_with("location")).map(|(_, path)| path.into()));
+            add_kafkas(&route.kafka.unwrap_or_default(), watched);
+            (Vec::new(), None)
+        }
+        _ => (Vec::new(), None),
+    };
+    let pems = tls.into_iter().flat_map(|tls| [Some(tls.ca), tls.certificate, tls.key]).flatten();
+    watched.secrets.extend(secrets.into_iter().chain(pems).chain([route.publish]));
+    Ok(())
 }
 
 pub(crate) fn reveal(secret: Option<&Secret>) -> Result<Option<String>> {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use sqlx::mysql::MySqlConnectOptions;
 use sqlx::pool::PoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{ConnectOptions, MySqlPool, SqlitePool};
@@ -12,20 +13,26 @@ use txoutbox::mysql::MySqlOutbox;
 use txoutbox::postgres::deadpool_postgres::Pool as PgPool;
 use txoutbox::postgres::{PgOutbox, Target};
 use txoutbox::sqlite::SqliteOutbox;
-use txoutbox::{Admin, ErrorKind};
-use txoutbox_sql::Pool;
+use txoutbox::{Admin, ErrorKind, Reading, Rotating};
+use txoutbox_sql::backend::Backend;
+use txoutbox_sql::{Fleet, Outbox, Pool};
 
 use crate::config::Settings;
+use crate::secrets::{Secret, Watched};
 use crate::{mysql_url, usage};
 
 const CONNECTIONS: u32 = 6;
+/// For all the outboxes of a pattern.
+const SHARED_CONNECTIONS: u32 = 16;
+/// The connections that are open stay in use, so a pool would be split between two databases.
+const LEADS_ELSEWHERE: &str = "the database URL now leads elsewhere, which takes a restart or a reload";
 const CONNECTION_WAIT: Duration = Duration::from_secs(3);
 
 /// An outbox and its pool, which connects when it is first used.
 #[derive(Clone)]
 pub(crate) enum Database {
-    Postgres(PgOutbox, PgPool, Arc<Target>),
-    MySql(MySqlOutbox, MySqlPool),
+    Postgres(PgOutbox, PgPool, Arc<Target>, Rotating<String>),
+    MySql(MySqlOutbox, MySqlPool, Rotating<MySqlConnectOptions>),
     Sqlite(SqliteOutbox, SqlitePool),
 }
 
@@ -33,52 +40,133 @@ pub(crate) enum Database {
 macro_rules! on {
     ($database:expr, |$outbox:pat_param, $pool:pat_param| $body:expr) => {
         match $database {
-            $crate::database::Database::Postgres($outbox, $pool, _) => $body,
-            $crate::database::Database::MySql($outbox, $pool) => $body,
+            $crate::database::Database::Postgres($outbox, $pool, _, _) => $body,
+            $crate::database::Database::MySql($outbox, $pool, _) => $body,
             $crate::database::Database::Sqlite($outbox, $pool) => $body,
         }
     };
 }
 pub(crate) use on;
 
-fn pool<DB: sqlx::Database>(
-    options: <DB::Connection as sqlx::Connection>::Options,
-    connections: u32,
-) -> sqlx::Pool<DB> {
-    let pool = PoolOptions::new().max_connections(connections).acquire_timeout(CONNECTION_WAIT);
+fn pool_options<DB: sqlx::Database>(connections: u32) -> PoolOptions<DB> {
     // A connection that turns out to be broken is closed, and the call is repeated.
-    pool.test_before_acquire(false).connect_lazy_with(options.disable_statement_logging())
+    PoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(CONNECTION_WAIT)
+        .test_before_acquire(false)
+}
+
+/// A URL, and a password that takes the place of the one in it.
+#[derive(Clone)]
+struct Login(Secret, Option<Secret>);
+
+impl Login {
+    async fn follow<T: Send + Sync + 'static>(
+        &self,
+        build: impl Fn(&Self) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Rotating<T>> {
+        let (watched, login) = (
+            Watched {
+                secrets: [self.0.clone()].into_iter().chain(self.1.clone()).collect(),
+                ..Watched::default()
+            },
+            self.clone(),
+        );
+        watched.follow(move || std::future::ready(build(&login))).await
+    }
+
+    fn postgres(&self) -> Result<String> {
+        let mut url = self.0.url()?.0;
+        if let Some(password) = &self.1 {
+            url += if url.contains('?') { "&password=" } else { "?password=" };
+            url.extend(url::form_urlencoded::byte_serialize(password.reveal()?.as_bytes()));
+        }
+        Ok(url)
+    }
+
+    fn mysql(&self) -> Result<MySqlConnectOptions> {
+        let options = mysql_url::parse(&self.0.url()?.0).map_err(usage)?.disable_statement_logging();
+        Ok(if let Some(password) = &self.1 { options.password(&password.reveal()?) } else { options })
+    }
+}
+
+/// sqlx has no hook before a login, so a task hands it each new one until the pool is closed.
+fn mysql_pool(login: &Rotating<MySqlConnectOptions>, connections: u32) -> MySqlPool {
+    let (latest, pool) =
+        (login.clone(), pool_options(connections).connect_lazy_with((*login.current()).clone()));
+    let following = pool.clone();
+    tokio::spawn(async move {
+        loop {
+            let changed = latest.changed();
+            following.set_connect_options((*latest.current()).clone());
+            if following.close_event().do_until(changed).await.is_err() {
+                return;
+            }
+        }
+    });
+    pool
 }
 
 impl Database {
-    /// With `create`, a missing SQLite file is created, and the file is put in WAL mode.
-    pub(crate) fn open(settings: &Settings, create: bool) -> Result<Self> {
-        Self::with_pool_of(CONNECTIONS, settings, create)
+    /// With `create`, a missing SQLite file is created, and the file is put in WAL mode. For a pattern it has
+    /// the default table, and [`with_table`](Self::with_table) gives the others.
+    pub(crate) async fn open(settings: &Settings, create: bool) -> Result<Self> {
+        Self::with_pool_of(
+            if settings.pattern().is_some() { SHARED_CONNECTIONS } else { CONNECTIONS },
+            settings,
+            create,
+        )
+        .await
     }
 
-    pub(crate) fn with_pool_of(connections: u32, settings: &Settings, create: bool) -> Result<Self> {
+    pub(crate) async fn with_pool_of(connections: u32, settings: &Settings, create: bool) -> Result<Self> {
         let url = settings
             .database
-            .as_ref()
+            .clone()
             .ok_or_else(|| usage("no database is named; give --database URL, or set DATABASE_URL"))?;
-        let (url, scheme) = url.url()?;
+        url.read(Reading::Routine).await?;
+        let ((url, scheme), login) = (url.url()?, Login(url, settings.database_password.clone()));
         let table = settings.table.as_deref().unwrap_or("outbox").trim();
-        Ok(match scheme.as_str() {
+        let database = match scheme.as_str() {
             "postgres" | "postgresql" => {
-                let target = Target::parse(&url).map_err(usage)?;
+                let places = |url: &str| Target::parse(url).map(|target| target.places()).map_err(usage);
+                let first = places(&url)?;
+                let same_place = move |login: &Login| {
+                    let url = login.postgres()?;
+                    ensure!(places(&url)? == first, LEADS_ELSEWHERE);
+                    Ok(url)
+                };
+                let url = login.follow(same_place).await?;
+                let target = Target::rotating(&url).map_err(usage)?;
                 Self::Postgres(
-                    PgOutbox::new(table)?,
+                    PgOutbox::default(),
                     target.pool(connections as usize, CONNECTION_WAIT)?,
                     target.into(),
+                    url,
                 )
             }
             "mysql" | "mariadb" => {
-                let options = mysql_url::parse(&url).map_err(usage)?;
-                if options.get_database().is_none() && !table.contains('.') {
+                let place = |at: &MySqlConnectOptions| {
+                    (
+                        at.get_host().to_owned(),
+                        at.get_port(),
+                        at.get_socket().cloned(),
+                        at.get_database().map(str::to_owned),
+                    )
+                };
+                let first = place(&mysql_url::parse(&url).map_err(usage)?);
+                if first.3.is_none() && !table.contains('.') {
                     return Err(usage("the database URL names no database; end it with /NAME"));
                 }
-                Self::MySql(MySqlOutbox::new(table)?, pool(options, connections))
+                let same_place = move |login: &Login| {
+                    let options = login.mysql()?;
+                    ensure!(place(&options) == first, LEADS_ELSEWHERE);
+                    Ok(options)
+                };
+                let login = login.follow(same_place).await?;
+                Self::MySql(MySqlOutbox::default(), mysql_pool(&login, connections), login)
             }
+            "sqlite" if login.1.is_some() => return Err(usage("SQLite takes no database_password")),
             "sqlite" => {
                 let mut options: SqliteConnectOptions = url
                     .parse()
@@ -86,20 +174,46 @@ impl Database {
                 if create {
                     options = options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
                 }
-                Self::Sqlite(
-                    SqliteOutbox::new(table)?,
-                    pool(options.busy_timeout(Duration::from_secs(30)).row_buffer_size(1024), connections),
-                )
+                let options = options
+                    .busy_timeout(Duration::from_secs(30))
+                    .row_buffer_size(1024)
+                    .disable_statement_logging();
+                Self::Sqlite(SqliteOutbox::default(), pool_options(connections).connect_lazy_with(options))
             }
             _ => return Err(usage("the database URL must start with postgres://, mysql:// or sqlite://")),
+        };
+        if settings.pattern().is_some() { Ok(database) } else { database.with_table(table) }
+    }
+
+    /// Another outbox, on the same pool.
+    pub(crate) fn with_table(&self, table: &str) -> Result<Self> {
+        let mut other = self.clone();
+        on!(&mut other, |outbox, _| *outbox = Outbox::new(table)?);
+        Ok(other)
+    }
+
+    /// Has the URL and the password read again.
+    pub(crate) fn refused(&self) {
+        match self {
+            Self::Postgres(.., url) => url.refused(),
+            Self::MySql(.., login) => login.refused(),
+            Self::Sqlite(..) => {}
+        }
+    }
+
+    /// The outboxes that match, or with `to_migrate` those that should exist.
+    pub(crate) async fn find(&self, pattern: &str, to_migrate: bool) -> txoutbox::Result<Vec<String>> {
+        on!(self, |outbox, pool| {
+            let fleet = fleet(outbox, pool.clone());
+            if to_migrate { fleet.find_to_migrate(pattern).await } else { fleet.find(pattern).await }
         })
     }
 
     /// Where it is, without credentials.
     pub(crate) fn address(&self) -> String {
         match self {
-            Self::Postgres(.., target) => target.address(),
-            Self::MySql(_, pool) => {
+            Self::Postgres(_, _, target, _) => target.address(),
+            Self::MySql(_, pool, _) => {
                 format!("{}:{}", pool.connect_options().get_host(), pool.connect_options().get_port())
             }
             Self::Sqlite(_, pool) => pool.connect_options().get_filename().display().to_string(),
@@ -159,7 +273,7 @@ impl Database {
 
     pub(crate) fn postgres(&self, feature: &str) -> Result<(&PgOutbox, &PgPool)> {
         match self {
-            Self::Postgres(outbox, pool, _) => Ok((outbox, pool)),
+            Self::Postgres(outbox, pool, ..) => Ok((outbox, pool)),
             _ => Err(usage(format!("{feature} needs PostgreSQL"))),
         }
     }
@@ -168,8 +282,8 @@ impl Database {
     pub(crate) async fn close(&self) {
         let closed = async {
             match self {
-                Self::Postgres(_, pool, _) => pool.close(),
-                Self::MySql(_, pool) => pool.close().await,
+                Self::Postgres(_, pool, ..) => pool.close(),
+                Self::MySql(_, pool, _) => pool.close().await,
                 Self::Sqlite(_, pool) => pool.close().await,
             }
         };
@@ -177,6 +291,10 @@ impl Database {
     }
 }
 
-async fn ping<D>(_: &txoutbox_sql::Outbox<D>, pool: &impl Pool<D>) -> txoutbox::Result<()> {
+pub(crate) fn fleet<D: Backend>(_: &Outbox<D>, pool: impl Pool<D>) -> Fleet<D> {
+    Fleet::new(pool)
+}
+
+async fn ping<D>(_: &Outbox<D>, pool: &impl Pool<D>) -> txoutbox::Result<()> {
     pool.query("SELECT 1").await.map(drop)
 }

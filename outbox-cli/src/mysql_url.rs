@@ -6,7 +6,7 @@ use sqlx::mysql::{MySqlConnectOptions, MySqlSslMode};
 use txoutbox_core::url_options;
 use url::Url;
 
-use crate::values::ENCODE_THE_PASSWORD;
+use crate::secrets::ENCODE_THE_PASSWORD;
 
 /// Under sqlx's names.
 const HEEDED: [&str; 9] = [

@@ -3,34 +3,45 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use futures::TryFutureExt;
 use txoutbox::http::HttpPublisher;
 use txoutbox::{Publisher, Router};
 
 use crate::brokers::{self, reveal, rustls_config};
 use crate::config::{Http, Route, Settings};
 use crate::database::{Database, on};
+use crate::secrets::Watched;
 use crate::stdout::StdoutPublisher;
 use crate::usage;
 
-/// Each route's topics and publisher. `--publish` takes the topics that no route does.
-pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<dyn Publisher>)>> {
-    let rest = settings.publish.clone().map(|publish| Route {
-        topics: vec!["*".to_owned()],
-        publish,
-        kafka: None,
-        http: None,
-        nats: None,
-        rabbitmq: None,
+/// Each with the broker sections that apply to it. `--publish` takes the topics that no route does.
+fn listed(settings: &Settings) -> Vec<Route> {
+    let completed = settings.routes.iter().flatten().cloned().map(|own| {
+        let top = settings.route_to(&own.publish);
+        let (kafka, http) = (own.kafka.or(top.kafka), own.http.or(top.http));
+        let (nats, rabbitmq) = (own.nats.or(top.nats), own.rabbitmq.or(top.rabbitmq));
+        Route { topics: own.topics, publish: own.publish, kafka, http, nats, rabbitmq }
     });
+    completed.chain(settings.publish.iter().map(|url| settings.route_to(url))).collect()
+}
+
+/// Each route's topics and publisher, which follows its secrets.
+pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<dyn Publisher>)>> {
     let (mut routes, mut has_kafka) = (Vec::new(), false);
-    for route in settings.routes.iter().flatten().cloned().chain(rest) {
+    for route in listed(settings) {
         if route.topics.is_empty()
             || route.topics.iter().any(|topic| topic.trim_end_matches('*').contains('*'))
         {
             return Err(usage("a route needs `topics`: each a name, or a prefix followed by `*`"));
         }
+        let mut watched = Watched::default();
+        brokers::watch(&route, &mut watched).await?;
         has_kafka |= route.publish.url()?.1 == "kafka";
-        routes.push((route.topics.clone(), connect(route, settings).await.map_err(usage)?));
+        let (topics, settings) = (route.topics.clone(), settings.clone());
+        let build = move || connect(route.clone(), settings.clone()).map_err(usage);
+        let publisher =
+            if watched.can_change() { Box::new(watched.follow(build).await?) } else { build().await? };
+        routes.push((topics, publisher));
     }
     if !has_kafka && (settings.hot_key_transactions == Some(true) || settings.converter.is_some()) {
         return Err(usage("--hot-key-transactions and --converter apply only to kafka://"));
@@ -40,7 +51,7 @@ pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<
 
 pub(crate) async fn build(settings: &Settings) -> Result<Arc<dyn Publisher>> {
     let mut routes = routes(settings).await?;
-    if let Some((_, only)) = routes.pop_if(|_| settings.routes.is_none()) {
+    if let Some((_, only)) = routes.pop_if(|_| settings.routes.as_ref().is_none_or(Vec::is_empty)) {
         return Ok(only.into());
     }
     if routes.is_empty() {
@@ -51,13 +62,13 @@ pub(crate) async fn build(settings: &Settings) -> Result<Arc<dyn Publisher>> {
     ))
 }
 
-async fn connect(route: Route, settings: &Settings) -> Result<Box<dyn Publisher>> {
+async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>> {
     let (url, scheme) = brokers::url(&route.publish)?;
     Ok(match scheme.as_str() {
         "stdout" => Box::new(StdoutPublisher::default()),
-        "inbox" => Box::new(intake(&url, settings)?),
+        "inbox" => Box::new(intake(&url, &settings).await?),
         "http" | "https" => {
-            let publisher = http(&url, route.http.or(settings.http.clone()).unwrap_or_default())?;
+            let publisher = http(&url, route.http.unwrap_or_default())?;
             Box::new(match (&settings.consumer, settings.concurrency) {
                 // The consumer keeps to the number. One topic gets only three quarters of the publisher's.
                 (Some(_), Some(requests)) => {
@@ -68,15 +79,15 @@ async fn connect(route: Route, settings: &Settings) -> Result<Box<dyn Publisher>
             })
         }
         #[cfg(feature = "kafka")]
-        "kafka" => Box::new(kafka(&url, route.kafka.as_ref().or(settings.kafka.as_ref()), settings)?),
+        "kafka" => Box::new(kafka(&url, route.kafka.as_ref(), &settings)?),
         #[cfg(feature = "nats")]
         "nats" | "tls" => {
-            let options = brokers::nats(route.nats.or(settings.nats.clone()).unwrap_or_default())?;
+            let options = brokers::nats(route.nats.unwrap_or_default())?;
             Box::new(txoutbox::nats::NatsPublisher::connect_with(&url, options).await?)
         }
         #[cfg(feature = "rabbitmq")]
         "amqp" | "amqps" => {
-            let own = route.rabbitmq.or(settings.rabbitmq.clone()).unwrap_or_default();
+            let own = route.rabbitmq.unwrap_or_default();
             let publisher =
                 txoutbox::rabbitmq::RabbitMqPublisher::connect_with(&url, brokers::rabbitmq(&url, &own)?)?;
             Box::new(publisher.exchange(own.exchange.as_deref().unwrap_or_default())?)
@@ -110,7 +121,8 @@ fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
 }
 
 /// `inbox:billing,shipping`, on a pool of its own.
-fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
+async fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
+    ensure!(settings.pattern().is_none(), "inbox: delivers within one outbox, and takes no pattern");
     let names = url.split_once(':').unwrap_or_default().1.trim_start_matches("//").split(',').map(str::trim);
     let names: std::collections::BTreeSet<_> = names.collect();
     for name in &names {
@@ -119,7 +131,7 @@ fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
         ensure!(!name.contains('?'), "inbox: takes no options");
         ensure!(settings.consumer.as_deref() != Some(name), "a consumer cannot deliver to itself");
     }
-    Ok(on!(Database::open(settings, false)?, |outbox, pool| outbox.intake(pool, &names)))
+    Ok(on!(Database::open(settings, false).await?, |outbox, pool| outbox.intake(pool, &names)))
 }
 
 #[cfg(feature = "kafka")]

@@ -14,6 +14,7 @@ mod message;
 mod permits;
 pub mod publisher;
 mod relay;
+mod rotating;
 mod router;
 pub mod store;
 mod trace;
@@ -28,7 +29,8 @@ pub use inbox::Inbox;
 pub use kind::Kind;
 pub use message::Message;
 pub use publisher::{PublishError, Publisher};
-pub use relay::{Health, OnDead, Relay, RelayHandle};
+pub use relay::{Health, OnDead, Relay, RelayHandle, RelaySet};
+pub use rotating::{Reading, Rotating};
 pub use router::Router;
 pub use store::Store;
 

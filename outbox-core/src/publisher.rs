@@ -141,12 +141,19 @@ pub struct PublishError {
     retry_after: Option<Duration>,
     /// It is not counted, and yet says nothing about other messages.
     pub(crate) is_own: bool,
+    pub(crate) refuses_credentials: bool,
 }
 
 impl PublishError {
     /// A failure of the given class.
     pub fn new(class: FailureClass, cause: impl Into<BoxError>) -> Self {
-        Self { class, cause: cause.into().into(), retry_after: None, is_own: false }
+        Self {
+            class,
+            cause: cause.into().into(),
+            retry_after: None,
+            is_own: false,
+            refuses_credentials: false,
+        }
     }
 
     /// This message can never go as it is: too large, or malformed.
@@ -178,6 +185,12 @@ impl PublishError {
     pub fn with_retry_after(mut self, wait: Duration) -> Self {
         self.retry_after = Some(wait);
         self
+    }
+
+    /// Says whether the broker refused the login. The class stays, and the relay's [`Health`](crate::Health) tells.
+    #[must_use]
+    pub fn with_refused_credentials(self, refused: bool) -> Self {
+        Self { refuses_credentials: refused, ..self }
     }
 
     /// What the failure means for the message.

@@ -151,7 +151,8 @@ fn outcome(status: StatusCode, headers: &HeaderMap) -> Result<(), PublishError> 
         408 | 429 | 502 | 503 | 504 => FailureClass::Unavailable,
         _ => FailureClass::Failed,
     };
-    let error = PublishError::new(class, format!("the endpoint answered {status}"));
+    let error = PublishError::new(class, format!("the endpoint answered {status}"))
+        .with_refused_credentials(status == StatusCode::UNAUTHORIZED);
     let wait = headers.get(RETRY_AFTER).and_then(|value| {
         let value = value.to_str().ok()?;
         let until = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();

@@ -125,11 +125,21 @@ fn close(producer: Option<Arc<FutureProducer<LastError>>>) {
 
 /// A message that times out does not say why. The client's last complaint does.
 #[derive(Clone, Default)]
-pub(crate) struct LastError(Arc<Mutex<Option<String>>>);
+pub(crate) struct LastError(Arc<Mutex<Option<Complaint>>>);
+
+#[derive(Clone)]
+struct Complaint {
+    reason: String,
+    refuses_credentials: bool,
+}
 
 impl LastError {
     pub(crate) fn get(&self) -> Option<String> {
-        lock(&self.0).clone()
+        lock(&self.0).as_ref().map(|complaint| complaint.reason.clone())
+    }
+
+    pub(crate) fn refuses_credentials(&self) -> bool {
+        lock(&self.0).as_ref().is_some_and(|complaint| complaint.refuses_credentials)
     }
 
     /// The broker has answered, so the complaint does not explain the next failure.
@@ -144,9 +154,10 @@ impl ClientContext for LastError {
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        if error.rdkafka_error_code() != Some(Code::AllBrokersDown)
-            && lock(&self.0).replace(reason.to_owned()).is_none()
-        {
+        let code = error.rdkafka_error_code();
+        let complaint =
+            Complaint { reason: reason.to_owned(), refuses_credentials: code == Some(Code::Authentication) };
+        if code != Some(Code::AllBrokersDown) && lock(&self.0).replace(complaint).is_none() {
             tracing::warn!(reason, "Kafka is unavailable; waiting for it");
         }
     }

@@ -94,6 +94,7 @@ impl KafkaPublisher {
         let Some(reason) = self.last_error.get() else { return PublishError::unavailable(error) };
         let message = format!("{error}; the client last reported: {reason}");
         PublishError::unavailable(Error::new(ErrorKind::Unavailable, message).with_source(error))
+            .with_refused_credentials(self.last_error.refuses_credentials())
     }
 }
 

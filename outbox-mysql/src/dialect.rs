@@ -85,6 +85,7 @@ impl Dialect for MySql {
                 include_str!("../sql/inspect.sql"),
                 include_str!("../sql/schema.sql"),
                 include_str!("../sql/adopt.sql"),
+                include_str!("../sql/fleet.sql"),
             ])
         });
         &STATEMENTS

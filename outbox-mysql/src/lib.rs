@@ -18,8 +18,8 @@ pub use txoutbox_sql::DieselTransaction;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
-    SqlReceived, SqlStore, Table, Transaction,
+    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Fleet, Outbox, Pool, Severity, Shape,
+    SqlInbox, SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in MySQL or MariaDB.

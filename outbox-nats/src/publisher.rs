@@ -46,9 +46,9 @@ impl NatsPublisher {
         if self.nodes.connects().await {
             return Ok(());
         }
-        Err(PublishError::unavailable(
-            format!("not connected to NATS {}", self.complaints.borrow().last).trim_end(),
-        ))
+        let complaint = &self.complaints.borrow().last;
+        let error = PublishError::unavailable(format!("not connected to NATS {complaint}").trim_end());
+        Err(error.with_refused_credentials(complaint.to_lowercase().contains("authorization violation")))
     }
 
     /// Returns the stream that has stored it.

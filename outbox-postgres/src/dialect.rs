@@ -97,6 +97,7 @@ impl Dialect for Postgres {
                 include_str!("../sql/inspect.sql"),
                 include_str!("../sql/schema.sql"),
                 include_str!("../sql/adopt.sql"),
+                include_str!("../sql/fleet.sql"),
                 include_str!("../sql/cdc.sql"),
             ])
         });

@@ -22,7 +22,7 @@ pub use cdc::{CdcStore, create_slot, remove_slot};
 #[doc(hidden)]
 pub use connect::Target;
 #[cfg(all(feature = "cdc", feature = "tokio-postgres"))]
-pub use connect::pool;
+pub use connect::{pool, rotating_pool};
 #[cfg(feature = "tokio-postgres")]
 pub use deadpool_postgres;
 pub use dialect::Postgres;
@@ -45,8 +45,8 @@ pub use txoutbox_sql::DieselTransaction;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Outbox, Pool, Severity, Shape, SqlInbox,
-    SqlReceived, SqlStore, Table, Transaction,
+    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Fleet, Outbox, Pool, Severity, Shape,
+    SqlInbox, SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in PostgreSQL.

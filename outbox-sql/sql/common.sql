@@ -20,6 +20,13 @@ SELECT consumer FROM {table_consumers} ORDER BY consumer LIMIT 1000000;
 -- name: position
 SELECT position FROM {table_streams} WHERE consumer = {consumer:text} AND stream = {stream:text};
 
+-- name: together
+{each selects UNION ALL} {selects:sql}{end};
+
+-- name: any_due
+-- `due_topics` is the statement of that name.
+SELECT {place:int} AS place FROM ({due_topics:sql}) due;
+
 -- The next four need a right and touch no row.
 
 -- name: may_select

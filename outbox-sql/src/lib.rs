@@ -4,6 +4,7 @@
 mod admin;
 mod doctor;
 mod enqueue;
+mod fleet;
 mod inbox;
 mod outbox;
 mod received;
@@ -47,6 +48,7 @@ pub use drivers::sqlx::OwnedTransaction;
 pub use drivers::{Begin, Pool, Transaction};
 #[doc(inline)]
 pub use finding::{Finding, Severity};
+pub use fleet::Fleet;
 pub use inbox::SqlInbox;
 pub use outbox::Outbox;
 pub use received::SqlReceived;

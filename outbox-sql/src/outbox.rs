@@ -18,7 +18,7 @@ pub struct Outbox<D> {
 }
 
 impl<D: Backend> Outbox<D> {
-    /// The outbox in `table`, which is `name` or `schema.name` in lower case.
+    /// The outbox in `table`, which is `name` or `schema.name`. Only the schema may have capitals or a `-`.
     pub fn new(table: &str) -> Result<Self> {
         Ok(Self { table: table.parse()?, ..Self::default() })
     }

@@ -9,11 +9,12 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::admin::Status;
-use txoutbox_core::store::{Change, Key, Lease, Leases, Read, Row, RowRef, Scope, Shards};
+use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowRef, Scope, Shards};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
 use crate::backend::{AfterPublish, Backend, Occasion};
 use crate::database::Database;
+use crate::fleet::Watcher;
 use crate::operations::{Failure, References};
 use crate::reader::Reader;
 use crate::{adopt, schema};
@@ -30,6 +31,7 @@ pub struct SqlStore<D: Backend> {
     pub(crate) database: Database<D>,
     after_publish: AfterPublish,
     memory: Arc<Memory<D>>,
+    watcher: Option<Arc<Watcher<D>>>,
 }
 
 /// What the store remembers between calls. Losing it costs only time.
@@ -48,7 +50,11 @@ struct Memory<D: Backend> {
 
 impl<D: Backend> SqlStore<D> {
     pub(crate) fn new(database: Database<D>) -> Self {
-        Self { database, after_publish: AfterPublish::Mark, memory: Arc::default() }
+        Self { database, after_publish: AfterPublish::Mark, memory: Arc::default(), watcher: None }
+    }
+
+    pub(crate) fn watched_by(self, watcher: Watcher<D>) -> Self {
+        Self { watcher: Some(Arc::new(watcher)), ..self }
     }
 
     /// Chooses what becomes of published rows. By default they are marked.
@@ -223,6 +229,10 @@ impl<D: Backend> Store for SqlStore<D> {
 
     fn admin(&self) -> Option<&dyn Admin> {
         Some(self)
+    }
+
+    fn lookout(&self) -> Option<&dyn Lookout> {
+        Some(self.watcher.as_deref()?)
     }
 }
 

@@ -6,7 +6,8 @@ use txoutbox_core::{Error, ErrorKind, Result};
 /// Leaves room for the longest companion's suffix within PostgreSQL's 63 bytes.
 const LONGEST_NAME: usize = 40;
 
-/// The name of an outbox table, as `name` or `schema.name`. It never needs quoting.
+/// The name of an outbox table, as `name` or `schema.name`. Only the schema may need quoting, and it is
+/// written without quotes here: `Acme.outbox`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
     schema: Option<String>,
@@ -36,15 +37,19 @@ impl FromStr for Table {
 
     fn from_str(text: &str) -> Result<Self> {
         let (schema, name) = text.split_once('.').map_or((None, text), |(schema, name)| (Some(schema), name));
-        let plain = |part: &str, longest| {
-            part.len() <= longest
-                && part.starts_with(|first: char| !first.is_ascii_digit())
-                && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+        let name_is_plain = (1..=LONGEST_NAME).contains(&name.len())
+            && name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+        // The migrations put it inside literals and function bodies, so it has nothing that could end one.
+        let is_safe = |schema: &str| {
+            (1..=63).contains(&schema.len())
+                && schema.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'))
         };
-        if !plain(name, LONGEST_NAME) || schema.is_some_and(|schema| !plain(schema, 63)) {
+        if !name_is_plain || !schema.is_none_or(is_safe) {
             let message = format!(
-                "the table name {text:?} would need quoting or is too long; use `name` or `schema.name`, with \
-                 up to {LONGEST_NAME} lower-case letters, digits and underscores, and no digit first"
+                "the table name {text:?} cannot be used; write `name` or `schema.name` without quotes. A name has \
+                 up to {LONGEST_NAME} lower-case letters, digits and underscores, and no digit first. A schema has \
+                 up to 63 bytes of any letters, digits, `_` and `-`"
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
@@ -67,12 +72,28 @@ mod tests {
 
     #[test]
     fn only_plain_names_are_accepted() {
-        for name in ["outbox", "billing.events_2", "_x", "order"] {
+        for name in
+            ["outbox", "billing.events_2", "_x", "order", "Acme.outbox", "tenant-1.outbox", "7é.outbox"]
+        {
             assert_eq!(name.parse::<Table>().unwrap().to_string(), name);
         }
-        for name in
-            ["", "a.", ".a", "a.b.c", "Outbox", "my-outbox", "a b", "1st", "a\";--", "é", &"a".repeat(41)]
-        {
+        for name in [
+            "",
+            "a.",
+            ".a",
+            "a.b.c",
+            "Outbox",
+            "my-outbox",
+            "a b",
+            "1st",
+            "a'b.outbox",
+            "$$.outbox",
+            "\"a\".outbox",
+            "a%.outbox",
+            "a\";--",
+            "é",
+            &"a".repeat(41),
+        ] {
             assert!(name.parse::<Table>().unwrap_err().to_string().contains("lower-case"), "{name}");
         }
     }

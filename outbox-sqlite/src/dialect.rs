@@ -43,6 +43,7 @@ impl Dialect for Sqlite {
                 include_str!("../sql/inspect.sql"),
                 include_str!("../sql/schema.sql"),
                 include_str!("../sql/adopt.sql"),
+                include_str!("../sql/fleet.sql"),
             ])
         });
         &STATEMENTS

@@ -4,24 +4,26 @@ use aws_sdk_sqs::config::http::HttpResponse;
 use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
 use txoutbox_core::{Error, ErrorKind, PublishError};
 
-/// Errors of the account or the service, which say nothing about a queue or a message.
-const OUTAGES: [&str; 9] = [
-    "Throttl",
-    "RequestLimitExceeded",
+/// These and the next are errors of the service or the account, which say nothing about a queue or a message.
+const OUTAGES: [&str; 3] = ["Throttl", "RequestLimitExceeded", "RequestExpired"];
+const REFUSED_CREDENTIALS: [&str; 6] = [
     "ExpiredToken",
     "InvalidClientTokenId",
     "UnrecognizedClient",
     "InvalidSecurity",
     "Signature",
-    "RequestExpired",
     "AuthenticationToken",
 ];
+
+fn refuses_credentials(code: &str) -> bool {
+    REFUSED_CREDENTIALS.iter().any(|sign| code.contains(sign))
+}
 
 /// An error that SQS gave for an entry, or for a whole request.
 pub(crate) fn refusal(code: &str, message: &str, senders_fault: bool) -> PublishError {
     let text = format!("SQS answered {code}: {message}");
     let too_large = ["must be shorter", "too long", "TooLong"].iter().any(|sign| text.contains(sign));
-    if !senders_fault || OUTAGES.iter().any(|outage| code.contains(outage)) {
+    if !senders_fault || refuses_credentials(code) || OUTAGES.iter().any(|outage| code.contains(outage)) {
         PublishError::unavailable(text)
     } else if too_large || code == "InvalidMessageContents" {
         PublishError::rejected(text)
@@ -38,8 +40,10 @@ where
         (Some(code), Some(status)) => {
             let senders_fault = status < 500 && !matches!(status, 408 | 429);
             let refused = refusal(code, error.message().unwrap_or_default(), senders_fault);
+            let is_login = refuses_credentials(code);
             let explained = Error::new(ErrorKind::Other, refused.to_string());
             PublishError::new(refused.class(), explained.with_source(error))
+                .with_refused_credentials(is_login)
         }
         _ => PublishError::unavailable(error),
     }

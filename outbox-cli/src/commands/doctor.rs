@@ -25,7 +25,12 @@ pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool)
         Some(name) => outbox.received(pool.clone(), name).doctor().await,
         None => outbox.doctor(pool).await,
     })?;
-    let (routes, mut reachable) = (publishers::routes(settings).await?, true);
+    findings.extend(check_brokers(std::slice::from_ref(database), settings).await?);
+    report(&findings, json)
+}
+
+pub(super) async fn check_brokers(outboxes: &[Database], settings: &Settings) -> Result<Vec<Finding>> {
+    let (routes, mut reachable, mut findings) = (publishers::routes(settings).await?, true, Vec::new());
     for (topics, publisher) in &routes {
         let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
         let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))
@@ -47,8 +52,12 @@ pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool)
         ));
     }
     if reachable && !routes.is_empty() {
-        findings.extend(check_topics(database, settings, routes).await);
+        findings.extend(check_topics(outboxes, settings, routes).await);
     }
+    Ok(findings)
+}
+
+pub(super) fn report(findings: &[Finding], json: bool) -> Result<()> {
     let rows = findings.iter().map(|finding| {
         [format!("{:?}", finding.severity).to_lowercase(), finding.check.to_owned(), finding.message.clone()]
     });
@@ -65,20 +74,23 @@ pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool)
 
 /// The topics that a route names, and those of the newest rows.
 async fn check_topics(
-    database: &Database,
+    outboxes: &[Database],
     settings: &Settings,
     routes: Vec<(Vec<String>, Box<dyn Publisher>)>,
 ) -> Vec<Finding> {
     let unchecked =
         |why: String| Finding::new("topic", Severity::Warning, Some(format!("not checked: {why}")), "");
-    let newest = match database
-        .admin_of(settings.consumer.as_deref())
-        .list(&Filter::default(), None, NEWEST_ROWS)
-        .await
-    {
-        Ok(entries) => entries.into_iter().map(|entry| entry.topic),
-        Err(error) => return vec![unchecked(format!("{error:#}"))],
-    };
+    let mut newest = BTreeSet::new();
+    for database in outboxes {
+        match database
+            .admin_of(settings.consumer.as_deref())
+            .list(&Filter::default(), None, NEWEST_ROWS)
+            .await
+        {
+            Ok(entries) => newest.extend(entries.into_iter().map(|entry| entry.topic)),
+            Err(error) => return vec![unchecked(format!("{error:#}"))],
+        }
+    }
     let named = routes.iter().flat_map(|(topics, _)| topics).filter(|topic| !topic.ends_with('*'));
     let topics: BTreeSet<_> = named.cloned().chain(newest).collect();
     let router =

@@ -46,11 +46,6 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
         }
         output::json(&all)?;
     } else {
-        let row = |name: String, of: &Backlog| {
-            let [pending, held, scheduled, dead] =
-                [of.pending, of.held, of.scheduled, of.dead].map(|n| n.to_string());
-            [name, pending, held, scheduled, dead, format!("{:.1}s", of.oldest_pending_seconds)]
-        };
         let topics = status.topics.iter().map(|topic| {
             row(format!("{}{}", topic.topic, if topic.paused { " (paused)" } else { "" }), &topic.backlog)
         });
@@ -91,7 +86,17 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
             )?;
         }
     }
-    let (age, dead) = (status.backlog.oldest_pending_seconds, status.backlog.dead);
+    check_limits(&status.backlog, args)
+}
+
+pub(super) fn row(name: String, of: &Backlog) -> [String; 6] {
+    let [pending, held, scheduled, dead] =
+        [of.pending, of.held, of.scheduled, of.dead].map(|n| n.to_string());
+    [name, pending, held, scheduled, dead, format!("{:.1}s", of.oldest_pending_seconds)]
+}
+
+pub(super) fn check_limits(backlog: &Backlog, args: &StatusArgs) -> Result<()> {
+    let (age, dead) = (backlog.oldest_pending_seconds, backlog.dead);
     ensure!(
         args.max_age.is_none_or(|max| age <= max.as_secs_f64()),
         "a row has been pending for {age:.1}s, past --max-age"

@@ -1,7 +1,7 @@
 mod consume;
 mod doctor;
+mod fleet;
 mod inspect;
-mod relay;
 mod repair;
 mod setup;
 
@@ -10,9 +10,9 @@ use clap::CommandFactory;
 use txoutbox::admin::Repair;
 
 use crate::args::{Cli, Command, event_id};
-use crate::config::Settings;
+use crate::config::{Entries, Settings};
 use crate::database::{Database, on};
-use crate::{output, usage};
+use crate::{daemon, output, usage};
 
 pub(crate) async fn run(cli: Cli) -> Result<()> {
     let flags = match &cli.command {
@@ -21,7 +21,7 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             clap_complete::generate(*shell, &mut Cli::command(), "outbox", &mut script);
             return output::line(String::from_utf8(script)?);
         }
-        Command::Relay(settings) => (**settings).clone(),
+        Command::Relay(settings) | Command::Run(settings) => (**settings).clone(),
         Command::Consume(args) => consume::flags(args)?,
         Command::Doctor { publish, .. } => Settings { publish: publish.clone(), ..Settings::default() },
         &Command::Cleanup { retention, inbox_retention, version_retention, .. } => {
@@ -39,26 +39,48 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
     if is_the_outboxs && cli.consumer.is_some() {
         return Err(usage("this command works on the outbox, and takes no --consumer"));
     }
+    let entries = match cli.command {
+        Command::Run(_) if cli.consumer.is_some() => {
+            return Err(usage("to run one consumer, use `outbox consume`"));
+        }
+        Command::Run(_) => Entries::All,
+        Command::Migrate { print: false, .. } if cli.consumer.is_none() => Entries::All,
+        Command::Consume(_) => Entries::Consumers,
+        _ if is_the_outboxs => Entries::Outboxes,
+        _ => Entries::Named,
+    };
     let consumer = cli.consumer.map(|name| name.trim().to_owned());
     let flags = Settings { database: cli.database, table: cli.table, consumer, ..flags };
     // In the config file, these may be meant for `adopt`.
     let shapes_a_table = flags.skip_existing == Some(true) || flags.map.is_some();
-    let mut outboxes = flags.resolve(cli.config.as_deref(), cli.outbox.as_deref())?;
-    // One file can serve a relay and a consumer.
-    outboxes.iter_mut().filter(|_| is_the_outboxs).for_each(|settings| settings.consumer = None);
-
+    let load = || {
+        let mut all = flags.clone().resolve(cli.config.as_deref(), cli.outbox.as_deref(), entries)?;
+        // One file can serve a relay and a consumer.
+        all.iter_mut().filter(|_| is_the_outboxs).for_each(|settings| settings.consumer = None);
+        match cli.command {
+            Relay(_) | Command::Run(_)
+                if shapes_a_table && all.iter().any(|one| one.source_table.is_none()) =>
+            {
+                Err(usage("--skip-existing and --map need --source-table"))
+            }
+            Command::Consume(_) if all.iter().any(|one| one.consumer.is_none()) => {
+                Err(usage("no consumer is named; give --consumer NAME"))
+            }
+            _ => Ok(all),
+        }
+    };
+    if let Relay(_) | Command::Consume(_) | Command::Run(_) = cli.command {
+        return daemon::run(load, cli.config.is_some()).await;
+    }
+    let outboxes = load()?;
     match (cli.command, &outboxes[..]) {
-        (Command::Relay(_), all) if shapes_a_table && all.iter().any(|one| one.source_table.is_none()) => {
-            Err(usage("--skip-existing and --map need --source-table"))
+        (Command::Migrate { print: true, .. }, [settings]) if settings.pattern().is_some() => {
+            Err(fleet::needs_one_table())
         }
-        (Command::Consume(_), all) if all.iter().any(|one| one.consumer.is_none()) => {
-            Err(usage("no consumer is named; give --consumer NAME"))
+        (Command::Migrate { print: true, from }, [settings]) => {
+            output::line(on!(Database::open(settings, false).await?, |outbox, _| outbox
+                .migration_sql(from.unwrap_or(0))?))
         }
-        (Command::Relay(_) | Command::Consume(_), _) => relay::run(&outboxes).await,
-        (Command::Migrate { print: true, from }, [settings]) => output::line(on!(
-            Database::open(settings, false)?,
-            |outbox, _| outbox.migration_sql(from.unwrap_or(0))?
-        )),
         (Command::Migrate { print: false, .. }, _) => {
             let mut result = Ok(());
             for settings in &outboxes {
@@ -73,10 +95,13 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             result
         }
         (command, [settings]) => {
-            let database = Database::open(settings, false)?;
+            let database = Database::open(settings, false).await?;
             database.check_file_exists()?;
             database.ready(cli.wait).await?;
-            let result = operate(command, settings, &database).await;
+            let result = match settings.pattern() {
+                Some(pattern) => fleet::operate(command, pattern, settings, &database).await,
+                None => operate(command, settings, &database).await,
+            };
             database.close().await;
             result
         }
@@ -122,7 +147,11 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
             let removed = txoutbox::postgres::remove_slot(outbox, pool, force).await?;
             output::line(if removed { "the slot is removed" } else { "there was no slot" })
         }
-        Command::Migrate { .. } | Command::Relay(_) | Command::Consume(_) | Command::Completions { .. } => {
+        Command::Migrate { .. }
+        | Command::Relay(_)
+        | Command::Consume(_)
+        | Command::Run(_)
+        | Command::Completions { .. } => {
             unreachable!("`run` handles these")
         }
     }

@@ -62,20 +62,43 @@ pub(super) async fn set_paused(admin: &dyn Admin, topic: &str, paused: bool) -> 
     Ok(())
 }
 
+/// How much a cleanup has deleted.
+#[derive(Default)]
+pub(super) struct Cleaned {
+    rows: u64,
+    markers: u64,
+    gates: u64,
+}
+
+impl Cleaned {
+    pub(super) async fn add(&mut self, admin: &dyn Admin, settings: &Settings) -> Result<()> {
+        self.rows +=
+            admin.cleanup(settings.retention.unwrap_or(Relay::DEFAULT_RETENTION), &progress()).await?;
+        if let Some(retention) = settings.inbox_retention {
+            self.markers += admin.cleanup_inbox(retention, &progress()).await?;
+        }
+        if let Some(retention) = settings.version_retention {
+            self.gates += admin.cleanup_versions(retention, &progress()).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn print(self, settings: &Settings, json: bool) -> Result<()> {
+        let Self { rows, markers, gates } = self;
+        let (mut result, mut text) = (json!({ "rows": rows, "inbox_markers": markers }), String::new());
+        if settings.version_retention.is_some() {
+            (result["version_gates"], text) = (gates.into(), format!(", and {gates} version gates"));
+        }
+        if json {
+            line(result)
+        } else {
+            line(format!("{rows} published rows and {markers} inbox markers deleted{text}"))
+        }
+    }
+}
+
 pub(super) async fn cleanup(admin: &dyn Admin, settings: &Settings, json: bool) -> Result<()> {
-    let rows = admin.cleanup(settings.retention.unwrap_or(Relay::DEFAULT_RETENTION), &progress()).await?;
-    let markers = match settings.inbox_retention {
-        Some(retention) => admin.cleanup_inbox(retention, &progress()).await?,
-        None => 0,
-    };
-    let (mut result, mut text) = (json!({ "rows": rows, "inbox_markers": markers }), String::new());
-    if let Some(retention) = settings.version_retention {
-        let gates = admin.cleanup_versions(retention, &progress()).await?;
-        (result["version_gates"], text) = (gates.into(), format!(", and {gates} version gates"));
-    }
-    if json {
-        line(result)
-    } else {
-        line(format!("{rows} published rows and {markers} inbox markers deleted{text}"))
-    }
+    let mut cleaned = Cleaned::default();
+    cleaned.add(admin, settings).await?;
+    cleaned.print(settings, json)
 }

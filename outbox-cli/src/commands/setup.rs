@@ -11,12 +11,19 @@ use crate::database::{Database, on};
 use crate::output::line;
 
 pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<()> {
-    let database = Database::open(settings, true)?;
+    let database = Database::open(settings, true).await?;
     database.ready(patience).await?;
-    on!(&database, |outbox, pool| outbox.migrate(pool).await)?;
+    let migrate = async |name: &str, database: Database| {
+        on!(&database, |outbox, pool| outbox.migrate(pool).await)?;
+        tracing::info!(outbox = name, "the schema is up to date");
+        Ok(())
+    };
+    let migrated = match settings.pattern() {
+        Some(pattern) => super::fleet::each(&database, pattern, true, migrate).await?.verdict(),
+        None => migrate(settings.name(), database.clone()).await,
+    };
     database.close().await;
-    tracing::info!(outbox = settings.name(), "the schema is up to date");
-    Ok(())
+    migrated
 }
 
 pub(super) async fn create_slot(database: &Database, settings: &Settings) -> Result<()> {

@@ -11,7 +11,6 @@ use tokio::time::Instant;
 
 use super::arrival::lacks_an_id;
 use super::gather::{Gather, Job, forsaken};
-use super::outage;
 use super::suspects::Suspects;
 use crate::memory::lock;
 use crate::publisher::{FailureClass, Outcomes, Permits, SharedLimit};

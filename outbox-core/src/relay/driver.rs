@@ -8,17 +8,20 @@ use futures::future::{BoxFuture, Fuse, FusedFuture};
 use futures::stream::{FuturesUnordered, SelectAll};
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until, timeout};
-use tracing::Instrument;
 
 use super::agenda::TURNS;
+use super::handle::HealthReporter;
 use super::membership::Membership;
+use super::refusals::Access;
 use super::scheduler::{Call, Reply, Scheduler, Sends};
 use super::sending::Batch;
 use super::telemetry::Outage;
 use super::topics::Limits;
-use super::{Health, Relay, RelayHandle, Settings, housekeeping};
+use super::window::LaneId;
+use super::{Health, Relay};
+use crate::memory::lock;
 use crate::store::{Leases, Shards};
-use crate::{Error, ErrorKind, Result, Store};
+use crate::{Error, ErrorKind, PublishError, Result, Store};
 
 /// A call to the store that takes longer is on a stalled connection, or else the next of its kind
 /// gets twice as long.
@@ -28,18 +31,23 @@ const LAST_WRITES: (Duration, Duration) = (Duration::from_secs(2), Duration::fro
 /// The longest sleep, which bounds how late a lapsed lease or a crowded window is noticed.
 const TICK: Duration = Duration::from_millis(250);
 
-pub(super) async fn run(relay: Relay, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
-    relay.check()?;
-    let span =
-        tracing::info_span!("relay", outbox = ?relay.settings.name, consumer = relay.settings.consumer);
-    let work = async {
-        tokio::select! {
-            biased;
-            result = Driver::new(&relay, until_empty).run(shutdown) => result,
-            never = housekeeping::run(&relay) => match never {},
-        }
-    };
-    work.instrument(span).await
+/// A relay that can sleep does so when it has had nothing to do for this long.
+const LINGER: Duration = Duration::from_millis(250);
+/// When others may wait for its place, it gives that up after this long.
+const TURN_AWAKE: Duration = Duration::from_secs(2);
+
+/// What ends a run, besides a shutdown and a hand-over.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Until {
+    Stopped,
+    Empty,
+    /// It was asleep, and will sleep again.
+    Idle,
+}
+
+/// Returns whether the outbox is drained.
+pub(super) async fn drive(relay: &Relay, shutdown: impl Future<Output = ()>, until: Until) -> Result<bool> {
+    Driver::new(relay, until).run(shutdown).await
 }
 
 struct Driver<'a> {
@@ -56,15 +64,17 @@ struct Driver<'a> {
     abandoned: Shards,
     /// When the grace ends, once it has begun to stop.
     stopping: Option<Instant>,
+    /// The grace begins only when nothing is in flight.
+    is_handing_over: bool,
+    until: Until,
+    began: Instant,
+    last_busy: Instant,
     health: HealthReporter<'a>,
 }
 
 impl<'a> Driver<'a> {
-    fn new(relay: &'a Relay, until_empty: bool) -> Self {
+    fn new(relay: &'a Relay, until: Until) -> Self {
         let (settings, now) = (&relay.settings, Instant::now());
-        let host: String =
-            std::env::var("HOSTNAME").unwrap_or_else(|_| "relay".into()).chars().take(60).collect();
-        let id = format!("{host}-{}-{:08x}", std::process::id(), fastrand::u32(..));
         Self {
             relay,
             scheduler: Scheduler::new(
@@ -74,10 +84,10 @@ impl<'a> Driver<'a> {
                     run: relay.publisher.max_run(topic),
                     shared: relay.publisher.shared_limit(topic),
                 },
-                until_empty,
+                until == Until::Empty,
                 now,
             ),
-            membership: Membership::new(id, settings.lease, relay.store.shard_count(), now),
+            membership: Membership::new(relay.id.clone(), settings.lease, relay.store.shard_count(), now),
             leasing: Fuse::terminated(),
             calling: FuturesUnordered::new(),
             sending: SelectAll::new(),
@@ -87,7 +97,15 @@ impl<'a> Driver<'a> {
             started: false,
             abandoned: Shards::NONE,
             stopping: None,
-            health: HealthReporter::new(&relay.handle, settings),
+            is_handing_over: false,
+            until,
+            began: now,
+            last_busy: now,
+            health: HealthReporter::new(
+                &relay.handle,
+                settings,
+                if until == Until::Idle { Health::ASLEEP } else { Health::default() },
+            ),
         }
     }
 
@@ -109,6 +127,8 @@ impl<'a> Driver<'a> {
             let now = Instant::now();
             if self.scheduler.drained {
                 self.stop(now);
+            } else if self.stopping.is_none() && self.should_sleep(now) {
+                self.hand_over(now);
             }
             if self.is_finished(now) {
                 return Ok(());
@@ -116,11 +136,13 @@ impl<'a> Driver<'a> {
             timer.as_mut().reset(self.start_work(now));
             tokio::select! {
                 biased;
-                () = &mut shutdown, if self.stopping.is_none() => self.stop(Instant::now()),
+                () = &mut shutdown, if self.stopping.is_none() || self.is_handing_over => self.stop(Instant::now()),
+                () = self.relay.handle.hand_over.notified(), if self.stopping.is_none() => self.hand_over(Instant::now()),
                 result = &mut self.leasing => self.leased(result)?,
                 Some((call, began, result)) = self.calling.next() => self.called(call, began, result)?,
                 Some(outcomes) = self.sending.next() => {
                     let now = Instant::now();
+                    self.note_refusals(&outcomes, now);
                     for (lane, outcome) in outcomes {
                         self.scheduler.published(lane, outcome, now);
                     }
@@ -168,13 +190,13 @@ impl<'a> Driver<'a> {
         }
         self.health.report(Health {
             running: true,
-            store_available: self.membership.is_live(now)
+            store_available: (self.membership.is_live(now) || self.until == Until::Idle && !self.started)
                 && !self.lease_outage.is_on()
                 && !self.scheduler.store_is_failing(),
             unavailable_topics: self.scheduler.unavailable_topics(),
-            unavailable_sources: 0,
             shards: active.len(),
             leads: active.contains(0),
+            ..Health::default()
         });
         let deadlines = [self.membership.next_call(), self.scheduler.next_deadline(now)];
         deadlines.into_iter().flatten().fold(now + TICK, Instant::min)
@@ -182,9 +204,10 @@ impl<'a> Driver<'a> {
 
     fn leased(&mut self, result: Result<Leases>) -> Result<()> {
         let now = Instant::now();
+        self.relay.handle.note(Access::Lease, &result);
         match result {
             Ok(leases) => {
-                if !std::mem::replace(&mut self.started, true) {
+                if !std::mem::replace(&mut self.started, true) && self.until != Until::Idle {
                     tracing::info!("relay started");
                 }
                 self.lease_outage.end();
@@ -209,6 +232,7 @@ impl<'a> Driver<'a> {
     fn called(&mut self, call: Call, began: Instant, result: Result<Reply>) -> Result<()> {
         let (now, limit) = (Instant::now(), &mut self.call_timeouts[call.turn() as usize]);
         let took = now - began;
+        self.relay.handle.note(Access::Rows, &result);
         match result {
             Ok(reply) => {
                 *limit = (took * 2).clamp(CALL_TIMEOUT, *limit);
@@ -229,14 +253,45 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn note_refusals(&self, outcomes: &[(LaneId, Result<usize, PublishError>)], now: Instant) {
+        if outcomes.iter().any(|(_, outcome)| outcome.is_ok()) {
+            lock(&self.relay.handle.refusals).admitted(Access::Broker);
+        } else if outcomes
+            .iter()
+            .any(|(_, outcome)| outcome.as_ref().is_err_and(|error| error.refuses_credentials))
+        {
+            lock(&self.relay.handle.refusals).refused(Access::Broker, now);
+        }
+    }
+
+    fn should_sleep(&mut self, now: Instant) -> bool {
+        let Some(group) = self.relay.settings.group.as_ref().filter(|_| self.until == Until::Idle) else {
+            return false;
+        };
+        if !self.scheduler.has_nothing_to_do() {
+            self.last_busy = now;
+        }
+        now >= self.last_busy + LINGER
+            || now >= self.began + TURN_AWAKE && self.scheduler.has_read() && group.is_crowded()
+    }
+
+    fn hand_over(&mut self, now: Instant) {
+        self.stop(now);
+        self.is_handing_over = true;
+    }
+
     fn stop(&mut self, now: Instant) {
+        self.is_handing_over = false;
         self.stopping.get_or_insert(now + self.relay.settings.shutdown_grace);
         self.scheduler.set_active(Shards::NONE, now);
     }
 
     fn is_finished(&mut self, now: Instant) -> bool {
         let Some(grace_end) = self.stopping else { return false };
-        if now >= grace_end && !self.sending.is_empty() {
+        if self.is_handing_over && !self.sending.is_empty() {
+            self.stopping = Some(now + self.relay.settings.shutdown_grace);
+            return false;
+        } else if now >= grace_end && !self.sending.is_empty() {
             tracing::warn!("stopping with messages in flight; they will be sent again");
             self.sending.clear();
         }
@@ -254,7 +309,9 @@ impl<'a> Driver<'a> {
         {
             tracing::warn!(error = format!("{error:#}"), "could not release the lease; it will expire");
         }
-        tracing::info!("relay stopped");
+        if self.until != Until::Idle {
+            tracing::info!("relay stopped");
+        }
     }
 }
 
@@ -275,32 +332,4 @@ async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Re
         let message = format!("the database did not answer within {limit:?}");
         Err(Error::new(ErrorKind::Unavailable, message).with_source(elapsed))
     })
-}
-
-/// Keeps the handle and the gauge true, even when the relay's future is dropped.
-struct HealthReporter<'a> {
-    handle: &'a RelayHandle,
-    last: Health,
-    shards: metrics::Gauge,
-}
-
-impl<'a> HealthReporter<'a> {
-    fn new(handle: &'a RelayHandle, settings: &Settings) -> Self {
-        let shards = metrics::gauge!("outbox_shards_owned", settings.labels([]));
-        Self { handle, last: Health::default(), shards }
-    }
-
-    fn report(&mut self, health: Health) {
-        if health != self.last {
-            self.last = health;
-            self.shards.set(health.shards as f64);
-            self.handle.health.send_replace(health);
-        }
-    }
-}
-
-impl Drop for HealthReporter<'_> {
-    fn drop(&mut self) {
-        self.report(Health::default());
-    }
 }

@@ -1,12 +1,23 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use super::Settings;
+use super::gauges::Sample;
+use super::refusals::{Access, Refusals};
+use crate::memory::lock;
+use crate::{ErrorKind, Result};
 
 /// Reaches a [`Relay`](crate::Relay) or a [`Consumer`](crate::Consumer) while it runs. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct RelayHandle {
     pub(super) wake: Arc<Notify>,
+    pub(super) hand_over: Arc<Notify>,
+    pub(super) refusals: Arc<Mutex<Refusals>>,
+    pub(super) sample: Arc<Mutex<Option<Sample>>>,
     pub(crate) health: watch::Sender<Health>,
     pub(crate) unavailable_sources: Arc<AtomicUsize>,
     /// How many of the next events may have been running in a process whose lease expired.
@@ -15,8 +26,8 @@ pub struct RelayHandle {
 
 impl RelayHandle {
     pub(crate) fn new() -> Self {
-        let (wake, health, unavailable_sources, inherited) = Default::default();
-        Self { wake, health, unavailable_sources, inherited }
+        let (wake, hand_over, refusals, sample, health, unavailable_sources, inherited) = Default::default();
+        Self { wake, hand_over, refusals, sample, health, unavailable_sources, inherited }
     }
 
     /// Makes the relay poll now. Call it after a commit to spare the wait for the next poll.
@@ -24,9 +35,31 @@ impl RelayHandle {
         self.wake.notify_one();
     }
 
+    /// Stops the relay so that nothing is sent twice: it waits for every message in flight, up to the publish
+    /// timeout. A shutdown meanwhile waits only for its grace.
+    pub fn hand_over(&self) {
+        self.hand_over.notify_one();
+    }
+
     /// How the relay is doing.
     pub fn health(&self) -> Health {
-        Health { unavailable_sources: self.unavailable_sources.load(Relaxed), ..*self.health.borrow() }
+        let (unavailable_sources, refused_for) = (self.unavailable_sources.load(Relaxed), self.refused_for());
+        Health { unavailable_sources, refused_for, ..*self.health.borrow() }
+    }
+
+    pub(super) fn refused_for(&self) -> Option<Duration> {
+        lock(&self.refusals).longest(Instant::now())
+    }
+
+    /// An outage neither begins a refusal nor ends one.
+    pub(super) fn note<T>(&self, access: Access, result: &Result<T>) {
+        match result {
+            Ok(_) => lock(&self.refusals).admitted(access),
+            Err(error) if error.kind() == ErrorKind::Config => {
+                lock(&self.refusals).refused(access, Instant::now())
+            }
+            Err(_) => {}
+        }
     }
 }
 
@@ -46,11 +79,63 @@ pub struct Health {
     pub shards: usize,
     /// Whether it is the one relay that cleans up, and that receives from a source that allows only one.
     pub(crate) leads: bool,
+    /// For how long the database or the broker has refused its credentials. Waiting will not mend that.
+    pub refused_for: Option<Duration>,
+    /// It is in a [`RelaySet`](crate::RelaySet), and holds no lease until there is work.
+    pub asleep: bool,
+    /// It sleeps, and its outbox has no unpublished row.
+    pub(crate) is_empty: bool,
 }
 
 impl Health {
+    pub(super) const ASLEEP: Self = Self {
+        running: true,
+        store_available: true,
+        unavailable_topics: 0,
+        unavailable_sources: 0,
+        shards: 0,
+        leads: false,
+        refused_for: None,
+        asleep: true,
+        is_empty: false,
+    };
+
     /// Whether it runs, and knows of no outage.
     pub fn is_ready(&self) -> bool {
         self.running && self.store_available && self.unavailable_topics + self.unavailable_sources == 0
+    }
+}
+
+/// Keeps the handle and the gauges true, even when the relay's future is dropped.
+pub(super) struct HealthReporter<'a> {
+    handle: &'a RelayHandle,
+    last: Health,
+    afterwards: Health,
+    /// Of the shards and of refusals. A set reports its relays' sum.
+    gauges: Option<[metrics::Gauge; 2]>,
+}
+
+impl<'a> HealthReporter<'a> {
+    pub(super) fn new(handle: &'a RelayHandle, settings: &Settings, afterwards: Health) -> Self {
+        let gauge = |name: &'static str| metrics::gauge!(name, settings.labels([]));
+        let gauges =
+            settings.group.is_none().then(|| ["outbox_shards_owned", "outbox_refused_seconds"].map(gauge));
+        Self { handle, last: Health::default(), afterwards, gauges }
+    }
+
+    pub(super) fn report(&mut self, health: Health) {
+        if let Some([shards, refused]) = &self.gauges {
+            shards.set(health.shards as f64);
+            refused.set(self.handle.refused_for().filter(|_| health.running).unwrap_or_default());
+        }
+        if std::mem::replace(&mut self.last, health) != health {
+            self.handle.health.send_replace(health);
+        }
+    }
+}
+
+impl Drop for HealthReporter<'_> {
+    fn drop(&mut self) {
+        self.report(self.afterwards);
     }
 }

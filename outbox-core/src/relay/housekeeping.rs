@@ -3,11 +3,12 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use metrics::gauge;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::gauges::Sample;
 use super::{Relay, Settings};
 use crate::admin::Status;
+use crate::memory::lock;
 use crate::{Admin, Error, ErrorKind};
 
 const CLEANUP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
@@ -15,7 +16,20 @@ const SAMPLE_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration:
 /// Frees the work from a stalled connection. A cleanup that is cut short goes on at its next pass.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-pub(super) async fn run(relay: &Relay) -> Infallible {
+/// A relay that sleeps is cleaned up after about this often.
+const CLEANUP_INTERVAL_ASLEEP: Duration = Duration::from_secs(3600);
+/// In a set, which may have a thousand to count.
+const LEAST_SAMPLE_INTERVAL_IN_A_SET: Duration = Duration::from_secs(5);
+
+pub(super) async fn beside<T>(relay: &Relay, work: impl Future<Output = T>) -> T {
+    tokio::select! {
+        biased;
+        done = work => done,
+        never = run(relay) => match never {},
+    }
+}
+
+async fn run(relay: &Relay) -> Infallible {
     let Some(admin) = relay.store.admin() else { return std::future::pending().await };
     tokio::select! {
         biased;
@@ -30,8 +44,11 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
         [retention, inbox_retention, version_retention].into_iter().flatten().min().unwrap_or(Duration::MAX);
     let mut health = relay.handle.health.subscribe();
     loop {
-        // The sender lives as long as the relay, so this cannot fail.
-        let _ = health.wait_for(|health| health.leads).await;
+        let patience =
+            shortest.clamp(CLEANUP_INTERVAL.1, CLEANUP_INTERVAL_ASLEEP).mul_f64(0.5 + fastrand::f64());
+        if timeout(patience, health.wait_for(|health| health.leads)).await.is_err() {
+            let _ = health.wait_for(|health| health.leads || health.asleep && health.store_available).await;
+        }
         let pass = async {
             if let Some(retention) = retention {
                 admin.cleanup(retention, &|_| ()).await?;
@@ -57,16 +74,23 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
 
 /// A scrape reads these gauges and never the database. Sampling takes a fiftieth of the time.
 async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
-    let (mut health, mut had_slot, mut failing) = (relay.handle.health.subscribe(), false, false);
+    let (mut health, mut failing, last) = (relay.handle.health.subscribe(), false, &relay.handle.sample);
+    let is_in_a_set = relay.settings.group.is_some();
+    let least = if is_in_a_set { LEAST_SAMPLE_INTERVAL_IN_A_SET } else { SAMPLE_INTERVAL.0 };
     loop {
-        let _ = health.wait_for(|health| health.store_available).await;
-        let began = Instant::now();
-        match timeout(TIMEOUT, admin.status()).await.unwrap_or_else(|elapsed| {
+        let is_empty =
+            health.wait_for(|health| health.store_available).await.is_ok_and(|health| health.is_empty);
+        let (began, counting) =
+            (Instant::now(), async { if is_empty { Ok(Status::default()) } else { admin.status().await } });
+        match timeout(TIMEOUT, counting).await.unwrap_or_else(|elapsed| {
             Err(Error::new(ErrorKind::Unavailable, "counting the rows took too long").with_source(elapsed))
         }) {
             Ok(status) => {
-                (had_slot, failing) = (had_slot || status.slot.is_some(), false);
-                record(&relay.settings, &status, had_slot);
+                let sample = Sample::new(&status, *lock(last));
+                (*lock(last), failing) = (Some(sample), false);
+                if !is_in_a_set {
+                    sample.record(&relay.settings);
+                }
             }
             Err(error) if !std::mem::replace(&mut failing, true) => {
                 tracing::warn!(
@@ -76,25 +100,6 @@ async fn sample(relay: &Relay, admin: &dyn Admin) -> Infallible {
             }
             Err(_) => {}
         }
-        sleep((began.elapsed() * 50).clamp(SAMPLE_INTERVAL.0, SAMPLE_INTERVAL.1)).await;
+        sleep((began.elapsed() * 50).clamp(least, SAMPLE_INTERVAL.1)).await;
     }
-}
-
-/// A gauge cannot be removed, so those of a slot that has gone are set to zero.
-fn record(settings: &Settings, status: &Status, had_slot: bool) {
-    let set = |metric: &'static str, value: f64| gauge!(metric, settings.labels([])).set(value);
-    set("outbox_oldest_pending_seconds", status.backlog.oldest_pending_seconds);
-    set("outbox_pending", status.backlog.pending as f64);
-    set("outbox_held", status.backlog.held as f64);
-    set("outbox_scheduled", status.backlog.scheduled as f64);
-    set("outbox_dead", status.backlog.dead as f64);
-    set("outbox_problems", status.problems.len() as f64);
-    if had_slot {
-        let slot = status.slot.as_ref();
-        set("outbox_slot_lag_bytes", slot.map_or(0.0, |slot| slot.lag_bytes as f64));
-        set("outbox_slot_retained_bytes", slot.map_or(0.0, |slot| slot.retained_bytes as f64));
-        set("outbox_slot_unread", slot.is_some_and(|slot| !slot.active).into());
-    }
-    let since_epoch = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    set("outbox_sampled_timestamp_seconds", since_epoch.as_secs_f64());
 }

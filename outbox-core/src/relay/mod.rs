@@ -5,13 +5,16 @@ mod agenda;
 mod budget;
 mod driver;
 mod echo;
+mod gauges;
 mod handle;
 mod housekeeping;
 mod membership;
 mod pace;
 mod policy;
+mod refusals;
 mod scheduler;
 mod sending;
+mod set;
 mod telemetry;
 mod topics;
 mod unwritten;
@@ -20,9 +23,13 @@ mod window;
 use std::fmt;
 use std::time::Duration;
 
+use tracing::Instrument;
+
+use self::driver::Until;
 pub use self::handle::{Health, RelayHandle};
 pub use self::policy::OnDead;
 pub(crate) use self::policy::{DAY, Settings, doubled};
+pub use self::set::RelaySet;
 pub(crate) use self::telemetry::{Outage, Throttle};
 use crate::{Publisher, Result, Store};
 
@@ -46,6 +53,8 @@ pub struct Relay {
     publisher: Box<dyn Publisher>,
     pub(crate) settings: Settings,
     pub(crate) handle: RelayHandle,
+    /// The name of its lease.
+    id: String,
 }
 
 impl Relay {
@@ -55,12 +64,21 @@ impl Relay {
     /// A relay with the default settings.
     pub fn new(store: impl Store + 'static, publisher: impl Publisher + 'static) -> Self {
         let (store, publisher) = (Box::new(store), Box::new(publisher));
-        Self { store, publisher, settings: Settings::default(), handle: RelayHandle::new() }
+        let host: String =
+            std::env::var("HOSTNAME").unwrap_or_else(|_| "relay".into()).chars().take(60).collect();
+        let id = format!("{host}-{}-{:08x}", std::process::id(), fastrand::u32(..));
+        Self { store, publisher, settings: Settings::default(), handle: RelayHandle::new(), id }
     }
 
     /// The `outbox` label of its metrics and logs. Default: `outbox`.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.settings.name = name.into();
+        self
+    }
+
+    /// Sends its [name](Self::name) with each event in this header, in place of a writer's.
+    pub fn outbox_header(mut self, header: impl Into<String>) -> Self {
+        self.settings.outbox_header = Some(header.into());
         self
     }
 
@@ -164,13 +182,22 @@ impl Relay {
     /// It waits out every outage, and fails only for a wrong setting, credential or schema. Dropping
     /// the future is safe, and is like a crash: some messages may be sent again.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        driver::run(self, shutdown, false).await.map(drop)
+        self.run(shutdown, Until::Stopped).await.map(drop)
     }
 
     /// Like [`run_until`](Self::run_until), but also stops, with `true`, once only dead rows, rows
     /// held behind them and future rows remain.
     pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
-        driver::run(self, shutdown, true).await
+        self.run(shutdown, Until::Empty).await
+    }
+
+    async fn run(self, shutdown: impl Future<Output = ()>, until: Until) -> Result<bool> {
+        self.check()?;
+        housekeeping::beside(&self, driver::drive(&self, shutdown, until)).instrument(self.span()).await
+    }
+
+    fn span(&self) -> tracing::Span {
+        tracing::info_span!("relay", outbox = ?self.settings.name, consumer = self.settings.consumer)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::publisher::FailureClass;
 use crate::store::Change;
-use crate::{Error, ErrorKind, PublishError, Result};
+use crate::{Error, ErrorKind, Event, PublishError, Result};
 
 /// What happens to the later messages of a key when one is dead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +43,9 @@ pub(crate) struct Settings {
     pub inbox_retention: Option<Duration>,
     pub version_retention: Option<Duration>,
     pub backlog_metrics: bool,
+    pub outbox_header: Option<String>,
+    /// The set that it is in.
+    pub group: Option<std::sync::Arc<super::set::Group>>,
 }
 
 impl Default for Settings {
@@ -65,6 +68,8 @@ impl Default for Settings {
             inbox_retention: None,
             version_retention: None,
             backlog_metrics: true,
+            outbox_header: None,
+            group: None,
         }
     }
 }
@@ -85,6 +90,14 @@ impl Settings {
             if !(least..=DAY).contains(&value) {
                 return wrong(format!("{what} is {value:?}; it must be between {least:?} and a day"));
             }
+        }
+        let is_plain = |name: &String| {
+            (1..=64).contains(&name.len())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+                && ![Event::ID_HEADER, Event::TYPE_HEADER].iter().any(|ours| ours.eq_ignore_ascii_case(name))
+        };
+        if !self.outbox_header.iter().all(is_plain) {
+            return wrong("the outbox's header needs a name of up to 64 letters, digits, `-`, `_` and `.`, other than event-id and event-type".into());
         }
         if self.max_attempts == Some(0) {
             return wrong("the maximum of attempts must be at least 1; leave it unset for no limit".into());

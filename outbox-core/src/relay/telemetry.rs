@@ -6,6 +6,7 @@ use metrics::{Counter, Histogram, Label, counter, histogram};
 use tokio::time::Instant;
 
 use super::{HashMap, Settings};
+use crate::memory::lock;
 use crate::publisher::FailureClass;
 use crate::{Error, ErrorKind, Event, PublishError, printable};
 
@@ -24,13 +25,14 @@ impl Settings {
     /// The labels of one of its metrics.
     pub(crate) fn labels<const N: usize>(&self, more: [(&'static str, &str); N]) -> Vec<Label> {
         let consumer = self.consumer.as_deref().map(|name| ("consumer", name));
-        let all = [("outbox", &*self.name)].into_iter().chain(consumer).chain(more);
+        let name = self.group.as_ref().map_or(&self.name, |group| &group.name);
+        let all = [("outbox", &**name)].into_iter().chain(consumer).chain(more);
         all.map(|(name, value)| Label::new(name, label(value))).collect()
     }
 }
 
 /// Lets one line through in each interval, and counts the rest.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Throttle {
     quiet_until: Option<Instant>,
     suppressed: u64,
@@ -125,8 +127,14 @@ impl<'a> Telemetry<'a> {
         }
     }
 
+    fn has_a_label_for(&self, topic: &str) -> bool {
+        let Some(group) = &self.settings.group else { return self.topics.len() < LABELLED_TOPICS };
+        let labelled = &mut *lock(&group.labelled_topics);
+        labelled.contains(topic) || labelled.len() < LABELLED_TOPICS && labelled.insert(topic.to_owned())
+    }
+
     fn metrics_of(&mut self, event: Option<&Event>) -> &TopicMetrics {
-        let labelled = |topic: &&str| self.topics.len() < LABELLED_TOPICS || self.topics.contains_key(*topic);
+        let labelled = |topic: &&str| self.topics.contains_key(*topic) || self.has_a_label_for(topic);
         let topic = event.map(Event::topic).filter(labelled).unwrap_or(OTHER_TOPICS);
         if !self.topics.contains_key(topic) {
             let failed =

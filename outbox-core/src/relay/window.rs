@@ -119,9 +119,15 @@ pub(super) struct Window {
     pub unwritten: Unwritten,
     /// Keys whose first held row may now lack a due time.
     pub to_unblock: Vec<Key>,
+    /// A name and a value that every event gets.
+    header: Option<(String, String)>,
 }
 
 impl Window {
+    pub(super) fn new(header: Option<(String, String)>) -> Self {
+        Self { header, ..Self::default() }
+    }
+
     pub(super) fn lane(&self, id: LaneId) -> Option<&Lane> {
         self.lanes.get(&id)
     }
@@ -209,7 +215,11 @@ impl Window {
             let key = row.order_key.as_ref().map_or(&[][..], Key::as_bytes);
             event.check_limits()?;
             crate::limits::check_text("order key", key)?;
-            Ok(event.of_row(&row))
+            Ok(self
+                .header
+                .iter()
+                .fold(event, |event, (name, value)| event.with_header(name, value))
+                .of_row(&row))
         });
         let bytes = event.as_ref().map_or(0, Event::size);
         self.loads[usize::from(lane.from_due)].add(bytes);

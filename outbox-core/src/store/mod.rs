@@ -6,12 +6,14 @@
 //! but its own due time.
 
 mod lease;
+mod lookout;
 mod row;
 
 use async_trait::async_trait;
 use auto_impl::auto_impl;
 
 pub use self::lease::{Lease, Leases, Shards};
+pub use self::lookout::{Lookout, Prospect};
 pub use self::row::{Change, Delivery, Key, NewRow, Readiness, Row, RowId, RowRef};
 use crate::{Admin, Result};
 
@@ -72,6 +74,11 @@ pub trait Store: Send + Sync {
 
     /// The operator's queries. With them the relay also cleans up and reports the backlog.
     fn admin(&self) -> Option<&dyn Admin> {
+        None
+    }
+
+    /// With one, a relay in a [`RelaySet`](crate::RelaySet) sleeps while it has nothing to do.
+    fn lookout(&self) -> Option<&dyn Lookout> {
         None
     }
 }

@@ -5,5 +5,6 @@ mod consumer;
 mod faults;
 mod ledger;
 mod seeds;
+mod set;
 mod simulation;
 mod slow_store;

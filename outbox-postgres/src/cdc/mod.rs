@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use tokio::sync::{Mutex, Notify};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope, Shards};
-use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
+use txoutbox_core::{Admin, Error, ErrorKind, Result, Rotating, Store};
 use txoutbox_sql::adopt::Adoption;
 use txoutbox_sql::drivers::{Begin, Pool};
 use txoutbox_sql::operations::id_and_stamp;
@@ -32,7 +32,7 @@ use self::reader::Reader;
 use self::session::{Session, is_from_log};
 use self::slot::Slot;
 pub use self::slot::{create_slot, remove_slot};
-use crate::connect::{Connection, Mode, Target, frames};
+use crate::connect::{Mode, Target, frames};
 use crate::{PgOutbox, PgStore, Postgres};
 
 const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -63,18 +63,36 @@ impl CdcStore {
         pool: impl Pool<Postgres> + Begin<Postgres> + Clone,
         url: &str,
     ) -> Result<Self> {
+        Ok(Self::reading(outbox, pool, Target::parse(url)?))
+    }
+
+    /// Like [`new`](Self::new), and each new connection logs in as the latest URL says. That must keep its hosts
+    /// and its database.
+    pub fn rotating(
+        outbox: &PgOutbox,
+        pool: impl Pool<Postgres> + Begin<Postgres> + Clone,
+        url: &Rotating<String>,
+    ) -> Result<Self> {
+        Ok(Self::reading(outbox, pool, Target::rotating(url)?))
+    }
+
+    fn reading(
+        outbox: &PgOutbox,
+        pool: impl Pool<Postgres> + Begin<Postgres> + Clone,
+        target: Target,
+    ) -> Self {
         let table = outbox.store(pool.clone());
         table.backend_memory().reads_the_log.store(true, Ordering::Relaxed);
-        Ok(Self {
+        Self {
             table,
             writer: Box::new(pool),
-            target: Target::parse(url)?,
+            target,
             as_text: Arc::default(),
             source: None,
             session: Mutex::default(),
             arrived: Arc::default(),
             drain_to: AtomicI64::new(0),
-        })
+        }
     }
 
     /// Chooses what becomes of a published row that is still in the outbox table.
@@ -92,7 +110,7 @@ impl CdcStore {
         let database = self.table.database();
         // Before the slot, which would keep the log for nobody if this fails.
         let mode = Mode::Replication { raw_text: slot::check_settings(database).await? };
-        let mut connection = Connection::open(self.target.route().await?, mode).await?;
+        let mut connection = self.target.open(mode).await?;
         let history = History::of(&mut connection).await?;
         history.check(database.column("primary_since", &[]).await?.pop())?;
         session.enter(history);

@@ -37,8 +37,8 @@ pub(crate) enum Mode {
 }
 
 impl Connection {
-    pub(crate) async fn open(route: Route<'_>, mode: Mode) -> Result<Self> {
-        let server = route.server;
+    pub(crate) async fn open(route: Route, mode: Mode) -> Result<Self> {
+        let server = &*std::sync::Arc::clone(&route.server);
         let mut connection = Self { socket: Socket::open(route).await?, frames: Frames::default() };
         let parameters = [
             ("user", &*server.user),

@@ -6,12 +6,13 @@ pub(crate) mod frames;
 mod pool;
 mod primary;
 mod server;
+mod servers;
 mod settings;
 mod socket;
 mod target;
 
 pub(crate) use self::connection::{Connection, Mode};
 #[cfg(feature = "tokio-postgres")]
-pub use self::pool::pool;
+pub use self::pool::{pool, rotating_pool};
 pub(crate) use self::socket::lost;
 pub use self::target::Target;

@@ -2,6 +2,7 @@
 //! which has negotiated TLS already, is handed over as the result of one.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool, Runtime};
@@ -11,11 +12,12 @@ use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::tls::{self, TlsConnect, TlsStream};
 use tokio_postgres::{AsyncMessage, Client, Config, Connection};
 use txoutbox_core::futures::future::BoxFuture;
-use txoutbox_core::{BoxError, Error, RelayHandle, Result};
+use txoutbox_core::{BoxError, Error, RelayHandle, Result, Rotating};
 
 use super::server::Binding;
 use super::socket::{Socket, lost};
 use super::target::{Route, Target};
+use crate::drivers::tokio_postgres::kind;
 use crate::{PgOutbox, notify};
 
 /// A pool of up to `size` connections that reads `url` as libpq does. With several hosts, or with
@@ -31,15 +33,22 @@ pub fn pool(url: &str, size: usize) -> Result<Pool> {
     Target::parse(url)?.pool(size, Duration::from_secs(30))
 }
 
+/// Like [`pool`], and each new connection logs in as the latest URL says. That must keep its hosts and its database.
+pub fn rotating_pool(url: &Rotating<String>, size: usize) -> Result<Pool> {
+    Target::rotating(url)?.pool(size, Duration::from_secs(30))
+}
+
 impl Target {
     /// It connects when it is first used, and gives up on a free connection after `patience`.
     pub fn pool(&self, size: usize, patience: Duration) -> Result<Pool> {
         let manager = Manager::from_connect(Config::new(), self.clone(), ManagerConfig::default());
         let pool =
             Pool::builder(manager).max_size(size).runtime(Runtime::Tokio1).wait_timeout(Some(patience));
-        pool.create_timeout(Some(self.servers[0].timeout).filter(|&timeout| timeout < Duration::MAX))
-            .build()
-            .map_err(lost)
+        pool.create_timeout(
+            Some(self.servers.current()[0].timeout).filter(|&timeout| timeout < Duration::MAX),
+        )
+        .build()
+        .map_err(lost)
     }
 
     /// Like `wake_on_notify`, on a connection of its own.
@@ -65,7 +74,9 @@ impl Target {
 
     async fn log_in(&self) -> Result<(Client, Connection<Empty, Socket>), tokio_postgres::Error> {
         let (route, mut config) = (self.route().await, Config::new());
-        let server = route.as_ref().map_or(&self.servers[0], |route| route.server);
+        let server = route
+            .as_ref()
+            .map_or_else(|_| Arc::clone(&self.servers.current()[0]), |route| Arc::clone(&route.server));
         config.user(&server.user).dbname(&server.database).application_name(&server.application);
         server.password.iter().for_each(|password| _ = config.password(password));
         server.options.iter().for_each(|options| _ = config.options(options));
@@ -79,6 +90,7 @@ impl Target {
             .ssl_negotiation(SslNegotiation::Direct)
             .connect_raw(tokio::io::empty(), Opener(route))
             .await
+            .inspect_err(|error| self.servers.failed(&Error::new(kind(error), "cannot log in")))
     }
 }
 
@@ -93,12 +105,12 @@ impl Connect for Target {
 }
 
 /// Only from here can an error of ours become one of tokio-postgres's.
-struct Opener<'a>(Result<Route<'a>>);
+struct Opener(Result<Route>);
 
-impl<'a> TlsConnect<Empty> for Opener<'a> {
+impl TlsConnect<Empty> for Opener {
     type Stream = Socket;
     type Error = Error;
-    type Future = BoxFuture<'a, Result<Socket>>;
+    type Future = BoxFuture<'static, Result<Socket>>;
 
     fn connect(self, _: Empty) -> Self::Future {
         Box::pin(async { Socket::open(self.0?).await })

@@ -15,7 +15,9 @@ use txoutbox_core::{Error, ErrorKind, Result};
 
 use super::connection::{Connection, Mode};
 use super::server::Server;
+use super::servers::Servers;
 use super::socket::lost;
+use super::target::Route;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// After this long without an answer, the other servers are asked too.
@@ -37,7 +39,7 @@ pub(super) struct Sighting {
 }
 
 /// Starts a task, which ends with the last receiver.
-pub(super) fn follow(servers: Arc<[Server]>) -> watch::Receiver<Sighting> {
+pub(super) fn follow(servers: Arc<Servers>) -> watch::Receiver<Sighting> {
     let (sender, sightings) = watch::channel(Sighting::default());
     tokio::spawn(async move {
         let following = async {
@@ -45,7 +47,10 @@ pub(super) fn follow(servers: Arc<[Server]>) -> watch::Receiver<Sighting> {
                 let (primary, mut connection) = search(&servers, &sender).await;
                 let former = sender.send_replace(Sighting { primary: Some(primary.clone()), failure: None });
                 if former.primary.is_some_and(|former| former != primary) {
-                    tracing::info!(address = servers[primary.place].name(), "the database has a new primary");
+                    tracing::info!(
+                        address = servers.current()[primary.place].name(),
+                        "the database has a new primary"
+                    );
                 }
                 loop {
                     sleep(LOOK_INTERVAL).await;
@@ -62,19 +67,21 @@ pub(super) fn follow(servers: Arc<[Server]>) -> watch::Receiver<Sighting> {
 }
 
 /// Asks each server at its own pace, so that a silent one delays no other.
-async fn search(servers: &[Server], sender: &watch::Sender<Sighting>) -> (Primary, Connection) {
+async fn search(servers: &Servers, sender: &watch::Sender<Sighting>) -> (Primary, Connection) {
     let ask = |place: usize, wait| {
-        let server = &servers[place];
+        let patience = servers.current()[place].timeout;
         let asking = async move {
-            let mut connection = Connection::open(server.into(), Mode::Queries).await?;
+            let route = Route::from(&servers.current()[place]);
+            let mut connection =
+                Connection::open(route, Mode::Queries).await.inspect_err(|error| servers.failed(error))?;
             Ok((Primary { place, started: connection.primary_since().await? }, connection))
         };
-        let answer = sleep(wait).then(move |()| timeout(server.timeout, asking));
+        let answer = sleep(wait).then(move |()| timeout(patience, asking));
         answer.map(move |answer| (place, answer.unwrap_or_else(|_| Err(lost("it does not answer")))))
     };
     let mut answers: FuturesUnordered<_> =
-        (0..servers.len()).map(|place| ask(place, Duration::ZERO)).collect();
-    let mut failures: Vec<Option<Error>> = servers.iter().map(|_| None).collect();
+        (0..servers.current().len()).map(|place| ask(place, Duration::ZERO)).collect();
+    let mut failures: Vec<Option<Error>> = servers.current().iter().map(|_| None).collect();
     loop {
         let (place, answer): (_, Result<_>) = answers.select_next_some().await;
         match answer {
@@ -83,13 +90,13 @@ async fn search(servers: &[Server], sender: &watch::Sender<Sighting>) -> (Primar
         }
         answers.push(ask(place, LOOK_INTERVAL / 2));
         if let Some(failures) = failures.iter().map(Option::as_ref).collect::<Option<Vec<_>>>() {
-            sender.send_modify(|sighting| sighting.failure = Some(summary(servers, &failures)));
+            sender.send_modify(|sighting| sighting.failure = Some(summary(&servers.current(), &failures)));
         }
     }
 }
 
 /// Waiting will not mend a refused login.
-fn summary(servers: &[Server], failures: &[&Error]) -> (ErrorKind, String) {
+fn summary(servers: &[Arc<Server>], failures: &[&Error]) -> (ErrorKind, String) {
     let is_refused = failures.iter().any(|error| error.kind() == ErrorKind::Config);
     let causes = servers.iter().zip(failures).map(|(server, &error)| {
         format!("{}: {}", server.name(), std::error::Error::source(error).unwrap_or(error))

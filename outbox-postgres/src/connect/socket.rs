@@ -36,10 +36,10 @@ pub(crate) fn lost(cause: impl Into<BoxError>) -> Error {
 }
 
 impl Socket {
-    pub(crate) async fn open(Route { server, mut replaced }: Route<'_>) -> Result<Self> {
+    pub(crate) async fn open(Route { server, mut replaced }: Route) -> Result<Self> {
         let (stream, binding) = tokio::select! {
             () = &mut replaced => return Err(lost(REPLACED)),
-            opened = tokio::time::timeout(server.timeout, Self::connect(server)) => {
+            opened = tokio::time::timeout(server.timeout, Self::connect(&server)) => {
                 opened.map_err(|_| lost("connecting timed out"))??
             }
         };

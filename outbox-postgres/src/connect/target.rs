@@ -5,10 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::sync::watch;
 use txoutbox_core::futures::FutureExt;
 use txoutbox_core::futures::future::BoxFuture;
-use txoutbox_core::{BoxError, Error, ErrorKind, Result};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result, Rotating};
 
+use super::connection::{Connection, Mode};
 use super::primary::{self, Sighting};
 use super::server::Server;
+use super::servers::{Servers, places};
 use super::settings;
 use super::socket::lost;
 
@@ -16,37 +18,39 @@ use super::socket::lost;
 #[derive(Clone)]
 #[expect(missing_debug_implementations, reason = "it holds a password")]
 pub struct Target {
-    pub(super) servers: Arc<[Server]>,
+    pub(super) servers: Arc<Servers>,
     /// If it follows the primary: what the task that does so has seen, once that runs.
     sightings: Option<Arc<Mutex<Option<watch::Receiver<Sighting>>>>>,
 }
 
 /// Where to connect now.
-pub(crate) struct Route<'a> {
-    pub server: &'a Server,
+pub(crate) struct Route {
+    pub server: Arc<Server>,
     /// Resolves when another server has taken its place.
     pub replaced: BoxFuture<'static, ()>,
 }
 
-impl<'a> From<&'a Server> for Route<'a> {
-    fn from(server: &'a Server) -> Self {
-        Self { server, replaced: std::future::pending().boxed() }
+impl From<&Arc<Server>> for Route {
+    fn from(server: &Arc<Server>) -> Self {
+        Self { server: Arc::clone(server), replaced: std::future::pending().boxed() }
     }
 }
 
 impl Target {
     /// It refuses an option that it would not heed.
     pub fn parse(url: &str) -> Result<Self> {
-        Self::new(url).map_err(|cause| {
-            Error::new(ErrorKind::Config, "the database URL cannot be used").with_source(cause)
-        })
+        Self::new(url, None).map_err(unusable)
     }
 
-    fn new(url: &str) -> Result<Self, BoxError> {
-        let settings = settings::read(url)?;
-        let servers = Server::all(&settings)?;
+    /// Each new connection logs in as the latest URL says.
+    pub fn rotating(url: &Rotating<String>) -> Result<Self> {
+        Self::new(&url.current(), Some(url.clone())).map_err(unusable)
+    }
+
+    fn new(url: &str, rotating: Option<Rotating<String>>) -> Result<Self, BoxError> {
+        let (settings, servers) = (settings::read(url)?, Servers::new(url, rotating)?);
         let follows = match settings.get("targetsessionattrs").map(|kind| kind.to_lowercase()).as_deref() {
-            None | Some("any") => servers.len() > 1,
+            None | Some("any") => servers.current().len() > 1,
             Some("read-write" | "primary") => true,
             Some(_) => return Err("an outbox needs the primary; use target_session_attrs=read-write".into()),
         };
@@ -55,11 +59,20 @@ impl Target {
 
     /// Where it is, without credentials.
     pub fn address(&self) -> String {
-        self.servers.iter().map(Server::name).collect::<Vec<_>>().join(",")
+        self.servers.current().iter().map(|server| server.name()).collect::<Vec<_>>().join(",")
     }
 
-    pub(crate) async fn route(&self) -> Result<Route<'_>> {
-        let Some(shared) = &self.sightings else { return Ok((&self.servers[0]).into()) };
+    /// What a new URL must keep.
+    pub fn places(&self) -> Vec<(String, String)> {
+        places(&self.servers.current())
+    }
+
+    pub(crate) async fn open(&self, mode: Mode) -> Result<Connection> {
+        Connection::open(self.route().await?, mode).await.inspect_err(|error| self.servers.failed(error))
+    }
+
+    pub(super) async fn route(&self) -> Result<Route> {
+        let Some(shared) = &self.sightings else { return Ok((&self.servers.current()[0]).into()) };
         let mut sightings = {
             let mut shared = shared.lock().unwrap_or_else(PoisonError::into_inner);
             // The task ends with its runtime, which a pool can outlive.
@@ -71,8 +84,12 @@ impl Target {
         if let Some((kind, message)) = failure {
             return Err(Error::new(kind, message));
         }
-        let server = &self.servers[primary.as_ref().map_or(0, |primary| primary.place)];
+        let server = Arc::clone(&self.servers.current()[primary.as_ref().map_or(0, |primary| primary.place)]);
         let replaced = async move { drop(sightings.wait_for(|seen| seen.primary != primary).await) };
         Ok(Route { server, replaced: replaced.boxed() })
     }
+}
+
+fn unusable(cause: BoxError) -> Error {
+    Error::new(ErrorKind::Config, "the database URL cannot be used").with_source(cause)
 }

@@ -16,23 +16,35 @@ use txoutbox_sql::statement::{Param, Statement};
 use crate::binary;
 use crate::dialect::{Postgres, bounded_settings};
 
-fn error(error: tokio_postgres::Error) -> Error {
-    let ours = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<Error>());
-    match (error.as_db_error(), ours) {
-        // The error's own text adds the detail, which can quote the row.
-        (Some(refusal), _) => {
-            let (code, message) = (refusal.code().code(), refusal.message());
-            database_error(Postgres::classify(code, message), format!("{message} (SQLSTATE {code})"))
-        }
-        (_, Some(ours)) => Error::new(ours.kind(), format!("{ours:#}")),
+/// An error from our own socket.
+fn ours(error: &tokio_postgres::Error) -> Option<&Error> {
+    std::error::Error::source(error)?.downcast_ref()
+}
+
+pub(crate) fn kind(error: &tokio_postgres::Error) -> ErrorKind {
+    match (error.as_db_error(), ours(error)) {
+        (Some(refusal), _) => Postgres::classify(refusal.code().code(), refusal.message()),
+        (_, Some(ours)) => ours.kind(),
         // It has no other way to tell these from a lost connection.
         _ if ["authentication error", "invalid configuration"]
             .iter()
             .any(|kind| error.to_string().starts_with(kind)) =>
         {
-            database_error(ErrorKind::Config, error)
+            ErrorKind::Config
         }
-        _ => database_error(ErrorKind::Unavailable, error),
+        _ => ErrorKind::Unavailable,
+    }
+}
+
+fn error(error: tokio_postgres::Error) -> Error {
+    let kind = kind(&error);
+    match (error.as_db_error(), ours(&error)) {
+        // The error's own text adds the detail, which can quote the row.
+        (Some(refusal), _) => {
+            database_error(kind, format!("{} (SQLSTATE {})", refusal.message(), refusal.code().code()))
+        }
+        (_, Some(ours)) => Error::new(kind, format!("{ours:#}")),
+        _ => database_error(kind, error),
     }
 }
 

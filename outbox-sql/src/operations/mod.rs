@@ -8,6 +8,7 @@
 mod arrivals;
 mod catalog;
 mod inspect;
+mod look;
 mod read;
 mod rows;
 mod write;

@@ -19,6 +19,7 @@ mod drivers;
 mod durability;
 mod enqueue;
 mod failover;
+mod fleet;
 mod http;
 mod isolation;
 mod kafka;

@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use txoutbox::kafka::KafkaSource;
 use txoutbox::kafka::rdkafka::consumer::{BaseConsumer, Consumer};
 use txoutbox::kafka::rdkafka::message::{Header, OwnedHeaders};
 use txoutbox::kafka::rdkafka::producer::{FutureProducer, FutureRecord};
 use txoutbox::kafka::rdkafka::{ClientConfig, TopicPartitionList};
-use txoutbox::memory::MemoryPublisher;
 use txoutbox::nats::async_nats::{self, jetstream};
-use txoutbox::postgres::PgOutbox;
 use txoutbox::rabbitmq::lapin::BasicProperties;
 use txoutbox::rabbitmq::lapin::options::BasicConsumeOptions;
 use txoutbox::rabbitmq::lapin::types::AMQPValue;
@@ -95,20 +92,6 @@ async fn kafka_moves_past_one_bad_event_and_commits_its_offsets() {
         (scene.endpoint.events().len(), scene.db.count("outbox_received").await, scene.committed()),
         (597, 3, 600)
     );
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
-async fn kafka_sources_of_one_consumer_share_a_topic() {
-    let scene = Scene::kafka().await;
-    scene.send(0..10_000, 100).await;
-    let source = || KafkaSource::connect(&variable("TEST_KAFKA_BROKERS")).unwrap().topic(&scene.topic);
-    let handled = MemoryPublisher::new();
-    let consumer = PgOutbox::default().consumer(scene.db.pg().clone(), &scene.topic);
-    let consumer = consumer.from(source()).from(source()).forward(handled.clone());
-    assert!(consumer.run_until_empty(tokio::time::sleep(300 * SECOND)).await.unwrap());
-    assert_eq!(handled.events().len(), 10_000);
-    assert_complete_and_ordered(&handled.events(), 10_000, 100);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -67,8 +67,11 @@ impl Scheduler<'_> {
 
     /// The next call to the store that can start now.
     pub(in crate::relay) fn next_call(&mut self, now: Instant) -> Option<Call> {
+        if let Some(share) = &mut self.share {
+            self.budget.usual = share.adjust(self.window.load(), self.calling, now);
+        }
         if let Some(changes) = self.next_changes(now).filter(|changes| !self.must_take_turn(changes)) {
-            let enough = changes.list.len() >= self.write_pace.rows().min(self.settings.window_rows / 4);
+            let enough = changes.list.len() >= self.write_pace.rows().min(self.budget.usual.rows / 4);
             if enough || changes.was_set_aside || self.budget.in_flight.rows == 0 || now >= self.next_settle {
                 self.next_settle = now + SETTLE_INTERVAL;
                 return Some(Call::SettleAside(self.window.unwritten.take(self.write_pace.rows(), now)));
@@ -189,7 +192,7 @@ impl Scheduler<'_> {
     }
 
     fn admit_fresh(&mut self, rows: Vec<Row>, now: Instant) {
-        self.fresh_rows_wait = !rows.is_empty();
+        (self.fresh_rows_wait, self.has_read) = (!rows.is_empty(), true);
         if self.fresh_rows_wait {
             self.agenda.hurry(Turn::Fresh, now);
         }
@@ -252,7 +255,7 @@ impl Scheduler<'_> {
             let hot = || {
                 let behind = lane.slots.iter().skip(lane.in_flight().max(1));
                 behind.len() >= share
-                    || behind.map(|slot| slot.bytes).sum::<usize>() > self.settings.window_bytes / 4
+                    || behind.map(|slot| slot.bytes).sum::<usize>() > self.budget.usual.bytes / 4
             };
             stuck || (!lane.from_due && front.read_at < since && hot())
         };

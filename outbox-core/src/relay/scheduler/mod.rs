@@ -12,6 +12,7 @@ use super::budget::Budget;
 use super::echo::Echo;
 use super::pace::Pace;
 use super::policy::Settings;
+use super::set::Share;
 use super::telemetry::Telemetry;
 use super::topics::{Limits, Topics};
 use super::window::{Load, Window};
@@ -26,6 +27,7 @@ pub(super) struct Scheduler<'a> {
     agenda: Agenda,
     active: Shards,
     budget: Budget,
+    share: Option<Share>,
     read_pace: Pace,
     write_pace: Pace,
     echo: Echo,
@@ -40,6 +42,8 @@ pub(super) struct Scheduler<'a> {
     next_settle: Instant,
     no_settle_before: Instant,
     fresh_rows_wait: bool,
+    /// Whether it has read fresh rows since it last gained a shard.
+    has_read: bool,
     next_relief: Instant,
     until_empty: bool,
     pub drained: bool,
@@ -52,15 +56,17 @@ impl<'a> Scheduler<'a> {
         until_empty: bool,
         now: Instant,
     ) -> Self {
+        let whole = Load { rows: settings.window_rows, bytes: settings.window_bytes };
         Self {
             settings,
             limits: Box::new(limits),
             telemetry: Telemetry::new(settings),
-            window: Window::default(),
+            window: Window::new(settings.outbox_header.clone().map(|header| (header, settings.name.clone()))),
             topics: Topics::default(),
             agenda: Agenda::new(settings.poll_interval, now),
             active: Shards::NONE,
-            budget: Budget::new(Load { rows: settings.window_rows, bytes: settings.window_bytes }, now),
+            budget: Budget::new(whole, now),
+            share: settings.group.clone().map(|group| Share::new(group, whole, now)),
             read_pace: Pace::new(settings.window_rows),
             write_pace: Pace::new(settings.window_rows),
             echo: Echo::default(),
@@ -72,6 +78,7 @@ impl<'a> Scheduler<'a> {
             next_settle: now,
             no_settle_before: now,
             fresh_rows_wait: false,
+            has_read: false,
             next_relief: now,
             until_empty,
             drained: false,
@@ -88,6 +95,7 @@ impl<'a> Scheduler<'a> {
             self.read_is_stale = true;
         }
         if !(shards - self.active).is_empty() {
+            self.has_read = false;
             for turn in [Turn::Sweep, Turn::Due, Turn::Fresh] {
                 self.agenda.hurry(turn, now);
             }
@@ -121,11 +129,20 @@ impl<'a> Scheduler<'a> {
         self.window.is_empty() && self.window.to_unblock.is_empty()
     }
 
+    pub(super) fn has_read(&self) -> bool {
+        self.has_read
+    }
+
+    /// Whether it has looked, and knows of nothing to send or to probe.
+    pub(super) fn has_nothing_to_do(&self) -> bool {
+        self.is_idle() && self.has_read && !self.fresh_rows_wait && self.topics.unavailable() == 0
+    }
+
     pub(super) fn has_changes(&self) -> bool {
         self.window.unwritten.len() > 0
     }
 
     fn rows_per_key(&self) -> usize {
-        self.settings.window_rows.div_ceil(16).max(2)
+        self.budget.usual.rows.div_ceil(16).max(2)
     }
 }

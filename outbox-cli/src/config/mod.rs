@@ -1,7 +1,6 @@
 //! A relay's options. Flags come first, then `OUTBOX_*` variables, then the config file.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,10 +8,14 @@ use clap::builder::BoolishValueParser;
 use serde::Deserialize;
 use txoutbox_sql::Adoption;
 
-use crate::usage;
-use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Secret, Source, Start};
+mod file;
 
-#[derive(Clone, Default, clap::Args, Deserialize)]
+pub(crate) use self::file::Entries;
+use crate::secrets::Secret;
+use crate::usage;
+use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Source, Start};
+
+#[derive(Clone, PartialEq, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Settings {
     #[arg(skip)]
@@ -20,10 +23,17 @@ pub(crate) struct Settings {
     #[arg(skip)]
     pub database: Option<Secret>,
     #[arg(skip)]
+    #[serde(alias = "database-password")]
+    pub database_password: Option<Secret>,
+    #[arg(skip)]
     pub table: Option<String>,
     /// kafka://, nats://, amqp://, sqs://, http(s)://, inbox:CONSUMER,… or stdout:
     #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
     pub publish: Option<Secret>,
+    /// Send the outbox's name with each event, in this header
+    #[arg(long, value_name = "NAME", env = "OUTBOX_OUTBOX_HEADER")]
+    #[serde(alias = "outbox-header")]
+    pub outbox_header: Option<String>,
     /// How long others wait before they take over from a relay that died [default: 10s]
     #[arg(long, value_name = "D", env = "OUTBOX_LEASE", value_parser = values::duration)]
     #[serde(deserialize_with = "values::file_duration")]
@@ -150,10 +160,12 @@ pub(crate) struct Settings {
     pub routes: Option<Vec<Route>>,
     #[arg(skip)]
     pub outboxes: Vec<Settings>,
+    #[arg(skip)]
+    pub consumers: Vec<Settings>,
 }
 
 /// A route's own broker settings replace the file's.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 #[cfg_attr(
     not(all(feature = "kafka", feature = "nats", feature = "rabbitmq")),
@@ -168,7 +180,7 @@ pub(crate) struct Route {
     pub rabbitmq: Option<RabbitMq>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, PartialEq, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Http {
     pub bearer_token: Option<Secret>,
@@ -178,7 +190,7 @@ pub(crate) struct Http {
     pub tls: Option<Tls>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, PartialEq, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Nats {
     pub token: Option<Secret>,
@@ -187,7 +199,7 @@ pub(crate) struct Nats {
     pub tls: Option<Tls>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, PartialEq, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct RabbitMq {
     pub exchange: Option<String>,
@@ -195,7 +207,7 @@ pub(crate) struct RabbitMq {
 }
 
 /// Each is PEM.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Tls {
     pub ca: Secret,
@@ -206,6 +218,17 @@ pub(crate) struct Tls {
 impl Settings {
     pub(crate) fn name(&self) -> &str {
         self.name.as_deref().or(self.table.as_deref()).unwrap_or("outbox")
+    }
+
+    /// The table, if it stands for many.
+    pub(crate) fn pattern(&self) -> Option<&str> {
+        self.table.as_deref().map(str::trim).filter(|table| table.contains('*'))
+    }
+
+    /// A route for any topic, with the file's broker sections.
+    pub(crate) fn route_to(&self, url: &Secret) -> Route {
+        let Self { kafka, http, nats, rabbitmq, .. } = self.clone();
+        Route { topics: vec!["*".to_owned()], publish: url.clone(), kafka, http, nats, rabbitmq }
     }
 
     /// How to read a table of another shape.
@@ -219,92 +242,5 @@ impl Settings {
             adoption = adoption.debezium();
         }
         Ok(if self.skip_existing == Some(true) { adoption.skip_existing() } else { adoption })
-    }
-
-    /// The settings of each outbox: these, then the outbox's own, then the file's.
-    pub(crate) fn resolve(self, file: Option<&Path>, only: Option<&str>) -> Result<Vec<Self>> {
-        let mut file = file.map(Self::read).transpose()?.unwrap_or_default();
-        let mut outboxes = std::mem::take(&mut file.outboxes);
-        for (position, outbox) in outboxes.iter().enumerate() {
-            let plain = |name: &&String| {
-                !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
-            };
-            if outbox.name.as_ref().filter(plain).is_none()
-                || outboxes[..position].iter().any(|other| other.name == outbox.name)
-            {
-                return Err(usage(
-                    "each of [[outboxes]] needs its own `name`, of letters, digits, `_` and `-`",
-                ));
-            }
-            let process_wide =
-                outbox.listen.is_some() || outbox.until_empty.is_some() || outbox.max_runtime.is_some();
-            if process_wide || !outbox.outboxes.is_empty() {
-                return Err(usage(
-                    "listen, until_empty, max_runtime and outboxes belong at the top of the config file",
-                ));
-            }
-        }
-        let several = outboxes.len() > 1 && only.is_none();
-        let has_own = |given: fn(&Self) -> bool| several && given(&self) && outboxes.iter().any(given);
-        for (option, clashes) in [
-            ("database", several && self.database.is_some()),
-            ("table", has_own(|settings| settings.table.is_some())),
-            ("consumer", has_own(|settings| settings.consumer.is_some())),
-            ("publish", has_own(|settings| settings.publish.is_some())),
-        ] {
-            if clashes {
-                return Err(usage(format!(
-                    "--{option}, or its variable, would replace several outboxes' own; add --outbox NAME"
-                )));
-            }
-        }
-        if outboxes.is_empty() {
-            outboxes.push(Self::default());
-        }
-        let fallback =
-            Self { database: std::env::var("DATABASE_URL").ok().map(Secret::Text), ..Self::default() };
-        let merged =
-            outboxes.into_iter().map(|own| self.clone().or(own).or(file.clone()).or(fallback.clone()));
-        let chosen: Vec<_> = merged.filter(|outbox| only.is_none_or(|name| outbox.name() == name)).collect();
-        if chosen.is_empty() {
-            return Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default())));
-        }
-        Ok(chosen)
-    }
-
-    fn read(path: &Path) -> Result<Self> {
-        let text = std::fs::read_to_string(path)
-            .map_err(|cause| usage(format!("cannot read {}: {cause}", path.display())))?;
-        // The parser's full message shows the line, which may hold a password.
-        toml::from_str(&text).map_err(|error: toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            // So does its message about a value of the wrong type.
-            let message = match error.message().rsplit_once(", expected ") {
-                Some((_, "u32" | "u64" | "usize")) => {
-                    "expected a positive whole number, without quotes".to_owned()
-                }
-                Some((found, expected)) if found.starts_with("invalid ") => format!("expected {expected}"),
-                _ => error.message().to_owned(),
-            };
-            usage(format!("{}, line {}: {message}", path.display(), before.matches('\n').count() + 1))
-        })
-    }
-
-    fn or(self, other: Self) -> Self {
-        macro_rules! merge {
-            ($($field:ident)*) => {
-                Self {
-                    $($field: self.$field.or(other.$field),)*
-                    outboxes: Vec::new(),
-                }
-            };
-        }
-        merge!(
-            name database table publish lease publish_timeout max_attempts on_dead after_publish retention
-            inbox_retention source source_table preset converter poll_interval window window_bytes shutdown_grace
-            max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
-            until_empty map version_retention consumer from topics start id_header concurrency backlog hard_backlog
-            hard_backlog_bytes
-        )
     }
 }

@@ -1,0 +1,167 @@
+//! `status`, `cleanup` and `doctor` for every outbox that matches a pattern.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use txoutbox::admin::Status;
+use txoutbox_sql::{Finding, Severity};
+
+use super::{doctor, inspect, repair};
+use crate::args::{Command, StatusArgs};
+use crate::config::Settings;
+use crate::database::{Database, on};
+use crate::output::{self, table};
+use crate::usage;
+
+/// A relay wakes well within this.
+const SECONDS_TO_WAKE: f64 = 5.0;
+
+pub(super) fn needs_one_table() -> anyhow::Error {
+    usage("only relay, migrate, status, cleanup and doctor take a pattern; name one outbox with --table")
+}
+
+/// By name.
+pub(super) struct Outcomes<T> {
+    done: Vec<(String, T)>,
+    failed: Vec<(String, String)>,
+}
+
+impl<T> Outcomes<T> {
+    pub(super) fn verdict(&self) -> Result<()> {
+        for (name, error) in &self.failed {
+            tracing::error!(outbox = name, error, "it failed for this outbox");
+        }
+        let (failed, all) = (self.failed.len(), self.failed.len() + self.done.len());
+        ensure!(failed == 0, "it failed for {failed} of {all} outboxes");
+        Ok(())
+    }
+}
+
+/// One that fails does not keep the others from their turn.
+pub(super) async fn each<T>(
+    database: &Database,
+    pattern: &str,
+    to_migrate: bool,
+    mut work: impl AsyncFnMut(&str, Database) -> Result<T>,
+) -> Result<Outcomes<T>> {
+    let (names, mut outcomes) =
+        (database.find(pattern, to_migrate).await?, Outcomes { done: Vec::new(), failed: Vec::new() });
+    let hint = if to_migrate { "create a schema first" } else { "run `outbox migrate`" };
+    ensure!(!names.is_empty(), "nothing matches {pattern}; check its letter case and the grants, or {hint}");
+    for name in names {
+        match async { work(&name, database.with_table(&name)?).await }.await {
+            Ok(done) => outcomes.done.push((name, done)),
+            Err(error) => outcomes.failed.push((name, format!("{error:#}"))),
+        }
+    }
+    Ok(outcomes)
+}
+
+pub(super) async fn operate(
+    command: Command,
+    pattern: &str,
+    settings: &Settings,
+    database: &Database,
+) -> Result<()> {
+    ensure!(settings.consumer.is_none(), usage("a consumer works on one table, and takes no pattern"));
+    match command {
+        Command::Status(args) => status(
+            each(database, pattern, false, async |_, one| Ok(one.admin().status().await?)).await?,
+            &args,
+        ),
+        Command::Cleanup { json, .. } => {
+            let mut cleaned = repair::Cleaned::default();
+            let outcomes =
+                each(database, pattern, false, async |_, one| cleaned.add(&*one.admin(), settings).await)
+                    .await?;
+            cleaned.print(settings, json).and(outcomes.verdict())
+        }
+        Command::Doctor { json, .. } => {
+            let Outcomes { done, failed } =
+                each(database, pattern, false, async |_, one| diagnose(one).await).await?;
+            let outboxes = Vec::from_iter(done.iter().map(|(_, (one, _))| one.clone()));
+            let mut findings = summary(done.into_iter().map(|(name, (_, findings))| (name, findings)));
+            findings.extend(failed.iter().map(|(name, error)| {
+                Finding::new("outbox", Severity::Problem, Some(format!("{name}: {error}")), "")
+            }));
+            findings.extend(doctor::check_brokers(&outboxes, settings).await?);
+            doctor::report(&findings, json)
+        }
+        _ => Err(needs_one_table()),
+    }
+}
+
+fn status(mut outcomes: Outcomes<Status>, args: &StatusArgs) -> Result<()> {
+    if args.json {
+        let done = outcomes.done.iter().map(|(name, status)| {
+            let mut one = json!(status);
+            one["name"] = name.as_str().into();
+            one
+        });
+        let failed = outcomes.failed.iter().map(|(name, error)| json!({ "name": name, "error": error }));
+        output::json(&json!({ "outboxes": Vec::from_iter(done.chain(failed)) }))?;
+    } else {
+        let rows = outcomes.done.iter().map(|(name, status)| {
+            let [name, pending, held, scheduled, dead, oldest] = inspect::row(name.clone(), &status.backlog);
+            [name, pending, held, scheduled, dead, oldest, status.relays.len().to_string()]
+        });
+        let heading =
+            ["OUTBOX", "PENDING", "HELD", "SCHEDULED", "DEAD", "OLDEST", "AWAKE"].map(str::to_owned);
+        table([heading].into_iter().chain(rows))?;
+        for (name, status) in &outcomes.done {
+            table(
+                status.problems.iter().map(|problem| ["problem".to_owned(), format!("{name}: {problem}")]),
+            )?;
+        }
+    }
+    for (name, status) in std::mem::take(&mut outcomes.done) {
+        match inspect::check_limits(&status.backlog, args) {
+            Ok(()) => outcomes.done.push((name, status)),
+            Err(error) => outcomes.failed.push((name, error.to_string())),
+        }
+    }
+    outcomes.verdict()
+}
+
+/// A relay that sleeps has no lease, so a missing one shows only in rows that wait for it.
+async fn diagnose(database: Database) -> Result<(Database, Vec<Finding>)> {
+    let mut findings = on!(&database, |outbox, pool| outbox.doctor(pool).await)?;
+    if let Some(relays) = findings.iter_mut().find(|finding| finding.check == "relays") {
+        let Status { backlog, relays: awake, .. } = database.admin().status().await?;
+        let waits = backlog.pending > backlog.held && backlog.oldest_pending_seconds > SECONDS_TO_WAKE;
+        let fault = (waits && awake.is_empty())
+            .then(|| "rows wait, and no relay is awake; see that `outbox relay` runs".to_owned());
+        *relays = Finding::new(
+            "relays",
+            Severity::Problem,
+            fault,
+            "no row waits for one; those that sleep cannot be seen",
+        );
+    }
+    Ok((database, findings))
+}
+
+/// A finding that many outboxes have is given once.
+fn summary(all: impl Iterator<Item = (String, Vec<Finding>)>) -> Vec<Finding> {
+    let mut distinct: Vec<(Finding, Vec<String>)> = Vec::new();
+    for (name, finding) in
+        all.flat_map(|(name, findings)| findings.into_iter().map(move |finding| (name.clone(), finding)))
+    {
+        match distinct
+            .iter_mut()
+            .find(|(have, _)| (have.check, &have.message) == (finding.check, &finding.message))
+        {
+            Some((_, names)) => names.push(name),
+            None => distinct.push((finding, vec![name])),
+        }
+    }
+    let named = distinct.into_iter().map(|(mut finding, names)| {
+        let which = if finding.severity == Severity::Ok && names.len() > 1 {
+            format!("{} outboxes", names.len())
+        } else {
+            names.join(", ")
+        };
+        finding.message = format!("{which}: {}", finding.message);
+        finding
+    });
+    named.collect()
+}

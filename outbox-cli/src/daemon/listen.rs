@@ -1,0 +1,180 @@
+//! `--listen`: metrics, health and the dashboards.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::extract::{Path, Request, State};
+use axum::http::StatusCode;
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::routing::{any, get};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tower_service::Service;
+use txoutbox::{Health, printable};
+
+use super::Entries;
+use super::entry::Entry;
+
+/// A process whose every relay has been refused for this many leases is not healthy: two minutes, by default.
+const LEASES_OF_REFUSAL: u32 = 12;
+const USUAL_LEASE: Duration = Duration::from_secs(10);
+const LATENCY_BUCKETS: [f64; 14] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0, 60.0, 300.0, 3600.0];
+
+type Running = State<watch::Receiver<Entries>>;
+
+pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> Result<()> {
+    let address =
+        if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.trim().to_owned() };
+    let listener = match TcpListener::bind(&address).await {
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
+            Err(crate::usage("--listen takes host:port, like 127.0.0.1:9090"))
+        }
+        bound => bound.with_context(|| format!("cannot listen on {address}; give a free host:port")),
+    }?;
+    tracing::info!(address = %listener.local_addr()?, "listening");
+
+    let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+    let upkeep = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            upkeep.run_upkeep();
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    });
+
+    let without_slash = async |request: Request| {
+        Redirect::permanent(&format!("../{}", request.uri().path().rsplit('/').nth(1).unwrap_or_default()))
+    };
+    let router = Router::new()
+        .route("/metrics", get(async move || metrics.render() + &dropped_lines()))
+        .route("/healthz", get(liveness))
+        .route("/readyz", get(readiness))
+        .route("/", any(home))
+        .route("/outboxes/{name}", any(named_dashboard))
+        .route("/outboxes/{name}/", get(without_slash))
+        .with_state(entries);
+    tokio::spawn(async { axum::serve(listener, router).await });
+    Ok(())
+}
+
+fn dropped_lines() -> String {
+    const NAME: &str = "outbox_log_lines_dropped_total";
+    format!(
+        "# HELP {NAME} Log lines that stderr did not take in time\n# TYPE {NAME} counter\n{NAME} {}\n",
+        crate::logs::dropped_lines()
+    )
+}
+
+/// Each dashboard's name in a path, with its entry and any table that a pattern has found.
+fn dashboards(entries: &Entries) -> Vec<(String, &Entry, Option<String>)> {
+    let mut all = Vec::new();
+    for entry in entries {
+        let (name, Some(pattern)) = (entry.settings.name(), &entry.pattern) else {
+            all.push((entry.settings.name().to_owned(), &**entry, None));
+            continue;
+        };
+        let prefix = if entries.len() > 1 && entry.settings.name.is_some() {
+            format!("{name}.")
+        } else {
+            String::new()
+        };
+        all.extend(
+            pattern.outboxes().into_iter().map(|table| (format!("{prefix}{table}"), &**entry, Some(table))),
+        );
+    }
+    all
+}
+
+async fn home(State(entries): Running, request: Request) -> Response {
+    let entries = entries.borrow().clone();
+    if let [only] = &entries[..]
+        && only.pattern.is_none()
+    {
+        return show(only, None, request).await;
+    }
+    let links = dashboards(&entries).into_iter().map(|(name, ..)| {
+        let encoded: String = url::form_urlencoded::byte_serialize(name.as_bytes()).collect();
+        let text = name.replace('&', "&amp;").replace('<', "&lt;");
+        format!("<li><a href=\"outboxes/{}\">{text}</a>", encoded.replace('+', "%20"))
+    });
+    Html(format!("<!doctype html><title>outboxes</title><h1>Outboxes</h1><ul>{}", links.collect::<String>()))
+        .into_response()
+}
+
+async fn named_dashboard(State(entries): Running, Path(wanted): Path<String>, request: Request) -> Response {
+    let entries = entries.borrow().clone();
+    let found = dashboards(&entries).into_iter().find(|(name, ..)| *name == wanted);
+    match found {
+        Some((_, entry, table)) => show(entry, table.as_deref(), request).await,
+        None => StatusCode::NOT_FOUND.into_response(),
+    }
+}
+
+async fn show(entry: &Entry, table: Option<&str>, mut request: Request) -> Response {
+    let root = request.uri().query().map_or("/".to_owned(), |query| format!("/?{query}"));
+    let (Some(pages), Ok(root)) = (&entry.pages, root.parse()) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    *request.uri_mut() = root;
+    match pages.of(table).await {
+        Ok(mut dashboard) => dashboard.call(request).await.into_response(),
+        Err(error) => {
+            tracing::error!(error = format!("{error:#}"), "cannot show the dashboard");
+            (StatusCode::INTERNAL_SERVER_ERROR, "the dashboard's token cannot be read; see the log\n")
+                .into_response()
+        }
+    }
+}
+
+/// A restart may mend a refused login, with a new variable for example. It would not mend an outage, and it would
+/// disturb the relays that do work.
+async fn liveness(State(entries): Running) -> (StatusCode, &'static str) {
+    let (entries, mut refused) = (entries.borrow().clone(), Vec::new());
+    for entry in &entries {
+        let patience = entry.settings.lease.unwrap_or(USUAL_LEASE) * LEASES_OF_REFUSAL;
+        let running = entry.health().into_values().filter(|health| health.running);
+        refused.extend(running.map(|health| health.refused_for >= Some(patience)));
+    }
+    if !refused.is_empty() && !refused.contains(&false) {
+        (StatusCode::SERVICE_UNAVAILABLE, "its credentials are refused; see the log\n")
+    } else {
+        (StatusCode::OK, "ok\n")
+    }
+}
+
+async fn readiness(State(entries): Running) -> (StatusCode, String) {
+    let (entries, mut status, mut report) = (entries.borrow().clone(), StatusCode::OK, String::new());
+    for entry in &entries {
+        let all = entry.health();
+        let faults = Vec::from_iter(all.iter().filter_map(|(name, health)| Some((name, fault(health)?))));
+        if !faults.is_empty() {
+            status = StatusCode::SERVICE_UNAVAILABLE;
+        }
+        if entry.pattern.is_some() {
+            report +=
+                &format!("{}: {} of {} ready\n", entry.settings.name(), all.len() - faults.len(), all.len());
+        } else if faults.is_empty() {
+            report += &format!("{}: ready\n", entry.settings.name());
+        }
+        report.extend(faults.iter().map(|(name, fault)| format!("{}: {fault}\n", printable(name))));
+    }
+    (status, report)
+}
+
+fn fault(health: &Health) -> Option<String> {
+    let who = match health {
+        _ if health.is_ready() && health.refused_for.is_none() => return None,
+        Health { store_available: true, unavailable_sources: 1.., .. } => {
+            return Some("it cannot receive".to_owned());
+        }
+        Health { store_available: true, .. } => "broker",
+        _ => "database",
+    };
+    let refused = health
+        .refused_for
+        .map(|time| format!("; it has refused the relay's credentials for {} s", time.as_secs()));
+    Some(format!("the {who} is unavailable{}", refused.unwrap_or_default()))
+}

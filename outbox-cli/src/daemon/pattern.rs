@@ -1,0 +1,182 @@
+//! Keeps a set of relays equal to the outboxes that match a pattern.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::future::join_all;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use txoutbox::{ErrorKind, Health, Publisher, RelaySet, Store};
+use txoutbox_sql::Outbox;
+
+use super::work;
+use crate::config::Settings;
+use crate::database::{Database, fleet, on};
+use crate::usage;
+use crate::values::Source;
+
+const SEARCH_INTERVAL: Duration = Duration::from_secs(4);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
+
+type MakeStore = Box<dyn Fn(&str) -> Result<Box<dyn Store>> + Send + Sync>;
+
+pub(super) struct Pattern {
+    text: String,
+    settings: Settings,
+    database: Database,
+    publisher: Arc<dyn Publisher>,
+    store: MakeStore,
+    set: RelaySet,
+    /// The matches whose names cannot be used. `None` until a search succeeds, and after one has failed.
+    unusable: watch::Sender<Option<BTreeSet<String>>>,
+}
+
+impl Pattern {
+    /// `None` if the settings name one table.
+    pub(super) fn new(
+        settings: &Settings,
+        database: &Database,
+        publisher: &Arc<dyn Publisher>,
+    ) -> Result<Option<Self>> {
+        let Some(text) = settings.pattern() else { return Ok(None) };
+        for (option, is_given) in [
+            ("a consumer", settings.consumer.is_some()),
+            ("--source cdc", settings.source == Some(Source::Cdc)),
+            ("--notify", settings.notify == Some(true)),
+        ] {
+            ensure!(!is_given, usage(format!("{option} works on one table, and takes no pattern")));
+        }
+        let after_publish = work::after_publish(settings, database)?;
+        let store: MakeStore = on!(database, |outbox, pool| {
+            let fleet = fleet(outbox, pool.clone());
+            Box::new(move |table| {
+                Ok(Box::new(fleet.store(&Outbox::new(table)?).after_publish(after_publish)))
+            })
+        });
+        Ok(Some(Self {
+            text: text.to_owned(),
+            settings: settings.clone(),
+            database: database.clone(),
+            publisher: Arc::clone(publisher),
+            store,
+            set: RelaySet::new(settings.name()),
+            unusable: watch::Sender::default(),
+        }))
+    }
+
+    /// With an entry that is not ready for each match that it cannot relay, and for itself if it cannot search.
+    pub(super) fn health(&self) -> BTreeMap<String, Health> {
+        let lacking = self.unusable.borrow().clone().unwrap_or_else(|| [self.text.clone()].into());
+        self.set
+            .health()
+            .into_iter()
+            .chain(lacking.into_iter().map(|name| (name, Health::default())))
+            .collect()
+    }
+
+    pub(super) fn outboxes(&self) -> Vec<String> {
+        self.set.health().into_keys().collect()
+    }
+
+    pub(super) async fn run(
+        &self,
+        stop: impl Future<Output = ()>,
+        hand_over: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let (mut stop, mut hand_over) = (std::pin::pin!(stop), std::pin::pin!(hand_over));
+        tokio::select! {
+            found = self.search_until_it_succeeds(true) => found?,
+            () = &mut stop => return Ok(()),
+            () = &mut hand_over => return Ok(()),
+        }
+        let unusable = self.unusable.borrow().iter().flatten().count();
+        if self.outboxes().len() + unusable == 0 {
+            let fault = format!(
+                "no outbox matches {}; check its letter case and the grants, or run `outbox migrate`",
+                self.text
+            );
+            ensure!(self.settings.until_empty != Some(true), fault);
+            tracing::warn!("{fault}");
+        }
+        if self.settings.until_empty == Some(true) {
+            self.set.run_until_empty(stop).await?;
+            ensure!(unusable == 0, "{unusable} of the matches have names that cannot be used");
+            return Ok(());
+        }
+        let searching = async {
+            loop {
+                sleep(SEARCH_INTERVAL).await;
+                let _ = self.search_until_it_succeeds(false).await;
+            }
+        };
+        let handing_over = async {
+            tokio::select! { () = hand_over => {}, () = searching => pending().await }
+            join_all(self.outboxes().iter().map(|name| self.set.remove(name))).await;
+        };
+        self.set
+            .run_until(async {
+                tokio::select! { () = stop => {}, () = handing_over => {} }
+            })
+            .await;
+        Ok(())
+    }
+
+    /// Like a relay, it gives up on a wrong setting only `at_first`.
+    async fn search_until_it_succeeds(&self, at_first: bool) -> Result<()> {
+        let mut logged = false;
+        loop {
+            let error = match timeout(SEARCH_TIMEOUT, self.database.find(&self.text, false)).await {
+                Ok(Ok(names)) => {
+                    self.keep_only(names);
+                    return Ok(());
+                }
+                Ok(Err(error))
+                    if at_first && matches!(error.kind(), ErrorKind::Config | ErrorKind::InvalidInput) =>
+                {
+                    return Err(error.into());
+                }
+                Ok(Err(error)) => {
+                    if error.kind() == ErrorKind::Config {
+                        self.database.refused();
+                    }
+                    format!("{error:#}")
+                }
+                Err(_) => format!("the database did not answer within {SEARCH_TIMEOUT:?}"),
+            };
+            self.unusable.send_replace(None);
+            if !std::mem::replace(&mut logged, true) {
+                tracing::warn!(outbox = self.settings.name(), error, "cannot search for outboxes; retrying");
+            }
+            sleep(SEARCH_INTERVAL / 8).await;
+        }
+    }
+
+    fn keep_only(&self, names: Vec<String>) {
+        let (found, running) = (BTreeSet::from_iter(names), BTreeSet::from_iter(self.outboxes()));
+        for name in running.difference(&found) {
+            tracing::info!(outbox = name, "the outbox is gone");
+            drop(self.set.remove(name));
+        }
+        let (known, mut unusable) = (self.unusable.borrow().clone().unwrap_or_default(), BTreeSet::new());
+        for name in found.difference(&running) {
+            let relay = (self.store)(name)
+                .and_then(|store| work::relay(&self.settings, store, Arc::clone(&self.publisher)));
+            match relay.and_then(|relay| Ok(self.set.insert(relay.name(name))?)) {
+                Ok(()) => tracing::info!(outbox = name, "found an outbox"),
+                Err(error) => {
+                    unusable.insert(name.clone());
+                    if !known.contains(name) {
+                        tracing::error!(
+                            error = format!("{error:#}"),
+                            "cannot relay a match; the others go on"
+                        );
+                    }
+                }
+            }
+        }
+        self.unusable.send_replace(Some(unusable));
+    }
+}

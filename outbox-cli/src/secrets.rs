@@ -1,0 +1,239 @@
+//! Texts that are never shown, where they come from, and following them as they change.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::process::Stdio;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use tokio::io::AsyncReadExt;
+use tokio::time::{Instant, timeout};
+use txoutbox::{Reading, Rotating};
+
+use crate::{usage, values};
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+/// A third of the life of an RDS token.
+const COMMAND_INTERVAL: Duration = Duration::from_secs(300);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_OUTPUT: u64 = 1 << 20;
+
+/// What each command last printed, and when unless that is out of date.
+type Printed = BTreeMap<Vec<String>, (String, Option<Instant>)>;
+
+static PRINTED: Mutex<Printed> = Mutex::new(BTreeMap::new());
+
+fn printed() -> std::sync::MutexGuard<'static, Printed> {
+    PRINTED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Has every command run again at its next reading.
+pub(crate) fn expire() {
+    printed().values_mut().for_each(|(_, at)| *at = None);
+}
+
+/// A text that is never shown, and that the config file may take from elsewhere.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "expected a string, { env = \"NAME\" }, { file = \"path\" } or { command = [\"program\", …], every = \"5m\" }"
+)]
+pub(crate) enum Secret {
+    Text(String),
+    Env {
+        env: String,
+    },
+    File {
+        file: String,
+    },
+    Command {
+        command: Vec<String>,
+        #[serde(default, deserialize_with = "values::file_duration")]
+        every: Option<Duration>,
+    },
+}
+
+impl Secret {
+    /// Without the line end that files and some shells add. A command must have been [read](Self::read).
+    pub(crate) fn reveal(&self) -> Result<String> {
+        let text = match self {
+            Self::Text(text) => text.clone(),
+            Self::Env { env } => {
+                std::env::var(env).map_err(|_| usage(format!("the variable {env} is not set")))?
+            }
+            Self::File { file } => std::fs::read_to_string(file)
+                .map_err(|cause| usage(format!("cannot read {file}: {cause}")))?,
+            Self::Command { command, .. } => {
+                printed().get(command).context("a secret's command has not run")?.0.clone()
+            }
+        };
+        Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+    }
+
+    /// Like [`reveal`](Self::reveal), and first runs a command if that is due.
+    pub(crate) async fn read(&self, reading: Reading) -> Result<String> {
+        match self {
+            Self::Command { command, every } => {
+                let lasts = if reading == Reading::Routine {
+                    every.unwrap_or(COMMAND_INTERVAL)
+                } else {
+                    Duration::ZERO
+                };
+                let last_run = printed().get(command).and_then(|(_, at)| *at);
+                if last_run.is_none_or(|at| at.elapsed() >= lasts) {
+                    let output = run(command).await?;
+                    printed().insert(command.clone(), (output, Some(Instant::now())));
+                }
+                self.reveal()
+            }
+            Self::File { .. } => {
+                let file = self.clone();
+                tokio::task::spawn_blocking(move || file.reveal()).await?
+            }
+            Self::Text(_) | Self::Env { .. } => self.reveal(),
+        }
+    }
+
+    /// The URL, with its scheme in lower case, and that scheme.
+    pub(crate) fn url(&self) -> Result<(String, String)> {
+        let text = self.reveal()?;
+        let (scheme, rest) = text.trim().split_once(':').unwrap_or_default();
+        let scheme = scheme.to_ascii_lowercase();
+        if rest.strip_prefix("//").unwrap_or_default().split("://").any(may_cut_a_password) {
+            return Err(usage(format!(
+                "a URL is ambiguous; {ENCODE_THE_PASSWORD}, and any `@` after the host"
+            )));
+        }
+        Ok((format!("{scheme}:{rest}"), scheme))
+    }
+}
+
+pub(crate) const ENCODE_THE_PASSWORD: &str = "percent-encode any `/`, `#`, `?` or `@` in the password";
+
+/// Whether an `@` comes after what reads as the host. A piece of the password would then be taken for
+/// that, and be logged and looked up.
+fn may_cut_a_password(after_scheme: &str) -> bool {
+    let (authority, rest) =
+        after_scheme.split_at(after_scheme.find(['/', '?', '#']).unwrap_or(after_scheme.len()));
+    let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let first_name = query.split('=').next().unwrap_or_default();
+    (authority.contains('@') || rest.starts_with('#')) && (path.contains('@') || first_name.contains('@'))
+}
+
+impl FromStr for Secret {
+    type Err = Infallible;
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self::Text(text.to_owned()))
+    }
+}
+
+/// Its arguments and what it writes to stderr stay out of errors, because either may hold a secret.
+async fn run(command: &[String]) -> Result<String> {
+    let (program, arguments) = command.split_first().ok_or_else(|| usage("a secret's `command` is empty"))?;
+    let running = async {
+        let mut child = tokio::process::Command::new(program);
+        let child = child.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let (mut child, mut output) = (child.kill_on_drop(true).spawn()?, Vec::new());
+        child
+            .stdout
+            .take()
+            .context("it has no output")?
+            .take(LONGEST_OUTPUT + 1)
+            .read_to_end(&mut output)
+            .await?;
+        ensure!(output.len() as u64 <= LONGEST_OUTPUT, "it printed over 1 MiB");
+        let status = child.wait().await?;
+        ensure!(status.success(), "it ended with {status}; run it by hand to see why");
+        ensure!(!output.trim_ascii().is_empty(), "it printed nothing");
+        String::from_utf8(output).ok().context("what it printed is not UTF-8")
+    };
+    let ended = timeout(COMMAND_TIMEOUT, running)
+        .await
+        .ok()
+        .with_context(|| format!("it did not end within {COMMAND_TIMEOUT:?}"));
+    ended.flatten().with_context(|| format!("cannot get a secret from the command {program}"))
+}
+
+/// What one client is built from.
+#[derive(Default)]
+pub(crate) struct Watched {
+    pub secrets: Vec<Secret>,
+    /// Paths that the client reads by itself. One may be a folder, or a word that only it knows.
+    pub paths: Vec<String>,
+}
+
+impl Watched {
+    pub(crate) fn can_change(&self) -> bool {
+        !self.paths.is_empty()
+            || self
+                .secrets
+                .iter()
+                .any(|secret| matches!(secret, Secret::File { .. } | Secret::Command { .. }))
+    }
+
+    pub(crate) async fn read(&self, reading: Reading) -> Result<Vec<String>> {
+        let mut texts = Vec::new();
+        for secret in &self.secrets {
+            texts.push(secret.read(reading).await?);
+        }
+        for path in self.paths.iter().cloned() {
+            texts.extend(
+                tokio::task::spawn_blocking(|| std::fs::read(path))
+                    .await?
+                    .map(|bytes| bytes.escape_ascii().to_string()),
+            );
+        }
+        Ok(texts)
+    }
+
+    /// Calls `build`, which reveals the secrets for itself, now and whenever one has changed.
+    pub(crate) async fn follow<T: Send + Sync + 'static, F: Future<Output = Result<T>> + Send>(
+        self,
+        build: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Rotating<T>> {
+        let count_empty = |texts: &[String]| texts.iter().filter(|text| text.is_empty()).count();
+        let (empty_at_first, watched) = (count_empty(&self.read(Reading::Routine).await?), Arc::new(self));
+        let provider = move |reading| {
+            let watched = Arc::clone(&watched);
+            async move {
+                let texts = watched.read(reading).await?;
+                // As a file is for a moment, while it is written.
+                ensure!(count_empty(&texts) <= empty_at_first, "a secret's file has become empty");
+                Ok(texts)
+            }
+        };
+        Rotating::new(LOOK_INTERVAL, provider, move |_| build()).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_refused_only_if_its_host_could_be_a_piece_of_the_password() {
+        let read = |url: &str| Secret::Text(url.to_owned()).url();
+        for url in [
+            "postgres://u:P@ss#1@db/d",
+            "mysql://u:P@ss/1=@db/d",
+            "amqp://u:P@ss?1@mq",
+            "https://u:12#34@h",
+            "nats://a,nats://u:P@ss//1@b",
+        ] {
+            assert!(read(url).unwrap_err().to_string().contains("percent-encode"), "{url}");
+        }
+        for url in [
+            "postgres://u:P@ss@db/d?application_name=me@here",
+            "nats://u:p@a,nats://u:p@b",
+            "https://h:8080/@me",
+            "sqlite:///home/a@b/c@d.db",
+            "kafka://h?sasl.username=a@b",
+        ] {
+            assert_eq!(read(url).unwrap().0, url);
+        }
+    }
+}
