@@ -23,6 +23,15 @@ groups:
         for: 1m
         labels: { severity: page }
         annotations: { summary: "No relay works on {{ or $labels.consumer $labels.outbox }}" }
+      - alert: OutboxRefused
+        expr: max by (outbox, consumer) (outbox_refused_seconds) > 120
+        labels: { severity: page }
+        annotations: { summary: "The database or the broker refuses the credentials of {{ or $labels.consumer $labels.outbox }}" }
+      - alert: OutboxSetNotReady
+        expr: max by (outbox) (outbox_set_not_ready) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "Some outboxes of {{ $labels.outbox }} cannot be relayed; /readyz names them" }
       - alert: OutboxNotSampled
         expr: time() - max by (outbox, consumer) (outbox_sampled_timestamp_seconds) > 300
         labels: { severity: page }

@@ -1,6 +1,7 @@
 //! From Kafka into PostgreSQL, with a handler that updates one row, beside the same statements with nothing around them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -25,8 +26,12 @@ const MANY: &str = "100 in a transaction";
 const TOGETHER: &str = "100 in a statement";
 const WAITING: &str = "a handler that waits 5 ms";
 
+/// Spares the database the question whether all is done, until it may be.
+static UPDATED: AtomicI64 = AtomicI64::new(0);
+
 /// Event `n` has the key `n % KEYS`. Its row counts it only if it is the next of that key.
 async fn update(connection: &mut PgConnection, numbers: &[i64]) -> Result<()> {
+    UPDATED.fetch_add(numbers.len() as i64, Relaxed);
     let update = match numbers {
         [n] => sqlx::query("UPDATE totals SET next = next + 1000 WHERE k = $1 % 1000 AND next = $1").bind(n),
         _ => sqlx::query(
@@ -74,8 +79,8 @@ pub(crate) async fn process(url: &str, topic: &str, way: &str, concurrency: u32)
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let consumer = consumer.batch(if matches!(way, ONE | WAITING) { 1 } else { 100 });
     let running = tokio::spawn(consumer.run_until(stopped.map(drop)));
-    while !running.is_finished() && !is_done(&pool, rows).await? {
-        tokio::time::sleep(Duration::from_millis(20)).await;
+    while !running.is_finished() && (UPDATED.load(Relaxed) < rows || !is_done(&pool, rows).await?) {
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let seconds = FIRST.get().map(|first| first.elapsed().as_secs_f64());
     drop(stop);

@@ -101,8 +101,12 @@ async fn busy(
     let relay = relay(pg, table, &format!("kafka://{}", topic.brokers))?;
     sleep(SETTLING / 2).await;
     pg.insert(&outbox, &topic.name, rows, KEYS).await?;
-    let (began, last) =
-        (Instant::now(), format!("{outbox} WHERE id > {rows} - {KEYS} AND published_at IS NOT NULL"));
+    let (began, last) = (
+        Instant::now(),
+        format!(
+            "(SELECT published_at FROM {outbox} ORDER BY id DESC LIMIT {KEYS}) last WHERE published_at IS NOT NULL"
+        ),
+    );
     while count(pg, &last).await? < KEYS as i64 {
         ensure!(began.elapsed() < 10 * IDLE, "the backlog does not drain");
         sleep(Duration::from_millis(50)).await;

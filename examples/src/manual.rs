@@ -22,6 +22,8 @@ pages! {
     Sqs: "docs/brokers/sqs.md",
     Http: "docs/brokers/http.md",
     Operations: "docs/operations.md",
+    Fleet: "docs/fleet.md",
+    Secrets: "docs/secrets.md",
     Cdc: "docs/cdc.md",
     Adapters: "docs/adapters.md",
 }

@@ -5,6 +5,7 @@ mod config;
 mod debezium;
 mod durability;
 mod member;
+mod polled;
 mod publisher;
 mod source;
 mod transactions;

@@ -1,18 +1,18 @@
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::FutureExt;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{Error, ErrorKind, Result, Source};
 
 use crate::member::Member;
+use crate::polled::{Ends, Polled};
 use crate::{config, wire};
 
 const IDLE: Duration = Duration::from_millis(500);
@@ -29,9 +29,11 @@ pub struct KafkaSource {
     from_latest: bool,
     member: Option<Arc<Member>>,
     /// What has been polled and not yet returned.
-    polled: Batch,
-    /// By topic and partition, the offset after all that has been polled, and after the last batch.
-    ends: [HashMap<(String, i32), i64>; 2],
+    polled: Polled,
+    /// Polls the next batch while the last is stored. Meanwhile nothing else may poll.
+    ahead: Option<JoinHandle<Polled>>,
+    /// Those of the last batch.
+    ends: Ends,
     paused: Option<TopicPartitionList>,
     /// Since when the client has reported errors, and the last one.
     failing: Option<(Instant, Option<KafkaError>)>,
@@ -46,8 +48,8 @@ impl KafkaSource {
             .get("auto.offset.reset")
             .is_some_and(|start| ["latest", "largest", "end"].contains(&&*start.to_lowercase()));
         config.set("auto.offset.reset", "earliest");
-        let (topics, member, polled, ends, paused, failing) = Default::default();
-        Ok(Self { config, topics, from_latest, member, polled, ends, paused, failing })
+        let (topics, member, polled, ahead, ends, paused, failing) = Default::default();
+        Ok(Self { config, topics, from_latest, member, polled, ahead, ends, paused, failing })
     }
 
     /// A source for `host:port`, or several with commas between them.
@@ -105,27 +107,33 @@ impl KafkaSource {
         Ok(Arc::clone(self.member.insert(Arc::new(member.await.map_err(stopped)??))))
     }
 
-    fn keep(&mut self, message: &impl Message) {
-        self.polled
-            .push(&format!("kafka/{}/{}", message.topic(), message.partition()), wire::arrival(message));
-        self.ends[0].insert((message.topic().to_owned(), message.partition()), message.offset() + 1);
+    /// Waits until `deadline` for a message or an error.
+    async fn poll_one(&mut self, member: &Member, deadline: Instant) {
+        while let Ok(next) = timeout_at(deadline, member.consumer.recv()).await {
+            let is_only_an_end = matches!(next, Err(KafkaError::PartitionEOF(_)));
+            self.polled.keep(next);
+            if !is_only_an_end {
+                return;
+            }
+        }
     }
 
-    /// Takes what the client has, and waits until `deadline` for the first message.
-    async fn poll(&mut self, member: &Member, deadline: Instant) {
-        while !self.polled.is_full() {
-            let next = match self.polled.arrivals() {
-                [] => timeout_at(deadline, member.consumer.recv()).await.ok(),
-                _ => member.consumer.recv().now_or_never(),
-            };
-            match next {
-                Some(Ok(message)) => self.keep(&message),
-                Some(Err(KafkaError::PartitionEOF(_))) => {}
-                Some(Err(error)) => {
-                    return self.failing.get_or_insert((Instant::now(), None)).1 = Some(error);
-                }
-                None => return,
+    async fn catch_up(&mut self) -> Result<()> {
+        let Some(ahead) = &mut self.ahead else { return Ok(()) };
+        match (ahead.await, self.ahead.take()) {
+            (Ok(polled), _) => self.polled = polled,
+            // The client has gone past messages that we lack.
+            (Err(cause), _) => {
+                drop(self.leave());
+                return Err(stopped(cause));
             }
+        }
+        Ok(())
+    }
+
+    fn note_any_error(&mut self) {
+        if let Some(error) = self.polled.error.take() {
+            self.failing.get_or_insert((Instant::now(), None)).1 = Some(error);
         }
     }
 
@@ -163,7 +171,7 @@ impl KafkaSource {
 
     /// Dropping the client commits its offsets and leaves the group, and blocks meanwhile.
     fn leave(&mut self) -> tokio::sync::oneshot::Receiver<()> {
-        (self.polled, self.ends, self.paused, self.failing) = Default::default();
+        (self.polled, self.ahead, self.ends, self.paused, self.failing) = Default::default();
         let (left, waiting) = tokio::sync::oneshot::channel();
         if let Some(mut member) = self.member.take() {
             let _ = std::thread::Builder::new().spawn(move || {
@@ -192,17 +200,30 @@ fn stopped(cause: impl Into<txoutbox_core::BoxError>) -> Error {
 #[async_trait]
 impl Source for KafkaSource {
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
+        self.catch_up().await?;
         let member = self.member(subscription).await?;
         if let Some(paused) = &self.paused {
             member.consumer.resume(paused).map_err(|error| member.unavailable(error))?;
             self.paused = None;
         }
-        self.poll(&member, Instant::now() + IDLE).await;
-        if self.polled.arrivals().is_empty() {
-            self.explain(member).await?;
+        if self.polled.batch.arrivals().is_empty() && self.polled.error.is_none() {
+            self.poll_one(&member, Instant::now() + IDLE).await;
         }
-        self.ends[1] = std::mem::take(&mut self.ends[0]);
-        Ok(std::mem::take(&mut self.polled))
+        self.polled.top_up(&member);
+        self.note_any_error();
+        if self.polled.batch.arrivals().is_empty() {
+            self.explain(Arc::clone(&member)).await?;
+        }
+        let Polled { batch, ends, .. } = std::mem::take(&mut self.polled);
+        self.ends = ends;
+        if batch.is_full() {
+            self.ahead = Some(tokio::task::spawn_blocking(move || {
+                let mut next = Polled::default();
+                next.top_up(&member);
+                next
+            }));
+        }
+        Ok(batch)
     }
 
     /// The client commits stored offsets by itself. It refuses one of a partition that has moved on, whose
@@ -210,7 +231,7 @@ impl Source for KafkaSource {
     async fn acknowledge(&mut self) -> Result<()> {
         let Some(member) = &self.member else { return Ok(()) };
         let mut offsets = TopicPartitionList::new();
-        for ((topic, partition), end) in self.ends[1].drain() {
+        for ((topic, partition), end) in self.ends.drain() {
             offsets
                 .add_partition_offset(&topic, partition, Offset::Offset(end))
                 .map_err(|error| member.unavailable(error))?;
@@ -227,7 +248,7 @@ impl Source for KafkaSource {
 
     /// A member that does not poll holds up the group's rebalances, and is expelled in the end.
     async fn keep_alive(&mut self) {
-        let Some(member) = self.member.clone() else { return };
+        let (Ok(()), Some(member)) = (self.catch_up().await, self.member.clone()) else { return };
         let Ok(assigned) = member.consumer.assignment() else { return };
         if member.consumer.pause(&assigned).is_ok() {
             let paused = self.paused.get_or_insert_default();
@@ -238,11 +259,8 @@ impl Source for KafkaSource {
             }
         }
         // A partition that is assigned just now can yield one message, which is kept for the next batch.
-        match timeout_at(Instant::now() + IDLE / 10, member.consumer.recv()).await.ok() {
-            Some(Ok(message)) => self.keep(&message),
-            Some(Err(error)) => self.failing.get_or_insert((Instant::now(), None)).1 = Some(error),
-            None => {}
-        }
+        self.poll_one(&member, Instant::now() + IDLE / 10).await;
+        self.note_any_error();
     }
 
     async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {

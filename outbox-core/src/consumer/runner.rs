@@ -17,7 +17,7 @@ use crate::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
 use crate::{Event, PublishError, Publisher};
 
 /// A busy worker keeps its connection for this long, and then lets the pool's other users have a turn.
-const CONNECTIONS_TURN: Duration = Duration::from_millis(50);
+const CONNECTIONS_TURN: Duration = Duration::from_millis(200);
 
 /// One key's next events, and how many of them took effect or why the first did not.
 type Run = Job<Vec<Event>, Result<usize, PublishError>>;
