@@ -217,8 +217,9 @@ impl Source for KafkaSource {
         let Polled { batch, ends, .. } = std::mem::take(&mut self.polled);
         self.ends = ends;
         if batch.is_full() {
+            let room = subscription.room().saturating_sub(batch.arrivals().len());
             self.ahead = Some(tokio::task::spawn_blocking(move || {
-                let mut next = Polled::default();
+                let mut next = Polled { batch: Batch::with_room(room), ..Polled::default() };
                 next.top_up(&member);
                 next
             }));

@@ -15,10 +15,6 @@ use crate::usage;
 /// A relay wakes well within this.
 const SECONDS_TO_WAKE: f64 = 5.0;
 
-pub(super) fn needs_one_table() -> anyhow::Error {
-    usage("only relay, migrate, status, cleanup and doctor take a pattern; name one outbox with --table")
-}
-
 /// By name.
 pub(super) struct Outcomes<T> {
     done: Vec<(String, T)>,
@@ -28,10 +24,10 @@ pub(super) struct Outcomes<T> {
 impl<T> Outcomes<T> {
     pub(super) fn verdict(&self) -> Result<()> {
         for (name, error) in &self.failed {
-            tracing::error!(outbox = name, error, "it failed for this outbox");
+            tracing::error!(outbox = name, error, "this outbox has a fault");
         }
         let (failed, all) = (self.failed.len(), self.failed.len() + self.done.len());
-        ensure!(failed == 0, "it failed for {failed} of {all} outboxes");
+        ensure!(failed == 0, "{failed} of {all} outboxes have a fault; see above");
         Ok(())
     }
 }
@@ -83,10 +79,24 @@ pub(super) async fn operate(
             findings.extend(failed.iter().map(|(name, error)| {
                 Finding::new("outbox", Severity::Problem, Some(format!("{name}: {error}")), "")
             }));
+            let (found, wanted) = (database.find(pattern, false).await?, database.find(pattern, true).await?);
+            let lacking =
+                Vec::from_iter(wanted.into_iter().filter(|name| found.binary_search(name).is_err()))
+                    .join(", ");
+            let fault = (!lacking.is_empty())
+                .then(|| format!("{lacking} would match, and is not there; run `outbox migrate`"));
+            findings.push(Finding::new(
+                "schemas",
+                Severity::Warning,
+                fault,
+                "each that matches has an outbox",
+            ));
             findings.extend(doctor::check_brokers(&outboxes, settings).await?);
             doctor::report(&findings, json)
         }
-        _ => Err(needs_one_table()),
+        _ => Err(usage(
+            "only relay, migrate, status, cleanup and doctor take a pattern; name one outbox with --table",
+        )),
     }
 }
 

@@ -75,7 +75,7 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
     let outboxes = load()?;
     match (cli.command, &outboxes[..]) {
         (Command::Migrate { print: true, .. }, [settings]) if settings.pattern().is_some() => {
-            Err(fleet::needs_one_table())
+            Err(usage("--print takes no pattern; name one outbox with --table"))
         }
         (Command::Migrate { print: true, from }, [settings]) => {
             output::line(on!(Database::open(settings, false).await?, |outbox, _| outbox

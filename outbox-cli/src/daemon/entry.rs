@@ -147,7 +147,6 @@ impl Entry {
             if let Some(former) = former {
                 former.replaced.closed().await;
             }
-            tracing::info!(outbox = self.settings.name(), database = self.database.address(), "starting");
             let result = tokio::select! {
                 result = self.keep_running(&orders) => result,
                 never = self.pass_on_refusals() => match never {},
@@ -164,6 +163,7 @@ impl Entry {
     async fn keep_running(&self, orders: &Orders) -> Result<()> {
         let mut has_rotated = false;
         while !*orders.stop.borrow() && !*self.replaced.borrow() {
+            tracing::info!(outbox = self.settings.name(), database = self.database.address(), "starting");
             let rotated = self.sources_secrets.changed().shared();
             let over = || async {
                 tokio::select! { () = is_set(&self.replaced) => {}, () = rotated.clone() => {} }

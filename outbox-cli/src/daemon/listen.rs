@@ -123,8 +123,7 @@ async fn show(entry: &Entry, table: Option<&str>, mut request: Request) -> Respo
         Ok(mut dashboard) => dashboard.call(request).await.into_response(),
         Err(error) => {
             tracing::error!(error = format!("{error:#}"), "cannot show the dashboard");
-            (StatusCode::INTERNAL_SERVER_ERROR, "the dashboard's token cannot be read; see the log\n")
-                .into_response()
+            (StatusCode::INTERNAL_SERVER_ERROR, "cannot show the dashboard; see the log\n").into_response()
         }
     }
 }
@@ -149,7 +148,12 @@ async fn readiness(State(entries): Running) -> (StatusCode, String) {
     let (entries, mut status, mut report) = (entries.borrow().clone(), StatusCode::OK, String::new());
     for entry in &entries {
         let all = entry.health();
-        let faults = Vec::from_iter(all.iter().filter_map(|(name, health)| Some((name, fault(health)?))));
+        let faults = Vec::from_iter(all.iter().filter_map(|(name, health)| match entry.pattern {
+            Some(_) if !health.running => {
+                Some((name, "it has not started, or has failed; see the log".to_owned()))
+            }
+            _ => Some((name, fault(health)?)),
+        }));
         if !faults.is_empty() {
             status = StatusCode::SERVICE_UNAVAILABLE;
         }

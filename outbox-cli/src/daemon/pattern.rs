@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::future::join_all;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use txoutbox::{ErrorKind, Health, Publisher, RelaySet, Store};
+use txoutbox::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
+use txoutbox::{ErrorKind, Health, Publisher, RelaySet, Store, async_trait};
 use txoutbox_sql::Outbox;
 
 use super::work;
@@ -30,8 +31,8 @@ pub(super) struct Pattern {
     publisher: Arc<dyn Publisher>,
     store: MakeStore,
     set: RelaySet,
-    /// The matches whose names cannot be used. `None` until a search succeeds, and after one has failed.
-    unusable: watch::Sender<Option<BTreeSet<String>>>,
+    /// Whether the last search succeeded.
+    can_search: AtomicBool,
 }
 
 impl Pattern {
@@ -63,18 +64,14 @@ impl Pattern {
             publisher: Arc::clone(publisher),
             store,
             set: RelaySet::new(settings.name()),
-            unusable: watch::Sender::default(),
+            can_search: AtomicBool::new(false),
         }))
     }
 
-    /// With an entry that is not ready for each match that it cannot relay, and for itself if it cannot search.
+    /// With an entry under its own text, which is not ready, if it cannot search.
     pub(super) fn health(&self) -> BTreeMap<String, Health> {
-        let lacking = self.unusable.borrow().clone().unwrap_or_else(|| [self.text.clone()].into());
-        self.set
-            .health()
-            .into_iter()
-            .chain(lacking.into_iter().map(|name| (name, Health::default())))
-            .collect()
+        let own = (!self.can_search.load(Relaxed)).then(|| (self.text.clone(), Health::default()));
+        self.set.health().into_iter().chain(own).collect()
     }
 
     pub(super) fn outboxes(&self) -> Vec<String> {
@@ -92,8 +89,7 @@ impl Pattern {
             () = &mut stop => return Ok(()),
             () = &mut hand_over => return Ok(()),
         }
-        let unusable = self.unusable.borrow().iter().flatten().count();
-        if self.outboxes().len() + unusable == 0 {
+        if self.outboxes().is_empty() {
             let fault = format!(
                 "no outbox matches {}; check its letter case and the grants, or run `outbox migrate`",
                 self.text
@@ -102,9 +98,7 @@ impl Pattern {
             tracing::warn!("{fault}");
         }
         if self.settings.until_empty == Some(true) {
-            self.set.run_until_empty(stop).await?;
-            ensure!(unusable == 0, "{unusable} of the matches have names that cannot be used");
-            return Ok(());
+            return Ok(self.set.run_until_empty(stop).await.map(drop)?);
         }
         let searching = async {
             loop {
@@ -129,10 +123,7 @@ impl Pattern {
         let mut logged = false;
         loop {
             let error = match timeout(SEARCH_TIMEOUT, self.database.find(&self.text, false)).await {
-                Ok(Ok(names)) => {
-                    self.keep_only(names);
-                    return Ok(());
-                }
+                Ok(Ok(names)) => return self.keep_only(names),
                 Ok(Err(error))
                     if at_first && matches!(error.kind(), ErrorKind::Config | ErrorKind::InvalidInput) =>
                 {
@@ -146,7 +137,7 @@ impl Pattern {
                 }
                 Err(_) => format!("the database did not answer within {SEARCH_TIMEOUT:?}"),
             };
-            self.unusable.send_replace(None);
+            self.can_search.store(false, Relaxed);
             if !std::mem::replace(&mut logged, true) {
                 tracing::warn!(outbox = self.settings.name(), error, "cannot search for outboxes; retrying");
             }
@@ -154,29 +145,54 @@ impl Pattern {
         }
     }
 
-    fn keep_only(&self, names: Vec<String>) {
+    fn keep_only(&self, names: Vec<String>) -> Result<()> {
         let (found, running) = (BTreeSet::from_iter(names), BTreeSet::from_iter(self.outboxes()));
         for name in running.difference(&found) {
             tracing::info!(outbox = name, "the outbox is gone");
             drop(self.set.remove(name));
         }
-        let (known, mut unusable) = (self.unusable.borrow().clone().unwrap_or_default(), BTreeSet::new());
         for name in found.difference(&running) {
-            let relay = (self.store)(name)
-                .and_then(|store| work::relay(&self.settings, store, Arc::clone(&self.publisher)));
-            match relay.and_then(|relay| Ok(self.set.insert(relay.name(name))?)) {
-                Ok(()) => tracing::info!(outbox = name, "found an outbox"),
-                Err(error) => {
-                    unusable.insert(name.clone());
-                    if !known.contains(name) {
-                        tracing::error!(
-                            error = format!("{error:#}"),
-                            "cannot relay a match; the others go on"
-                        );
-                    }
-                }
-            }
+            let store = (self.store)(name).unwrap_or_else(|cause| Box::new(Unusable(cause.to_string())));
+            self.set.insert(work::relay(&self.settings, store, Arc::clone(&self.publisher))?.name(name))?;
+            tracing::info!(outbox = name, "found an outbox");
         }
-        self.unusable.send_replace(Some(unusable));
+        self.can_search.store(true, Relaxed);
+        Ok(())
+    }
+}
+
+/// Stands for a match whose name cannot be used, so that it shows wherever an outbox that fails does.
+struct Unusable(String);
+
+impl Unusable {
+    fn fail<T>(&self) -> txoutbox::Result<T> {
+        Err(txoutbox::Error::new(ErrorKind::Schema, &self.0))
+    }
+}
+
+#[async_trait]
+impl Store for Unusable {
+    async fn lease(&self, _: Option<&Lease>) -> txoutbox::Result<Leases> {
+        self.fail()
+    }
+
+    async fn fresh(&self, _: &Read) -> txoutbox::Result<Vec<Row>> {
+        self.fail()
+    }
+
+    async fn due(&self, _: &Read) -> txoutbox::Result<Vec<Row>> {
+        self.fail()
+    }
+
+    async fn settle(&self, _: &[(RowRef, Change)]) -> txoutbox::Result<()> {
+        self.fail()
+    }
+
+    async fn unblock(&self, _: &Scope) -> txoutbox::Result<()> {
+        self.fail()
+    }
+
+    async fn is_drained(&self) -> txoutbox::Result<bool> {
+        self.fail()
     }
 }

@@ -89,6 +89,10 @@ impl Gate {
         Ok(has_room())
     }
 
+    pub(super) fn rows_left(&self) -> usize {
+        lock(&self.room).0.try_into().unwrap_or(usize::MAX)
+    }
+
     pub(super) fn spend(&self, rows: usize, bytes: usize) {
         let room = &mut *lock(&self.room);
         *room = (room.0.saturating_sub(rows as u64), room.1.saturating_sub(bytes as u64));

@@ -95,7 +95,7 @@ impl Receiver {
                 return Ok(false);
             }
         } else {
-            state.is_open = true;
+            (state.is_open, self.subscription.room) = (true, self.door.gate.rows_left());
             let batch = match timeout(SOURCE_TIMEOUT, self.source.receive(&self.subscription)).await {
                 Ok(batch) => batch?,
                 Err(_) => return Err(self.silent().await),

@@ -25,7 +25,6 @@ use crate::{Error, ErrorKind, Inbox, Relay, Result, Store, limits};
 const SPARE_CONNECTIONS: usize = 3;
 const USUAL_CONCURRENCY: usize = 8;
 const MOST_CONCURRENCY: usize = 10_000;
-const MOST_IN_A_TRANSACTION: usize = 1000;
 const DRAINED_INTERVAL: Duration = Duration::from_millis(50);
 
 impl<I: Inbox + 'static> Consumer<I> {
@@ -48,7 +47,7 @@ impl<I: Inbox + 'static> Consumer<I> {
             _ if !(1..=MOST_CONCURRENCY).contains(&concurrency) => {
                 wrong("the concurrency must be 1 to 10,000")
             }
-            _ if !(1..=MOST_IN_A_TRANSACTION).contains(&self.batch) => {
+            _ if !(1..=super::Batch::ROWS).contains(&self.batch) => {
                 wrong("a batch must have 1 to 1,000 events")
             }
             _ if [self.bounds.runnable_rows, self.bounds.rows, self.bounds.bytes].contains(&0) => {

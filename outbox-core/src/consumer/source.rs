@@ -56,12 +56,13 @@ pub trait Source: Send {
 pub struct Subscription {
     received: Arc<dyn Received>,
     lease: Duration,
+    pub(super) room: usize,
 }
 
 impl Subscription {
     /// A consumer makes this, and so does a source's test.
     pub fn new(received: Arc<dyn Received>, lease: Duration) -> Self {
-        Self { received, lease }
+        Self { received, lease, room: 0 }
     }
 
     /// The consumer's name. Every name gets every message, and its processes share them.
@@ -72,6 +73,11 @@ impl Subscription {
     /// About how soon the broker should give up on a receiver that has died.
     pub fn lease(&self) -> Duration {
         self.lease
+    }
+
+    /// How many more messages the backlog is known to have room for. One batch may be received even if that is none.
+    pub fn room(&self) -> usize {
+        self.room
     }
 
     /// What [`Batch::set_position`] last stored for `stream`.
@@ -95,15 +101,22 @@ pub struct Batch {
     pub(super) arrivals: Vec<Arrival>,
     pub(super) streams: BTreeMap<String, Option<String>>,
     bytes: usize,
+    room: usize,
 }
 
 impl Batch {
-    pub(super) const ROWS: usize = 2000;
+    pub(super) const ROWS: usize = 1000;
     const BYTES: usize = 2 << 20;
 
     /// An empty one.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// An empty one that takes up to 2,000 messages, as far as the backlog has [`room`](Subscription::room) for
+    /// them. Fewer and larger batches cost the database less.
+    pub fn with_room(room: usize) -> Self {
+        Self { room, ..Self::default() }
     }
 
     /// Adds the next message of `stream`.
@@ -121,9 +134,9 @@ impl Batch {
         self.streams.insert(super::arrival::storable(stream.as_bytes()), Some(position.into()));
     }
 
-    /// Whether it is large enough: 2,000 messages or 2 MiB.
+    /// Whether it is large enough: 1,000 messages unless it was given more room, or 2 MiB.
     pub fn is_full(&self) -> bool {
-        self.arrivals.len() >= Self::ROWS || self.bytes >= Self::BYTES
+        self.arrivals.len() >= self.room.clamp(Self::ROWS, 2 * Self::ROWS) || self.bytes >= Self::BYTES
     }
 
     /// The messages.
@@ -145,6 +158,11 @@ impl Batch {
         let arrivals: Vec<_> = self.arrivals.drain(..self.arrivals.len() / 2).collect();
         let bytes = arrivals.iter().map(|arrival| arrival.event().size()).sum();
         self.bytes = self.bytes.saturating_sub(bytes);
-        Self { arrivals, bytes, streams: self.streams.keys().map(|stream| (stream.clone(), None)).collect() }
+        Self {
+            arrivals,
+            bytes,
+            room: 0,
+            streams: self.streams.keys().map(|stream| (stream.clone(), None)).collect(),
+        }
     }
 }

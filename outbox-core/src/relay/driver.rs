@@ -309,7 +309,7 @@ impl<'a> Driver<'a> {
         {
             tracing::warn!(error = format!("{error:#}"), "could not release the lease; it will expire");
         }
-        if self.until != Until::Idle {
+        if self.until != Until::Idle && (self.started || self.relay.settings.group.is_none()) {
             tracing::info!("relay stopped");
         }
     }

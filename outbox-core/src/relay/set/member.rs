@@ -18,6 +18,11 @@ use crate::store::{Lookout, Prospect, Scope, Shards};
 use crate::{Error, ErrorKind, Result};
 
 const RESTART_BACKOFF: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
+/// A failure after a run of this length is a new one.
+const SOUND_RUN: Duration = Duration::from_secs(60);
+/// An outbox that has just been dropped fails until its owner removes it, and that is not worth a line in the log.
+const SILENT_FAILURES: u32 = 4;
+const SILENT_LOOKS: u32 = 12;
 /// A key that a crash left with no due time waits this long in an outbox that sleeps.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -97,6 +102,7 @@ impl Task {
     async fn keep_running(&self) -> Result<bool> {
         let (relay, mut logged, mut failures) = (&self.member.relay, String::new(), 0);
         loop {
+            let began = Instant::now();
             let running = async {
                 let _guard = NotRunningAfterwards(relay);
                 housekeeping::beside(relay, self.run_once()).await
@@ -107,9 +113,12 @@ impl Task {
                 Err(_) => Error::new(ErrorKind::Other, "the relay panicked"),
             };
             let text = format!("{error:#}");
-            if text != logged {
+            if began.elapsed() > SOUND_RUN {
+                (logged, failures) = (String::new(), 0);
+            }
+            if text != logged && (failures >= SILENT_FAILURES || self.until_empty) {
                 tracing::error!(error = text, "cannot relay this outbox; the others go on");
-                (logged, failures) = (text, 0);
+                logged = text;
             }
             if self.until_empty {
                 return Err(Error::new(error.kind(), format!("cannot relay {}", relay.settings.name))
@@ -145,6 +154,7 @@ impl Task {
     /// Returns when there is work, or with `until_empty` as soon as it knows.
     async fn sleep(&self, lookout: &dyn Lookout) -> Result<Prospect> {
         let (Relay { store, handle, .. }, mut swept) = (&self.member.relay, Instant::now());
+        let mut failed_looks = 0;
         loop {
             let seen = tokio::select! {
                 biased;
@@ -152,6 +162,7 @@ impl Task {
                 seen = lookout.look() => seen,
             };
             handle.note(Access::Lease, &seen);
+            failed_looks = if seen.is_ok() { 0 } else { SILENT_LOOKS.min(failed_looks + 1) };
             let is_empty = matches!(seen, Ok(Prospect::Empty));
             let health = Health { store_available: seen.is_ok(), is_empty, ..Health::ASLEEP };
             handle.health.send_if_modified(|last| std::mem::replace(last, health) != health);
@@ -165,6 +176,7 @@ impl Task {
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
                 Err(error) if error.kind() == ErrorKind::Config && self.until_empty => return Err(error),
+                Err(_) if failed_looks < SILENT_LOOKS => {}
                 Err(error) => {
                     if let Some(suppressed) = lock(&self.group.complaints).pass(Instant::now()) {
                         tracing::warn!(

@@ -226,8 +226,21 @@ async fn the_commands_take_a_pattern(db: Db) {
         .0
         .sql(&format!("CREATE SCHEMA {}; CREATE SCHEMA {}", tenants.schema("a b"), tenants.schema("z")))
         .await;
+    assert!(tenants.run("doctor").await.ok().contains(&format!("{} would match", tenants.name("z"))));
     tenants.run("migrate").await.fails(1, "1 of 4 outboxes");
     tenants.write("z", 0..1).await;
+
+    // As if the schema had been renamed.
+    tenants.0.sql(&format!("CREATE TABLE {}.outbox_schema (shard_count int)", tenants.schema("a b"))).await;
+    let endpoint = Endpoint::start().await;
+    let relay = tenants.relay(&endpoint);
+    relay.logs("cannot be used").await;
+    endpoint.receives(1).await;
+    eventually("the gauge counts it", async || relay.metric("outbox_set_not_ready").await == 1.0).await;
+    eventually("it is named", async || {
+        relay.get("/readyz").await.1.contains("a b.outbox: it has not started, or has failed")
+    })
+    .await;
 }
 on!([postgres, mysql, mariadb]: the_commands_take_a_pattern);
 
