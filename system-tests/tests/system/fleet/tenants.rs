@@ -188,6 +188,10 @@ async fn a_tenant_that_is_locked_failing_or_too_new_holds_up_no_other(db: Db) {
     eventually("the dead are counted", async || relay.metric("outbox_dead").await == KEYS as f64).await;
     let metrics = relay.get("/metrics").await.1;
     assert!(!metrics.contains("good") && metrics.contains(&tenants.pattern()), "{metrics}");
+    let words =
+        include_str!("../../../../docs/alerts.yml").split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    let used = Vec::from_iter(words.filter(|word| word.starts_with("outbox_set_")));
+    assert!(!used.is_empty() && used.iter().all(|metric| metrics.contains(metric)), "{used:?}");
     assert!(relay.get("/").await.1.contains(&tenants.name("good")));
     assert!(relay.get(&format!("/outboxes/{}", tenants.name("failing"))).await.1.contains("422"));
 
