@@ -61,6 +61,7 @@ listening() {
 # port [LABEL]: a free port below the ephemeral range, chosen once so that a restart keeps it.
 port() {
   local file=$dir/${1:-main}.port candidate
+  [ -d "$dir" ] || fail "$name has not been started"
   while [ ! -s "$file" ]; do
     candidate=$((15000 + SRANDOM % 15000))
     if ! listening $candidate && ! grep -qsx $candidate "$cache"/run/*/*/*.port; then

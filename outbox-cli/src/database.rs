@@ -9,7 +9,7 @@ use sqlx::pool::PoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{ConnectOptions, MySqlPool, SqlitePool};
 use tokio::time::Instant;
-use txoutbox::mysql::MySqlOutbox;
+use txoutbox::mysql::{MySqlOutbox, vitess_shards};
 use txoutbox::postgres::deadpool_postgres::Pool as PgPool;
 use txoutbox::postgres::{PgOutbox, Target};
 use txoutbox::sqlite::SqliteOutbox;
@@ -18,10 +18,11 @@ use txoutbox_sql::backend::Backend;
 use txoutbox_sql::{Fleet, Outbox, Pool};
 
 use crate::config::Settings;
+use crate::mysql_pools::{MySqlPools, shard_and_table};
 use crate::secrets::{Secret, Watched};
 use crate::{mysql_url, usage};
 
-const CONNECTIONS: u32 = 6;
+pub(crate) const CONNECTIONS: u32 = 6;
 /// For all the outboxes of a pattern.
 const SHARED_CONNECTIONS: u32 = 16;
 /// The connections that are open stay in use, so a pool would be split between two databases.
@@ -32,7 +33,7 @@ const CONNECTION_WAIT: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub(crate) enum Database {
     Postgres(PgOutbox, PgPool, Arc<Target>, Rotating<String>),
-    MySql(MySqlOutbox, MySqlPool, Rotating<MySqlConnectOptions>),
+    MySql(MySqlOutbox, MySqlPool, Arc<MySqlPools>),
     Sqlite(SqliteOutbox, SqlitePool),
 }
 
@@ -48,7 +49,7 @@ macro_rules! on {
 }
 pub(crate) use on;
 
-fn pool_options<DB: sqlx::Database>(connections: u32) -> PoolOptions<DB> {
+pub(crate) fn pool_options<DB: sqlx::Database>(connections: u32) -> PoolOptions<DB> {
     // A connection that turns out to be broken is closed, and the call is repeated.
     PoolOptions::new()
         .max_connections(connections)
@@ -86,25 +87,10 @@ impl Login {
 
     fn mysql(&self) -> Result<MySqlConnectOptions> {
         let options = mysql_url::parse(&self.0.url()?.0).map_err(usage)?.disable_statement_logging();
+        // No statement of ours needs that mode, and Vitess refuses it.
+        let options = options.pipes_as_concat(false);
         Ok(if let Some(password) = &self.1 { options.password(&password.reveal()?) } else { options })
     }
-}
-
-/// sqlx has no hook before a login, so a task hands it each new one until the pool is closed.
-fn mysql_pool(login: &Rotating<MySqlConnectOptions>, connections: u32) -> MySqlPool {
-    let (latest, pool) =
-        (login.clone(), pool_options(connections).connect_lazy_with((*login.current()).clone()));
-    let following = pool.clone();
-    tokio::spawn(async move {
-        loop {
-            let changed = latest.changed();
-            following.set_connect_options((*latest.current()).clone());
-            if following.close_event().do_until(changed).await.is_err() {
-                return;
-            }
-        }
-    });
-    pool
 }
 
 impl Database {
@@ -163,8 +149,8 @@ impl Database {
                     ensure!(place(&options) == first, LEADS_ELSEWHERE);
                     Ok(options)
                 };
-                let login = login.follow(same_place).await?;
-                Self::MySql(MySqlOutbox::default(), mysql_pool(&login, connections), login)
+                let pools = MySqlPools::new(login.follow(same_place).await?, connections);
+                Self::MySql(MySqlOutbox::default(), pools.of(None), pools.into())
             }
             "sqlite" if login.1.is_some() => return Err(usage("SQLite takes no database_password")),
             "sqlite" => {
@@ -185,8 +171,11 @@ impl Database {
         if settings.pattern().is_some() { Ok(database) } else { database.with_table(table) }
     }
 
-    /// Another outbox, on the same pool.
+    /// Another outbox, on the same pool unless it is in a shard of Vitess.
     pub(crate) fn with_table(&self, table: &str) -> Result<Self> {
+        if let (Self::MySql(.., pools), Some((shard, table))) = (self, shard_and_table(table)) {
+            return Ok(Self::MySql(Outbox::new(table)?, pools.of(Some(shard)), Arc::clone(pools)));
+        }
         let mut other = self.clone();
         on!(&mut other, |outbox, _| *outbox = Outbox::new(table)?);
         Ok(other)
@@ -196,13 +185,23 @@ impl Database {
     pub(crate) fn refused(&self) {
         match self {
             Self::Postgres(.., url) => url.refused(),
-            Self::MySql(.., login) => login.refused(),
+            Self::MySql(.., pools) => pools.login.refused(),
             Self::Sqlite(..) => {}
         }
     }
 
     /// The outboxes that match, or with `to_migrate` those that should exist.
     pub(crate) async fn find(&self, pattern: &str, to_migrate: bool) -> txoutbox::Result<Vec<String>> {
+        if let (Self::MySql(_, pool, _), Some((shards, table))) = (self, shard_and_table(pattern)) {
+            let keyspace =
+                shards.strip_suffix(":*").filter(|keyspace| !format!("{keyspace}{table}").contains('*'));
+            let keyspace = keyspace.ok_or_else(|| {
+                txoutbox::Error::new(ErrorKind::InvalidInput, "write a pattern of shards as KEYSPACE:*.TABLE")
+            })?;
+            MySqlOutbox::new(table)?;
+            let shards = vitess_shards(pool, keyspace).await?;
+            return Ok(shards.iter().map(|shard| format!("{shard}.{table}")).collect());
+        }
         on!(self, |outbox, pool| {
             let fleet = fleet(outbox, pool.clone());
             if to_migrate { fleet.find_to_migrate(pattern).await } else { fleet.find(pattern).await }
@@ -283,7 +282,7 @@ impl Database {
         let closed = async {
             match self {
                 Self::Postgres(_, pool, ..) => pool.close(),
-                Self::MySql(_, pool, _) => pool.close().await,
+                Self::MySql(.., pools) => drop(pools.close().await),
                 Self::Sqlite(_, pool) => pool.close().await,
             }
         };

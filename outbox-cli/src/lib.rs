@@ -7,6 +7,7 @@ mod config;
 mod daemon;
 mod database;
 mod logs;
+mod mysql_pools;
 mod mysql_url;
 mod output;
 mod publishers;

@@ -68,9 +68,9 @@ WHERE o.due_topic IN {topics:keys} AND o.due_at <= UTC_TIMESTAMP(6)
 ORDER BY o.due_topic, o.due_at LIMIT {limit:int};
 
 -- name: uncancelled
-SELECT o.id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+SELECT o.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) j) c
      STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
-LIMIT {count:int} FOR UPDATE /*!80000 OF o */ SKIP LOCKED;
+LIMIT {count:int} FOR UPDATE SKIP LOCKED;
 
 -- name: held_ids
 -- MariaDB has no LATERAL.

@@ -3,38 +3,38 @@
 -- `WHERE id IN (…)` scans a small table, and then waits behind uncommitted inserts. A join from JSON_TABLE
 -- to the primary key does not. Only a SELECT can refuse to wait for a lock, so the relay's writes lock
 -- their rows in a derived table first; its LIMIT keeps it from being merged into the write. MySQL
--- must be told not to lock a JSON_TABLE, in words that MariaDB lacks and, in such a comment, skips.
+-- cannot lock a JSON_TABLE that way, and MariaDB and Vitess lack `FOR UPDATE OF`, so a derived table hides it.
 
 -- name: mark_published
 UPDATE (SELECT c.id
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
-               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) c
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
+               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) j) c
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE CAST((l.id & 0x7fffffff) << 32 | CRC32(l.event_id) AS SIGNED) = c.stamp AND l.version = c.version AND l.published_at IS NULL
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.published_at = UTC_TIMESTAMP(6), o.state = 0, o.held_key = NULL, o.due_topic = NULL, o.due_at = NULL;
 
 -- name: delete_published
 DELETE o FROM (SELECT c.id
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
-               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) c
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
+               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) j) c
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE CAST((l.id & 0x7fffffff) << 32 | CRC32(l.event_id) AS SIGNED) = c.stamp AND l.version = c.version AND l.published_at IS NULL
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id;
 
 -- name: record_failures
 -- `after` is the delay in microseconds, or -1 for a dead row. The errors travel as hex, so the JSON needs
 -- no escaping. A dead row has no `due_topic`, or `due_topics` would visit it.
 UPDATE (SELECT c.*
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{after:int},{counted:int},{holds:int},"{error:hex}"]{end}]', '$[*]'
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{after:int},{counted:int},{holds:int},"{error:hex}"]{end}]', '$[*]'
                COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]',
                         delay BIGINT PATH '$[3]', counted INT PATH '$[4]', holds INT PATH '$[5]',
-                        error VARCHAR(2000) CHARACTER SET ascii PATH '$[6]')) c
+                        error VARCHAR(2000) CHARACTER SET ascii PATH '$[6]')) j) c
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE CAST((l.id & 0x7fffffff) << 32 | CRC32(l.event_id) AS SIGNED) = c.stamp AND l.version = c.version AND l.published_at IS NULL
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.state = IF(c.delay < 0, 2, 1),
     o.held_key = IF(c.holds AND o.deliver_at IS NULL, LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256), NULL),
@@ -44,11 +44,11 @@ SET o.state = IF(c.delay < 0, 2, 1),
 
 -- name: park
 UPDATE (SELECT c.id, c.due
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{due:int}]{end}]', '$[*]'
-               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]', due INT PATH '$[3]')) c
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{due:int}]{end}]', '$[*]'
+               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]', due INT PATH '$[3]')) j) c
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE CAST((l.id & 0x7fffffff) << 32 | CRC32(l.event_id) AS SIGNED) = c.stamp AND l.version = c.version AND l.published_at IS NULL AND l.state = 0
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.state = 1, o.held_key = IF(o.deliver_at IS NULL, LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256), NULL),
     o.due_topic = IF(o.deliver_at > UTC_TIMESTAMP(6), X'', LEFT(CAST(o.topic AS BINARY), 256)),
@@ -61,9 +61,9 @@ UPDATE (SELECT id FROM {table} FORCE INDEX ({name}_due) WHERE due_topic = {shelf
 SET o.due_topic = IF(CAST(o.topic AS BINARY) > X'01', LEFT(CAST(o.topic AS BINARY), 256), '?');
 
 -- name: unblock
-UPDATE (SELECT l.id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+UPDATE (SELECT l.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) j) c
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
-     WHERE l.state = 1 AND l.due_at IS NULL LIMIT {count:int} FOR UPDATE /*!80000 OF l */ SKIP LOCKED) c
+     WHERE l.state = 1 AND l.due_at IS NULL LIMIT {count:int} FOR UPDATE SKIP LOCKED) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.due_at = UTC_TIMESTAMP(6);
 
@@ -107,7 +107,7 @@ DELETE o FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]
 WHERE CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) = c.stamp AND (o.version = c.version OR o.last_error IS NOT NULL);
 
 -- name: delete_expired
-DELETE o FROM (SELECT l.id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+DELETE o FROM (SELECT l.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) j) c
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
-     WHERE l.published_at <= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {cutoff:int} MICROSECOND LIMIT {count:int} FOR UPDATE /*!80000 OF l */ SKIP LOCKED) c
+     WHERE l.published_at <= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {cutoff:int} MICROSECOND LIMIT {count:int} FOR UPDATE SKIP LOCKED) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id;

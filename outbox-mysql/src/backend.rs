@@ -25,6 +25,7 @@ impl Backend for MySql {
     ];
 
     async fn engine_fault(database: &Database<Self>) -> Result<Option<String>> {
+        database.misconnection().await?;
         Ok(Settings::read(database).await?.engine_fault().map(str::to_owned))
     }
 

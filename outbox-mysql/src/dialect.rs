@@ -79,6 +79,7 @@ impl Dialect for MySql {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/vitess.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
                 include_str!("../sql/service.sql"),
@@ -95,6 +96,7 @@ impl Dialect for MySql {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/vitess.sql"),
                 include_str!("../sql/received/intake.sql"),
                 include_str!("../sql/received/relay.sql"),
                 include_str!("../sql/received/operator.sql"),
@@ -120,6 +122,11 @@ impl Dialect for MySql {
             },
             |&(.., kind)| kind,
         )
+    }
+
+    /// Vitess adds the statement and its parameters.
+    fn without_values(error: &str) -> &str {
+        error.split_once(": Sql: \"").map_or(error, |(before, _)| before)
     }
 
     /// The statement commits by itself. `COMMIT` uses up the isolation level if it did not.

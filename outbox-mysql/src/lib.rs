@@ -4,6 +4,7 @@
 mod backend;
 mod dialect;
 mod drivers;
+mod vitess;
 
 pub use dialect::MySql;
 #[cfg(feature = "diesel-async")]
@@ -21,6 +22,7 @@ pub use txoutbox_sql::{
     Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Fleet, Outbox, Pool, Severity, Shape,
     SqlInbox, SqlReceived, SqlStore, Table, Transaction,
 };
+pub use vitess::vitess_shards;
 
 /// An outbox table in MySQL or MariaDB.
 pub type MySqlOutbox = Outbox<MySql>;

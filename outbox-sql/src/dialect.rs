@@ -44,6 +44,11 @@ pub trait Dialect: Syntax + Copy + Default + fmt::Debug + Send + Sync + 'static 
     /// What an error means, from its SQLSTATE or the database's own code, and its text.
     fn classify(code: &str, text: &str) -> ErrorKind;
 
+    /// An error's text, less any part that may show a payload.
+    fn without_values(error: &str) -> &str {
+        error
+    }
+
     /// Makes `sql` a transaction of its own, at READ COMMITTED, with no lasting session setting.
     fn isolate(sql: &str) -> String {
         sql.to_owned()

@@ -37,6 +37,7 @@ fn fill<D: Dialect>(migration: &str, table: &Table) -> Result<String> {
 }
 
 pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
+    database.misconnection().await?;
     let installed = version(database).await?.0;
     for (suffix, telltale) in CONSUMERS_TABLES.iter().filter(|_| installed < WITH_CONSUMERS) {
         let columns = database.own_columns(suffix).await?;
@@ -67,6 +68,7 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
 
 /// Fails unless the schema is ours and can be used. Returns its version.
 pub(crate) async fn check<D: Dialect>(database: &Database<D>) -> Result<usize> {
+    database.misconnection().await?;
     database.refusals(None, None).await?;
     let version = version(database).await?;
     if let Some(consumer) = &database.consumer {

@@ -16,6 +16,7 @@ use txoutbox_sql::Outbox;
 use super::work;
 use crate::config::Settings;
 use crate::database::{Database, fleet, on};
+use crate::mysql_pools::shard_and_table;
 use crate::usage;
 use crate::values::Source;
 
@@ -51,12 +52,22 @@ impl Pattern {
             ensure!(!is_given, usage(format!("{option} works on one table, and takes no pattern")));
         }
         let after_publish = work::after_publish(settings, database)?;
-        let store: MakeStore = on!(database, |outbox, pool| {
-            let fleet = fleet(outbox, pool.clone());
-            Box::new(move |table| {
-                Ok(Box::new(fleet.store(&Outbox::new(table)?).after_publish(after_publish)))
+        let store: MakeStore = if shard_and_table(text).is_some() {
+            // Each shard has a pool of its own, so there is nothing to gain by sleeping.
+            let database = database.clone();
+            Box::new(move |name| {
+                Ok(on!(database.with_table(name)?, |outbox, pool| Box::new(
+                    outbox.store(pool).after_publish(after_publish)
+                )))
             })
-        });
+        } else {
+            on!(database, |outbox, pool| {
+                let fleet = fleet(outbox, pool.clone());
+                Box::new(move |table| {
+                    Ok(Box::new(fleet.store(&Outbox::new(table)?).after_publish(after_publish)))
+                })
+            })
+        };
         Ok(Some(Self {
             text: text.to_owned(),
             settings: settings.clone(),

@@ -71,22 +71,22 @@ LIMIT 1000000;
 
 -- name: delete_published
 DELETE o FROM (SELECT c.id
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
-               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) c
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
+               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) j) c
           STRAIGHT_JOIN {table_received} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE l.stamp = c.stamp AND l.version = c.version
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id;
 
 -- name: record_failures
 UPDATE (SELECT c.*
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{after:int},{counted:int},{holds:int},"{error:hex}"]{end}]', '$[*]'
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{after:int},{counted:int},{holds:int},"{error:hex}"]{end}]', '$[*]'
                COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]',
                         delay BIGINT PATH '$[3]', counted INT PATH '$[4]', holds INT PATH '$[5]',
-                        error VARCHAR(2000) CHARACTER SET ascii PATH '$[6]')) c
+                        error VARCHAR(2000) CHARACTER SET ascii PATH '$[6]')) j) c
           STRAIGHT_JOIN {table_received} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE l.stamp = c.stamp AND l.version = c.version
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.state = IF(c.delay < 0, 2, 1), o.held_key = IF(c.holds, o.order_key, NULL),
     o.due_topic = CASE WHEN c.delay > 0 THEN X'01' WHEN c.delay = 0 THEN o.topic END,
@@ -96,11 +96,11 @@ SET o.state = IF(c.delay < 0, 2, 1), o.held_key = IF(c.holds, o.order_key, NULL)
 -- name: park
 -- A row has a `due_topic` only with a time, so that the rows behind it stay out of that part of the index.
 UPDATE (SELECT c.id, c.due
-     FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{due:int}]{end}]', '$[*]'
-               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]', due INT PATH '$[3]')) c
+     FROM (SELECT * FROM JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int},{due:int}]{end}]', '$[*]'
+               COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]', due INT PATH '$[3]')) j) c
           STRAIGHT_JOIN {table_received} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE l.stamp = c.stamp AND l.version = c.version AND l.state = 0
-     LIMIT {count:int} FOR UPDATE /*!80000 OF l */ NOWAIT) c
+     LIMIT {count:int} FOR UPDATE NOWAIT) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.state = 1, o.held_key = o.order_key, o.due_topic = IF(c.due, o.topic, NULL), o.due_at = IF(c.due, UTC_TIMESTAMP(6), NULL);
 
@@ -111,9 +111,9 @@ UPDATE (SELECT id FROM {table_received} FORCE INDEX ({name}_received_due) WHERE 
 SET o.due_topic = o.topic;
 
 -- name: unblock
-UPDATE (SELECT l.id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+UPDATE (SELECT l.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) j) c
           STRAIGHT_JOIN {table_received} l FORCE INDEX (PRIMARY) ON l.id = c.id
-     WHERE l.state = 1 AND l.due_at IS NULL LIMIT {count:int} FOR UPDATE /*!80000 OF l */ SKIP LOCKED) c
+     WHERE l.state = 1 AND l.due_at IS NULL LIMIT {count:int} FOR UPDATE SKIP LOCKED) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.due_topic = o.topic, o.due_at = UTC_TIMESTAMP(6);
 

@@ -45,6 +45,10 @@ impl Pool<MySql> for MySqlPool {
         Ok(fetch_or_close::<MySql>(self, MySql::isolate(sql)).await?.0)
     }
 
+    async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
+        Ok(fetch_or_close::<MySql>(self, sql.to_owned()).await?.0)
+    }
+
     async fn change(&self, sql: &str) -> Result<u64> {
         Ok(fetch_or_close::<MySql>(self, MySql::isolate(sql)).await?.1)
     }

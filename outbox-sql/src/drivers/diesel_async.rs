@@ -13,7 +13,7 @@ use diesel_async::{AsyncConnection, AsyncConnectionCore, SimpleAsyncConnection, 
 use futures::TryStreamExt;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
-use super::{database_error, outside_transaction};
+use super::{database_error, outside_transaction, statement_error};
 use crate::dialect::Dialect;
 use crate::record::{Cell, Record, Records};
 use crate::statement::{Param, Statement};
@@ -41,7 +41,7 @@ fn error<D: Dialect>(error: DieselError) -> Error {
             .map_or(ErrorKind::Unavailable, |state| D::classify(&state.to_string(), details.message())),
         _ => ErrorKind::Other,
     };
-    database_error(kind, error)
+    statement_error::<D>(kind, error)
 }
 
 fn check_open<C: AsyncConnection>(connection: &mut C) -> Result<()> {

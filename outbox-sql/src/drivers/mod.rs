@@ -157,6 +157,16 @@ pub fn outside_transaction() -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+/// Like [`database_error`], for one that can be the server's answer to a statement.
+pub fn statement_error<D: Dialect>(kind: ErrorKind, cause: impl Into<BoxError>) -> Error {
+    let cause = cause.into();
+    let text = cause.to_string();
+    match D::without_values(&text) {
+        part if part.len() < text.len() => database_error(kind, part),
+        _ => database_error(kind, cause),
+    }
+}
+
 /// Wraps a driver's error, with advice for its kind.
 pub fn database_error(kind: ErrorKind, cause: impl Into<BoxError>) -> Error {
     let message = match kind {

@@ -8,7 +8,7 @@ use sea_orm::{
 use txoutbox_core::{Error, ErrorKind, Result};
 
 use super::sqlx::SqlxDialect;
-use super::{Begin, Pool, Transaction, database_error};
+use super::{Begin, Pool, Transaction, statement_error};
 use crate::dialect::Dialect;
 use crate::record::Record;
 use crate::statement::{Param, Statement};
@@ -30,7 +30,7 @@ fn error<D: Dialect>(error: DbErr) -> Error {
         DbErr::ConnectionAcquire(_) => ErrorKind::Unavailable,
         _ => ErrorKind::Other,
     };
-    database_error(kind, error)
+    statement_error::<D>(kind, error)
 }
 
 /// SeaORM has one transaction type for all databases, so the compiler cannot check this.

@@ -10,7 +10,7 @@ use sqlx::{
 };
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::{Begin, Transaction, database_error, outside_transaction, within_the_limit};
+use super::{Begin, Transaction, database_error, outside_transaction, statement_error, within_the_limit};
 use crate::dialect::Dialect;
 use crate::record::{Cell, Record, Records};
 use crate::statement::{Param, Statement};
@@ -56,7 +56,7 @@ pub fn refusal<'a>(
 
 /// Wraps an error of sqlx's.
 pub fn error<D: Dialect>(error: sqlx::Error) -> Error {
-    database_error(kind::<D>(&error), error)
+    statement_error::<D>(kind::<D>(&error), error)
 }
 
 /// [`Transaction::run`] for a connection, which keeps the statement prepared if it `may_name` it.

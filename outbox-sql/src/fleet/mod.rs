@@ -43,6 +43,7 @@ impl<D: Backend> Fleet<D> {
     /// stands for any text without a dot, and letter case counts. On MySQL a schema is a database.
     pub async fn find(&self, pattern: &str) -> Result<Vec<String>> {
         let (schema, name) = parts(pattern)?;
+        self.database.misconnection().await?;
         let holes = holes![like_schema = schema.map(like), like_record = like(&format!("{name}_schema"))];
         let decode = |record: &mut Record| {
             let (found_in, record): (String, String) = (record.get("in_schema")?, record.get("record")?);

@@ -46,6 +46,17 @@ impl<D: Dialect> Database<D> {
         Ok(columns.into_iter().map(|column| column.name).collect())
     }
 
+    /// Fails if the pool leads to a place where no statement of ours should run.
+    pub async fn misconnection(&self) -> Result<()> {
+        if !D::statements().has("misconnection") {
+            return Ok(());
+        }
+        match self.pool.query_as_it_is(&self.sql("misconnection", &[])?).await?.pop() {
+            Some(mut record) => Err(Error::new(ErrorKind::Config, record.first::<String>()?)),
+            None => Ok(()),
+        }
+    }
+
     /// Fails if statements on our tables, or on this other one, would succeed with a wrong result.
     pub(crate) async fn refusals(&self, schema: Option<&str>, other: Option<&str>) -> Result<()> {
         let holes = holes![in_schema = if other.is_some() { schema } else { self.table.schema() }, other];

@@ -40,4 +40,5 @@ mod text;
 mod traces;
 mod urls;
 mod usage;
+mod vitess;
 mod webhooks;
