@@ -14,6 +14,7 @@ pages! {
     Inbox: "docs/inbox.md",
     Postgres: "docs/databases/postgres.md",
     MySql: "docs/databases/mysql.md",
+    Vitess: "docs/databases/vitess.md",
     Sqlite: "docs/databases/sqlite.md",
     Drivers: "docs/databases/drivers.md",
     Kafka: "docs/brokers/kafka.md",
