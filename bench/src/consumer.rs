@@ -123,7 +123,7 @@ async fn bare(rows: u64, way: &'static str, staged: bool) -> Result<f64> {
             if staged {
                 let insert = "INSERT INTO outbox_received (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, payload)
                               SELECT $1, id, n, 0, 256, $5, 'k' || n % 1000, 'k' || n % 1000, payload FROM unnest($2::text[], $3::bigint[], $4::bytea[]) e(id, n, payload)
-                              WHERE (SELECT 1 FROM outbox_inbox WHERE consumer = $6 AND event_id = id) IS NULL ON CONFLICT DO NOTHING";
+                              WHERE id NOT IN (SELECT event_id FROM outbox_inbox WHERE consumer = $6 AND event_id = ANY($2)) ON CONFLICT DO NOTHING";
                 let payloads = vec![vec![b'x'; 256]; ids.len()];
                 sqlx::query(insert)
                     .bind(&own_name)

@@ -84,11 +84,13 @@ vitess_start() {
     --mysql-server-bind-address 127.0.0.1 --mysql-server-port "$(port)"
 }
 
-# `add SHARD` starts another shard of `shop`. Anything else goes to vtctldclient.
+# `add SHARD` starts another shard of `shop`, and `stop-tablet N` kills the Nth. Anything else goes to vtctldclient.
 vitess_control() {
   if [ "$1" = add ]; then
     echo "shop ${2:?which shard?}" >>"$dir/shards"
     vitess_shard "$(wc -l <"$dir/shards")" shop "$2"
+  elif [ "$1" = stop-tablet ]; then
+    end_process "tablet-${2:?which number?}.pid" KILL
   else
     vitess_ask "$@"
   fi

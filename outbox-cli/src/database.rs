@@ -64,13 +64,11 @@ struct Login(Secret, Option<Secret>);
 impl Login {
     async fn follow<T: Send + Sync + 'static>(
         &self,
+        paths: Vec<String>,
         build: impl Fn(&Self) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Rotating<T>> {
         let (watched, login) = (
-            Watched {
-                secrets: [self.0.clone()].into_iter().chain(self.1.clone()).collect(),
-                ..Watched::default()
-            },
+            Watched { secrets: [self.0.clone()].into_iter().chain(self.1.clone()).collect(), paths },
             self.clone(),
         );
         watched.follow(move || std::future::ready(build(&login))).await
@@ -122,7 +120,7 @@ impl Database {
                     ensure!(places(&url)? == first, LEADS_ELSEWHERE);
                     Ok(url)
                 };
-                let url = login.follow(same_place).await?;
+                let url = login.follow(Vec::new(), same_place).await?;
                 let target = Target::rotating(&url).map_err(usage)?;
                 Self::Postgres(
                     PgOutbox::default(),
@@ -144,13 +142,19 @@ impl Database {
                 if first.3.is_none() && !table.contains('.') {
                     return Err(usage("the database URL names no database; end it with /NAME"));
                 }
+                let keyspace = shard_and_table(table).and_then(|(shard, _)| shard.split(':').next());
+                ensure!(
+                    keyspace.is_some() || !table.contains([':', '/']),
+                    usage("on Vitess, write the table as KEYSPACE:SHARD.TABLE or KEYSPACE:*.TABLE")
+                );
                 let same_place = move |login: &Login| {
                     let options = login.mysql()?;
                     ensure!(place(&options) == first, LEADS_ELSEWHERE);
                     Ok(options)
                 };
-                let pools = MySqlPools::new(login.follow(same_place).await?, connections);
-                Self::MySql(MySqlOutbox::default(), pools.of(None), pools.into())
+                let pools =
+                    MySqlPools::new(login.follow(mysql_url::files(&url), same_place).await?, connections);
+                Self::MySql(MySqlOutbox::default(), pools.of(keyspace), pools.into())
             }
             "sqlite" if login.1.is_some() => return Err(usage("SQLite takes no database_password")),
             "sqlite" => {
@@ -192,14 +196,14 @@ impl Database {
 
     /// The outboxes that match, or with `to_migrate` those that should exist.
     pub(crate) async fn find(&self, pattern: &str, to_migrate: bool) -> txoutbox::Result<Vec<String>> {
-        if let (Self::MySql(_, pool, _), Some((shards, table))) = (self, shard_and_table(pattern)) {
+        if let (Self::MySql(.., pools), Some((shards, table))) = (self, shard_and_table(pattern)) {
             let keyspace =
                 shards.strip_suffix(":*").filter(|keyspace| !format!("{keyspace}{table}").contains('*'));
             let keyspace = keyspace.ok_or_else(|| {
                 txoutbox::Error::new(ErrorKind::InvalidInput, "write a pattern of shards as KEYSPACE:*.TABLE")
             })?;
             MySqlOutbox::new(table)?;
-            let shards = vitess_shards(pool, keyspace).await?;
+            let shards = vitess_shards(&pools.of(Some(keyspace)), keyspace).await?;
             return Ok(shards.iter().map(|shard| format!("{shard}.{table}")).collect());
         }
         on!(self, |outbox, pool| {
@@ -295,5 +299,5 @@ pub(crate) fn fleet<D: Backend>(_: &Outbox<D>, pool: impl Pool<D>) -> Fleet<D> {
 }
 
 async fn ping<D>(_: &Outbox<D>, pool: &impl Pool<D>) -> txoutbox::Result<()> {
-    pool.query("SELECT 1").await.map(drop)
+    pool.query_as_it_is("SELECT 1").await.map(drop)
 }

@@ -25,6 +25,7 @@ impl MySqlPools {
         Self { login, connections, by_shard: Mutex::default() }
     }
 
+    /// A keyspace in place of a shard gives a pool that is only for finding its shards.
     pub(crate) fn of(&self, shard: Option<&str>) -> MySqlPool {
         let mut pools = self.by_shard.lock().unwrap_or_else(PoisonError::into_inner);
         pools.entry(shard.map(str::to_owned)).or_insert_with_key(|shard| self.open(shard.clone())).clone()
@@ -35,7 +36,15 @@ impl MySqlPools {
         let connections = if shard.is_some() { self.connections.min(CONNECTIONS) } else { self.connections };
         let login = self.login.clone();
         let options = move |login: &Rotating<MySqlConnectOptions>| {
-            shard.iter().fold((*login.current()).clone(), |options, shard| options.database(shard))
+            let options = (*login.current()).clone();
+            match &shard {
+                None => options,
+                Some(shard) if shard.contains(':') => options.database(shard),
+                // vtgate would try each setting on the first shard, which may be down.
+                Some(keyspace) => {
+                    options.database(keyspace).timezone(None).no_engine_substitution(false).set_names(false)
+                }
+            }
         };
         let pool = pool_options(connections).connect_lazy_with(options(&login));
         let following = pool.clone();

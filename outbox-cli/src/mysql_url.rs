@@ -57,3 +57,11 @@ pub(crate) fn parse(url: &str) -> Result<MySqlConnectOptions> {
         None => options,
     })
 }
+
+/// The certificates and keys that it names. sqlx reads them once for each set of options.
+pub(crate) fn files(url: &str) -> Vec<String> {
+    let is_a_file =
+        |name: &str| matches!(&*url_options::spelled_plainly(name), "sslca" | "sslcert" | "sslkey");
+    let options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
+    options.filter(|(name, _)| is_a_file(name)).map(|(_, path)| path.into()).collect()
+}

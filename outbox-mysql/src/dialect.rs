@@ -13,7 +13,8 @@ pub struct MySql;
 pub(crate) const READ_COMMITTED: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED";
 
 /// The errors that their SQLSTATE would misplace, by number and, for a driver that drops that, by words.
-const EXCEPTIONS: [(u16, &str, ErrorKind); 20] = [
+const EXCEPTIONS: [(u16, &str, ErrorKind); 21] = [
+    (1153, "message larger than max", Unavailable),
     (1305, "SAVEPOINT", Other),
     (1060, "Duplicate column name", Other),
     (1066, "Not unique table/alias", Other),

@@ -1,7 +1,5 @@
 //! An array as the text that PostgreSQL casts to one: `{1,NULL}` or `{"a","b\"c"}`.
 
-use std::io::Write;
-
 use txoutbox_sql::statement::{Type, Value};
 
 /// `None` if an element is not of that type.
@@ -11,7 +9,7 @@ pub(crate) fn text_form(values: &[Value<'_>], of: Type) -> Option<Vec<u8>> {
         array.extend((position > 0).then_some(b','));
         match (of, value) {
             (_, Value::Null) => array.extend(b"NULL"),
-            (Type::Int, Value::Int(number)) => write!(array, "{number}").ok()?,
+            (Type::Int, Value::Int(number)) => array.extend(itoa::Buffer::new().format(*number).as_bytes()),
             (Type::Int, Value::Flag(flag)) => array.push(if *flag { b'1' } else { b'0' }),
             (Type::Text | Type::Key, Value::Text(text)) => quote(&mut array, text.as_bytes()),
             (Type::Key, Value::Bytes(bytes)) => quote(&mut array, bytes),
@@ -25,11 +23,12 @@ pub(crate) fn text_form(values: &[Value<'_>], of: Type) -> Option<Vec<u8>> {
 /// Quoted, an element keeps its spaces, and the word NULL is text.
 fn quote(array: &mut Vec<u8>, element: &[u8]) {
     array.push(b'"');
-    for &byte in element {
-        if matches!(byte, b'"' | b'\\') {
-            array.push(b'\\');
-        }
-        array.push(byte);
+    let mut start = 0;
+    for special in memchr::memchr2_iter(b'"', b'\\', element) {
+        array.extend_from_slice(&element[start..special]);
+        array.push(b'\\');
+        start = special;
     }
+    array.extend_from_slice(&element[start..]);
     array.push(b'"');
 }

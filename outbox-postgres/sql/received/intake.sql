@@ -31,7 +31,10 @@ FROM (SELECT unnest({event_id:text}::text::text[]) AS event_id, unnest({stamp:te
              unnest({headers_start:text}::text::int[]) AS headers_start, unnest({headers_bytes:text}::text::int[]) AS headers_bytes,
              unnest({payload_start:text}::text::int[]) AS payload_start, unnest({payload_bytes:text}::text::int[]) AS payload_bytes) r
 WHERE (SELECT count(*) FROM turn) >= 0
-  AND (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = r.event_id) IS NULL
+  -- One scan for all the ids is faster. Before version 17 its plan could leave them out, and read all of the consumer's markers.
+  AND CASE WHEN (SELECT current_setting('server_version_num')::int >= 170000)
+           THEN r.event_id NOT IN (SELECT event_id FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = ANY({event_id:text}::text::text[]))
+           ELSE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = r.event_id) IS NULL END
 -- It names the columns, or a sequence that is behind would make new events pass for repeats.
 ON CONFLICT (event_id, consumer) DO NOTHING;
 

@@ -68,6 +68,7 @@ async fn plan<D: Dialect>(
     mut database: Database<D>,
     adoption: &Adoption,
 ) -> Result<(Database<D>, AdoptionPlan)> {
+    database.misconnection_for(true).await?;
     let shape = Shape::discover(&database, adoption).await?;
     if let Some(child) =
         database.column::<String>("unfed_children", &holes![source = shape.quoted::<D>()]).await?.pop()

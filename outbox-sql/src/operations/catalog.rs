@@ -48,10 +48,14 @@ impl<D: Dialect> Database<D> {
 
     /// Fails if the pool leads to a place where no statement of ours should run.
     pub async fn misconnection(&self) -> Result<()> {
+        self.misconnection_for(false).await
+    }
+
+    pub(crate) async fn misconnection_for(&self, adopts: bool) -> Result<()> {
         if !D::statements().has("misconnection") {
             return Ok(());
         }
-        match self.pool.query_as_it_is(&self.sql("misconnection", &[])?).await?.pop() {
+        match self.pool.query_as_it_is(&self.sql("misconnection", &holes![adopts])?).await?.pop() {
             Some(mut record) => Err(Error::new(ErrorKind::Config, record.first::<String>()?)),
             None => Ok(()),
         }

@@ -213,3 +213,25 @@ async fn rabbitmq_source_outlasts_a_wrong_password_and_takes_the_next() {
     rewrite(&db, "from", &url);
     assert_complete_and_ordered(&endpoint.receives(20).await, 20, 3);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_authority_that_a_mysql_url_names_is_read_again() {
+    let (db, endpoint) = (Db::new(Kind::MySql).await, Endpoint::start().await);
+    let folder: String = db.records("SELECT @@datadir").await[0].first().unwrap();
+    let [right, wrong] = [format!("{folder}/ca.pem"), format!("{}/ca.crt", variable("TEST_TLS_DIR"))]
+        .map(|path| std::fs::read_to_string(path).unwrap());
+    let (role, url) = db.role().await;
+    let url = format!("{url}?ssl-ca={}", rewrite(&db, "ca", &right));
+    let relay = start(&db, "relay", &format!("database = {url:?}\npublish = {:?}", endpoint.url));
+    relay.logs("relay started").await;
+    rewrite(&db, "ca", &wrong);
+    eventually("it distrusts the server", async || {
+        change_password(&db, &role, "secret").await;
+        relay.get("/readyz").await.1.contains("it has refused")
+    })
+    .await;
+    db.fill("t", 0..50, 5).await;
+    rewrite(&db, "ca", &right);
+    assert_complete_and_ordered(&endpoint.receives(50).await, 50, 5);
+}

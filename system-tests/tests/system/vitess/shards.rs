@@ -99,6 +99,9 @@ async fn commands_take_every_shard_or_one_and_never_the_keyspace() {
     assert!(db.run("doctor").await.fails(1, "found a problem").stdout.contains("KEYSPACE:*.outbox"));
     db.run("status --table *:*.outbox").await.fails(2, "KEYSPACE:*.TABLE");
     db.run("status --table shoe:*.outbox").await.fails(1, "nothing matches");
+    db.run("status --table shop:*").await.fails(2, "KEYSPACE:*.TABLE");
+    keyspace.shard("shop:-80").run(&format!("status {EVERY_SHARD}")).await.ok();
+    db.run("adopt accounts --table shop:-80.outbox").await.fails(1, "Vitess has none");
     let refusal = db.store().lease(None).await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Config);
     let level: String =
@@ -145,4 +148,18 @@ async fn commands_take_every_shard_or_one_and_never_the_keyspace() {
 #[ignore = "needs a server; run dev/test vitess"]
 async fn plain_mysql_has_no_shards() {
     Db::new(Kind::MySql).await.run(&format!("status {EVERY_SHARD}")).await.fails(1, "only Vitess has shards");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test vitess"]
+async fn a_relay_starts_while_the_first_shard_is_down() {
+    let (keyspace, endpoint) = (Keyspace::start().await, Endpoint::start().await);
+    for account in 0..20 {
+        change(pool(&keyspace.db), account, true).await.unwrap();
+    }
+    let reachable = keyspace.shard("shop:80-").count("outbox").await as usize;
+    keyspace.server.control(&["stop-tablet", "2"]);
+    let _relay = keyspace.db.spawn(&format!("relay {EVERY_SHARD} --publish {}", endpoint.url));
+    assert_eq!(endpoint.receives(reachable).await.len(), reachable);
+    keyspace.run("status").await.fails(1, "1 of 2 outboxes");
 }
