@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use futures::TryFutureExt;
 use txoutbox::http::HttpPublisher;
-use txoutbox::{Publisher, Router};
+use txoutbox::layer::{CloudEvents, time_header};
+use txoutbox::{Layered, Publisher, Router};
 
 use crate::brokers::{self, reveal, rustls_config};
 use crate::config::{Http, Route, Settings};
@@ -64,7 +65,7 @@ pub(crate) async fn build(settings: &Settings) -> Result<Arc<dyn Publisher>> {
 
 async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>> {
     let (url, scheme) = brokers::url(&route.publish)?;
-    Ok(match scheme.as_str() {
+    let mut publisher: Box<dyn Publisher> = match scheme.as_str() {
         "stdout" => Box::new(StdoutPublisher::default()),
         "inbox" => Box::new(intake(&url, &settings).await?),
         "http" | "https" => {
@@ -100,7 +101,20 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
             "the broker's URL must be kafka://host:port, nats://host:port, amqp(s)://…, http(s)://…, inbox:NAME, or just sqs:// \
              or stdout:, and its feature must be in this build"
         ),
-    })
+    };
+    if let Some(source) = settings.cloudevents.as_deref().map(str::trim) {
+        publisher = Box::new(Layered::new(publisher).layer(match scheme.as_str() {
+            "kafka" => CloudEvents::kafka(source)?,
+            "nats" | "tls" => CloudEvents::nats(source)?,
+            "amqp" | "amqps" => CloudEvents::rabbitmq(source)?,
+            "http" | "https" | "stdout" | "inbox" => CloudEvents::http(source)?,
+            _ => anyhow::bail!("CloudEvents has no binding for {scheme}://; leave out --cloudevents"),
+        }));
+    }
+    if settings.time_header == Some(true) {
+        publisher = Box::new(Layered::new(publisher).layer(time_header));
+    }
+    Ok(publisher)
 }
 
 fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
@@ -113,6 +127,9 @@ fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
     }
     if let Some(secret) = reveal(settings.signing_secret.as_ref())? {
         publisher = publisher.signing_secret(&secret)?;
+    }
+    if let Some(statuses) = settings.rejecting {
+        publisher = publisher.rejecting(statuses)?;
     }
     if let Some(tls) = &settings.tls {
         publisher = publisher.tls(rustls_config(tls)?)?;

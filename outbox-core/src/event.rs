@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -10,7 +11,6 @@ use crate::{Error, Result, limits, trace};
 
 /// A message on its way: what a publisher sends, and what a consumer receives. Cheap to clone.
 #[derive(Clone, Eq)]
-#[must_use]
 pub struct Event(Arc<Fields>, Option<Arc<Course>>);
 
 /// What the relay knows of an event's row, if that is anything unusual.
@@ -21,6 +21,8 @@ pub(crate) struct Course {
     /// It has failed in any way, or an operator has repaired it.
     pub is_retry: bool,
     pub unfinished_runs: u32,
+    /// Why it cannot be sent, if it only stands for a row that cannot be read.
+    pub fault: Option<String>,
 }
 
 impl PartialEq for Event {
@@ -38,6 +40,17 @@ struct Fields {
     headers: BTreeMap<String, String>,
     payload: Option<Bytes>,
     replays: u32,
+    enqueued_at: NotCompared<Option<SystemTime>>,
+}
+
+/// An event equals its copy from a broker, which does not carry this.
+#[derive(Clone, Default, Eq)]
+struct NotCompared<T>(T);
+
+impl<T> PartialEq for NotCompared<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Event {
@@ -45,9 +58,18 @@ impl Event {
     pub const ID_HEADER: &str = "event-id";
     /// The header that carries the event type on brokers.
     pub const TYPE_HEADER: &str = "event-type";
+    /// The header in which [`time_header`](crate::layer::time_header) sends the time of the enqueue.
+    pub const TIME_HEADER: &str = "event-time";
+    /// The header that [`Message::expires_at`](crate::Message::expires_at) sets.
+    pub const EXPIRY_HEADER: &str = "outbox-expires-at";
+    /// The header that has the bytes of a key which is not short text.
+    pub const BINARY_KEY_HEADER: &str = "outbox-key-hex";
+    /// The header that [`Message::partition`](crate::Message::partition) sets.
+    pub const PARTITION_HEADER: &str = "outbox-partition";
 
     /// An event with no payload. Stores and consumers build events; services build a
     /// [`Message`](crate::Message).
+    #[must_use]
     pub fn new(id: impl Into<String>, topic: impl Into<String>) -> Self {
         Self(Arc::new(Fields { id: id.into(), topic: topic.into(), ..Fields::default() }), None)
     }
@@ -98,6 +120,12 @@ impl Event {
         self.0.key.as_deref()
     }
 
+    /// When it was enqueued, by the database's clock. A received event knows only if it has the
+    /// [`TIME_HEADER`](Self::TIME_HEADER).
+    pub fn enqueued_at(&self) -> Option<SystemTime> {
+        self.0.enqueued_at.0.or_else(|| crate::time::read(self.header(Self::TIME_HEADER)?))
+    }
+
     /// Which attempt this is, from 1. Outages and timeouts do not count.
     pub fn attempt(&self) -> u32 {
         self.1.as_ref().map_or(0, |course| course.attempts).saturating_add(1)
@@ -118,6 +146,23 @@ impl Event {
         self.1.as_ref().map_or(0, |course| course.unfinished_runs)
     }
 
+    pub(crate) fn fault(&self) -> Option<&str> {
+        self.1.as_ref()?.fault.as_deref()
+    }
+
+    pub(crate) fn with_fault(mut self, fault: String) -> Self {
+        Arc::make_mut(self.1.get_or_insert_default()).fault = Some(fault);
+        self
+    }
+
+    pub(crate) fn with_course_of(self, original: &Self) -> Self {
+        let key_has_changed = || self.key() != original.key();
+        let usual =
+            || Arc::new(Course { order_key: original.order_key().map(Key::new), ..Course::default() });
+        let course = original.1.clone().or_else(|| key_has_changed().then(usual));
+        Self(self.0, course)
+    }
+
     /// Without what a broker would not carry.
     pub(crate) fn as_sent(&self) -> Self {
         Self(Arc::clone(&self.0), None)
@@ -131,6 +176,7 @@ impl Event {
             attempts: row.attempts,
             is_retry: row.reference.version > 0,
             unfinished_runs: row.unfinished_runs,
+            fault: None,
         };
         Self(self.0, (!usual).then(|| Arc::new(course())))
     }
@@ -208,26 +254,31 @@ impl Event {
     }
 
     /// Replaces the id.
+    #[must_use]
     pub fn with_id(self, id: impl Into<String>) -> Self {
         self.edit(|fields| fields.id = id.into())
     }
 
     /// Replaces the topic.
+    #[must_use]
     pub fn with_topic(self, topic: impl Into<String>) -> Self {
         self.edit(|fields| fields.topic = topic.into())
     }
 
     /// Sets the broker's key.
+    #[must_use]
     pub fn with_key(self, key: impl Into<String>) -> Self {
         self.edit(|fields| fields.key = Some(key.into()))
     }
 
     /// Sets the event type.
+    #[must_use]
     pub fn with_event_type(self, event_type: impl Into<String>) -> Self {
         self.edit(|fields| fields.event_type = Some(event_type.into()))
     }
 
     /// Sets a header, replacing one whose name differs at most in letter case.
+    #[must_use]
     pub fn with_header(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         let name = name.into();
         self.edit(|fields| {
@@ -236,17 +287,32 @@ impl Event {
         })
     }
 
+    /// Removes a header, in whatever letter case its name was written.
+    #[must_use]
+    pub fn without_header(self, name: &str) -> Self {
+        self.edit(|fields| fields.headers.retain(|have, _| !have.eq_ignore_ascii_case(name)))
+    }
+
+    /// Says when it was enqueued. A store does that.
+    #[must_use]
+    pub fn with_enqueued_at(self, time: SystemTime) -> Self {
+        self.edit(|fields| fields.enqueued_at.0 = Some(time))
+    }
+
     /// Replaces all headers.
+    #[must_use]
     pub fn with_headers(self, headers: BTreeMap<String, String>) -> Self {
         self.edit(|fields| fields.headers = headers)
     }
 
     /// Sets the payload.
+    #[must_use]
     pub fn with_payload(self, payload: impl Into<Bytes>) -> Self {
         self.edit(|fields| fields.payload = Some(payload.into()))
     }
 
     /// Says how often an operator has replayed the event.
+    #[must_use]
     pub fn with_replays(self, replays: u32) -> Self {
         self.edit(|fields| fields.replays = replays)
     }

@@ -3,11 +3,14 @@
 
 pub mod admin;
 pub mod consumer;
+mod death;
+mod enqueue;
 pub mod envelope;
 mod error;
 mod event;
 pub mod inbox;
 mod kind;
+pub mod layer;
 pub mod limits;
 pub mod memory;
 mod message;
@@ -17,16 +20,20 @@ mod relay;
 mod rotating;
 mod router;
 pub mod store;
+mod time;
 mod trace;
 #[doc(hidden)]
 pub mod url_options;
 
 pub use admin::Admin;
 pub use consumer::{Consumer, HandlerError, Intake, Source};
+pub use death::{DeadLetters, DeathHook};
+pub use enqueue::Enqueue;
 pub use error::{BoxError, Error, ErrorKind, Result, is_unprintable, printable};
 pub use event::Event;
 pub use inbox::Inbox;
 pub use kind::Kind;
+pub use layer::{Layer, Layered};
 pub use message::Message;
 pub use publisher::{PublishError, Publisher};
 pub use relay::{Health, OnDead, Relay, RelayHandle, RelaySet};

@@ -56,6 +56,18 @@ impl Message {
         self.edit(|event| event.with_key(key))
     }
 
+    /// Like [`key`](Self::key), for any bytes. Kafka gets them as they are. Everywhere else the key is their hex
+    /// digits, so they can be 127 at most.
+    pub fn binary_key(self, key: impl AsRef<[u8]>) -> Self {
+        let digits = const_hex::encode(key);
+        self.header(Event::BINARY_KEY_HEADER, &digits).key(digits)
+    }
+
+    /// Chooses Kafka's partition, in place of the key's. Consumers see a key's order only within one.
+    pub fn partition(self, partition: u16) -> Self {
+        self.header(Event::PARTITION_HEADER, partition.to_string())
+    }
+
     /// Orders the message by this key instead of the broker's.
     pub fn order_key(mut self, key: impl Into<String>) -> Self {
         self.order_key = Some(key.into());
@@ -88,6 +100,11 @@ impl Message {
     pub fn deliver_after(mut self, delay: Duration) -> Self {
         self.delivery = Some(Delivery::After(delay));
         self
+    }
+
+    /// After `time`, by the relay's clock, it is not sent. It is then dead as expired, and does not hold its key.
+    pub fn expires_at(self, time: impl Into<SystemTime>) -> Self {
+        self.header(Event::EXPIRY_HEADER, crate::time::write(time.into()))
     }
 
     /// Checks the [`limits`], assigns the event id and captures the trace. An adapter's enqueue

@@ -4,11 +4,11 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use auto_impl::auto_impl;
-use futures::stream::{BoxStream, FuturesUnordered};
+use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 
 use crate::error::describe;
@@ -99,6 +99,28 @@ pub trait Publisher: Send + Sync {
     }
 }
 
+/// Sends as one batch those that are an event. The others have their outcome already.
+pub(crate) fn publish_the_ready(
+    publisher: &dyn Publisher,
+    candidates: Vec<(usize, Result<Option<Event>, PublishError>)>,
+) -> Outcomes<'_> {
+    let (mut known, mut positions, mut events) = (Vec::new(), Vec::new(), Vec::new());
+    for (position, candidate) in candidates {
+        match candidate {
+            Ok(Some(event)) => {
+                positions.push(position);
+                events.push(event);
+            }
+            outcome => known.push((position, outcome.map(drop))),
+        }
+    }
+    let sent = if events.is_empty() { stream::empty().boxed() } else { publisher.publish_batch(events) };
+    let sent = sent.flat_map(move |(place, outcome)| {
+        stream::iter(positions.get(place).map(|&position| (position, outcome)))
+    });
+    stream::iter(known).chain(sent).boxed()
+}
+
 /// How well a broker keeps what it has acknowledged. A text names the setting, and its fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -142,6 +164,7 @@ pub struct PublishError {
     /// It is not counted, and yet says nothing about other messages.
     pub(crate) is_own: bool,
     pub(crate) refuses_credentials: bool,
+    is_expiry: bool,
 }
 
 impl PublishError {
@@ -153,6 +176,7 @@ impl PublishError {
             retry_after: None,
             is_own: false,
             refuses_credentials: false,
+            is_expiry: false,
         }
     }
 
@@ -174,6 +198,15 @@ impl PublishError {
     /// A handler's timeout or conflict. It counts no attempt, backs off like a failure, and pauses no topic.
     pub(crate) fn interrupted(cause: impl Into<BoxError>) -> Self {
         Self { is_own: true, ..Self::unavailable(cause) }
+    }
+
+    pub(crate) fn expired(time: SystemTime) -> Self {
+        Self { is_expiry: true, ..Self::rejected(format!("it expired at {}", crate::time::write(time))) }
+    }
+
+    /// Whether the message was not sent because it had [expired](crate::Message::expires_at).
+    pub fn is_expiry(&self) -> bool {
+        self.is_expiry
     }
 
     pub(crate) fn is_outage(&self) -> bool {

@@ -4,6 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use http::header::{HeaderMap, RETRY_AFTER};
 use http::{Response, StatusCode};
+use txoutbox_core::layer::CloudEvents;
 use txoutbox_core::{Bytes, Event, Intake, Publisher, Result, limits, tracing};
 
 use crate::signing::Signer;
@@ -99,6 +100,7 @@ impl HttpIntake {
         }
         let mut event = wire::event_from(&unsigned, body, Some(id))
             .map_err(|_| (StatusCode::BAD_REQUEST, "the request has no id"))?;
+        event = CloudEvents::with_type_and_key(event);
         if event.topic().is_empty() {
             event = event.with_topic(TOPIC);
         }

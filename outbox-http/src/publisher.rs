@@ -24,6 +24,7 @@ pub struct HttpPublisher {
     signer: Option<Signer>,
     permits: Permits,
     escapes_headers: bool,
+    rejecting: Vec<u16>,
 }
 
 fn wrong(message: &str) -> Error {
@@ -33,6 +34,7 @@ fn wrong(message: &str) -> Error {
 fn client(tls: rustls::ClientConfig) -> Result<Client> {
     let builder = Client::builder().redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIMEOUT);
     builder
+        .user_agent(concat!("txoutbox/", env!("CARGO_PKG_VERSION")))
         .tls_backend_preconfigured(tls)
         .build()
         .map_err(|cause| wrong("cannot set up HTTP").with_source(cause))
@@ -55,6 +57,7 @@ impl HttpPublisher {
             signer: None,
             permits: Permits::new(64),
             escapes_headers: false,
+            rejecting: vec![400, 413, 415, 422, 431],
         })
     }
 
@@ -89,6 +92,15 @@ impl HttpPublisher {
         Self { escapes_headers: true, ..self }
     }
 
+    /// The statuses that make a message dead, from 300 to 599. Default: 400, 413, 415, 422 and 431.
+    pub fn rejecting(self, statuses: impl IntoIterator<Item = u16>) -> Result<Self> {
+        let rejecting = Vec::from_iter(statuses);
+        if let Some(status) = rejecting.iter().find(|status| !(300..600).contains(*status)) {
+            return Err(wrong(&format!("{status} cannot reject a message; give statuses from 300 to 599")));
+        }
+        Ok(Self { rejecting, ..self })
+    }
+
     /// The most requests at once, from 1 to 10,000. Default: 64. One topic gets three quarters of them.
     pub fn concurrency(self, requests: usize) -> Self {
         Self { permits: Permits::new(requests.min(10_000)), ..self }
@@ -113,7 +125,7 @@ impl Publisher for HttpPublisher {
         // The URL may hold a token.
         let response =
             request.send().await.map_err(|error| PublishError::unavailable(error.without_url()))?;
-        let outcome = outcome(response.status(), response.headers());
+        let outcome = outcome(response.status(), response.headers(), &self.rejecting);
         let _ = tokio::time::timeout(DRAIN.1, drain(response)).await;
         outcome
     }
@@ -144,11 +156,12 @@ async fn drain(mut response: Response) {
 }
 
 /// The response's body stays out of the error, because it may quote the payload.
-fn outcome(status: StatusCode, headers: &HeaderMap) -> Result<(), PublishError> {
+fn outcome(status: StatusCode, headers: &HeaderMap, rejecting: &[u16]) -> Result<(), PublishError> {
     let class = match status.as_u16() {
         200..300 => return Ok(()),
-        400 | 413 | 415 | 422 => FailureClass::Rejected,
-        408 | 429 | 502 | 503 | 504 => FailureClass::Unavailable,
+        code if rejecting.contains(&code) => FailureClass::Rejected,
+        // From 520 on, they are Cloudflare's words for an origin that it cannot reach.
+        408 | 429 | 502 | 503 | 504 | 520..=530 => FailureClass::Unavailable,
         _ => FailureClass::Failed,
     };
     let error = PublishError::new(class, format!("the endpoint answered {status}"))

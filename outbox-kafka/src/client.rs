@@ -11,6 +11,7 @@ use rdkafka::{ClientConfig, ClientContext, Offset};
 use txoutbox_core::Event;
 
 use crate::config;
+use crate::wire::Placement;
 
 /// Stands for a delivery that the client reports and the broker has not confirmed.
 pub(crate) const UNCONFIRMED: Code = Code::Inconsistent;
@@ -20,11 +21,14 @@ pub(crate) fn produce(
     producer: &FutureProducer<LastError>,
     event: &Event,
 ) -> Result<impl Future<Output = Result<(), KafkaError>> + use<>, KafkaError> {
-    let headers = event.wire_headers().fold(OwnedHeaders::new_with_capacity(2), |headers, (key, value)| {
+    let Placement { key, partition } = Placement::of(event).unwrap_or_default();
+    let headers = event.wire_headers().filter(|(name, _)| !Placement::is_its_header(name));
+    let headers = headers.fold(OwnedHeaders::new_with_capacity(2), |headers, (key, value)| {
         headers.insert(Header { key, value: Some(value) })
     });
-    let mut record = FutureRecord::<str, [u8]>::to(event.topic()).headers(headers);
-    (record.key, record.payload) = (event.key(), event.payload().map(|payload| &payload[..]));
+    let mut record = FutureRecord::<[u8], [u8]>::to(event.topic()).headers(headers);
+    (record.key, record.partition) = (key.as_deref().or(event.key().map(str::as_bytes)), partition);
+    record.payload = event.payload().map(|payload| &payload[..]);
     let delivery = producer.send_result(record).map_err(|(error, _)| error)?;
     Ok(async {
         let delivery = delivery.await.map_err(|_| KafkaError::Canceled)?.map_err(|(error, _)| error)?;

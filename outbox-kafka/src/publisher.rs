@@ -63,6 +63,7 @@ impl KafkaPublisher {
                 "a Kafka topic has 1 to 249 letters, digits, '.', '_' and '-'",
             ));
         }
+        crate::wire::Placement::of(event)?;
         self.debezium.map_or_else(|| Ok(event.clone()), |converter| converter.convert(event))
     }
 
@@ -77,6 +78,12 @@ impl KafkaPublisher {
                 )))
             }
             Some(Code::InvalidRecord | Code::InvalidTopic) => PublishError::rejected(error),
+            Some(Code::UnknownPartition) if let Some(partition) = event.header(Event::PARTITION_HEADER) => {
+                PublishError::failed(explain(format!(
+                    "Kafka's topic {:?} has no partition {partition}",
+                    event.topic()
+                )))
+            }
             Some(Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition) => {
                 PublishError::failed(explain(format!("Kafka has no topic {:?}; create it", event.topic())))
             }

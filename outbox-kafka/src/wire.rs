@@ -2,7 +2,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rdkafka::message::{Headers, Message};
 use txoutbox_core::consumer::Arrival;
-use txoutbox_core::{Bytes, Event, Result};
+use txoutbox_core::{Bytes, Event, PublishError, Result};
 
 /// The event in a consumed message.
 ///
@@ -58,6 +58,32 @@ fn headers(message: &impl Message) -> Vec<(String, String)> {
         }));
     }
     headers
+}
+
+/// What a writer has chosen for the record itself. The headers that say so are not sent.
+#[derive(Default)]
+pub(crate) struct Placement {
+    pub key: Option<Vec<u8>>,
+    pub partition: Option<i32>,
+}
+
+impl Placement {
+    pub(crate) fn of(event: &Event) -> Result<Self, PublishError> {
+        let wrong = |name, what| PublishError::rejected(format!("the header {name} must be {what}"));
+        let key = event.header(Event::BINARY_KEY_HEADER).map(|digits| const_hex::decode(digits.trim()));
+        let partition =
+            event.header(Event::PARTITION_HEADER).map(|number| number.trim().parse::<u16>().map(i32::from));
+        Ok(Self {
+            key: key.transpose().map_err(|_| wrong(Event::BINARY_KEY_HEADER, "pairs of hex digits"))?,
+            partition: partition
+                .transpose()
+                .map_err(|_| wrong(Event::PARTITION_HEADER, "a number from 0 to 65535"))?,
+        })
+    }
+
+    pub(crate) fn is_its_header(name: &str) -> bool {
+        [Event::BINARY_KEY_HEADER, Event::PARTITION_HEADER].iter().any(|ours| ours.eq_ignore_ascii_case(name))
+    }
 }
 
 pub(crate) fn is_topic(name: &str) -> bool {

@@ -9,6 +9,7 @@ SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS st
        COALESCE(IF(o.deliver_at IS NULL, CRC32(LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256)), NULL), o.id) & 63 AS shard,
        IF(o.deliver_at IS NULL, LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256), NULL) AS order_key, o.attempts,
        COALESCE(TIMESTAMPDIFF(MICROSECOND, COALESCE(o.replayed_at, IF(o.deliver_at > o.created_at, o.deliver_at, o.created_at)), UTC_TIMESTAMP(6)), 0) AS age,
+       TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', o.created_at) AS enqueued_at,
        CASE WHEN o.deliver_at IS NOT NULL THEN 'later'
             -- MariaDB would look NULL up, and so pass every row that holds no key.
             WHEN COALESCE(o.order_key, o.message_key) IS NULL THEN 'ready'
@@ -42,6 +43,7 @@ LIMIT 1;
 SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS stamp, o.version,
        COALESCE(CRC32(o.held_key), o.id) & 63 AS shard, o.held_key AS order_key, o.attempts,
        COALESCE(TIMESTAMPDIFF(MICROSECOND, COALESCE(o.replayed_at, IF(o.deliver_at > o.created_at, o.deliver_at, o.created_at)), UTC_TIMESTAMP(6)), 0) AS age,
+       TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', o.created_at) AS enqueued_at,
        CASE WHEN o.state <> 1 AND o.held_key IS NULL THEN 'gone'
             WHEN o.state = 2 OR o.due_at > UTC_TIMESTAMP(6) THEN 'later' ELSE 'ready' END AS readiness,
        o.event_id, LEFT(CAST(o.topic AS BINARY), 256) AS topic, LEFT(CAST(o.message_key AS BINARY), 256) AS message_key,

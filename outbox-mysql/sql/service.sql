@@ -23,6 +23,21 @@ ON DUPLICATE KEY UPDATE slot = n;
 DELETE FROM {table}
 WHERE event_id = {event_id:text} AND published_at IS NULL AND deliver_at > UTC_TIMESTAMP(6) + INTERVAL 100000 MICROSECOND;
 
+-- name: has_event
+-- With INTO, it says how many rows it found.
+SELECT 1 INTO @txoutbox_found FROM {table} WHERE event_id = {event_id:text} LIMIT 1;
+
+-- name: find_to_cancel
+-- A DELETE that searched would lock every row that it passed, and the gap that writers insert into.
+/*M! SET STATEMENT group_concat_max_len = 1073741824 FOR */
+SELECT COALESCE(JSON_ARRAYAGG(id), '[]') INTO @txoutbox_ids FROM {table} FORCE INDEX ({name}_unpublished)
+WHERE published_at IS NULL AND deliver_at IS NOT NULL AND CAST(topic AS BINARY) = {topic:key} AND CAST(message_key AS BINARY) = {key:key};
+
+-- name: cancel_key
+/*M!110402 SET STATEMENT innodb_snapshot_isolation = OFF FOR */
+DELETE o FROM JSON_TABLE(@txoutbox_ids, '$[*]' COLUMNS (id BIGINT PATH '$')) c STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
+WHERE o.published_at IS NULL AND o.deliver_at > UTC_TIMESTAMP(6) + INTERVAL 100000 MICROSECOND;
+
 -- name: insert_marker
 INSERT INTO {table_inbox} (consumer, event_id) VALUES ({consumer:text}, {event_id:text});
 

@@ -73,6 +73,56 @@ END $$;
 -- It has only its caller's rights. A database's default privileges may withhold this.
 GRANT EXECUTE ON PROCEDURE {table_begin_work} TO PUBLIC;
 
+-- Withdraws a delayed message, and says 'cancelled', 'too late' or 'unknown'.
+CREATE OR REPLACE FUNCTION {table_cancel}(event_id uuid) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM {table} o WHERE o.event_id = $1 AND o.published_at IS NULL AND o.deliver_at > clock_timestamp() + interval '100 ms';
+    RETURN CASE WHEN FOUND THEN 'cancelled' WHEN EXISTS (SELECT FROM {table} o WHERE o.event_id = $1) THEN 'too late' ELSE 'unknown' END;
+END $$;
+
+-- The same for all of a topic and key. It says how many.
+CREATE OR REPLACE FUNCTION {table_cancel}(topic text, message_key text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    cancelled bigint;
+BEGIN
+    DELETE FROM {table} o
+    WHERE o.topic = $1 AND o.message_key = $2 AND o.published_at IS NULL AND o.deliver_at > clock_timestamp() + interval '100 ms';
+    GET DIAGNOSTICS cancelled = ROW_COUNT;
+    RETURN cancelled;
+END $$;
+
+-- Enqueues unless the event id is there already, and says whether it did. There is one for each type of payload.
+-- They find our tables whatever their caller's search path.
+DO $$
+DECLARE
+    home regnamespace := (SELECT relnamespace FROM pg_class WHERE oid = '{table}'::regclass);
+    payload_type text;
+BEGIN
+    FOREACH payload_type IN ARRAY ARRAY['bytea', 'text', 'json', 'jsonb'] LOOP
+        EXECUTE format($function$
+            CREATE OR REPLACE FUNCTION {table_enqueue_once}(
+                topic text, payload %s, event_id uuid, message_key text = NULL, order_key text = NULL, event_type text = NULL,
+                headers jsonb = NULL, deliver_at timestamptz = NULL, lock_key boolean = false
+            ) RETURNS boolean LANGUAGE plpgsql SET search_path = %s, pg_temp AS $body$
+            DECLARE
+                violated text;
+            BEGIN
+                IF $3 IS NULL THEN
+                    RAISE null_value_not_allowed USING MESSAGE = 'a repeat is known by its event_id, so give one';
+                END IF;
+                PERFORM {table_enqueue}($1, $2, $4, $5, $6, $7, $3, $8, $9);
+                RETURN true;
+            EXCEPTION WHEN unique_violation THEN
+                GET STACKED DIAGNOSTICS violated = CONSTRAINT_NAME;
+                IF violated <> '{name}_event_id_key' THEN RAISE; END IF;
+                RETURN false;
+            END $body$
+        $function$, payload_type, home);
+    END LOOP;
+    EXECUTE format('ALTER FUNCTION {table_cancel}(uuid) SET search_path = %s, pg_temp', home);
+    EXECUTE format('ALTER FUNCTION {table_cancel}(text, text) SET search_path = %s, pg_temp', home);
+END $$;
+
 -- A trigger keeps the time, so that it is right whichever release raises the version.
 ALTER TABLE {table_inbox_versions} ADD COLUMN IF NOT EXISTS raised_at timestamptz NOT NULL DEFAULT now();
 CREATE OR REPLACE FUNCTION {table_version_raised}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.raised_at := now(); RETURN NEW; END $$;

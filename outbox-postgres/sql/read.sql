@@ -7,6 +7,7 @@
 -- A delayed row is `later` even when its time has come, so that `uncancelled` alone guards `cancel`.
 SELECT o.id, r.stamp, o.version, r.shard, k.name AS order_key, o.attempts,
        (least(greatest((SELECT date_part('epoch', statement_timestamp())) - date_part('epoch', r.since), 0), 2.5e11) * 1e6)::bigint AS age,
+       (least(greatest(date_part('epoch', o.created_at), 0), 2.5e11) * 1e6)::bigint AS enqueued_at,
        CASE WHEN o.deliver_at IS NOT NULL THEN 'later'
             -- This is asked once, and usually saves the look-up for each row.
             WHEN (SELECT 1 FROM {table} WHERE held_key IS NOT NULL ORDER BY held_key LIMIT 1) IS NULL THEN 'ready'
@@ -55,6 +56,7 @@ SELECT o.id, uuid_hash_extended(o.event_id, o.id) AS stamp, o.version,
        coalesce(hashtext(o.held_key), o.id) & 63 AS shard, o.held_key AS order_key, o.attempts,
        (least(greatest(date_part('epoch', statement_timestamp())
                        - date_part('epoch', coalesce(o.replayed_at, greatest(o.deliver_at, o.created_at))), 0), 2.5e11) * 1e6)::bigint AS age,
+       (least(greatest(date_part('epoch', o.created_at), 0), 2.5e11) * 1e6)::bigint AS enqueued_at,
        CASE WHEN o.state <> 1 AND o.held_key IS NULL THEN 'gone'
             WHEN o.state = 2 OR o.due_at > statement_timestamp() THEN 'later' ELSE 'ready' END AS readiness,
        o.event_id, left(o.topic, 256) AS topic, left(o.message_key, 256) AS message_key, left(o.event_type, 256) AS event_type,

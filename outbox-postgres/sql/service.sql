@@ -18,6 +18,15 @@ SELECT pg_advisory_xact_lock(hashtextextended('{name}:' || k, 0))::text FROM unn
 DELETE FROM {table}
 WHERE event_id = {event_id:text}::text::uuid AND published_at IS NULL AND deliver_at > statement_timestamp() + interval '100 ms';
 
+-- name: has_event
+SELECT 1 FROM {table} WHERE event_id = {event_id:text}::text::uuid;
+
+-- name: find_to_cancel
+
+-- name: cancel_key
+DELETE FROM {table}
+WHERE topic = {topic:text} AND message_key = {key:text} AND published_at IS NULL AND deliver_at > statement_timestamp() + interval '100 ms';
+
 -- name: insert_marker
 -- The caller acknowledges its broker after the commit, so that must wait for the disk.
 INSERT INTO {table_inbox} (consumer, event_id) VALUES ({consumer:text}, {event_id:text}) ON CONFLICT DO NOTHING

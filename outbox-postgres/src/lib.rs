@@ -45,8 +45,8 @@ pub use txoutbox_sql::DieselTransaction;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AdoptionPlan, AfterPublish, Begin, Field, Finding, Fleet, Outbox, Pool, Severity, Shape,
-    SqlInbox, SqlReceived, SqlStore, Table, Transaction,
+    Adoption, AdoptionPlan, AfterPublish, Begin, Cancellation, Field, Finding, Fleet, Outbox, Pool, Severity,
+    Shape, SqlInbox, SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in PostgreSQL.

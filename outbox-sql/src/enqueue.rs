@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use txoutbox_core::store::{Delivery, NewRow};
-use txoutbox_core::{Error, ErrorKind, Result, Uuid};
+use txoutbox_core::{Error, ErrorKind, Result};
 
 use crate::dialect::Dialect;
 use crate::drivers::Transaction;
@@ -128,13 +128,4 @@ fn statement<D: Dialect>(
     ];
     let statement = D::statements().bind::<D>("enqueue", table, &holes)?;
     Ok((Statement { recurs: rows.len() <= 4, ..statement }, rows.len()))
-}
-
-pub(crate) async fn cancel<D: Dialect>(
-    table: &Table,
-    transaction: &mut impl Transaction<D>,
-    event_id: Uuid,
-) -> Result<bool> {
-    let statement = D::statements().bind::<D>("cancel", table, &holes![event_id = event_id.to_string()])?;
-    Ok(transaction.run(statement).await? > 0)
 }

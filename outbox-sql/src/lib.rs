@@ -2,6 +2,7 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod admin;
+mod cancel;
 mod doctor;
 mod enqueue;
 mod fleet;
@@ -36,8 +37,9 @@ pub mod statement;
 
 #[doc(inline)]
 pub use adopt::{Adoption, AdoptionPlan, Field, Shape};
-#[doc(inline)]
 pub use backend::AfterPublish;
+#[doc(inline)]
+pub use cancel::Cancellation;
 #[cfg(feature = "diesel-async")]
 #[doc(inline)]
 pub use drivers::diesel_async::DieselTransaction;

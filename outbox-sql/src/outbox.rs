@@ -1,7 +1,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use txoutbox_core::{Consumer, Intake, Message, Result, Uuid};
+use txoutbox_core::{Consumer, Enqueue, Intake, Message, Result, Uuid};
 
 use crate::backend::Backend;
 use crate::database::Database;
@@ -77,14 +77,6 @@ impl<D: Backend> Outbox<D> {
         }
     }
 
-    /// Deletes a delayed message in the caller's transaction. `true` means that it will not be sent if
-    /// the transaction commits; `false`, that there is none or that its time has come.
-    ///
-    /// Keep the transaction short: the relay may wait for it.
-    pub async fn cancel(&self, transaction: &mut impl Transaction<D>, event_id: Uuid) -> Result<bool> {
-        enqueue::cancel(&self.table, transaction, event_id).await
-    }
-
     /// The store for a [`Relay`](txoutbox_core::Relay), which also answers the operator's queries.
     pub fn store(&self, pool: impl Pool<D>) -> SqlStore<D> {
         SqlStore::new(self.database(pool))
@@ -140,5 +132,15 @@ impl<D: Backend> Outbox<D> {
     #[doc(hidden)]
     pub fn database(&self, pool: impl Pool<D>) -> Database<D> {
         Database { pool: Arc::new(pool), table: self.table.clone(), consumer: None }
+    }
+}
+
+impl<D: Backend, Tx: Transaction<D>> Enqueue<Tx> for Outbox<D> {
+    fn enqueue_all(
+        &self,
+        transaction: &mut Tx,
+        messages: Vec<Message>,
+    ) -> impl Future<Output = Result<Vec<Uuid>>> + Send {
+        self.enqueue_all(transaction, messages)
     }
 }

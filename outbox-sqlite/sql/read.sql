@@ -13,6 +13,7 @@ SELECT o.id, o.id AS stamp, o.version,
                 + coalesce(unicode(substr(o.name, -3, 1)), 0) * 37 + coalesce(unicode(substr(o.name, 1, 1)), 0) * 7), o.id) & 63 AS shard,
        o.name AS order_key, max(CAST(o.attempts AS INTEGER), 0) AS attempts,
        coalesce(CAST((unixepoch('subsec') - unixepoch(coalesce(o.replayed_at, iif(o.at > o.created_at, o.at, o.created_at)), 'subsec')) * 1e6 AS INTEGER), 0) AS age,
+       CAST(round(unixepoch(o.created_at, 'auto', 'subsec') * 1e3) * 1e3 AS INTEGER) AS enqueued_at,
        CASE WHEN o.deliver_at IS NOT NULL THEN iif(o.at IS NULL, 'no time', 'later')
             -- This is asked once, and usually saves the look-up for each row.
             WHEN NOT EXISTS (SELECT 1 FROM {table} WHERE held_key >= X'') THEN 'ready'
@@ -46,6 +47,7 @@ SELECT o.id, o.id AS stamp, o.version,
                 + coalesce(unicode(substr(o.held_key, -3, 1)), 0) * 37 + coalesce(unicode(substr(o.held_key, 1, 1)), 0) * 7), o.id) & 63 AS shard,
        o.held_key AS order_key, max(CAST(o.attempts AS INTEGER), 0) AS attempts,
        coalesce(CAST((unixepoch('subsec') - unixepoch(coalesce(o.replayed_at, iif(o.at > o.created_at, o.at, o.created_at)), 'subsec')) * 1e6 AS INTEGER), 0) AS age,
+       CAST(round(unixepoch(o.created_at, 'auto', 'subsec') * 1e3) * 1e3 AS INTEGER) AS enqueued_at,
        CASE WHEN o.state <> 1 AND o.held_key IS NULL THEN 'gone'
             WHEN o.state = 2 OR o.due_at > strftime('%Y-%m-%d %H:%M:%f', 'now') THEN 'later'
             WHEN o.deliver_at IS NOT NULL AND o.at IS NULL THEN 'no time' ELSE 'ready' END AS readiness,

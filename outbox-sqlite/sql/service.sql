@@ -15,6 +15,17 @@ DELETE FROM {table} AS o
 WHERE event_id = {event_id:text} AND published_at IS NULL
   AND strftime('%Y-%m-%d %H:%M:%f', o.deliver_at, 'auto') > strftime('%Y-%m-%d %H:%M:%f', 'now', '+0.1 seconds');
 
+-- name: has_event
+-- Only a write says how many rows it matched.
+UPDATE {table} SET version = version WHERE event_id = {event_id:text};
+
+-- name: find_to_cancel
+
+-- name: cancel_key
+DELETE FROM {table} AS o
+WHERE CAST(topic AS TEXT) = {topic:text} AND CAST(message_key AS TEXT) = {key:text} AND published_at IS NULL
+  AND strftime('%Y-%m-%d %H:%M:%f', o.deliver_at, 'auto') > strftime('%Y-%m-%d %H:%M:%f', 'now', '+0.1 seconds');
+
 -- name: insert_marker
 INSERT INTO {table_inbox} (consumer, event_id) VALUES ({consumer:text}, {event_id:text});
 

@@ -15,6 +15,7 @@ pub(super) fn flags(args: &ConsumeArgs) -> Result<Settings> {
         ("--source-table", flags.source_table.is_some()),
         ("--map", flags.map.is_some()),
         ("--skip-existing", flags.skip_existing == Some(true)),
+        ("--time-header", flags.time_header == Some(true)),
         ("--notify", flags.notify == Some(true)),
         ("--after-publish", flags.after_publish.is_some_and(|after| after != AfterPublish::Delete)),
     ] {

@@ -34,6 +34,18 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "NAME", env = "OUTBOX_OUTBOX_HEADER")]
     #[serde(alias = "outbox-header")]
     pub outbox_header: Option<String>,
+    /// Send the time of the enqueue with each event, in the header event-time
+    #[arg(long, env = "OUTBOX_TIME_HEADER", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
+    #[serde(alias = "time-header")]
+    pub time_header: Option<bool>,
+    /// Send CloudEvents in binary mode, from this source, such as /shop
+    #[arg(long, value_name = "SOURCE", env = "OUTBOX_CLOUDEVENTS")]
+    pub cloudevents: Option<String>,
+    /// Publish a copy of each dead message to this topic
+    #[arg(long, value_name = "TOPIC", env = "OUTBOX_DEAD_LETTER_TOPIC")]
+    #[serde(alias = "dead-letter-topic")]
+    pub dead_letter_topic: Option<String>,
     /// How long others wait before they take over from a relay that died [default: 10s]
     #[arg(long, value_name = "D", env = "OUTBOX_LEASE", value_parser = values::duration)]
     #[serde(deserialize_with = "values::file_duration")]
@@ -187,6 +199,7 @@ pub(crate) struct Http {
     pub headers: BTreeMap<String, Secret>,
     pub signing_secret: Option<Secret>,
     pub concurrency: Option<usize>,
+    pub rejecting: Option<Vec<u16>>,
     pub tls: Option<Tls>,
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use futures::future::BoxFuture;
 use txoutbox::consumer::{DEFAULT_HARD_BACKLOG_BYTES, DEFAULT_HARD_BACKLOG_ROWS};
 use txoutbox::postgres::CdcStore;
-use txoutbox::{OnDead, Publisher, Relay, RelayHandle, Store};
+use txoutbox::{DeadLetters, OnDead, Publisher, Relay, RelayHandle, Store};
 
 use crate::config::Settings;
 use crate::database::{Database, on};
@@ -31,8 +31,12 @@ macro_rules! apply {
 
 /// Gives a relay or a consumer the options that they share.
 macro_rules! configured {
-    ($worker:expr, $settings:ident) => {{
+    ($worker:expr, $settings:ident, $publisher:ident) => {{
         let mut worker = $worker;
+        if let Some(topic) = $settings.dead_letter_topic.as_deref().map(str::trim) {
+            txoutbox::limits::check_name("dead-letter topic", topic).map_err(usage)?;
+            worker = worker.on_death(DeadLetters::new($publisher, topic));
+        }
         apply!(worker $settings lease publish_timeout max_attempts poll_interval window window_bytes shutdown_grace);
         if $settings.on_dead == Some(values::OnDead::Skip) {
             worker = worker.on_dead(OnDead::Skip);
@@ -80,10 +84,11 @@ pub(super) fn relay(
     publisher: Arc<dyn Publisher>,
 ) -> Result<Relay> {
     let retention = values::finite(settings.retention.or(Some(Relay::DEFAULT_RETENTION)));
-    let relay = Relay::new(store, publisher).retention(retention);
+    let relay = Relay::new(store, Arc::clone(&publisher)).retention(retention);
     Ok(configured!(
         settings.outbox_header.iter().map(|name| name.trim()).fold(relay, Relay::outbox_header),
-        settings
+        settings,
+        publisher
     ))
 }
 
@@ -95,7 +100,7 @@ async fn consumer(
 ) -> Result<Work> {
     let sources = sources::connect(settings).await.map_err(usage)?;
     Ok(on!(database, |outbox, pool| {
-        let consumer = outbox.consumer(pool.clone(), name).forward(publisher).hard_backlog(
+        let consumer = outbox.consumer(pool.clone(), name).forward(Arc::clone(&publisher)).hard_backlog(
             settings.hard_backlog.unwrap_or(DEFAULT_HARD_BACKLOG_ROWS),
             settings.hard_backlog_bytes.unwrap_or(DEFAULT_HARD_BACKLOG_BYTES),
         );
@@ -104,7 +109,7 @@ async fn consumer(
             consumer = consumer.id_header(header.trim());
         }
         apply!(consumer settings concurrency backlog);
-        work!(configured!(consumer, settings), settings)
+        work!(configured!(consumer, settings, publisher), settings)
     }))
 }
 

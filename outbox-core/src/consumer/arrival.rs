@@ -4,13 +4,12 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
+use crate::layer::CloudEvents;
 use crate::store::Shards;
 use crate::{Event, Uuid, limits};
 
 /// The start of the id that a message gets if it has none.
 const NO_ID: &str = "unidentified:";
-/// Has the bytes of a key that cannot be stored as it is.
-const KEY_HEADER: &str = "outbox-key-hex";
 const LONGEST_KEY_IN_HEADER: usize = 4096;
 
 /// A message as a [`Source`](super::Source) yields it. Any [`Event`] converts to one.
@@ -57,7 +56,7 @@ impl Arrival {
     pub fn with_key(mut self, key: &[u8]) -> Self {
         let text = storable(key);
         if text.as_bytes() != key && key.len() <= LONGEST_KEY_IN_HEADER {
-            self.event = self.event.with_header(KEY_HEADER, const_hex::encode(key));
+            self.event = self.event.with_header(Event::BINARY_KEY_HEADER, const_hex::encode(key));
         }
         self.event = self.event.with_key(text);
         self
@@ -87,6 +86,15 @@ impl Arrival {
     /// Why it cannot be read. A store hands this to the relay in place of the event.
     pub fn fault(&self) -> Option<&str> {
         self.fault.as_deref()
+    }
+
+    /// Takes the id, the type and the key of a CloudEvent from its attributes.
+    pub(super) fn read_as_cloud_event(&mut self) {
+        if CloudEvents::is_one(&self.event) {
+            let event = CloudEvents::with_type_and_key(self.event.clone());
+            let event = CloudEvents::foreign_id(&event).into_iter().fold(event, Event::with_id);
+            *self = Self { fault: self.fault.take(), ..event.into() };
+        }
     }
 
     pub(super) fn with_id(self, id: String) -> Self {
@@ -179,7 +187,7 @@ mod tests {
 
         let binary = |key| Arrival::from(Event::new("1", "t")).with_key(key);
         assert_ne!(binary(&[0xff]).order_key(), binary(&[0xfe]).order_key());
-        assert_eq!(binary(&[0xff]).event().header(KEY_HEADER), Some("ff"));
+        assert_eq!(binary(&[0xff]).event().header(Event::BINARY_KEY_HEADER), Some("ff"));
     }
 
     #[test]

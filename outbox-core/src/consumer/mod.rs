@@ -16,6 +16,7 @@ mod gate;
 mod gather;
 mod handler;
 mod intake;
+mod layered;
 mod received;
 mod receiver;
 mod run;
@@ -37,6 +38,7 @@ pub use self::intake::Intake;
 pub use self::received::{Load, Received};
 pub use self::source::{Batch, Source, Subscription};
 use crate::inbox::Isolation;
+use crate::layer::{Layer, Layers};
 use crate::relay::Settings;
 use crate::{Error, ErrorKind, Event, Inbox, PublishError, Publisher, RelayHandle, Result};
 
@@ -73,6 +75,7 @@ pub struct Consumer<I: Inbox> {
     handlers: dispatch::Handlers<I::Transaction>,
     forward: Option<Arc<dyn Publisher>>,
     identify: Option<Identify>,
+    layers: Layers,
     reject_unhandled: bool,
     isolation: Option<Isolation>,
     timeout: Option<Duration>,
@@ -94,6 +97,7 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
             handlers: Vec::new(),
             forward: None,
             identify: None,
+            layers: Layers::default(),
             reject_unhandled: false,
             isolation: None,
             timeout: None,
@@ -130,6 +134,12 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
         handler: impl for<'a> Handler<'a, I::Transaction, Vec<K>> + Clone + Send + Sync + 'static,
     ) -> Self {
         self.handlers.push((K::TYPE, handler::together(handler)));
+        self
+    }
+
+    /// Adds a layer before the handlers, and before their transaction. It gets as long as they do.
+    pub fn layer(mut self, layer: impl Layer + 'static) -> Self {
+        self.layers.0.push(Arc::new(layer));
         self
     }
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::intake::{Door, store};
-use super::{Batch, Identify, Received, Source, Subscription, call, within};
+use super::{Arrival, Batch, Identify, Received, Source, Subscription, call, within};
 use crate::relay::{Outage, Throttle, doubled};
 use crate::{Error, ErrorKind, Result};
 
@@ -160,6 +160,7 @@ impl Receiver {
 
     /// The batch stays in memory until it is stored, however long that takes.
     async fn store(&mut self, mut batch: Batch, state: &mut State) -> Result<()> {
+        batch.arrivals.iter_mut().for_each(Arrival::read_as_cloud_event);
         if let Some(identify) = &self.identify {
             for arrival in &mut batch.arrivals {
                 if let Some(id) = identify(arrival.event()).filter(|id| !id.is_empty()) {

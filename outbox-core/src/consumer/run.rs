@@ -13,6 +13,7 @@ use tracing::Instrument;
 
 use super::dispatch::Dispatch;
 use super::forward::Forward;
+use super::layered::BehindLayers;
 use super::receiver::Receiver;
 use super::runner::{Options, Runner};
 use super::suspects::Suspects;
@@ -127,11 +128,12 @@ impl<I: Inbox + 'static> Consumer<I> {
         let duplicates = counter!("outbox_inbox_duplicates_total", labels.clone());
         let limited_by = self.forward.clone().filter(|_| self.concurrency.is_none());
         let options = Options { concurrency, batch: self.batch, limited_by };
-        let received = Arc::clone(&self.received);
+        let (received, layers) = (Arc::clone(&self.received), self.layers);
         let suspects = Suspects::new(Arc::clone(&received), self.handle.clone(), self.settings.lease);
         let runner = match self.forward {
             Some(publisher) => {
-                Runner::new(Forward::new(publisher, &received, timeout, duplicates), suspects, options)
+                let effect = Forward::new(publisher, &received, timeout, duplicates);
+                Runner::new(BehindLayers { effect, layers, timeout }, suspects, options)
             }
             None => {
                 let dispatch = Dispatch {
@@ -145,7 +147,7 @@ impl<I: Inbox + 'static> Consumer<I> {
                     duplicates,
                     turn: Mutex::new((Instant::now(), Instant::now())),
                 };
-                Runner::new(dispatch, suspects, options)
+                Runner::new(BehindLayers { effect: dispatch, layers, timeout }, suspects, options)
             }
         };
         let mut relay = Relay::new(self.received.store(), runner);

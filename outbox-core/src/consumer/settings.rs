@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::Consumer;
 use crate::inbox::Isolation;
-use crate::{Inbox, OnDead};
+use crate::{DeathHook, Inbox, OnDead};
 
 impl<I: Inbox> Consumer<I> {
     /// Puts up to `events` in one transaction, from 1 to 1,000. Default: 1. A batch is what has gathered, and
@@ -71,6 +71,12 @@ impl<I: Inbox> Consumer<I> {
     /// As [`Relay::on_dead`](crate::Relay::on_dead).
     pub fn on_dead(mut self, on_dead: OnDead) -> Self {
         self.settings.on_dead = on_dead;
+        self
+    }
+
+    /// As [`Relay::on_death`](crate::Relay::on_death).
+    pub fn on_death(mut self, hook: impl DeathHook + 'static) -> Self {
+        self.settings.on_death = Some(std::sync::Arc::new(hook));
         self
     }
 

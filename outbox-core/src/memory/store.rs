@@ -12,7 +12,7 @@ use crate::consumer::{Arrival, Load};
 use crate::store::{
     Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards,
 };
-use crate::{Error, ErrorKind, Event, Message, Result, Store};
+use crate::{Enqueue, Error, ErrorKind, Event, Message, Result, Store};
 
 /// An outbox in memory. It follows Tokio's clock, so a test can pause time.
 #[derive(Clone, Debug, Default)]
@@ -69,16 +69,7 @@ impl Uncommitted {
     /// Makes the messages visible, or none of them if an event id is repeated.
     pub fn commit(self) -> Result<Vec<Uuid>> {
         let mut contents = lock(&self.store.0);
-        let ids: Vec<_> = self.rows.iter().map(|(_, row)| row.event_id).collect();
-        let mut seen = HashSet::new();
-        if let Some(id) =
-            ids.iter().find(|id| contents.ids.contains_key(&id.to_string()) || !seen.insert(**id))
-        {
-            return Err(Error::new(
-                ErrorKind::Duplicate,
-                format!("the event id {id} is already in the outbox"),
-            ));
-        }
+        let ids = contents.new_ids(&self.rows)?;
         for (id, row) in self.rows {
             contents.insert(id, row);
         }
@@ -147,7 +138,34 @@ impl MemoryStore {
     }
 }
 
+impl Enqueue<Uncommitted> for MemoryStore {
+    fn enqueue_all(
+        &self,
+        transaction: &mut Uncommitted,
+        messages: Vec<Message>,
+    ) -> impl Future<Output = Result<Vec<Uuid>>> + Send {
+        let before = transaction.rows.len();
+        let added = transaction.store.begin(messages).and_then(|more| {
+            transaction.rows.extend(more.rows);
+            lock(&transaction.store.0).new_ids(&transaction.rows)
+        });
+        std::future::ready(
+            added.map(|ids| ids[before..].to_vec()).inspect_err(|_| transaction.rows.truncate(before)),
+        )
+    }
+}
+
 impl Contents {
+    fn new_ids(&self, rows: &[(u128, NewRow)]) -> Result<Vec<Uuid>> {
+        let (ids, mut seen) = (Vec::from_iter(rows.iter().map(|(_, row)| row.event_id)), HashSet::new());
+        match ids.iter().find(|id| self.ids.contains_key(&id.to_string()) || !seen.insert(**id)) {
+            Some(id) => {
+                Err(Error::new(ErrorKind::Duplicate, format!("the event id {id} is already in the outbox")))
+            }
+            None => Ok(ids),
+        }
+    }
+
     fn insert(&mut self, id: u128, row: NewRow) {
         let lane = row.effective_order_key().map(Key::new).ok_or(id);
         let delay = match row.delivery {
@@ -155,7 +173,7 @@ impl Contents {
             Some(Delivery::At(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),
             None => Duration::ZERO,
         };
-        self.add(id, row.event, lane, Instant::now() + delay, None);
+        self.add(id, row.event.with_enqueued_at(SystemTime::now()), lane, Instant::now() + delay, None);
     }
 
     fn add(&mut self, id: u128, event: Event, lane: Lane, not_before: Instant, fault: Option<String>) {
@@ -259,6 +277,7 @@ impl Contents {
                 stored.fault.clone().map_or(Ok(event), Err),
             );
             row.unfinished_runs = stored.unfinished_runs;
+            row.remains = stored.fault.as_ref().map(|_| Event::new(stored.event.id(), stored.event.topic()));
             (row.attempts, row.age) = (stored.attempts, now.saturating_duration_since(stored.not_before));
             row.readiness = match stored.stage {
                 Stage::Fresh if self.held_rows(&stored.lane).next().is_some() => Readiness::Held,

@@ -183,10 +183,10 @@ impl<'a> Driver<'a> {
             self.calling.push(calling.boxed());
         }
         if !batch.is_empty() {
-            self.sending.push(Batch::send(&*self.relay.publisher, batch, settings.publish_timeout));
+            self.sending.push(Batch::send(self.relay, batch, settings.publish_timeout));
         }
         for (lane, run) in runs {
-            self.sending.push(Batch::send_run(&*self.relay.publisher, lane, run, settings.publish_timeout));
+            self.sending.push(Batch::send_run(self.relay, lane, run, settings.publish_timeout));
         }
         self.health.report(Health {
             running: true,

@@ -3,6 +3,7 @@
 
 mod agenda;
 mod budget;
+mod deaths;
 mod driver;
 mod echo;
 mod gauges;
@@ -31,7 +32,7 @@ pub use self::policy::OnDead;
 pub(crate) use self::policy::{DAY, Settings, doubled};
 pub use self::set::RelaySet;
 pub(crate) use self::telemetry::{Outage, Throttle};
-use crate::{Publisher, Result, Store};
+use crate::{DeathHook, Publisher, Result, Store};
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 
@@ -104,6 +105,12 @@ impl Relay {
     /// Whether a dead message holds its key. Default: it does.
     pub fn on_dead(mut self, on_dead: OnDead) -> Self {
         self.settings.on_dead = on_dead;
+        self
+    }
+
+    /// Tells `hook` of each message that dies, before that is recorded.
+    pub fn on_death(mut self, hook: impl DeathHook + 'static) -> Self {
+        self.settings.on_death = Some(std::sync::Arc::new(hook));
         self
     }
 

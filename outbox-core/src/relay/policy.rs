@@ -32,6 +32,7 @@ pub(crate) struct Settings {
     pub publish_timeout: Duration,
     pub max_attempts: Option<u32>,
     pub on_dead: OnDead,
+    pub on_death: Option<std::sync::Arc<dyn crate::DeathHook>>,
     pub backoff: (Duration, Duration),
     pub poll_interval: Duration,
     /// A key with this many rows in memory sends a run. Otherwise only a hot key does, as runs cost a broker more.
@@ -58,6 +59,7 @@ impl Default for Settings {
             publish_timeout: Duration::from_secs(30),
             max_attempts: None,
             on_dead: OnDead::Hold,
+            on_death: None,
             backoff: (Duration::from_millis(500), Duration::from_secs(60)),
             poll_interval: Duration::from_millis(25),
             shortest_run: None,
@@ -108,6 +110,14 @@ impl Settings {
         Ok(())
     }
 
+    pub(super) fn is_fatal(&self, error: &PublishError, attempts: u32) -> bool {
+        match error.class() {
+            FailureClass::Rejected => true,
+            FailureClass::Failed => self.max_attempts.is_some_and(|max| attempts >= max - 1),
+            FailureClass::Unavailable => false,
+        }
+    }
+
     /// What to record for a row that had `attempts` attempts and `failures` failures of any class.
     pub(super) fn verdict(&self, error: &PublishError, attempts: u32, failures: u32) -> Change {
         let retry = |counted, backoff: Duration| Change::Retry {
@@ -115,14 +125,16 @@ impl Settings {
             counted,
             error: error.to_string(),
         };
-        let last_attempt = self.max_attempts.is_some_and(|max| attempts >= max - 1);
         match error.class() {
+            _ if self.is_fatal(error, attempts) => Change::Dead {
+                hold: self.on_dead == OnDead::Hold && !error.is_expiry(),
+                error: error.to_string(),
+            },
             FailureClass::Unavailable if error.is_own => {
                 retry(false, jittered(doubled(self.backoff, failures)))
             }
             FailureClass::Unavailable => retry(false, jittered(doubled(UNAVAILABLE_BACKOFF, failures))),
-            FailureClass::Failed if !last_attempt => retry(true, jittered(doubled(self.backoff, attempts))),
-            _ => Change::Dead { hold: self.on_dead == OnDead::Hold, error: error.to_string() },
+            _ => retry(true, jittered(doubled(self.backoff, attempts))),
         }
     }
 }

@@ -10,7 +10,7 @@ use futures::{Stream, StreamExt, stream};
 use tokio::time::Sleep;
 
 use super::window::LaneId;
-use crate::{Event, PublishError, Publisher, trace};
+use crate::{Event, PublishError, Relay, trace};
 
 /// How many of a lane's events are acknowledged, or why the first is not.
 type Outcome = Result<usize, PublishError>;
@@ -26,25 +26,20 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn send(publisher: &'a dyn Publisher, batch: Vec<(LaneId, Event)>, timeout: Duration) -> Self {
+    pub(super) fn send(relay: &'a Relay, batch: Vec<(LaneId, Event)>, timeout: Duration) -> Self {
         let open =
             batch.iter().map(|(lane, event)| Some((*lane, Vec::from_iter(trace::publish_span(event)))));
         let (open, events) = (open.collect(), batch.into_iter().map(|(_, event)| event).collect());
-        let outcomes = catch_unwind(AssertUnwindSafe(|| publisher.publish_batch(events)))
+        let outcomes = catch_unwind(AssertUnwindSafe(|| relay.send_batch(events)))
             .unwrap_or_else(|_| stream::empty().boxed());
         Self::new(outcomes.map(|(position, outcome)| (position, outcome.map(|()| 1))).boxed(), open, timeout)
     }
 
     /// A batch of one run.
-    pub(super) fn send_run(
-        publisher: &'a dyn Publisher,
-        lane: LaneId,
-        run: Vec<Event>,
-        timeout: Duration,
-    ) -> Self {
+    pub(super) fn send_run(relay: &'a Relay, lane: LaneId, run: Vec<Event>, timeout: Duration) -> Self {
         let open = vec![Some((lane, run.iter().filter_map(trace::publish_span).collect()))];
         let outcome = async move {
-            match publisher.publish_run(&run).await {
+            match relay.send_run(&run).await {
                 Ok(0) => (0, Err(PublishError::unavailable("the publisher acknowledged none of a run"))),
                 outcome => (0, outcome),
             }

@@ -93,7 +93,6 @@ pub(super) struct Telemetry<'a> {
     settings: &'a Settings,
     topics: HashMap<String, TopicMetrics>,
     latency: Histogram,
-    dead: Throttle,
     failed: Throttle,
     unavailable: Throttle,
     paused: Throttle,
@@ -103,13 +102,12 @@ pub(super) struct Telemetry<'a> {
 
 impl<'a> Telemetry<'a> {
     pub(super) fn new(settings: &'a Settings) -> Self {
-        let [dead, failed, unavailable, paused, resumed, set_aside] = Default::default();
+        let [failed, unavailable, paused, resumed, set_aside] = Default::default();
         let latency = histogram!("outbox_publish_latency_seconds", settings.labels([]));
         Self {
             settings,
             topics: HashMap::default(),
             latency,
-            dead,
             failed,
             unavailable,
             paused,
@@ -159,9 +157,7 @@ impl<'a> Telemetry<'a> {
         self.metrics_of(event).failed[error.class() as usize].increment(1);
         let (topic, event_id) = (event.map(Event::topic), event.map(Event::id));
         if dead {
-            if let Some(suppressed) = self.dead.pass(now) {
-                tracing::error!(topic, event_id, %error, suppressed, "a message is dead; retry or discard it");
-            }
+            tracing::error!(topic, event_id, %error, "a message is dead; retry or discard it");
         } else if error.is_outage() {
             if let Some(suppressed) = self.unavailable.pass(now) {
                 tracing::warn!(topic, %error, suppressed, "{} is unavailable; waiting for it", self.words().0);

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 
 use tokio::time::Instant;
 
-use super::HashMap;
 use super::unwritten::{Changes, Origin, Unwritten};
+use super::{HashMap, Settings};
 use crate::Event;
 use crate::store::{Change, Key, Row, RowId, RowRef, Shards};
 
@@ -17,6 +17,8 @@ pub(super) type LaneId = u64;
 pub(super) struct Slot {
     pub reference: RowRef,
     pub event: Result<Event, String>,
+    /// What is known of a row whose `event` is an error.
+    pub remains: Option<Event>,
     pub attempts: u32,
     pub bytes: usize,
     pub read_at: Instant,
@@ -121,11 +123,14 @@ pub(super) struct Window {
     pub to_unblock: Vec<Key>,
     /// A name and a value that every event gets.
     header: Option<(String, String)>,
+    /// Then a row that cannot be read is sent too, as far as the hook.
+    has_a_death_hook: bool,
 }
 
 impl Window {
-    pub(super) fn new(header: Option<(String, String)>) -> Self {
-        Self { header, ..Self::default() }
+    pub(super) fn new(settings: &Settings) -> Self {
+        let header = settings.outbox_header.clone().map(|header| (header, settings.name.clone()));
+        Self { header, has_a_death_hook: settings.on_death.is_some(), ..Self::default() }
     }
 
     pub(super) fn lane(&self, id: LaneId) -> Option<&Lane> {
@@ -211,21 +216,27 @@ impl Window {
 
     pub(super) fn push(&mut self, id: LaneId, mut row: Row, now: Instant) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
+        let mut remains = row.remains.take();
         let event = std::mem::replace(&mut row.event, Err(String::new())).and_then(|event| {
             let key = row.order_key.as_ref().map_or(&[][..], Key::as_bytes);
-            event.check_limits()?;
-            crate::limits::check_text("order key", key)?;
+            let checked = event.check_limits().and_then(|()| crate::limits::check_text("order key", key));
+            checked.inspect_err(|_| remains = Some(Event::new(event.id(), event.topic())))?;
             Ok(self
                 .header
                 .iter()
                 .fold(event, |event, (name, value)| event.with_header(name, value))
                 .of_row(&row))
         });
+        let event = event.or_else(|fault| match remains.take_if(|_| self.has_a_death_hook) {
+            Some(remains) => Ok(remains.of_row(&row).with_fault(fault)),
+            None => Err(fault),
+        });
         let bytes = event.as_ref().map_or(0, Event::size);
         self.loads[usize::from(lane.from_due)].add(bytes);
         lane.slots.push_back(Slot {
             reference: row.reference,
             event,
+            remains,
             attempts: row.attempts,
             bytes,
             read_at: now,

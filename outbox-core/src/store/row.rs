@@ -69,6 +69,8 @@ pub struct Row {
     pub order_key: Option<Key>,
     /// What to publish, or why the row cannot be read. Such a row must not fail the whole read.
     pub event: Result<Event, String>,
+    /// If `event` is an error: an event with just the id and the topic, as far as they can be read.
+    pub remains: Option<Event>,
     /// Whether it may be sent.
     pub readiness: Readiness,
     /// How many attempts have been counted.
@@ -87,6 +89,7 @@ impl Row {
             shard,
             order_key,
             event,
+            remains: None,
             readiness: Readiness::Ready,
             attempts: 0,
             age: Duration::ZERO,

@@ -2,7 +2,9 @@
 
 mod behaviour;
 mod consumer;
+mod deaths;
 mod faults;
+mod layers;
 mod ledger;
 mod seeds;
 mod set;

@@ -169,6 +169,7 @@ impl Layout {
             event_id.to_string(),
             row.text(Field::Topic).map_or_else(String::new, |topic| [prefix, &topic].concat()),
         );
+        event = event.with_enqueued_at(origin.committed());
         event = row.text(Field::Key).into_iter().fold(event, Event::with_key);
         event = row.text(Field::EventType).into_iter().fold(event, Event::with_event_type);
         event = payload.into_iter().fold(event, Event::with_payload);

@@ -31,9 +31,8 @@ impl Origin {
         Uuid::from_u128(self.position() ^ (self.time as u128) << 76)
     }
 
-    pub(super) fn age(&self) -> Duration {
-        let committed = SystemTime::UNIX_EPOCH + EPOCH_SHIFT + Duration::from_micros(self.time.max(0) as u64);
-        committed.elapsed().unwrap_or_default()
+    pub(super) fn committed(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + EPOCH_SHIFT + Duration::from_micros(self.time.max(0) as u64)
     }
 }
 

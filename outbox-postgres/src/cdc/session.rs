@@ -4,6 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
+use txoutbox_core::Event;
 use txoutbox_core::Result;
 use txoutbox_core::store::{Change, Read, Readiness, Row, RowId, RowRef};
 use txoutbox_sql::database::Database;
@@ -145,7 +146,8 @@ impl Session {
                 .as_ref()
                 .map_or_else(|| Ok(logged.event.clone()), |(reason, _)| Err(reason.clone()));
             let mut row = Row::new(RowRef { id: RowId(id), version: 0 }, 0, logged.key(), event);
-            row.age = logged.origin.age();
+            row.age = logged.origin.committed().elapsed().unwrap_or_default();
+            row.remains = logged.defect.as_ref().map(|_| Event::new(logged.event.id(), logged.event.topic()));
             if logged.deliver_at.is_some() {
                 row.readiness = Readiness::NotDue;
             } else if row.order_key.as_ref().is_some_and(|key| held.contains(key)) {

@@ -101,8 +101,9 @@ impl<D: Dialect> Database<D> {
 
     /// The event, or why it cannot be read.
     pub(crate) async fn event(&self, event_id: &str) -> Result<Option<Result<Event, String>>> {
-        let decode =
-            |record: &mut Record| Ok(rows::event(record, LARGEST_CONTENTS, self.consumer.is_some())?.0);
+        let decode = |record: &mut Record| {
+            Ok(rows::event(record, LARGEST_CONTENTS, self.consumer.is_some())?.0.map_err(|(fault, _)| fault))
+        };
         Ok(self.select("event", &holes![event_id, share = LARGEST_CONTENTS], decode).await?.pop())
     }
 

@@ -1,6 +1,7 @@
 //! Naming rows to a statement, and decoding those that it returns.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use txoutbox_core::store::{Readiness, Row, RowId, RowRef};
 use txoutbox_core::{Error, ErrorKind, Event, Result, Uuid, limits};
@@ -78,12 +79,21 @@ impl Found {
         if is_received {
             row.unfinished_runs = record.get("unfinished_runs")?;
         }
-        row.event = event;
+        let enqueued_at: Option<SystemTime> = if is_received { None } else { record.get("enqueued_at")? };
+        row.event = match event {
+            Ok(event) => Ok(enqueued_at.into_iter().fold(event, Event::with_enqueued_at)),
+            Err((fault, remains)) => {
+                row.remains = Some(remains);
+                Err(fault)
+            }
+        };
         match &readiness[..] {
             b"ready" | b"gone" => {}
             b"held" => row.readiness = Readiness::Held,
             b"later" => row.readiness = Readiness::NotDue,
             b"no time" => {
+                row.remains =
+                    row.event.map(|event| Event::new(event.id(), event.topic())).ok().or(row.remains);
                 row.event = Err("deliver_at is not a time; write it like 2030-01-31 12:00:00, in UTC".into())
             }
             _ => return Err(Error::new(ErrorKind::Other, "the column readiness has an unknown value")),
@@ -93,14 +103,18 @@ impl Found {
     }
 }
 
-/// The event or why its row is dead, and its size. The statement has left out contents over `share`.
+/// Why a row is dead, and an event of its id and its topic.
+type Unreadable = (String, Event);
+
+/// The event, and its size. The statement has left out contents over `share`.
 pub(super) fn event(
     record: &mut Record,
     share: usize,
     is_received: bool,
-) -> Result<(Result<Event, String>, usize)> {
+) -> Result<(Result<Event, Unreadable>, usize)> {
     let (id, topic): (Vec<u8>, Vec<u8>) = (record.get("event_id")?, record.get("topic")?);
-    let (key, event_type) = (record.get("message_key")?, record.get("event_type")?);
+    let (key, event_type): (Option<Vec<u8>>, Option<Vec<u8>>) =
+        (record.get("message_key")?, record.get("event_type")?);
     let (replays, fault) =
         if is_received { (0, record.get("fault")?) } else { (record.get("replays")?, None) };
     let sizes: [Option<usize>; 2] = [record.get("headers_bytes")?, record.get("payload_bytes")?];
@@ -119,29 +133,30 @@ pub(super) fn event(
         }
         limits::check_payload(sizes[1].unwrap_or(0))?;
         let id = match is_received {
-            true => text("event_id", id)?,
+            true => text("event_id", &id)?,
             false => Uuid::try_parse_ascii(&id).map_err(|_| "event_id is not a UUID")?.to_string(),
         };
-        let mut event = Event::new(id, text("topic", topic)?).with_replays(replays);
+        let mut event = Event::new(id, text("topic", &topic)?).with_replays(replays);
         if let Some(key) = key {
-            event = event.with_key(text("message_key", key)?);
+            event = event.with_key(text("message_key", &key)?);
         }
         if let Some(event_type) = event_type {
-            event = event.with_event_type(text("event_type", event_type)?);
+            event = event.with_event_type(text("event_type", &event_type)?);
         }
         if let Some(json) = headers {
             event = event.with_headers(parse_headers(&json)?);
         }
         Ok(payload.into_iter().fold(event, Event::with_payload))
     };
-    Ok((build(), bytes))
+    let remains = || Event::new(String::from_utf8_lossy(&id), String::from_utf8_lossy(&topic));
+    Ok((build().map_err(|fault| (fault, remains())), bytes))
 }
 
-fn text(column: &str, bytes: Vec<u8>) -> Result<String, String> {
+fn text(column: &str, bytes: &[u8]) -> Result<String, String> {
     match bytes.len() > limits::TEXT_BYTES {
         // It was cut, perhaps inside a character. The relay names the limit.
-        true => Ok(String::from_utf8_lossy(&bytes).into_owned()),
-        false => String::from_utf8(bytes).map_err(|_| format!("{column} is not UTF-8 text")),
+        true => Ok(String::from_utf8_lossy(bytes).into_owned()),
+        false => str::from_utf8(bytes).map(str::to_owned).map_err(|_| format!("{column} is not UTF-8 text")),
     }
 }
 

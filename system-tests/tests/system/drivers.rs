@@ -2,6 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use txoutbox::Enqueue;
 use txoutbox::consumer::{Batch, Received};
 use txoutbox::inbox::{Marker, Outcome, Work};
 use txoutbox::mysql::{MySql, MySqlOutbox};
@@ -12,6 +13,7 @@ use txoutbox::postgres::diesel_async::{AsyncConnection, AsyncMysqlConnection, As
 use txoutbox::postgres::sea_orm::TransactionTrait;
 use txoutbox::postgres::{AfterPublish, PgOutbox, Postgres, deadpool_postgres, sea_orm, tokio_postgres};
 use txoutbox::{BoxError, ErrorKind, Inbox, Message, Uuid};
+use txoutbox_sql::Cancellation;
 use txoutbox_sql::Outbox;
 use txoutbox_sql::backend::Backend;
 use txoutbox_sql::drivers::{Begin, Pool, Transaction};
@@ -112,6 +114,19 @@ async fn check_writer<D: Backend, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool
         !outbox.cancel(&mut transaction, Uuid::from_u128(1)).await.unwrap(),
         "only a delayed message can be cancelled"
     );
+    let reminders =
+        ["k", "k", "K", "k "].map(|key| named("reminder").key(key).deliver_after(Duration::from_secs(600)));
+    let reminders = Enqueue::enqueue_all(outbox, &mut transaction, reminders.into()).await.unwrap();
+    assert_eq!(outbox.cancel_key(&mut transaction, "other", "k").await.unwrap(), 0);
+    assert_eq!(outbox.cancel_key(&mut transaction, "t", "k").await.unwrap(), 2);
+    for (id, answer) in [
+        (reminders[1], Cancellation::Unknown),
+        (reminders[2], Cancellation::Cancelled),
+        (reminders[3], Cancellation::Cancelled),
+        (Uuid::from_u128(1), Cancellation::TooLate),
+    ] {
+        assert_eq!(outbox.try_cancel(&mut transaction, id).await.unwrap(), answer);
+    }
     outbox
         .clone()
         .with_key_lock()

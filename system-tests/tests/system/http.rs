@@ -14,7 +14,7 @@ use txoutbox::publisher::FailureClass::{Failed, Rejected, Unavailable};
 use txoutbox::{Bytes, Publisher};
 
 use crate::brokers::{classes, event};
-use crate::support::{Db, Endpoint, Kind, Process, address_of, outbox, serve, variable};
+use crate::support::{Db, Endpoint, Kind, Process, address_of, eventually, outbox, serve, variable};
 
 #[tokio::test]
 async fn each_status_has_its_class_and_redirects_are_not_followed() {
@@ -28,8 +28,8 @@ async fn each_status_has_its_class_and_redirects_are_not_followed() {
     let publisher = HttpPublisher::connect(&serve(Router::new().fallback(handler)).await).unwrap();
     let table = [
         (None, &[200, 202, 299][..]),
-        (Some(Rejected), &[400, 413, 415, 422]),
-        (Some(Unavailable), &[408, 429, 502, 503, 504]),
+        (Some(Rejected), &[400, 413, 415, 422, 431]),
+        (Some(Unavailable), &[408, 429, 502, 503, 504, 520, 530]),
         (Some(Failed), &[302, 307, 401, 404, 409, 500]),
     ];
     for (class, statuses) in table {
@@ -40,6 +40,28 @@ async fn each_status_has_its_class_and_redirects_are_not_followed() {
         async |answer: &'static str| publisher.publish(&event("t", answer)).await.unwrap_err().retry_after();
     assert_eq!((wait("429 7").await, wait("503 soon").await), (Some(Duration::from_secs(7)), None));
     assert!(wait("503 Fri, 01 Jan 2100 00:00:00 GMT").await > Some(Duration::from_secs(1_000_000)));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_route_says_which_statuses_reject_and_requests_name_their_sender() {
+    let (db, endpoint) = (Db::new(Kind::Sqlite).await, Endpoint::start().await);
+    endpoint.answer(|event| event.topic().parse().unwrap());
+    for status in ["200", "400", "410"] {
+        db.fill(status, 0..1, 1).await;
+        db.sql("UPDATE outbox SET message_key = NULL").await;
+    }
+    let route = |statuses| {
+        format!("[[routes]]\ntopics = ['*']\npublish = {:?}\nhttp.rejecting = {statuses}", endpoint.url)
+    };
+    db.run(&format!("relay --config {}", db.file("wrong.toml", &route("[200]"))))
+        .await
+        .fails(2, "300 to 599");
+    let _relay = db.spawn(&format!("relay --config {}", db.file("outbox.toml", &route("[410]"))));
+    eventually("400 is retried, and 410 is dead", async || {
+        db.count("outbox WHERE topic = '400' AND attempts > 1 OR topic = '410' AND state = 2").await == 2
+    })
+    .await;
+    assert!(endpoint.receives(1).await[0].header("user-agent").unwrap().starts_with("txoutbox/"));
 }
 
 #[tokio::test]

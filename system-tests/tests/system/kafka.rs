@@ -248,3 +248,32 @@ async fn kafka_settings_that_void_a_guarantee_are_refused_without_showing_secret
         assert!(error.to_string().contains(name) && !format!("{error:?}").contains("hunter2"), "{error:?}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn kafka_gets_a_binary_key_and_a_chosen_partition() {
+    use txoutbox::Message;
+    use txoutbox::kafka::rdkafka::message::{Headers, Message as _};
+
+    let brokers = variable("TEST_KAFKA_BROKERS");
+    let (db, topic) = (Db::new(Kind::Sqlite).await, KafkaTopic::new(&brokers).await);
+    let placed = (0..7).map(|n| Message::new(topic.name(), "").binary_key([0xff, 0, n]).partition(n.into()));
+    let wrong = [
+        Message::new(topic.name(), "").partition(99),
+        Message::new(topic.name(), "").header("outbox-partition", "x"),
+    ];
+    db.enqueue(placed.chain(wrong)).await;
+    db.run(&format!("relay --publish kafka://{brokers} --max-attempts 1 --until-empty")).await.ok();
+    let mut found = Vec::new();
+    crate::support::eventually("they have arrived", async || {
+        found.extend(topic.messages());
+        found.len() >= 7
+    })
+    .await;
+    for message in found {
+        assert_eq!(message.key().unwrap(), [0xff, 0, message.partition() as u8]);
+        assert_eq!(message.headers().unwrap().count(), 1, "only the event id");
+    }
+    let dead = db.run("list --state dead --json").await.ok();
+    assert!(dead.contains("has no partition 99") && dead.contains("must be a number"), "{dead}");
+}

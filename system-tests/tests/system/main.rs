@@ -32,6 +32,7 @@ mod postgres;
 mod rabbitmq;
 mod refusals;
 mod relay;
+mod scheduling;
 mod schema;
 mod simulation;
 mod sources;

@@ -157,3 +157,23 @@ async fn sqs_batches_by_count_and_bytes_and_blames_only_a_message_alone() {
     assert_eq!(classes(&publisher, pair("throttle")).await, [Some(FailureClass::Unavailable); 2]);
     assert_eq!(classes(&publisher, pair("too long")).await, [None, Some(FailureClass::Rejected)]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sqs_is_reached_through_the_proxy_that_the_variables_name() {
+    use crate::support::{Db, Kind, Process, closed_address, outbox, serve};
+
+    let (db, asked) = (Db::new(Kind::Sqlite).await, tokio::sync::watch::Sender::new(String::new()));
+    let (mut seen, behind) = (asked.subscribe(), format!("http://{}/", closed_address()));
+    let note = async move |uri: axum::http::Uri| drop(asked.send_replace(uri.to_string()));
+    let proxy = serve(axum::Router::new().fallback(note)).await;
+    db.fill("queue", 0..1, 1).await;
+    let variables = [
+        ("DATABASE_URL", &*db.url),
+        ("AWS_REGION", "us-east-1"),
+        ("AWS_ENDPOINT_URL", &behind),
+        ("HTTP_PROXY", &proxy),
+    ];
+    let _relay = Process::spawn(outbox("relay --publish sqs://").envs(variables));
+    crate::support::eventually("the proxy is asked", async || *seen.borrow_and_update() == behind).await;
+}

@@ -61,7 +61,7 @@ impl<'a> Scheduler<'a> {
             settings,
             limits: Box::new(limits),
             telemetry: Telemetry::new(settings),
-            window: Window::new(settings.outbox_header.clone().map(|header| (header, settings.name.clone()))),
+            window: Window::new(settings),
             topics: Topics::default(),
             agenda: Agenda::new(settings.poll_interval, now),
             active: Shards::NONE,

@@ -116,7 +116,7 @@ impl Scheduler<'_> {
             if topic.unanswered(event.id(), now) {
                 self.telemetry.paused(event.topic(), now);
             }
-        } else if topic.answered() {
+        } else if !outcome.as_ref().is_err_and(PublishError::is_expiry) && topic.answered() {
             self.telemetry.resumed(event.topic(), now);
             self.agenda.hurry(Turn::Due, now);
         }
@@ -135,7 +135,7 @@ impl Scheduler<'_> {
     /// Records what became of the front of a lane. After a failure, the lane is empty.
     fn conclude(&mut self, id: LaneId, outcome: Result<(), PublishError>, now: Instant) {
         let Some(slot) = self.window.pop(id) else { return };
-        let event = slot.event.as_ref().ok();
+        let event = slot.event.as_ref().ok().or(slot.remains.as_ref());
         let change = match &outcome {
             Ok(()) => Change::Published,
             Err(error) => self.settings.verdict(error, slot.attempts, slot.reference.version),

@@ -1,0 +1,77 @@
+//! Hearing of messages that die.
+
+use std::fmt;
+
+use async_trait::async_trait;
+
+use crate::publisher::FailureClass;
+use crate::{BoxError, Event, PublishError, Publisher};
+
+/// Hears of each message that dies. A function or a closure
+/// `async |event: Event, error: PublishError| -> Result<(), BoxError>` is one, and so is [`DeadLetters`].
+///
+/// The message is recorded as dead only once this has succeeded, so it hears of each at least once. If it fails or
+/// takes over 30 s, the message is tried again, with no attempt counted.
+#[async_trait]
+pub trait DeathHook: Send + Sync {
+    /// The event is as it is stored, before any layer. Of a row that cannot be read, it has only the id and the topic.
+    async fn died(&self, event: Event, error: PublishError) -> Result<(), BoxError>;
+}
+
+#[async_trait]
+impl<F, Fut> DeathHook for F
+where
+    F: Fn(Event, PublishError) -> Fut + Send + Sync,
+    Fut: Future<Output = Result<(), BoxError>> + Send,
+{
+    async fn died(&self, event: Event, error: PublishError) -> Result<(), BoxError> {
+        self(event, error).await
+    }
+}
+
+impl fmt::Debug for dyn DeathHook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("DeathHook")
+    }
+}
+
+/// A [`DeathHook`] that publishes a copy of each dead message to a dead-letter topic.
+///
+/// The copy has the headers `outbox-dead-topic` and `outbox-dead-error`. If it is rejected too, one with only those, the
+/// id and `outbox-dead-stripped` goes instead.
+pub struct DeadLetters<P> {
+    publisher: P,
+    topic: String,
+}
+
+impl<P: Publisher> DeadLetters<P> {
+    /// To share the relay's publisher, put that in an `Arc`.
+    pub fn new(publisher: P, topic: impl Into<String>) -> Self {
+        Self { publisher, topic: topic.into() }
+    }
+}
+
+#[async_trait]
+impl<P: Publisher> DeathHook for DeadLetters<P> {
+    async fn died(&self, event: Event, error: PublishError) -> Result<(), BoxError> {
+        let labelled = |copy: Event| {
+            (copy.with_topic(&self.topic).without_header(Event::PARTITION_HEADER))
+                .with_header("outbox-dead-topic", crate::printable(event.topic()).trim())
+                .with_header("outbox-dead-error", error.to_string().trim())
+        };
+        match self.publisher.publish(&labelled(event.clone())).await {
+            Err(refusal) if refusal.class() == FailureClass::Rejected => {
+                let stripped =
+                    Event::new(event.id(), "").with_payload("").with_header("outbox-dead-stripped", "true");
+                Ok(self.publisher.publish(&labelled(stripped)).await?)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+}
+
+impl<P> fmt::Debug for DeadLetters<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeadLetters").field("topic", &self.topic).finish_non_exhaustive()
+    }
+}

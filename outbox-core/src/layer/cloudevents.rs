@@ -1,0 +1,105 @@
+use async_trait::async_trait;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+
+use super::Layer;
+use crate::{Error, ErrorKind, Event, PublishError, Result};
+
+const KAFKA: &str = "ce_";
+const OTHERS: &str = "ce-";
+/// What the HTTP binding has percent-encoded, beside all that is not ASCII.
+const RESERVED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
+
+/// A [`Layer`] that makes each event a CloudEvent 1.0 in binary mode. The payload and the other headers stay.
+///
+/// `id` is the event id, `type` the event type or else the topic, `partitionkey` the key, and `time` the enqueue.
+#[derive(Clone, Debug)]
+pub struct CloudEvents {
+    source: String,
+    prefix: &'static str,
+    names_the_content_type: bool,
+}
+
+impl CloudEvents {
+    /// For Kafka. `source` is a URI reference, such as `/shop` or `https://shop.example.com`.
+    pub fn kafka(source: &str) -> Result<Self> {
+        Ok(Self { prefix: KAFKA, ..Self::http(source)? })
+    }
+
+    /// For HTTP.
+    pub fn http(source: &str) -> Result<Self> {
+        if source.is_empty()
+            || !source.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"<>\\^`{|}".contains(&byte))
+        {
+            return Err(Error::new(
+                ErrorKind::Config,
+                "the source of CloudEvents must be a URI reference, such as /shop",
+            ));
+        }
+        Ok(Self { source: source.to_owned(), prefix: OTHERS, names_the_content_type: false })
+    }
+
+    /// For NATS.
+    pub fn nats(source: &str) -> Result<Self> {
+        Ok(Self { names_the_content_type: true, ..Self::http(source)? })
+    }
+
+    /// For RabbitMQ.
+    pub fn rabbitmq(source: &str) -> Result<Self> {
+        Self::http(source)
+    }
+
+    /// An attribute, such as `source` or `time`, of a CloudEvent that was received in binary mode.
+    pub fn attribute(event: &Event, name: &str) -> Option<String> {
+        let decoded = |value| percent_decode_str(value).decode_utf8_lossy().into_owned();
+        let in_kafka = event.header(&format!("{KAFKA}{name}")).map(str::to_owned);
+        in_kafka
+            .or_else(|| event.header(&format!("{OTHERS}{name}")).map(decoded))
+            .filter(|value| !value.is_empty())
+    }
+
+    /// Gives a received CloudEvent its type and its key, where it lacks ours.
+    #[doc(hidden)]
+    pub fn with_type_and_key(event: Event) -> Event {
+        if !Self::is_one(&event) {
+            return event;
+        }
+        let event_type = Self::attribute(&event, "type").filter(|_| event.event_type().is_none());
+        let key = Self::attribute(&event, "partitionkey").filter(|_| event.key().is_none());
+        key.into_iter().fold(event_type.into_iter().fold(event, Event::with_event_type), Event::with_key)
+    }
+
+    /// What tells another producer's CloudEvent from all others. Its `id` alone does so only within its source.
+    pub(crate) fn foreign_id(event: &Event) -> Option<String> {
+        let id = Self::attribute(event, "id").filter(|id| id != event.id())?;
+        Some(format!("{} {id}", Self::attribute(event, "source")?))
+    }
+
+    pub(crate) fn is_one(event: &Event) -> bool {
+        event.header("ce_specversion").or_else(|| event.header("ce-specversion")).is_some()
+    }
+}
+
+#[async_trait]
+impl Layer for CloudEvents {
+    async fn apply(&self, event: Event) -> Result<Option<Event>, PublishError> {
+        let time = event.enqueued_at().map(crate::time::write);
+        let attributes = [
+            ("specversion", Some("1.0")),
+            ("id", Some(event.id())),
+            ("source", Some(&self.source)),
+            ("type", event.event_type().filter(|name| !name.is_empty()).or(Some(event.topic()))),
+            ("partitionkey", event.key().filter(|key| !key.is_empty())),
+            ("time", time.as_deref()),
+            ("datacontenttype", event.header("content-type").filter(|_| self.names_the_content_type)),
+        ];
+        let headers = attributes.into_iter().filter_map(|(name, value)| {
+            let value = if self.prefix == KAFKA {
+                value?.to_owned()
+            } else {
+                utf8_percent_encode(value?, RESERVED).to_string()
+            };
+            Some((format!("{}{name}", self.prefix), value))
+        });
+        Ok(Some(headers.fold(event.clone(), |event, (name, value)| event.with_header(name, value))))
+    }
+}

@@ -1,0 +1,57 @@
+//! Withdrawing delayed messages, in a writer's transaction.
+
+use txoutbox_core::{Result, Uuid};
+
+use crate::backend::Backend;
+use crate::drivers::Transaction;
+use crate::{Outbox, holes};
+
+/// What [`Outbox::try_cancel`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cancellation {
+    /// It will not be sent, if the transaction commits.
+    Cancelled,
+    /// It is in the outbox, and its time has come or it was not delayed.
+    TooLate,
+    /// It is not in the outbox. It may have been sent, and then deleted or archived.
+    Unknown,
+}
+
+impl<D: Backend> Outbox<D> {
+    /// Deletes a delayed message in the caller's transaction. `true` means that it will not be sent if
+    /// the transaction commits; `false`, that there is none or that its time has come.
+    ///
+    /// Keep the transaction short: the relay may wait for it.
+    pub async fn cancel(&self, transaction: &mut impl Transaction<D>, event_id: Uuid) -> Result<bool> {
+        let holes = holes![event_id = event_id.to_string()];
+        Ok(transaction.run(D::statements().bind::<D>("cancel", self.table(), &holes)?).await? > 0)
+    }
+
+    /// Like [`cancel`](Self::cancel), and says why it could not.
+    pub async fn try_cancel(
+        &self,
+        transaction: &mut impl Transaction<D>,
+        event_id: Uuid,
+    ) -> Result<Cancellation> {
+        if self.cancel(transaction, event_id).await? {
+            return Ok(Cancellation::Cancelled);
+        }
+        let holes = holes![event_id = event_id.to_string()];
+        let found = transaction.run(D::statements().bind::<D>("has_event", self.table(), &holes)?).await?;
+        Ok(if found > 0 { Cancellation::TooLate } else { Cancellation::Unknown })
+    }
+
+    /// Cancels every delayed message with this topic and key whose time has not come, and returns how many.
+    /// No index has the key, so it reads all unpublished rows.
+    pub async fn cancel_key(
+        &self,
+        transaction: &mut impl Transaction<D>,
+        topic: &str,
+        key: &str,
+    ) -> Result<u64> {
+        let holes = holes![topic, key];
+        transaction.run_if_any(&D::statements().fill::<D>("find_to_cancel", self.table(), &holes)?).await?;
+        transaction.run(D::statements().bind::<D>("cancel_key", self.table(), &holes)?).await
+    }
+}
