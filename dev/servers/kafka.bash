@@ -1,4 +1,4 @@
-# One KRaft node, with a plain listener and one that wants TLS and SASL. In a cluster, a topic has
+# One KRaft node, with a plain listener and one that wants TLS and SASL, and takes unsigned tokens. In a cluster, a topic has
 # three replicas, of which two must be in sync.
 kafka_variable=TEST_KAFKA_BROKERS
 kafka_version=4.2.1
@@ -23,7 +23,9 @@ listeners=PLAINTEXT://127.0.0.1:$(port),SASL_SSL://127.0.0.1:$(port tls),CONTROL
 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT
 ssl.keystore.type=PEM
 ssl.keystore.location=$tls/server.pem
-sasl.enabled.mechanisms=PLAIN
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512,OAUTHBEARER
+listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
+listener.name.sasl_ssl.oauthbearer.sasl.jaas.config=org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";
 listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_relay="secret";
 log.dirs=$dir/data
 auto.create.topics.enable=false
@@ -41,7 +43,8 @@ min.insync.replicas=2
 transaction.state.log.min.isr=2
 CONF
   fi
-  "${kafka_java[@]}" kafka.tools.StorageTool format -t dHhvdXRib3gtdGVzdC0wMQ -c "$dir/server.properties"
+  "${kafka_java[@]}" kafka.tools.StorageTool format -t dHhvdXRib3gtdGVzdC0wMQ -c "$dir/server.properties" \
+    --add-scram 'SCRAM-SHA-512=[name=relay,password=secret]'
 }
 
 # Three that optimise their code at once would starve the tests.

@@ -46,3 +46,6 @@ pub async fn crash_before_the_mark(
         () = ACKNOWLEDGED.notified() => Ok(()),
     }
 }
+
+#[cfg(feature = "avro")]
+pub mod avro;

@@ -147,10 +147,10 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct ConsumeArgs {
-    /// kafka://, nats://, amqp:// or sqs://; leave it out to serve `relay --publish inbox:NAME`
+    /// kafka://, nats://, amqp://, redis:// or sqs://; leave it out to serve `relay --publish inbox:NAME`
     #[arg(long, value_name = "URL", env = "OUTBOX_FROM", hide_env_values = true)]
     from: Option<Secret>,
-    /// A Kafka topic, NATS subject, RabbitMQ queue or SQS queue; it may repeat
+    /// A Kafka topic, NATS subject, RabbitMQ queue, Redis stream or SQS queue; it may repeat
     #[arg(long = "topic", value_name = "NAME", env = "OUTBOX_TOPIC", value_delimiter = ',')]
     topics: Option<Vec<String>>,
     /// Where a new consumer starts, on Kafka and NATS [default: earliest]

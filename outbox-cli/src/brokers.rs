@@ -10,7 +10,7 @@ pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
     let (url, scheme) = secret.url()?;
     // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
     let heeded: Option<&[&str]> = match scheme.as_str() {
-        "stdout" | "nats" | "tls" => Some(&[]),
+        "stdout" | "nats" | "tls" | "redis" | "rediss" | "sns" => Some(&[]),
         "amqp" | "amqps" => {
             Some(&["heartbeat", "connection_timeout", "channel_max", "frame_max", "auth_mechanism"])
         }
@@ -158,4 +158,22 @@ pub(crate) fn kafka(
         config.set("bootstrap.servers", brokers);
     }
     Ok(config)
+}
+
+/// `AWS_MSK_IAM` is the name that Java's client has for that mechanism. To librdkafka it is OAUTHBEARER.
+#[cfg(feature = "kafka")]
+pub(crate) async fn kafka_tokens(
+    config: &mut txoutbox::kafka::rdkafka::ClientConfig,
+) -> Result<Option<txoutbox::Rotating<txoutbox::kafka::Token>>> {
+    let is_msks =
+        |name: &&str| config.get(name).is_some_and(|value| value.eq_ignore_ascii_case("AWS_MSK_IAM"));
+    let Some(name) = ["sasl.mechanism", "sasl.mechanisms"].into_iter().find(is_msks) else { return Ok(None) };
+    config.set(name, "OAUTHBEARER");
+    if config.get("security.protocol").is_none() {
+        config.set("security.protocol", "SASL_SSL");
+    }
+    #[cfg(feature = "kafka-msk-iam")]
+    return Ok(Some(txoutbox::kafka::msk_iam_tokens().await?));
+    #[cfg(not(feature = "kafka-msk-iam"))]
+    anyhow::bail!("AWS_MSK_IAM needs a build with the feature kafka-msk-iam")
 }

@@ -13,6 +13,8 @@ mod output;
 mod publishers;
 mod secrets;
 mod sources;
+#[cfg(feature = "otlp")]
+mod spans;
 mod stdout;
 mod values;
 

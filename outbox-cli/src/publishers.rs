@@ -80,7 +80,7 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
             })
         }
         #[cfg(feature = "kafka")]
-        "kafka" => Box::new(kafka(&url, route.kafka.as_ref(), &settings)?),
+        "kafka" => Box::new(kafka(&url, route.kafka.as_ref(), &settings).await?),
         #[cfg(feature = "nats")]
         "nats" | "tls" => {
             let options = brokers::nats(route.nats.unwrap_or_default())?;
@@ -93,13 +93,19 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
                 txoutbox::rabbitmq::RabbitMqPublisher::connect_with(&url, brokers::rabbitmq(&url, &own)?)?;
             Box::new(publisher.exchange(own.exchange.as_deref().unwrap_or_default())?)
         }
+        #[cfg(feature = "redis")]
+        "redis" | "rediss" => Box::new(txoutbox::redis::RedisPublisher::connect(&url)?),
+        #[cfg(feature = "sns")]
+        "sns" => {
+            Box::new(txoutbox::sns::SnsPublisher::from_env(url["sns:".len()..].trim_matches('/')).await?)
+        }
         #[cfg(feature = "sqs")]
         "sqs" if url.trim_end_matches('/') == "sqs:" => {
             Box::new(txoutbox::sqs::SqsPublisher::from_env().await?)
         }
         _ => anyhow::bail!(
-            "the broker's URL must be kafka://host:port, nats://host:port, amqp(s)://…, http(s)://…, inbox:NAME, or just sqs:// \
-             or stdout:, and its feature must be in this build"
+            "the broker's URL must be kafka://host:port, nats://host:port, amqp(s)://…, http(s)://…, redis(s)://…, \
+             sns://ACCOUNT_ID, inbox:NAME, or just sqs:// or stdout:, and its feature must be in this build"
         ),
     };
     if let Some(source) = settings.cloudevents.as_deref().map(str::trim) {
@@ -152,7 +158,7 @@ async fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
 }
 
 #[cfg(feature = "kafka")]
-fn kafka(
+async fn kafka(
     url: &str,
     properties: Option<&toml::Table>,
     settings: &Settings,
@@ -160,8 +166,11 @@ fn kafka(
     use txoutbox::kafka::{self, KafkaPublisher};
 
     use crate::values::Converter;
-    let config = brokers::kafka(url, properties)?;
-    let mut publisher = KafkaPublisher::new(&config)?;
+    let mut config = brokers::kafka(url, properties)?;
+    let mut publisher = match brokers::kafka_tokens(&mut config).await? {
+        Some(tokens) => KafkaPublisher::with_tokens(&config, tokens)?,
+        None => KafkaPublisher::new(&config)?,
+    };
     if settings.hot_key_transactions == Some(true) {
         publisher = publisher.hot_key_transactions();
     }

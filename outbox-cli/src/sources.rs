@@ -25,15 +25,18 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
     ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
     ensure!(
         !is_latest || matches!(&*scheme, "kafka" | "nats" | "tls"),
-        "--start latest is for Kafka and NATS; a queue has no history to pass over"
+        "--start latest is for Kafka and NATS only"
     );
     let source: Box<dyn Source> = match scheme.as_str() {
         #[cfg(feature = "kafka")]
         "kafka" => {
             use txoutbox::kafka::KafkaSource;
-            let source = topics
-                .into_iter()
-                .fold(KafkaSource::new(&brokers::kafka(&url, settings.kafka.as_ref())?)?, KafkaSource::topic);
+            let mut config = brokers::kafka(&url, settings.kafka.as_ref())?;
+            let source = match brokers::kafka_tokens(&mut config).await? {
+                Some(tokens) => KafkaSource::with_tokens(&config, tokens)?,
+                None => KafkaSource::new(&config)?,
+            };
+            let source = topics.into_iter().fold(source, KafkaSource::topic);
             Box::new(if is_latest { source.start_at_latest() } else { source })
         }
         #[cfg(feature = "nats")]
@@ -57,13 +60,18 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
             };
             return topics.into_iter().map(one).collect();
         }
+        #[cfg(feature = "redis")]
+        "redis" | "rediss" => {
+            let one = |stream| Ok(Box::new(txoutbox::redis::RedisSource::connect(&url, stream)?) as _);
+            return topics.into_iter().map(one).collect();
+        }
         #[cfg(feature = "sqs")]
         "sqs" if url.trim_end_matches('/') == "sqs:" => {
             let one = async |queue| Ok(Box::new(txoutbox::sqs::SqsSource::from_env(queue).await?) as _);
             return futures::future::try_join_all(topics.into_iter().map(str::to_owned).map(one)).await;
         }
         _ => bail!(
-            "--from must be kafka://host:port, nats://host:port, amqp(s)://… or just sqs://, and its feature must be in this build"
+            "--from must be kafka://host:port, nats://host:port, amqp(s)://…, redis(s)://… or just sqs://, and its feature must be in this build"
         ),
     };
     Ok(vec![source])

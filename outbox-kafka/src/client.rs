@@ -3,22 +3,23 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, ClientContext, Offset};
-use txoutbox_core::Event;
+use txoutbox_core::{Event, Rotating};
 
-use crate::config;
 use crate::wire::Placement;
+use crate::{Token, config};
 
 /// Stands for a delivery that the client reports and the broker has not confirmed.
 pub(crate) const UNCONFIRMED: Code = Code::Inconsistent;
 
 /// Queues the event at once, and returns the wait for its acknowledgement.
 pub(crate) fn produce(
-    producer: &FutureProducer<LastError>,
+    producer: &FutureProducer<Callbacks>,
     event: &Event,
 ) -> Result<impl Future<Output = Result<(), KafkaError>> + use<>, KafkaError> {
     let Placement { key, partition } = Placement::of(event).unwrap_or_default();
@@ -62,7 +63,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Client {
     pub config: ClientConfig,
     message_timeout: Duration,
-    current: Mutex<Option<Arc<FutureProducer<LastError>>>>,
+    current: Mutex<Option<Arc<FutureProducer<Callbacks>>>>,
     /// When the first send since the last acknowledgement began.
     unanswered_since: Mutex<Option<Instant>>,
 }
@@ -73,7 +74,7 @@ impl Client {
         Self { config, message_timeout, current: Mutex::default(), unanswered_since: Mutex::default() }
     }
 
-    pub(crate) fn producer(&self, context: &LastError) -> Result<Arc<FutureProducer<LastError>>, KafkaError> {
+    pub(crate) fn producer(&self, context: &Callbacks) -> Result<Arc<FutureProducer<Callbacks>>, KafkaError> {
         let mut current = lock(&self.current);
         match &*current {
             Some(producer) => Ok(Arc::clone(producer)),
@@ -83,7 +84,7 @@ impl Client {
         }
     }
 
-    pub(crate) async fn send(&self, context: &LastError, event: &Event) -> Result<(), KafkaError> {
+    pub(crate) async fn send(&self, context: &Callbacks, event: &Event) -> Result<(), KafkaError> {
         self.replace_if_silent();
         let producer = self.producer(context)?;
         let Err(error) = async { produce(&producer, event)?.await }.await else {
@@ -117,7 +118,7 @@ impl Drop for Client {
 }
 
 /// Dropping a producer blocks, so the last owner must not be a task.
-fn close(producer: Option<Arc<FutureProducer<LastError>>>) {
+fn close(producer: Option<Arc<FutureProducer<Callbacks>>>) {
     let Some(mut producer) = producer else { return };
     let _ = std::thread::Builder::new().spawn(move || {
         while let Err(shared) = Arc::try_unwrap(producer) {
@@ -127,9 +128,13 @@ fn close(producer: Option<Arc<FutureProducer<LastError>>>) {
     });
 }
 
-/// A message that times out does not say why. The client's last complaint does.
+/// What the client calls.
 #[derive(Clone, Default)]
-pub(crate) struct LastError(Arc<Mutex<Option<Complaint>>>);
+pub(crate) struct Callbacks {
+    /// A message that times out does not say why. The client's last complaint does.
+    complaint: Arc<Mutex<Option<Complaint>>>,
+    pub tokens: Option<Rotating<Token>>,
+}
 
 #[derive(Clone)]
 struct Complaint {
@@ -137,22 +142,35 @@ struct Complaint {
     refuses_credentials: bool,
 }
 
-impl LastError {
-    pub(crate) fn get(&self) -> Option<String> {
-        lock(&self.0).as_ref().map(|complaint| complaint.reason.clone())
+impl Callbacks {
+    pub(crate) fn new(tokens: Option<Rotating<Token>>) -> Self {
+        Self { tokens, ..Self::default() }
+    }
+
+    pub(crate) fn last_error(&self) -> Option<String> {
+        lock(&self.complaint).as_ref().map(|complaint| complaint.reason.clone())
     }
 
     pub(crate) fn refuses_credentials(&self) -> bool {
-        lock(&self.0).as_ref().is_some_and(|complaint| complaint.refuses_credentials)
+        lock(&self.complaint).as_ref().is_some_and(|complaint| complaint.refuses_credentials)
     }
 
     /// The broker has answered, so the complaint does not explain the next failure.
     pub(crate) fn clear(&self) {
-        *lock(&self.0) = None;
+        *lock(&self.complaint) = None;
     }
 }
 
-impl ClientContext for LastError {
+impl ClientContext for Callbacks {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    /// This may run on the runtime, so the token must be at hand.
+    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn std::error::Error>> {
+        let tokens =
+            self.tokens.as_ref().ok_or("OAUTHBEARER needs sasl.oauthbearer.method=oidc, or `with_tokens`")?;
+        Ok(tokens.current().for_the_client())
+    }
+
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         tracing::debug!(facility, message, "librdkafka");
     }
@@ -161,7 +179,7 @@ impl ClientContext for LastError {
         let code = error.rdkafka_error_code();
         let complaint =
             Complaint { reason: reason.to_owned(), refuses_credentials: code == Some(Code::Authentication) };
-        if code != Some(Code::AllBrokersDown) && lock(&self.0).replace(complaint).is_none() {
+        if code != Some(Code::AllBrokersDown) && lock(&self.complaint).replace(complaint).is_none() {
             tracing::warn!(reason, "Kafka is unavailable; waiting for it");
         }
     }

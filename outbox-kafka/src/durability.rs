@@ -8,14 +8,14 @@ use rdkafka::error::KafkaError;
 use txoutbox_core::BoxError;
 use txoutbox_core::publisher::Durability;
 
-use crate::client::LastError;
+use crate::client::Callbacks;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It blocks.
 pub(crate) fn of_topic(config: &ClientConfig, topic: &str) -> Result<Durability, BoxError> {
     let admin: AdminClient<_> =
-        config.clone().set("allow.auto.create.topics", "false").create_with_context(LastError::default())?;
+        config.clone().set("allow.auto.create.topics", "false").create_with_context(Callbacks::default())?;
     let metadata = admin.inner().fetch_metadata(Some(topic), TIMEOUT)?;
     if let Some(code) = metadata.topics().iter().find_map(|topic| topic.error()) {
         return Err(KafkaError::MetadataFetch(code.into()).into());

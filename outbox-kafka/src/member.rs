@@ -3,24 +3,31 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::FutureExt;
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance, StreamConsumer};
 use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use crate::client::LastError;
+use crate::client::Callbacks;
 use crate::config;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub(crate) struct Context {
-    last_error: LastError,
+    callbacks: Callbacks,
     is_assigned: AtomicBool,
 }
 
 impl ClientContext for Context {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(&self, config: Option<&str>) -> Result<OAuthToken, Box<dyn std::error::Error>> {
+        self.callbacks.generate_oauth_token(config)
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         if facility == "OFFSET" && matches!(level, RDKafkaLogLevel::Warning) {
             tracing::error!(
@@ -28,11 +35,11 @@ impl ClientContext for Context {
                 "Kafka no longer has the next message; it may have expired before it was received"
             );
         }
-        self.last_error.log(level, facility, message);
+        self.callbacks.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.last_error.error(error, reason);
+        self.callbacks.error(error, reason);
     }
 }
 
@@ -48,11 +55,20 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub(crate) fn join(config: &ClientConfig, topics: Vec<String>, from_latest: bool) -> Result<Self> {
-        let member = Self {
-            consumer: config.create_with_context(Context::default()).map_err(config::creation_error)?,
-            topics,
-        };
+    pub(crate) fn join(
+        config: &ClientConfig,
+        callbacks: Callbacks,
+        topics: Vec<String>,
+        from_latest: bool,
+    ) -> Result<Self> {
+        let (has_tokens, context) =
+            (callbacks.tokens.is_some(), Context { callbacks, is_assigned: AtomicBool::new(false) });
+        let member =
+            Self { consumer: config.create_with_context(context).map_err(config::creation_error)?, topics };
+        if has_tokens {
+            // The client asks for its first token in a poll. It has no subscription yet.
+            drop(member.consumer.recv().now_or_never());
+        }
         if from_latest {
             member.skip_history().map_err(|error| member.unavailable(error))?;
         }
@@ -95,7 +111,7 @@ impl Member {
                     .with_source(KafkaError::MetadataFetch(code.into())));
             }
         }
-        self.consumer.context().last_error.clear();
+        self.consumer.context().callbacks.clear();
         Ok(())
     }
 
@@ -127,7 +143,8 @@ impl Member {
     }
 
     pub(crate) fn unavailable(&self, error: KafkaError) -> Error {
-        let reason = self.consumer.context().last_error.get().unwrap_or("Kafka does not answer".to_owned());
+        let reason =
+            self.consumer.context().callbacks.last_error().unwrap_or("Kafka does not answer".to_owned());
         Error::new(ErrorKind::Unavailable, reason).with_source(error)
     }
 }

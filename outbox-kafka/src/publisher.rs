@@ -6,11 +6,11 @@ use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer;
 use txoutbox_core::publisher::Durability;
-use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
+use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result, Rotating};
 
-use crate::client::{Client, LastError, UNCONFIRMED, may_be_a_batch_mates};
+use crate::client::{Callbacks, Client, UNCONFIRMED, may_be_a_batch_mates};
 use crate::transactions::Transactions;
-use crate::{Converter, config, durability};
+use crate::{Converter, Token, config, durability};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -20,7 +20,7 @@ pub struct KafkaPublisher {
     /// Sends one message per request, to find which one of a refused batch is at fault.
     single: Client,
     transactions: Option<Transactions>,
-    last_error: LastError,
+    callbacks: Callbacks,
     debezium: Option<Converter>,
 }
 
@@ -28,12 +28,21 @@ impl KafkaPublisher {
     /// A publisher with any librdkafka properties. Those that would void a guarantee are refused. It
     /// does not wait for the broker.
     pub fn new(config: &ClientConfig) -> Result<Self> {
+        Self::build(config, None)
+    }
+
+    /// The same for `sasl.mechanism=OAUTHBEARER`, with tokens of your own.
+    pub fn with_tokens(config: &ClientConfig, tokens: Rotating<Token>) -> Result<Self> {
+        Self::build(config, Some(tokens))
+    }
+
+    fn build(config: &ClientConfig, tokens: Option<Rotating<Token>>) -> Result<Self> {
         let config = config::for_producer(config)?;
         let mut single = config.clone();
         single.set("batch.num.messages", "1");
-        let (batching, last_error) = (Client::new(config), LastError::default());
-        batching.producer(&last_error).map_err(config::creation_error)?;
-        Ok(Self { batching, single: Client::new(single), transactions: None, last_error, debezium: None })
+        let (batching, callbacks) = (Client::new(config), Callbacks::new(tokens));
+        batching.producer(&callbacks).map_err(config::creation_error)?;
+        Ok(Self { batching, single: Client::new(single), transactions: None, callbacks, debezium: None })
     }
 
     /// A publisher for `host:port`, or several with commas between them.
@@ -53,7 +62,7 @@ impl KafkaPublisher {
     /// client. Others may see aborted messages, and so see the key out of order.
     #[must_use]
     pub fn hot_key_transactions(self) -> Self {
-        Self { transactions: Some(Transactions::new(&self.batching.config, self.last_error.clone())), ..self }
+        Self { transactions: Some(Transactions::new(&self.batching.config, self.callbacks.clone())), ..self }
     }
 
     /// The event as Kafka gets it.
@@ -98,10 +107,10 @@ impl KafkaPublisher {
     }
 
     fn unavailable(&self, error: KafkaError) -> PublishError {
-        let Some(reason) = self.last_error.get() else { return PublishError::unavailable(error) };
+        let Some(reason) = self.callbacks.last_error() else { return PublishError::unavailable(error) };
         let message = format!("{error}; the client last reported: {reason}");
         PublishError::unavailable(Error::new(ErrorKind::Unavailable, message).with_source(error))
-            .with_refused_credentials(self.last_error.refuses_credentials())
+            .with_refused_credentials(self.callbacks.refuses_credentials())
     }
 }
 
@@ -109,9 +118,9 @@ impl KafkaPublisher {
 impl Publisher for KafkaPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
         let event = &self.prepare(event)?;
-        let mut outcome = self.batching.send(&self.last_error, event).await;
+        let mut outcome = self.batching.send(&self.callbacks, event).await;
         if outcome.as_ref().is_err_and(may_be_a_batch_mates) {
-            outcome = self.single.send(&self.last_error, event).await;
+            outcome = self.single.send(&self.callbacks, event).await;
         }
         outcome.map_err(|error| self.classify(error, event))
     }
@@ -128,7 +137,7 @@ impl Publisher for KafkaPublisher {
         while let Some(transactions) = self.transactions.as_ref().filter(|_| run.len() > 1) {
             match transactions.send(run.clone()).await {
                 Ok(()) => {
-                    self.last_error.clear();
+                    self.callbacks.clear();
                     return Ok(run.len());
                 }
                 Err(error) if may_be_a_batch_mates(&error) => run.truncate(run.len() / 2),
@@ -139,14 +148,18 @@ impl Publisher for KafkaPublisher {
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {
-        let producer = self.batching.producer(&self.last_error);
+        let producer = self.batching.producer(&self.callbacks);
         let asked = tokio::task::spawn_blocking(move || {
             producer?.client().fetch_metadata(None, PING_TIMEOUT).map(drop)
         });
-        Some(asked.await.ok()?.inspect(|()| self.last_error.clear()).map_err(|error| self.unavailable(error)))
+        Some(asked.await.ok()?.inspect(|()| self.callbacks.clear()).map_err(|error| self.unavailable(error)))
     }
 
     async fn durability(&self, topic: &str) -> Option<Result<Durability, PublishError>> {
+        // rdkafka's admin client never asks for a token.
+        if self.callbacks.tokens.is_some() {
+            return None;
+        }
         let (config, topic) =
             (self.batching.config.clone(), crate::wire::is_topic(topic).then(|| topic.to_owned())?);
         let asked = tokio::task::spawn_blocking(move || durability::of_topic(&config, &topic));

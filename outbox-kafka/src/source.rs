@@ -9,11 +9,12 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 use txoutbox_core::consumer::{Batch, Subscription};
-use txoutbox_core::{Error, ErrorKind, Result, Source};
+use txoutbox_core::{Error, ErrorKind, Result, Rotating, Source};
 
+use crate::client::Callbacks;
 use crate::member::Member;
 use crate::polled::{Ends, Polled};
-use crate::{config, wire};
+use crate::{Token, config, wire};
 
 const IDLE: Duration = Duration::from_millis(500);
 /// The least that brokers allow by default.
@@ -27,6 +28,7 @@ pub struct KafkaSource {
     config: ClientConfig,
     topics: Vec<String>,
     from_latest: bool,
+    tokens: Option<Rotating<Token>>,
     member: Option<Arc<Member>>,
     /// What has been polled and not yet returned.
     polled: Polled,
@@ -48,8 +50,15 @@ impl KafkaSource {
             .get("auto.offset.reset")
             .is_some_and(|start| ["latest", "largest", "end"].contains(&&*start.to_lowercase()));
         config.set("auto.offset.reset", "earliest");
-        let (topics, member, polled, ahead, ends, paused, failing) = Default::default();
-        Ok(Self { config, topics, from_latest, member, polled, ahead, ends, paused, failing })
+        let (topics, tokens, member, polled, ahead, ends, paused, failing) = Default::default();
+        Ok(Self { config, topics, from_latest, tokens, member, polled, ahead, ends, paused, failing })
+    }
+
+    /// The same for `sasl.mechanism=OAUTHBEARER`, with tokens of your own.
+    pub fn with_tokens(config: &ClientConfig, tokens: Rotating<Token>) -> Result<Self> {
+        let mut source = Self::new(config)?;
+        source.tokens = Some(tokens);
+        Ok(source)
     }
 
     /// A source for `host:port`, or several with commas between them.
@@ -100,10 +109,13 @@ impl KafkaSource {
                 .filter(|(name, _)| self.config.get(name).is_none())
                 .map(|(name, value)| (name.to_owned(), value)),
         );
-        let (topics, from_latest) = (self.topics.clone(), self.from_latest);
+        let (callbacks, topics, from_latest) =
+            (Callbacks::new(self.tokens.clone()), self.topics.clone(), self.from_latest);
         let (joined, member) = tokio::sync::oneshot::channel();
         // If nobody waits for it any more, it is dropped on that thread too.
-        tokio::task::spawn_blocking(move || drop(joined.send(Member::join(&config, topics, from_latest))));
+        tokio::task::spawn_blocking(move || {
+            drop(joined.send(Member::join(&config, callbacks, topics, from_latest)))
+        });
         Ok(Arc::clone(self.member.insert(Arc::new(member.await.map_err(stopped)??))))
     }
 

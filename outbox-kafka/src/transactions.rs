@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use txoutbox_core::{Event, Uuid};
 
-use crate::client::{Client, LastError, may_be_a_batch_mates, produce};
+use crate::client::{Callbacks, Client, may_be_a_batch_mates, produce};
 use crate::config::MESSAGE_TIMEOUT;
 
 /// For each request to the transaction's coordinator.
@@ -28,14 +28,14 @@ pub(crate) struct Transactions(Arc<Mutex<State>>);
 
 struct State {
     config: ClientConfig,
-    last_error: LastError,
+    callbacks: Callbacks,
     /// Initialised, with no transaction open.
     idle: Option<Client>,
     resting_until: Instant,
 }
 
 impl Transactions {
-    pub(crate) fn new(config: &ClientConfig, last_error: LastError) -> Self {
+    pub(crate) fn new(config: &ClientConfig, callbacks: Callbacks) -> Self {
         let (mut config, millis) = (config.clone(), TRANSACTION_TIMEOUT.as_millis().to_string());
         // The client refuses a message timeout above the transaction's.
         for name in MESSAGE_TIMEOUT {
@@ -44,7 +44,7 @@ impl Transactions {
         config.set("transaction.timeout.ms", millis);
         // A transaction that follows another at once is asked to try again, and waits this long.
         config.set("retry.backoff.ms", "2");
-        Self(Arc::new(Mutex::new(State { config, last_error, idle: None, resting_until: Instant::now() })))
+        Self(Arc::new(Mutex::new(State { config, callbacks, idle: None, resting_until: Instant::now() })))
     }
 
     /// In a task, so that a caller who gives up leaves no transaction open.
@@ -73,7 +73,7 @@ impl State {
             Some(client) => client,
             None => self.connect().await?,
         };
-        let producer = client.producer(&self.last_error)?;
+        let producer = client.producer(&self.callbacks)?;
         blocking(&producer, |producer| producer.begin_transaction()).await?;
         let sent = async {
             let deliveries: Result<Vec<_>, _> = run.iter().map(|event| produce(&producer, event)).collect();
@@ -97,21 +97,21 @@ impl State {
         let id = format!("{}-{}", config.get("client.id").unwrap_or_default(), Uuid::now_v7());
         config.set("transactional.id", id);
         let client = Client::new(config);
-        let producer = client.producer(&self.last_error)?;
+        let producer = client.producer(&self.callbacks)?;
         blocking(&producer, |producer| producer.init_transactions(REQUEST_TIMEOUT)).await.map(|()| client)
     }
 }
 
 /// rdkafka flushes before it commits, and pauses for 100 ms if its other thread still holds the last
 /// delivery report. On a busy machine it often does, so wait for that in shorter steps.
-fn commit(producer: &FutureProducer<LastError>) -> Result<(), KafkaError> {
+fn commit(producer: &FutureProducer<Callbacks>) -> Result<(), KafkaError> {
     let _ = (0..100).any(|_| producer.flush(Duration::from_millis(1)).is_ok());
     producer.commit_transaction(REQUEST_TIMEOUT)
 }
 
 async fn blocking(
-    producer: &Arc<FutureProducer<LastError>>,
-    call: fn(&FutureProducer<LastError>) -> Result<(), KafkaError>,
+    producer: &Arc<FutureProducer<Callbacks>>,
+    call: fn(&FutureProducer<Callbacks>) -> Result<(), KafkaError>,
 ) -> Result<(), KafkaError> {
     let producer = Arc::clone(producer);
     tokio::task::spawn_blocking(move || call(&producer)).await.unwrap_or(Err(KafkaError::Canceled))

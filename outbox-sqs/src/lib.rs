@@ -1,8 +1,9 @@
 #![doc = include_str!("../README.md")]
 
 mod client;
-mod errors;
+mod notification;
 mod publisher;
+mod queues;
 mod source;
 mod wire;
 

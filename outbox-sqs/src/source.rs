@@ -10,8 +10,8 @@ use futures::future::{join_all, try_join_all};
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source, tracing};
 
-use crate::errors::request_error;
-use crate::{client, wire};
+use crate::client::{self, request_error};
+use crate::wire;
 
 const MAX_ENTRIES: usize = 10;
 /// The requests that follow one that came back full. A FIFO group is in one of them at most.
@@ -96,7 +96,7 @@ impl Source for SqsSource {
         let url = self.url().await?;
         let mut messages = self.request(&url, 1).await?;
         let bytes: usize = messages.iter().filter_map(Message::body).map(str::len).sum();
-        if messages.len() == MAX_ENTRIES && bytes < wire::MAX_BYTES {
+        if messages.len() == MAX_ENTRIES && bytes < txoutbox_aws::MAX_BYTES {
             // One that failed has delivered nothing that a later message could pass.
             messages.extend(
                 join_all((0..FURTHER_REQUESTS).map(|_| self.request(&url, 0)))

@@ -29,6 +29,12 @@ pub use txoutbox_postgres as postgres;
 #[cfg(feature = "rabbitmq")]
 #[doc(inline)]
 pub use txoutbox_rabbitmq as rabbitmq;
+#[cfg(feature = "redis")]
+#[doc(inline)]
+pub use txoutbox_redis as redis;
+#[cfg(feature = "sns")]
+#[doc(inline)]
+pub use txoutbox_sns as sns;
 #[cfg(any(feature = "sqlite", feature = "sqlite-sea-orm"))]
 #[doc(inline)]
 pub use txoutbox_sqlite as sqlite;

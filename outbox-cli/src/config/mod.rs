@@ -27,7 +27,7 @@ pub(crate) struct Settings {
     pub database_password: Option<Secret>,
     #[arg(skip)]
     pub table: Option<String>,
-    /// kafka://, nats://, amqp://, sqs://, http(s)://, inbox:CONSUMER,… or stdout:
+    /// kafka://, nats://, amqp://, redis://, sns://, sqs://, http(s)://, inbox:CONSUMER,… or stdout:
     #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
     pub publish: Option<Secret>,
     /// Send the outbox's name with each event, in this header

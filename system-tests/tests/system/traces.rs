@@ -112,3 +112,45 @@ async fn the_inbox_counts_duplicates() {
     }
     assert!(recorder.handle().render().contains("outbox_inbox_duplicates_total 2"));
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_command_exports_spans_by_otlp() {
+    use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest as Request;
+
+    use crate::support::{Db, Kind, Process, outbox, serve};
+
+    let (db, received) = (Db::new(Kind::Sqlite).await, Arc::new(Mutex::new(Vec::new())));
+    let shared = Arc::clone(&received);
+    let collect = async move |headers: axum::http::HeaderMap, body: txoutbox::Bytes| {
+        assert_eq!(headers["x-team"], "shop");
+        shared.lock().unwrap().extend(<Request as prost::Message>::decode(body).unwrap().resource_spans);
+    };
+    let collector = serve(axum::Router::new().route("/v1/traces", axum::routing::post(collect))).await;
+    let parent = "00-000102030405060708090a0b0c0d0e0f-0101010101010101-01";
+    let relay = async |protocol| {
+        db.enqueue([Message::new("orders", "a secret").header("traceparent", parent), Message::new("t", "")])
+            .await;
+        let variables = [
+            ("DATABASE_URL", &*db.url),
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", &collector),
+            ("OTEL_EXPORTER_OTLP_HEADERS", "x-team=shop"),
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
+            ("OTEL_SERVICE_NAME", "shop-relay"),
+        ];
+        Process::spawn(outbox("relay --publish stdout: --until-empty").envs(variables)).wait().await
+    };
+    let refused = relay("grpc").await;
+    assert!(refused.stderr.contains("must be http/protobuf") && refused.ok().lines().count() == 2);
+    relay("http/protobuf").await.ok();
+    crate::support::eventually("the spans have arrived", async || !received.lock().unwrap().is_empty()).await;
+
+    let received = received.lock().unwrap();
+    let spans =
+        Vec::from_iter(received.iter().flat_map(|all| &all.scope_spans).flat_map(|scope| &scope.spans));
+    let [span] = spans[..] else { panic!("{spans:?}") };
+    assert_eq!(
+        (&*span.name, &span.trace_id, &span.parent_span_id),
+        ("outbox.publish", &Vec::from_iter(0..16), &vec![1; 8])
+    );
+    assert!(format!("{received:?}").contains("shop-relay") && !format!("{received:?}").contains("secret"));
+}

@@ -1,7 +1,8 @@
-//! The class of each of SQS's errors.
+//! The class of each error of SQS and SNS.
 
-use aws_sdk_sqs::config::http::HttpResponse;
-use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
+use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
+use aws_smithy_runtime_api::client::result::SdkError;
+use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use txoutbox_core::{Error, ErrorKind, PublishError};
 
 /// These and the next are errors of the service or the account, which say nothing about a queue or a message.
@@ -19,9 +20,9 @@ fn refuses_credentials(code: &str) -> bool {
     REFUSED_CREDENTIALS.iter().any(|sign| code.contains(sign))
 }
 
-/// An error that SQS gave for an entry, or for a whole request.
-pub(crate) fn refusal(code: &str, message: &str, senders_fault: bool) -> PublishError {
-    let text = format!("SQS answered {code}: {message}");
+/// An error that `service` gave for an entry, or for a whole request.
+pub fn refusal(service: &str, code: &str, message: &str, senders_fault: bool) -> PublishError {
+    let text = format!("{service} answered {code}: {message}");
     let too_large = ["must be shorter", "too long", "TooLong"].iter().any(|sign| text.contains(sign));
     if !senders_fault || refuses_credentials(code) || OUTAGES.iter().any(|outage| code.contains(outage)) {
         PublishError::unavailable(text)
@@ -32,14 +33,15 @@ pub(crate) fn refusal(code: &str, message: &str, senders_fault: bool) -> Publish
     }
 }
 
-pub(crate) fn request_error<E>(error: SdkError<E, HttpResponse>) -> PublishError
+/// The same for a request that failed in any way.
+pub fn request_error<E>(service: &str, error: SdkError<E, HttpResponse>) -> PublishError
 where
     E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
 {
     match (error.code(), error.raw_response().map(|response| response.status().as_u16())) {
         (Some(code), Some(status)) => {
             let senders_fault = status < 500 && !matches!(status, 408 | 429);
-            let refused = refusal(code, error.message().unwrap_or_default(), senders_fault);
+            let refused = refusal(service, code, error.message().unwrap_or_default(), senders_fault);
             let is_login = refuses_credentials(code);
             let explained = Error::new(ErrorKind::Other, refused.to_string());
             PublishError::new(refused.class(), explained.with_source(error))

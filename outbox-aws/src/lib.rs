@@ -1,0 +1,14 @@
+#![doc = include_str!("../README.md")]
+
+mod batches;
+mod client;
+mod entry;
+mod errors;
+
+#[doc(hidden)]
+pub use self::{
+    batches::{Batches, Reply, Service},
+    client::{config_from_env, http_client, timeouts},
+    entry::{BASE64, EMPTY, Entry, MAX_BYTES},
+    errors::{refusal, request_error},
+};

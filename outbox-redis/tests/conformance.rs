@@ -1,0 +1,51 @@
+//! The conformance suites.
+
+use txoutbox_core::Uuid;
+use txoutbox_redis::redis::{self, Value, cmd};
+use txoutbox_redis::{RedisPublisher, RedisSource, event_from};
+use txoutbox_testkit::{check_publisher, check_publisher_failures, check_source};
+
+fn url_and_stream() -> (String, String) {
+    (std::env::var("TEST_REDIS_URL").unwrap(), format!("test_{}", Uuid::now_v7().simple()))
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn redis_conforms() {
+    let (url, stream) = url_and_stream();
+    let (mut connection, mut after) =
+        (redis::Client::open(&*url).unwrap().get_connection().unwrap(), "-".to_owned());
+    // A missing stream is created, so what fails is a key of another type.
+    let not_a_stream = format!("{stream}_text");
+    cmd("SET").arg(&not_a_stream).arg("x").exec(&mut connection).unwrap();
+    let receive = async || {
+        let entries: Vec<Value> =
+            cmd("XRANGE").arg(&stream).arg(&after).arg("+").query(&mut connection).unwrap();
+        let events = entries.into_iter().map(|entry| {
+            let (id, fields): (String, Vec<_>) = redis::from_redis_value(entry).unwrap();
+            after = format!("({id}");
+            event_from(&stream, &fields, None).unwrap()
+        });
+        events.collect()
+    };
+    check_publisher(RedisPublisher::connect(&url).unwrap(), &stream, receive).await;
+
+    // Bound, and never listening.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let unreachable = RedisPublisher::connect(&format!("redis://{}", closed.local_addr().unwrap())).unwrap();
+    check_publisher_failures(RedisPublisher::connect(&url).unwrap(), &stream, &not_a_stream, unreachable)
+        .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_redis_source_conforms() {
+    let (url, stream) = url_and_stream();
+    check_source(
+        async || RedisSource::connect(&url, &stream).unwrap(),
+        RedisPublisher::connect(&url).unwrap(),
+        &stream,
+    )
+    .await;
+}

@@ -1,0 +1,104 @@
+//! Kafka's SASL mechanisms, and zstd, from a relay to a consumer.
+
+use std::time::SystemTime;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use serde_json::json;
+use txoutbox::kafka::rdkafka::ClientConfig;
+use txoutbox::kafka::{KafkaPublisher, KafkaSource, Token};
+use txoutbox::memory::{MemoryInbox, MemoryTransaction};
+use txoutbox::{BoxError, Event, Publisher, Rotating};
+
+use crate::support::brokers::{KafkaTopic, Topic};
+use crate::support::{Db, Kind, Process, SECOND, outbox, serve, variable};
+
+/// The test broker checks a token's times, and no signature.
+fn token() -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let parts = [json!({"alg": "none"}), json!({"sub": "relay", "iat": now - 60, "exp": now + 3600})];
+    parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()) + ".").concat()
+}
+
+fn config(db: &Db, properties: &str) -> String {
+    let tls =
+        format!("security.protocol = 'SASL_SSL'\nssl.ca.location = '{}/ca.crt'", variable("TEST_TLS_DIR"));
+    format!("--config {}", db.file("outbox.toml", &format!("[kafka]\n{tls}\n{properties}")))
+}
+
+async fn goes_there_and_back(properties: &str) {
+    let (db, topic) = (Db::new(Kind::Sqlite).await, KafkaTopic::new(&variable("TEST_KAFKA_BROKERS")).await);
+    let (config, url) = (config(&db, properties), format!("kafka://{}", variable("TEST_KAFKA_TLS_BROKERS")));
+    db.fill(topic.name(), 0..200, 5).await;
+    db.run(&format!("relay {config} --publish {url} --until-empty")).await.ok();
+    let consume = format!(
+        "consume {config} --consumer {0} --from {url} --topic {0} --publish stdout: --until-empty",
+        topic.name()
+    );
+    assert_eq!(db.run(&consume).await.ok().lines().count(), 200);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn with_scram_and_zstd() {
+    goes_there_and_back("sasl = { mechanism = 'SCRAM-SHA-512', username = 'relay', password = 'secret' }\ncompression.type = 'zstd'").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn with_oidc() {
+    let issue = async |headers: axum::http::HeaderMap, body: String| {
+        assert_eq!(
+            (&headers["authorization"], &*body),
+            (&"Basic aWQ6a2V5".parse().unwrap(), "grant_type=client_credentials")
+        );
+        ([("content-type", "application/json")], json!({ "access_token": token() }).to_string())
+    };
+    let issuer = serve(axum::Router::new().fallback(issue)).await;
+    goes_there_and_back(&format!(
+        "sasl.mechanism = 'OAUTHBEARER'\n[kafka.sasl.oauthbearer]\nmethod = 'oidc'\nclient.id = 'id'\nclient.secret = 'key'\ntoken.endpoint.url = {issuer:?}"
+    ))
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn with_tokens_of_ones_own() {
+    let (topic, mut config) = (KafkaTopic::new(&variable("TEST_KAFKA_BROKERS")).await, ClientConfig::new());
+    (config
+        .set("bootstrap.servers", variable("TEST_KAFKA_TLS_BROKERS"))
+        .set("security.protocol", "SASL_SSL"))
+    .set("ssl.ca.location", variable("TEST_TLS_DIR") + "/ca.crt")
+    .set("sasl.mechanism", "OAUTHBEARER");
+    let provide = async |_| Ok::<_, BoxError>(Token::new(token(), SystemTime::now() + 3600 * SECOND));
+    let tokens = Rotating::new(60 * SECOND, provide, async |token| Ok(token)).await.unwrap();
+    let (publisher, inbox) =
+        (KafkaPublisher::with_tokens(&config, tokens.clone()).unwrap(), MemoryInbox::new());
+    let count = async |total: &mut MemoryTransaction<u32>, _: Event| {
+        **total += 1;
+        Ok::<_, BoxError>(())
+    };
+    // The first start asks the broker before it polls.
+    for (id, handled) in [("passed over", 0), ("received", 1)] {
+        publisher.publish(&Event::new(id, topic.name())).await.unwrap();
+        let source =
+            KafkaSource::with_tokens(&config, tokens.clone()).unwrap().topic(topic.name()).start_at_latest();
+        let consumer = inbox.consumer(topic.name()).from(source).on(count);
+        assert!(consumer.run_until_empty(tokio::time::sleep(120 * SECOND)).await.unwrap());
+        assert_eq!(inbox.state().await, handled);
+    }
+}
+
+/// Only MSK can accept such a token, so this shows that the broker gets one.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_token_for_msk_is_offered_and_its_refusal_is_an_outage() {
+    let db = Db::new(Kind::Sqlite).await;
+    db.fill("t", 0..1, 1).await;
+    let (config, brokers) =
+        (config(&db, "sasl.mechanism = 'aws_msk_iam'"), variable("TEST_KAFKA_TLS_BROKERS"));
+    let mut relay = outbox(&format!("relay {config} --publish kafka://{brokers} --max-attempts 1"));
+    let relay = Process::spawn(relay.env("DATABASE_URL", &db.url).env("AWS_REGION", "eu-west-1"));
+    relay.logs("invalid_token").await;
+    db.assert_nothing_charged("outbox").await;
+}

@@ -1,0 +1,49 @@
+//! What moto never answers: a reply in which only some entries have failed.
+
+use crate::support::{Db, Kind, Process, eventually, outbox, serve};
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn only_the_entries_that_sns_lists_as_successful_are_acknowledged() {
+    let answer = async |body: String| {
+        let form = Vec::from_iter(url::form_urlencoded::parse(body.as_bytes()).into_owned());
+        let field = |name: &str| form.iter().find(|(have, _)| have == name).map(|(_, value)| value.as_str());
+        assert_eq!(field("TopicArn"), Some("arn:aws:sns:eu-west-1:123456789012:orders"));
+        let (mut successful, mut failed) = (String::new(), String::new());
+        for place in 1..=10 {
+            let member = |name| field(&format!("PublishBatchRequestEntries.member.{place}.{name}"));
+            let (Some(id), Some(message)) = (member("Id"), member("Message")) else { break };
+            match message.split('/').collect::<Vec<_>>()[..] {
+                ["fine"] => successful += &format!("<member><Id>{id}</Id><MessageId>m</MessageId></member>"),
+                [code, text, senders] => {
+                    failed += &format!(
+                        "<member><Id>{id}</Id><Code>{code}</Code><Message>{text}</Message><SenderFault>{senders}</SenderFault></member>"
+                    );
+                }
+                _ => {}
+            }
+        }
+        format!(
+            "<PublishBatchResponse><PublishBatchResult><Successful>{successful}</Successful><Failed>{failed}</Failed>\
+             </PublishBatchResult></PublishBatchResponse>"
+        )
+    };
+    let (db, endpoint) = (Db::new(Kind::Sqlite).await, serve(axum::Router::new().fallback(answer)).await);
+    let fates = [
+        ("fine", "published_at IS NOT NULL"),
+        ("left out", "attempts = 0 AND last_error LIKE '%does not mention%'"),
+        ("InternalError/sorry/false", "attempts = 0 AND last_error LIKE '%InternalError%'"),
+        ("Throttled/slow down/true", "attempts = 0 AND last_error LIKE '%Throttled%'"),
+        ("KMSAccessDenied/no/true", "attempts > 1 AND state = 1"),
+        ("InvalidParameter/Message too long/true", "state = 2"),
+    ];
+    db.enqueue(fates.map(|(payload, _)| txoutbox::Message::new("orders", payload))).await;
+    let variables =
+        [("DATABASE_URL", &*db.url), ("AWS_REGION", "eu-west-1"), ("AWS_ENDPOINT_URL", &endpoint)];
+    Process::spawn(outbox("relay --publish sns://").envs(variables)).wait().await.fails(2, "12 digits");
+    let _relay = Process::spawn(outbox("relay --publish sns://1234-5678-9012").envs(variables));
+    for (id, (payload, fate)) in (1..).zip(fates) {
+        eventually(payload, async || db.count(&format!("outbox WHERE id = {id} AND {fate}")).await == 1)
+            .await;
+    }
+    assert_eq!(db.count("outbox WHERE published_at IS NOT NULL").await, 1);
+}
