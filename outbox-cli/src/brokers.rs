@@ -10,7 +10,7 @@ pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
     let (url, scheme) = secret.url()?;
     // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
     let heeded: Option<&[&str]> = match scheme.as_str() {
-        "stdout" | "nats" | "tls" | "redis" | "rediss" | "sns" => Some(&[]),
+        "stdout" | "nats" | "tls" | "redis" | "rediss" | "valkey" | "valkeys" | "sns" => Some(&[]),
         "amqp" | "amqps" => {
             Some(&["heartbeat", "connection_timeout", "channel_max", "frame_max", "auth_mechanism"])
         }

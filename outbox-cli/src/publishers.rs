@@ -94,7 +94,9 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
             Box::new(publisher.exchange(own.exchange.as_deref().unwrap_or_default())?)
         }
         #[cfg(feature = "redis")]
-        "redis" | "rediss" => Box::new(txoutbox::redis::RedisPublisher::connect(&url)?),
+        "redis" | "rediss" | "valkey" | "valkeys" => {
+            Box::new(txoutbox::redis::RedisPublisher::connect(&url)?)
+        }
         #[cfg(feature = "sns")]
         "sns" => {
             Box::new(txoutbox::sns::SnsPublisher::from_env(url["sns:".len()..].trim_matches('/')).await?)

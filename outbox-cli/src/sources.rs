@@ -61,7 +61,7 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
             return topics.into_iter().map(one).collect();
         }
         #[cfg(feature = "redis")]
-        "redis" | "rediss" => {
+        "redis" | "rediss" | "valkey" | "valkeys" => {
             let one = |stream| Ok(Box::new(txoutbox::redis::RedisSource::connect(&url, stream)?) as _);
             return topics.into_iter().map(one).collect();
         }

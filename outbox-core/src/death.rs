@@ -37,8 +37,8 @@ impl fmt::Debug for dyn DeathHook {
 
 /// A [`DeathHook`] that publishes a copy of each dead message to a dead-letter topic.
 ///
-/// The copy has the headers `outbox-dead-topic` and `outbox-dead-error`. If it is rejected too, one with only those, the
-/// id and `outbox-dead-stripped` goes instead.
+/// The copy has the headers `outbox-dead-topic` and `outbox-dead-error`. If it is rejected too, or cannot be read, one
+/// with only those, the id and `outbox-dead-stripped` goes instead.
 pub struct DeadLetters<P> {
     publisher: P,
     topic: String,
@@ -55,18 +55,19 @@ impl<P: Publisher> DeadLetters<P> {
 impl<P: Publisher> DeathHook for DeadLetters<P> {
     async fn died(&self, event: Event, error: PublishError) -> Result<(), BoxError> {
         let labelled = |copy: Event| {
-            (copy.with_topic(&self.topic).without_header(Event::PARTITION_HEADER))
+            (copy.into_dead_letter().with_topic(&self.topic).without_header(Event::PARTITION_HEADER))
                 .with_header("outbox-dead-topic", crate::printable(event.topic()).trim())
                 .with_header("outbox-dead-error", error.to_string().trim())
         };
-        match self.publisher.publish(&labelled(event.clone())).await {
-            Err(refusal) if refusal.class() == FailureClass::Rejected => {
-                let stripped =
-                    Event::new(event.id(), "").with_payload("").with_header("outbox-dead-stripped", "true");
-                Ok(self.publisher.publish(&labelled(stripped)).await?)
+        if event.fault().is_none() {
+            match self.publisher.publish(&labelled(event.clone())).await {
+                Err(refusal) if refusal.class() == FailureClass::Rejected => {}
+                outcome => return Ok(outcome?),
             }
-            outcome => Ok(outcome?),
         }
+        let stripped =
+            Event::new(event.id(), "").with_payload("").with_header("outbox-dead-stripped", "true");
+        Ok(self.publisher.publish(&labelled(stripped)).await?)
     }
 }
 

@@ -41,6 +41,7 @@ struct Fields {
     payload: Option<Bytes>,
     replays: u32,
     enqueued_at: NotCompared<Option<SystemTime>>,
+    is_dead_letter: NotCompared<bool>,
 }
 
 /// An event equals its copy from a broker, which does not carry this.
@@ -232,12 +233,18 @@ impl Event {
         headers.filter(move |(name, _)| !overridden(name))
     }
 
-    /// The id for a broker's deduplication: the same for every retry, new for each replay.
+    /// The id for a broker's deduplication: the same for every retry, new for each replay and for a dead letter.
     pub fn deduplication_id(&self) -> String {
-        match self.0.replays {
-            0 => self.0.id.clone(),
-            replays => format!("{}:{replays}", self.0.id),
+        match (self.0.replays, self.0.is_dead_letter.0) {
+            (0, false) => self.0.id.clone(),
+            (replays, false) => format!("{}:{replays}", self.0.id),
+            (replays, true) => format!("{}:{replays}:dead", self.0.id),
         }
+    }
+
+    /// NATS looks for repeats in a whole stream, which may have both this and the original.
+    pub(crate) fn into_dead_letter(self) -> Self {
+        self.edit(|fields| fields.is_dead_letter.0 = true)
     }
 
     /// A span for the consumer's work. With the `opentelemetry` feature it joins the trace in which
@@ -246,8 +253,8 @@ impl Event {
         let span = tracing::info_span!(
             "outbox.consume",
             otel.kind = "consumer",
-            topic = ?self.topic(),
-            event_id = ?self.id()
+            topic = self.topic(),
+            event_id = self.id()
         );
         trace::join(&span, self);
         span

@@ -1,14 +1,34 @@
-//! Times in headers: RFC 3339, in UTC.
+//! Times in headers.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-const END_OF_9999: Duration = Duration::from_secs(253_402_300_799);
+use jiff::Timestamp;
 
+/// In RFC 3339 and UTC, between the years 1970 and 9999.
 pub(crate) fn write(time: SystemTime) -> String {
-    humantime::format_rfc3339_micros(time.clamp(UNIX_EPOCH, UNIX_EPOCH + END_OF_9999)).to_string()
+    format!("{:.6}", Timestamp::try_from(time.max(UNIX_EPOCH)).unwrap_or(Timestamp::MAX))
 }
 
-/// With `T` or a space, and with `Z`, `+00:00` or no zone.
+/// ISO 8601 with an offset, as PostgreSQL writes it too.
 pub(crate) fn read(text: &str) -> Option<SystemTime> {
-    humantime::parse_rfc3339_weak(&text.trim().to_ascii_uppercase()).ok()
+    text.trim().parse::<Timestamp>().ok().map(Into::into)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_offset_is_heeded_and_none_is_ambiguous() {
+        for text in [
+            "2030-01-31T12:00:00.5Z",
+            " 2030-01-31t12:00:00.500z\r\n",
+            "2030-01-31 12:00:00.5+00",
+            "2030-01-31T14:00:00.500000+02:00",
+            "2030-01-31T07:00:00.5-0500",
+        ] {
+            assert_eq!(read(text).map(write).as_deref(), Some("2030-01-31T12:00:00.500000Z"), "{text}");
+        }
+        assert_eq!(read("2030-01-31 12:00:00"), None);
+    }
 }

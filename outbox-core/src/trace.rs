@@ -21,7 +21,7 @@ pub(crate) fn publish_span(event: &Event) -> Option<tracing::Span> {
             "outbox.publish",
             otel.kind = "producer",
             otel.status_code = tracing::field::Empty,
-            topic = ?event.topic(),
+            topic = event.topic(),
             event_id = event.id()
         );
         join(&span, event);

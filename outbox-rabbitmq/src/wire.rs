@@ -83,7 +83,12 @@ pub(crate) fn arrival(queue: &str, delivery: &Delivery) -> Arrival {
     let topic = Some(delivery.routing_key.as_str()).filter(|key| !key.is_empty()).unwrap_or(queue);
     let id = delivery.properties.message_id().as_ref().map(ShortString::to_string);
     let id = id.filter(|id| !id.is_empty()).unwrap_or_else(Arrival::no_id);
-    let headers = || received(delivery, text_or_integer);
+    // Elsewhere `ce-` says that a CloudEvent's attribute is percent-encoded, and Kafka's `ce_` that it is not.
+    let is_cloud_event = received(delivery, text).any(|(name, _)| name == "ce-specversion");
+    let renamed = |name: String| {
+        name.strip_prefix("ce-").filter(|_| is_cloud_event).map(|rest| format!("ce_{rest}")).unwrap_or(name)
+    };
+    let headers = || received(delivery, text_or_integer).map(|(name, value)| (renamed(name), value));
     let mut event = match envelope::open_with_body(topic, headers(), delivery.data.clone(), Some(&id)) {
         Ok(event) => event,
         Err(fault) => return envelope::salvage(topic, headers(), delivery.data.clone(), &id, fault),

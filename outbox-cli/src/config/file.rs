@@ -96,7 +96,7 @@ impl Settings {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             // So does its message about a value of the wrong type.
             let message = match error.message().rsplit_once(", expected ") {
-                Some((_, "u32" | "u64" | "usize")) => {
+                Some((_, "u16" | "u32" | "u64" | "usize")) => {
                     "expected a positive whole number, without quotes".to_owned()
                 }
                 Some((found, expected)) if found.starts_with("invalid ") => format!("expected {expected}"),

@@ -16,13 +16,14 @@ const RESERVED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 pub struct CloudEvents {
     source: String,
     prefix: &'static str,
+    encodes: bool,
     names_the_content_type: bool,
 }
 
 impl CloudEvents {
     /// For Kafka. `source` is a URI reference, such as `/shop` or `https://shop.example.com`.
     pub fn kafka(source: &str) -> Result<Self> {
-        Ok(Self { prefix: KAFKA, ..Self::http(source)? })
+        Ok(Self { prefix: KAFKA, encodes: false, ..Self::http(source)? })
     }
 
     /// For HTTP.
@@ -35,7 +36,7 @@ impl CloudEvents {
                 "the source of CloudEvents must be a URI reference, such as /shop",
             ));
         }
-        Ok(Self { source: source.to_owned(), prefix: OTHERS, names_the_content_type: false })
+        Ok(Self { source: source.to_owned(), prefix: OTHERS, encodes: true, names_the_content_type: false })
     }
 
     /// For NATS.
@@ -45,7 +46,7 @@ impl CloudEvents {
 
     /// For RabbitMQ.
     pub fn rabbitmq(source: &str) -> Result<Self> {
-        Self::http(source)
+        Ok(Self { encodes: false, ..Self::http(source)? })
     }
 
     /// An attribute, such as `source` or `time`, of a CloudEvent that was received in binary mode.
@@ -93,10 +94,10 @@ impl Layer for CloudEvents {
             ("datacontenttype", event.header("content-type").filter(|_| self.names_the_content_type)),
         ];
         let headers = attributes.into_iter().filter_map(|(name, value)| {
-            let value = if self.prefix == KAFKA {
-                value?.to_owned()
-            } else {
+            let value = if self.encodes {
                 utf8_percent_encode(value?, RESERVED).to_string()
+            } else {
+                value?.to_owned()
             };
             Some((format!("{}{name}", self.prefix), value))
         });

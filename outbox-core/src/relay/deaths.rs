@@ -59,7 +59,7 @@ impl Relay {
             Some(time) if SystemTime::now() < time => Ok(()),
             Some(time) => Err(PublishError::expired(time)),
             None => Err(PublishError::rejected(format!(
-                "the header {} is not a time; write it like 2030-01-31T12:00:00Z, in UTC",
+                "the header {} is not a time with an offset; write it like 2030-01-31T12:00:00Z",
                 Event::EXPIRY_HEADER
             ))),
         }

@@ -33,7 +33,20 @@ async fn each_binding_has_its_prefix_and_its_encoding() {
     let (encoded, endpoint) = (["ce-partitionkey", "%C3%A9%201%25"], Endpoint::start().await);
     through(KafkaTopic::new(&kafka).await, &format!("kafka://{kafka}"), ["ce_partitionkey", "é 1%"]).await;
     through(NatsTopic::new(&nats).await, &nats, encoded).await;
-    through(RabbitQueue::new(&rabbitmq).await, &rabbitmq, encoded).await;
+    through(RabbitQueue::new(&rabbitmq).await, &rabbitmq, ["ce-partitionkey", "é 1%"]).await;
+    let (db, queue) = (Db::new(Kind::Sqlite).await, RabbitQueue::new(&rabbitmq).await);
+    let foreign = [("ce-specversion", "1.0"), ("ce-source", "/a"), ("ce-id", "5%20")];
+    db.enqueue([foreign
+        .iter()
+        .fold(Message::new(queue.name(), ""), |message, &(name, value)| message.header(name, value))])
+        .await;
+    db.run(&format!("relay --publish {rabbitmq} --until-empty")).await.ok();
+    let consume = format!(
+        "consume --consumer c --from {rabbitmq} --topic {} --publish stdout: --until-empty",
+        queue.name()
+    );
+    assert_eq!(db.run(&consume).await.json()["event_id"], "/a 5%20");
+
     let id = relay_one("t", &endpoint.url).await;
     check(&endpoint.events()[0], &id, encoded);
 

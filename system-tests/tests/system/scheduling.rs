@@ -42,6 +42,7 @@ async fn each_death_is_logged_and_gets_a_dead_letter(db: Db) {
     assert_eq!(texts(&sent), ["fresh"]);
     for (place, id) in ids.iter().map(Uuid::to_string).enumerate() {
         let letter = letters.iter().find(|letter| letter.id() == id).unwrap();
+        assert_eq!(letter.header("outbox-dead-stripped").is_some(), place == 50);
         assert!(letter.header("outbox-dead-error").unwrap().contains(if place < 50 {
             "expired"
         } else {
@@ -120,3 +121,24 @@ async fn cancelling_by_key_blocks_no_writer(db: Db) {
     assert_eq!(db.count("outbox").await, 60);
 }
 on!([postgres, mysql, mariadb]: cancelling_by_key_blocks_no_writer);
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_does_not_take_a_message_for_a_repeat_of_its_dead_letter() {
+    use crate::support::brokers::{NatsTopic, Topic};
+
+    let url = crate::support::variable("TEST_NATS_URL");
+    let (db, mut topic) = (Db::new(Kind::Sqlite).await, NatsTopic::new(&url).await);
+    db.enqueue([Message::new(topic.name(), "").expires_at(SystemTime::UNIX_EPOCH)]).await;
+    let relay = format!("relay --publish {url} --dead-letter-topic {} --until-empty", topic.name());
+    db.run(&relay).await.ok();
+    db.sql("UPDATE outbox SET headers = NULL").await;
+    db.run("retry --all").await.ok();
+    db.run(&relay).await.ok();
+    let mut events = Vec::new();
+    crate::support::eventually("the letter and the message are both there", async || {
+        events.extend(topic.receive().await);
+        events.len() == 2
+    })
+    .await;
+}

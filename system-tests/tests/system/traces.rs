@@ -152,5 +152,6 @@ async fn the_command_exports_spans_by_otlp() {
         (&*span.name, &span.trace_id, &span.parent_span_id),
         ("outbox.publish", &Vec::from_iter(0..16), &vec![1; 8])
     );
+    assert!(format!("{span:?}").contains(r#"StringValue("orders")"#));
     assert!(format!("{received:?}").contains("shop-relay") && !format!("{received:?}").contains("secret"));
 }
