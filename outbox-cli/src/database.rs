@@ -18,7 +18,7 @@ use txoutbox_sql::backend::Backend;
 use txoutbox_sql::{Fleet, Outbox, Pool};
 
 use crate::config::Settings;
-use crate::mysql_pools::{MySqlPools, shard_and_table};
+use crate::mysql_pools::{MySqlPools, Purpose, shard_and_table};
 use crate::secrets::{Secret, Watched};
 use crate::{mysql_url, usage};
 
@@ -142,9 +142,9 @@ impl Database {
                 if first.3.is_none() && !table.contains('.') {
                     return Err(usage("the database URL names no database; end it with /NAME"));
                 }
-                let keyspace = shard_and_table(table).and_then(|(shard, _)| shard.split(':').next());
+                let is_sharded = shard_and_table(table).is_some();
                 ensure!(
-                    keyspace.is_some() || !table.contains([':', '/']),
+                    is_sharded || !table.contains([':', '/']),
                     usage("on Vitess, write the table as KEYSPACE:SHARD.TABLE or KEYSPACE:*.TABLE")
                 );
                 let same_place = move |login: &Login| {
@@ -154,7 +154,11 @@ impl Database {
                 };
                 let pools =
                     MySqlPools::new(login.follow(mysql_url::files(&url), same_place).await?, connections);
-                Self::MySql(MySqlOutbox::default(), pools.of(keyspace), pools.into())
+                Self::MySql(
+                    MySqlOutbox::default(),
+                    pools.of(if is_sharded { Purpose::FindingShards } else { Purpose::TheUrls }),
+                    pools.into(),
+                )
             }
             "sqlite" if login.1.is_some() => return Err(usage("SQLite takes no database_password")),
             "sqlite" => {
@@ -178,7 +182,11 @@ impl Database {
     /// Another outbox, on the same pool unless it is in a shard of Vitess.
     pub(crate) fn with_table(&self, table: &str) -> Result<Self> {
         if let (Self::MySql(.., pools), Some((shard, table))) = (self, shard_and_table(table)) {
-            return Ok(Self::MySql(Outbox::new(table)?, pools.of(Some(shard)), Arc::clone(pools)));
+            return Ok(Self::MySql(
+                Outbox::new(table)?,
+                pools.of(Purpose::Shard(shard.to_owned())),
+                Arc::clone(pools),
+            ));
         }
         let mut other = self.clone();
         on!(&mut other, |outbox, _| *outbox = Outbox::new(table)?);
@@ -203,7 +211,7 @@ impl Database {
                 txoutbox::Error::new(ErrorKind::InvalidInput, "write a pattern of shards as KEYSPACE:*.TABLE")
             })?;
             MySqlOutbox::new(table)?;
-            let shards = vitess_shards(&pools.of(Some(keyspace)), keyspace).await?;
+            let shards = vitess_shards(&pools.of(Purpose::FindingShards), keyspace).await?;
             return Ok(shards.iter().map(|shard| format!("{shard}.{table}")).collect());
         }
         on!(self, |outbox, pool| {

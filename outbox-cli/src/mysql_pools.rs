@@ -9,10 +9,17 @@ use txoutbox::Rotating;
 
 use crate::database::{CONNECTIONS, pool_options};
 
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Purpose {
+    TheUrls,
+    FindingShards,
+    Shard(String),
+}
+
 pub(crate) struct MySqlPools {
     pub login: Rotating<MySqlConnectOptions>,
     connections: u32,
-    by_shard: Mutex<HashMap<Option<String>, MySqlPool>>,
+    pools: Mutex<HashMap<Purpose, MySqlPool>>,
 }
 
 /// `shop:-80.outbox` as the database that vtgate knows the shard by, and the table.
@@ -22,27 +29,30 @@ pub(crate) fn shard_and_table(name: &str) -> Option<(&str, &str)> {
 
 impl MySqlPools {
     pub(crate) fn new(login: Rotating<MySqlConnectOptions>, connections: u32) -> Self {
-        Self { login, connections, by_shard: Mutex::default() }
+        Self { login, connections, pools: Mutex::default() }
     }
 
-    /// A keyspace in place of a shard gives a pool that is only for finding its shards.
-    pub(crate) fn of(&self, shard: Option<&str>) -> MySqlPool {
-        let mut pools = self.by_shard.lock().unwrap_or_else(PoisonError::into_inner);
-        pools.entry(shard.map(str::to_owned)).or_insert_with_key(|shard| self.open(shard.clone())).clone()
+    pub(crate) fn of(&self, purpose: Purpose) -> MySqlPool {
+        let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
+        pools.entry(purpose).or_insert_with_key(|purpose| self.open(purpose.clone())).clone()
     }
 
     /// sqlx has no hook before a login, so a task hands it each new one until the pool is closed.
-    fn open(&self, shard: Option<String>) -> MySqlPool {
-        let connections = if shard.is_some() { self.connections.min(CONNECTIONS) } else { self.connections };
+    fn open(&self, purpose: Purpose) -> MySqlPool {
+        let connections =
+            if purpose == Purpose::TheUrls { self.connections } else { self.connections.min(CONNECTIONS) };
         let login = self.login.clone();
         let options = move |login: &Rotating<MySqlConnectOptions>| {
-            let options = (*login.current()).clone();
-            match &shard {
-                None => options,
-                Some(shard) if shard.contains(':') => options.database(shard),
-                // vtgate would try each setting on the first shard, which may be down.
-                Some(keyspace) => {
-                    options.database(keyspace).timezone(None).no_engine_substitution(false).set_names(false)
+            let given = login.current();
+            let options = (*given).clone();
+            match &purpose {
+                Purpose::TheUrls => options,
+                Purpose::Shard(shard) => options.database(shard),
+                // A session that names a shard cannot list them. vtgate would try each setting on the first, which may be down.
+                Purpose::FindingShards => {
+                    let keyspace = given.get_database().and_then(|name| name.split([':', '/']).next());
+                    let options = keyspace.into_iter().fold(options, MySqlConnectOptions::database);
+                    options.timezone(None).no_engine_substitution(false).set_names(false)
                 }
             }
         };
@@ -61,7 +71,7 @@ impl MySqlPools {
     }
 
     pub(crate) fn close(&self) -> impl Future<Output = Vec<()>> + use<> {
-        let pools = std::mem::take(&mut *self.by_shard.lock().unwrap_or_else(PoisonError::into_inner));
+        let pools = std::mem::take(&mut *self.pools.lock().unwrap_or_else(PoisonError::into_inner));
         futures::future::join_all(pools.into_values().map(async |pool| pool.close().await))
     }
 }
