@@ -25,7 +25,7 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
     ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
     ensure!(
         !is_latest || matches!(&*scheme, "kafka" | "nats" | "tls"),
-        "--start latest is for Kafka and NATS only"
+        "--start latest is for Kafka and NATS; a queue has no history to pass over, and Redis is read from the beginning"
     );
     let source: Box<dyn Source> = match scheme.as_str() {
         #[cfg(feature = "kafka")]
