@@ -28,7 +28,7 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
         (format!("status --database {}.typo", db.url), 1, "outbox migrate"),
         ("status --table my-outbox".to_owned(), 2, "lower-case letters"),
         ("relay".to_owned(), 2, "--publish URL"),
-        ("relay --publish redis://u:hunter2@127.0.0.1".to_owned(), 2, "kafka://host:port"),
+        ("relay --publish pulsar://u:hunter2@127.0.0.1".to_owned(), 2, "kafka://host:port"),
         ("relay --publish kafka://u:hunter2@127.0.0.1:1".to_owned(), 2, "[kafka]"),
         ("relay --publish amqp://u:hunter2@127.0.0.1:port".to_owned(), 2, "amqp://user"),
         ("relay --publish stdout: --lease 10".to_owned(), 2, "500ms"),
