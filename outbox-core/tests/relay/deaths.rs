@@ -109,3 +109,25 @@ async fn an_expired_message_is_dead_and_does_not_hold_its_key() {
     assert_eq!(payloads(store.unsent()), ["held"]);
     assert_eq!(expiries.lock().unwrap().iter().filter(|&&is_expiry| is_expiry).count(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_that_expires_in_an_outage_does_not_keep_its_topic_paused() {
+    let (store, up_at) = (MemoryStore::new(), Instant::now() + 10 * SECOND);
+    let broker = Broker::new(move |_| match Instant::now() < up_at {
+        true => (SECOND / 100, Err(PublishError::unavailable("down"))),
+        false => quick(),
+    });
+    let discarded = Vec::from_iter((0..5).map(|_| store.enqueue(Message::new("t", "")).unwrap()));
+    let outage = async {
+        sleep(5 * SECOND).await;
+        for n in 0..2000 {
+            let stale = Message::new("t", "").key(n.to_string()).expires_at(SystemTime::UNIX_EPOCH);
+            store.enqueue(stale).unwrap();
+        }
+        discarded.iter().for_each(|&id| assert!(store.discard(id)));
+        store.enqueue(Message::new("t", "wanted")).unwrap();
+        sleep(15 * SECOND).await;
+    };
+    Relay::new(store.clone(), broker.clone()).run_until(outage).await.unwrap();
+    assert_eq!((store.dead().len(), broker.accepted("t")), (2000, 1));
+}

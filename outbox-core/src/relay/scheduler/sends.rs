@@ -116,7 +116,7 @@ impl Scheduler<'_> {
             if topic.unanswered(event.id(), now) {
                 self.telemetry.paused(event.topic(), now);
             }
-        } else if !outcome.as_ref().is_err_and(PublishError::is_expiry) && topic.answered() {
+        } else if topic.answered() {
             self.telemetry.resumed(event.topic(), now);
             self.agenda.hurry(Turn::Due, now);
         }
