@@ -42,6 +42,8 @@ struct Fields {
     replays: u32,
     enqueued_at: NotCompared<Option<SystemTime>>,
     is_dead_letter: NotCompared<bool>,
+    /// It came with no `event-id` header.
+    has_fallback_id: NotCompared<bool>,
 }
 
 /// An event equals its copy from a broker, which does not carry this.
@@ -85,12 +87,13 @@ impl Event {
         let mut fields = Fields {
             topic: topic.into(),
             id: fallback_id.unwrap_or_default().to_owned(),
+            has_fallback_id: NotCompared(true),
             ..Fields::default()
         };
         for (name, value) in headers {
             if name.eq_ignore_ascii_case(Self::ID_HEADER) {
                 if !value.is_empty() {
-                    fields.id = value;
+                    (fields.id, fields.has_fallback_id.0) = (value, false);
                 }
             } else if name.eq_ignore_ascii_case(Self::TYPE_HEADER) {
                 fields.event_type = Some(value);
@@ -130,6 +133,10 @@ impl Event {
     /// Which attempt this is, from 1. Outages and timeouts do not count.
     pub fn attempt(&self) -> u32 {
         self.1.as_ref().map_or(0, |course| course.attempts).saturating_add(1)
+    }
+
+    pub(crate) fn has_fallback_id(&self) -> bool {
+        self.0.has_fallback_id.0
     }
 
     pub(crate) fn order_key(&self) -> Option<&[u8]> {

@@ -71,7 +71,7 @@ impl CloudEvents {
 
     /// What tells another producer's CloudEvent from all others. Its `id` alone does so only within its source.
     pub(crate) fn foreign_id(event: &Event) -> Option<String> {
-        let id = Self::attribute(event, "id").filter(|id| id != event.id())?;
+        let id = Self::attribute(event, "id").filter(|id| id != event.id() || event.has_fallback_id())?;
         Some(format!("{} {id}", Self::attribute(event, "source")?))
     }
 

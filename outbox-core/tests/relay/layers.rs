@@ -142,11 +142,11 @@ async fn cloudevents_are_known_by_their_source_and_id() {
             ("type", "a%20b"),
             ("partitionkey", "k"),
         ];
-        attributes.iter().fold(Event::new(place, "t"), |event, (name, value)| {
-            event.with_header(format!("Ce-{name}"), *value)
-        })
+        Event::from_wire("t", attributes.map(|(name, value)| (format!("Ce-{name}"), value.to_owned())), Some(place)).unwrap()
     };
-    let broker = MemoryBroker::from_iter([foreign("p0", "/a"), foreign("p1", "/a"), foreign("p2", "/b")]);
+    // The last two have their `id` as the broker's own message id too.
+    let places = [("p0", "/a"), ("p1", "/a"), ("1", "/b"), ("1", "/c")];
+    let broker = MemoryBroker::from_iter(places.map(|(place, source)| foreign(place, source)));
     let store = MemoryStore::new();
     let ours = store.enqueue(Message::new("t", "").key("k")).unwrap().to_string();
     let publisher = Layered::new(broker.clone()).layer(CloudEvents::kafka("/shop").unwrap());
@@ -158,6 +158,6 @@ async fn cloudevents_are_known_by_their_source_and_id() {
     let seen = Vec::from_iter(
         seen.iter().map(|event| (event.id(), event.event_type().unwrap(), event.key().unwrap())),
     );
-    assert_eq!(seen, [("/a 1", "a b", "k"), ("/b 1", "a b", "k"), (&*ours, "t", "k")]);
+    assert_eq!(seen, [("/a 1", "a b", "k"), ("/b 1", "a b", "k"), ("/c 1", "a b", "k"), (&*ours, "t", "k")]);
     assert!(CloudEvents::http("my shop").is_err());
 }
