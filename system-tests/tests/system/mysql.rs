@@ -6,7 +6,7 @@ use sqlx::{Executor, MySqlPool};
 use txoutbox::Message;
 use txoutbox::mysql::MySqlOutbox;
 
-use crate::support::{Db, Endpoint, Kind, PrivateServer, eventually, unique};
+use crate::support::{Db, Endpoint, Kind, PrivateServer, steadily, unique};
 
 async fn writers_never_wait(kind: Kind) {
     for history in [0, 100_000] {
@@ -45,7 +45,7 @@ async fn writers_never_wait(kind: Kind) {
         join_all((0..16).map(writer)).await;
         endpoint.answer(|_| 200);
         endpoint.receives(16 * 80).await;
-        eventually("cleanup has removed everything", async || db.count("outbox").await == 0).await;
+        steadily("cleanup has removed everything", async || Some(db.count("outbox").await).filter(|&left| left > 0)).await;
         assert!(
             relays.iter().all(|relay| !relay.log().contains("database is unavailable")),
             "{}",
