@@ -20,6 +20,11 @@ FROM (SELECT LEFT(CAST(o.topic AS BINARY), 256) AS topic,
       FROM {table} o FORCE INDEX ({name}_unpublished) WHERE o.published_at IS NULL GROUP BY 1, 2, 3) g
 GROUP BY topic LIMIT 1000000;
 
+-- name: failures
+SELECT state = 2 AS is_dead, LEFT(CAST(topic AS BINARY), 256) AS topic, CAST(LEFT(last_error, 2000) AS BINARY) AS error, count(*) AS total, MAX(attempts) AS attempts
+FROM {table} FORCE INDEX ({name}_unpublished) WHERE published_at IS NULL AND state > 0 AND last_error IS NOT NULL
+GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
+
 -- name: list
 SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS stamp, o.version, o.event_id,
        CASE WHEN o.published_at IS NOT NULL THEN 'published' WHEN o.state = 2 THEN 'dead'
@@ -41,9 +46,10 @@ SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS st
 FROM {table} o {if stored_state}FORCE INDEX ({name}_unpublished){end}
 WHERE o.id BETWEEN {first_id:int} AND {last_id:int}
   {if stored_state}AND o.published_at IS NULL AND o.state = {stored_state:int}{end}
-  {if event_ids}AND o.event_id IN ({each event_ids ,}CONVERT({event_ids:text} USING ascii){end}){end}
+  {if spellings}AND o.event_id IN ({each spellings ,}CONVERT({spellings:key} USING ascii){end}){end}
   {if topic}AND LEFT(CAST(o.topic AS BINARY), 256) = LEFT({topic:key}, 256){end}
   {if key}AND LEFT({key:key}, 256) IN (LEFT(CAST(o.message_key AS BINARY), 256), LEFT(CAST(o.order_key AS BINARY), 256)){end}
+  {if error}AND CAST(LEFT(o.last_error, 2000) AS BINARY) = {error:key}{end}
   {if since}AND o.created_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND{end}
   {if until}AND o.created_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {until:int} MICROSECOND{end}
 {if states}HAVING CAST(standing AS BINARY) IN {states:keys}{end}
@@ -58,7 +64,7 @@ SELECT event_id, LEFT(CAST(topic AS BINARY), 256) AS topic, LEFT(CAST(message_ke
        IF(COALESCE(headers_bytes, 0) + COALESCE(payload_bytes, 0) <= {share:int},
           CAST(CAST(headers AS CHAR CHARACTER SET utf8mb4) AS BINARY), NULL) AS headers,
        IF(COALESCE(headers_bytes, 0) + COALESCE(payload_bytes, 0) <= {share:int}, payload, NULL) AS payload
-FROM {table} WHERE event_id = CONVERT({event_id:text} USING ascii) LIMIT 1;
+FROM {table} WHERE event_id IN ({each spellings ,}CONVERT({spellings:key} USING ascii){end}) LIMIT 1;
 
 -- name: expired
 SELECT o.id, COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', o.published_at), 0) AS published_at

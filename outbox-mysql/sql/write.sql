@@ -75,7 +75,7 @@ ON DUPLICATE KEY UPDATE shards = {shards:int}, expires_at = UTC_TIMESTAMP(6) + I
 DELETE FROM {table_relays} WHERE expires_at < UTC_TIMESTAMP(6) - INTERVAL 1 HOUR LIMIT 10000;
 
 -- name: pause
-INSERT INTO {table_pauses} (topic) VALUES ({topic:key}) ON DUPLICATE KEY UPDATE topic = topic;
+INSERT IGNORE INTO {table_pauses} (topic) VALUES ({topic:key});
 
 -- name: retry
 -- A row with a key gets its time from `unblock`, so that only a key's first row has one.

@@ -80,6 +80,7 @@ impl Dialect for MySql {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/records.sql"),
                 include_str!("../sql/vitess.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
@@ -97,6 +98,7 @@ impl Dialect for MySql {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/records.sql"),
                 include_str!("../sql/vitess.sql"),
                 include_str!("../sql/received/intake.sql"),
                 include_str!("../sql/received/relay.sql"),

@@ -47,6 +47,58 @@ CREATE TABLE IF NOT EXISTS {table_consumer_pauses} (consumer text COLLATE "C", t
 -- A row for each partition or queue. An intake locks it while it inserts.
 CREATE TABLE IF NOT EXISTS {table_streams} (consumer text COLLATE "C", stream text COLLATE "C", position text, PRIMARY KEY (consumer, stream));
 
+-- In the next two, `consumer` is empty for the outbox itself.
+
+-- What operators have done. An action has a part for each of its transactions, so that no row is ever updated.
+CREATE TABLE IF NOT EXISTS {table_audit} (
+    consumer text COLLATE "C",
+    id       uuid,
+    part     integer,
+    acted_at timestamptz NOT NULL DEFAULT statement_timestamp(),
+    actor    text NOT NULL,
+    via      text NOT NULL,
+    action   text NOT NULL,
+    target   text NOT NULL,
+    reason   text,
+    changed  bigint NOT NULL,
+    PRIMARY KEY (consumer, id, part)
+);
+
+-- What each relay last said of itself. It is private.
+CREATE TABLE IF NOT EXISTS {table_reports} (
+    consumer    text COLLATE "C",
+    relay       text COLLATE "C",
+    reported_at timestamptz NOT NULL,
+    report      bytea NOT NULL,
+    PRIMARY KEY (consumer, relay)
+);
+
+-- Which of the inbox's markers a discard left. It is private.
+CREATE TABLE IF NOT EXISTS {table_discards} (
+    consumer     text COLLATE "C",
+    event_id     text COLLATE "C",
+    discarded_at timestamptz NOT NULL,
+    PRIMARY KEY (consumer, event_id)
+);
+
+-- Roles that could repair, pause or relay before must go on being able to.
+DO $$
+DECLARE
+    needed record;
+BEGIN
+    FOR needed IN
+        SELECT DISTINCT rights, relation, CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM (VALUES ('{table}', ARRAY['UPDATE', 'DELETE'], 'SELECT, INSERT', '{table_audit}'),
+                     ('{table_pauses}', ARRAY['INSERT', 'DELETE'], 'SELECT, INSERT', '{table_audit}'),
+                     ('{table_relays}', ARRAY['SELECT'], 'SELECT', '{table_reports}'),
+                     ('{table_relays}', ARRAY['INSERT'], 'INSERT, UPDATE, DELETE', '{table_reports}')) rules (old, had, rights, relation),
+             pg_class, aclexplode(relacl)
+        WHERE oid = old::regclass AND privilege_type = ANY(had)
+    LOOP
+        EXECUTE format('GRANT %s ON %s TO %s', needed.rights, needed.relation, needed.role);
+    END LOOP;
+END $$;
+
 -- Cleanup spares the markers of received rows, so whoever may clean up must see which those are.
 DO $$
 DECLARE

@@ -19,6 +19,11 @@ FROM (SELECT left(topic, 256) AS topic,
       FROM {table} WHERE published_at IS NULL GROUP BY 1, 2, 3) g
 GROUP BY topic;
 
+-- name: failures
+SELECT (state = 2)::int AS is_dead, left(topic, 256) AS topic, left(last_error, 2000) AS error, count(*) AS total, max(attempts) AS attempts
+FROM {table} WHERE published_at IS NULL AND state > 0 AND last_error IS NOT NULL
+GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
+
 -- name: list
 SELECT o.id, uuid_hash_extended(o.event_id, o.id) AS stamp, o.version, o.event_id, s.standing, left(o.topic, 256) AS topic,
        (least(greatest(date_part('epoch', o.created_at), 0), 2.5e11) * 1e6)::bigint AS created_at,
@@ -46,6 +51,7 @@ WHERE {if event_ids}o.event_id = ANY({event_ids:texts}::uuid[]) AND o.id + 0{els
   {if stored_state}AND o.published_at IS NULL AND o.state BETWEEN {stored_state:int} AND {stored_state:int}{end}
   {if topic}AND left(o.topic, 256) = left({topic:text}, 256){end}
   {if key}AND left({key:text}, 256) IN (left(o.message_key, 256), left(o.order_key, 256)){end}
+  {if error}AND left(o.last_error, 2000) = {error:text}{end}
   {if since}AND o.created_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'{end}
   {if until}AND o.created_at < timestamptz 'epoch' + {until:int} * interval '1 microsecond'{end}
   {if states}AND s.standing = ANY({states:texts}){end}
@@ -69,7 +75,7 @@ FROM (SELECT event_id, topic, message_key, event_type, replays, headers, payload
                           THEN o.headers::text ELSE '0' END AS json) h,
      LATERAL (SELECT CASE WHEN pg_column_size(o.headers) > 131072 THEN 1 << 30 ELSE octet_length(h.json) END AS headers_bytes,
                      octet_length(o.payload) AS payload_bytes) s
-WHERE o.event_id = {event_id:text}::uuid LIMIT 1;
+WHERE o.event_id = {uuid:text}::uuid LIMIT 1;
 
 -- name: expired
 SELECT o.id, (greatest(date_part('epoch', o.published_at), 0) * 1e6)::bigint AS published_at FROM {table} o

@@ -13,7 +13,7 @@ use txoutbox_core::store::{Read, Row};
 use txoutbox_sql::backend::{Backend, Occasion};
 use txoutbox_sql::database::Database;
 use txoutbox_sql::finding::Check;
-use txoutbox_sql::operations::References;
+use txoutbox_sql::operations::{References, Trail};
 use txoutbox_sql::reader::Reader;
 use txoutbox_sql::statement::Statement;
 use txoutbox_sql::{AfterPublish, Finding, Severity, holes};
@@ -91,17 +91,22 @@ impl Backend for Postgres {
     }
 
     /// The archive comes second, because that is where a relay may move a row meanwhile.
-    async fn repair(database: &Database<Self>, repair: Repair, rows: &References) -> Result<u64> {
-        let (live, holes) = (database.repair(repair, rows).await?, rows.holes([]));
+    async fn repair(
+        database: &Database<Self>,
+        repair: Repair,
+        rows: &References,
+        trail: &mut Trail,
+    ) -> Result<u64> {
+        let (live, holes) = (database.repair(repair, rows, trail).await?, rows.holes([]));
         let archived = match repair {
             _ if live == rows.count() || database.consumer.is_some() => 0,
-            Repair::Discard => database.change("discard_archived", &holes).await?,
+            Repair::Discard => database.change_on_record("discard_archived", &holes, trail).await?,
             Repair::Replay => {
                 database.execute("restore_archived", &holes).await?;
                 if let rows @ 1u64.. = database.value("count_archived", &holes).await? {
                     tracing::warn!(rows, "archived rows were not replayed, because live rows have their ids");
                 }
-                database.repair(repair, rows).await?
+                database.repair(repair, rows, trail).await?
             }
             _ => 0,
         };

@@ -91,6 +91,7 @@ impl Dialect for Postgres {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/records.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
                 include_str!("../sql/service.sql"),
@@ -108,6 +109,7 @@ impl Dialect for Postgres {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/records.sql"),
                 include_str!("../sql/received/intake.sql"),
                 include_str!("../sql/received/relay.sql"),
                 include_str!("../sql/received/operator.sql"),

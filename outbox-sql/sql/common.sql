@@ -20,6 +20,19 @@ SELECT consumer FROM {table_consumers} ORDER BY consumer LIMIT 1000000;
 -- name: position
 SELECT position FROM {table_streams} WHERE consumer = {consumer:text} AND stream = {stream:text};
 
+-- name: record
+INSERT INTO {table_audit} (consumer, id, part, actor, via, action, target, reason, changed)
+VALUES ({owner:text}, {id:text}, {part:int}, {actor:text}, {via:text}, {action:text}, {target:text}, {reason:text}, {changed:sql});
+
+-- name: recorded
+SELECT changed FROM {table_audit} WHERE consumer = {owner:text} AND id = {id:text} AND part = {part:int};
+
+-- name: reports
+SELECT report FROM {table_reports} WHERE consumer = {owner:text} LIMIT 10000;
+
+-- name: next_inbox
+SELECT consumer FROM {table_inbox} WHERE consumer > {after:text} ORDER BY consumer LIMIT 1;
+
 -- name: together
 {each selects UNION ALL} {selects:sql}{end};
 

@@ -9,7 +9,7 @@ use txoutbox_core::store::{Read, Row};
 use crate::database::Database;
 use crate::dialect::Dialect;
 use crate::finding::{Check, Finding};
-use crate::operations::References;
+use crate::operations::{References, Trail};
 use crate::reader::Reader;
 use crate::statement::Statement;
 
@@ -84,8 +84,13 @@ pub trait Backend: Dialect {
     }
 
     /// Repairs rows that were listed, and returns how many it changed.
-    async fn repair(database: &Database<Self>, repair: Repair, rows: &References) -> Result<u64> {
-        database.repair(repair, rows).await
+    async fn repair(
+        database: &Database<Self>,
+        repair: Repair,
+        rows: &References,
+        trail: &mut Trail,
+    ) -> Result<u64> {
+        database.repair(repair, rows, trail).await
     }
 
     /// Deletes the expired rows that it keeps outside the outbox table, and returns how many.

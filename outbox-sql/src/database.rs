@@ -29,7 +29,12 @@ impl<D: Dialect> Database<D> {
     /// The text of a statement.
     pub fn sql(&self, name: &str, holes: &[Hole<'_>]) -> Result<String> {
         let statements = if self.consumer.is_some() { D::received_statements() } else { D::statements() };
-        statements.fill_for::<D>(name, &self.table, &[holes, &holes![consumer = self.consumer.as_deref()]])
+        let consumer = self.consumer.as_deref();
+        statements.fill_for::<D>(
+            name,
+            &self.table,
+            &[holes, &holes![consumer, owner = consumer.unwrap_or_default()]],
+        )
     }
 
     /// Runs a query, and decodes each record.

@@ -14,8 +14,11 @@ type Version = (usize, Option<usize>);
 
 /// The first version that has a consumer's tables.
 pub(crate) const WITH_CONSUMERS: usize = 2;
-/// Those tables, each with a column that tells it from someone else's.
-const CONSUMERS_TABLES: [(&str, &str); 5] = [
+/// The tables of that version, each with a column that tells it from someone else's.
+const LATER_TABLES: [(&str, &str); 8] = [
+    ("_audit", "acted_at"),
+    ("_reports", "reported_at"),
+    ("_discards", "discarded_at"),
     ("_received", "unfinished_runs"),
     ("_consumers", "consumer"),
     ("_consumer_relays", "shards"),
@@ -39,7 +42,7 @@ fn fill<D: Dialect>(migration: &str, table: &Table) -> Result<String> {
 pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
     database.misconnection().await?;
     let installed = version(database).await?.0;
-    for (suffix, telltale) in CONSUMERS_TABLES.iter().filter(|_| installed < WITH_CONSUMERS) {
+    for (suffix, telltale) in LATER_TABLES.iter().filter(|_| installed < WITH_CONSUMERS) {
         let columns = database.own_columns(suffix).await?;
         if !columns.is_empty() && !columns.iter().any(|column| column == telltale) {
             let message = format!("the table {}{suffix} exists and is not ours; rename it", database.table);

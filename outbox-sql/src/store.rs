@@ -42,6 +42,7 @@ struct Memory<D: Backend> {
     checked: AtomicBool,
     knows_the_engine: AtomicBool,
     has_claimed: AtomicBool,
+    has_reported: AtomicBool,
     /// When it last looked for problems, and those that it has logged.
     watched: Mutex<(Option<Instant>, Vec<String>)>,
     /// Where a sweep that was cut short goes on.
@@ -86,6 +87,14 @@ impl<D: Backend> SqlStore<D> {
             self.memory.checked.store(true, Relaxed);
         }
         Ok(&self.database)
+    }
+
+    pub(crate) async fn forget_old_reports_once(&self) -> Result<()> {
+        if self.memory.has_reported.swap(true, Relaxed) {
+            Ok(())
+        } else {
+            self.database.execute("forget_old_reports", &[]).await
+        }
     }
 
     /// Adds to `status` what the counts cannot show.

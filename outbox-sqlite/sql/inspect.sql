@@ -19,6 +19,11 @@ FROM (SELECT coalesce(substr(CAST(o.topic AS BLOB), 1, 256), CAST(o.topic AS BLO
       WHERE o.published_at IS NULL GROUP BY 1, 2, 3) g
 GROUP BY topic;
 
+-- name: failures
+SELECT state = 2 AS is_dead, coalesce(substr(CAST(topic AS BLOB), 1, 256), CAST(topic AS BLOB)) AS topic, substr(CAST(last_error AS TEXT), 1, 2000) AS error, count(*) AS total, max(max(CAST(attempts AS INTEGER)), 0) AS attempts
+FROM {table} WHERE published_at IS NULL AND state > 0 AND last_error IS NOT NULL
+GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
+
 -- name: list
 SELECT o.id, o.id AS stamp, o.version, coalesce(substr(CAST(o.event_id AS BLOB), 1, 256), CAST(o.event_id AS BLOB)) AS event_id,
        CASE WHEN o.published_at IS NOT NULL THEN 'published' WHEN o.state = 2 THEN 'dead'
@@ -38,11 +43,12 @@ SELECT o.id, o.id AS stamp, o.version, coalesce(substr(CAST(o.event_id AS BLOB),
 FROM (SELECT *, strftime('%Y-%m-%d %H:%M:%f', o.deliver_at, 'auto') AS at,
              iif(o.deliver_at IS NULL, coalesce(substr(CAST(coalesce(o.order_key, o.message_key) AS BLOB), 1, 256), CAST(coalesce(o.order_key, o.message_key) AS BLOB)), NULL) AS name
       FROM {table} o) o
-WHERE {if event_ids}o.event_id IN {event_ids:texts} AND +{end}o.id BETWEEN {first_id:int} AND {last_id:int}
+WHERE {if spellings}o.event_id IN ({each spellings ,}{spellings:key}, CAST({spellings:key} AS TEXT){end}) AND +{end}o.id BETWEEN {first_id:int} AND {last_id:int}
   {if stored_state}AND o.published_at IS NULL AND o.state = {stored_state:int}{end}
   {if topic}AND substr(CAST(o.topic AS BLOB), 1, 256) IS substr({topic:key}, 1, 256){end}
   {if key}AND (o.message_key IS NOT NULL AND substr(CAST(o.message_key AS BLOB), 1, 256) IS substr({key:key}, 1, 256)
                OR o.order_key IS NOT NULL AND substr(CAST(o.order_key AS BLOB), 1, 256) IS substr({key:key}, 1, 256)){end}
+  {if error}AND substr(CAST(o.last_error AS TEXT), 1, 2000) = {error:text}{end}
   {if since}AND strftime('%Y-%m-%d %H:%M:%f', o.created_at, 'auto') >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch'){end}
   {if until}AND strftime('%Y-%m-%d %H:%M:%f', o.created_at, 'auto') < strftime('%Y-%m-%d %H:%M:%f', {until:int} / 1e6, 'unixepoch'){end}
   {if states}AND standing IN {states:texts}{end}
@@ -59,7 +65,7 @@ SELECT coalesce(substr(CAST(o.event_id AS BLOB), 1, 256), CAST(o.event_id AS BLO
        max(CAST(o.replays AS INTEGER), 0) AS replays, octet_length(o.headers) AS headers_bytes, octet_length(o.payload) AS payload_bytes,
        iif(coalesce(octet_length(o.headers), 0) + coalesce(octet_length(o.payload), 0) <= {share:int}, CAST(o.headers AS BLOB), NULL) AS headers,
        iif(coalesce(octet_length(o.headers), 0) + coalesce(octet_length(o.payload), 0) <= {share:int}, CAST(o.payload AS BLOB), NULL) AS payload
-FROM {table} o WHERE o.event_id = {event_id:text};
+FROM {table} o WHERE o.event_id IN ({each spellings ,}{spellings:key}, CAST({spellings:key} AS TEXT){end}) LIMIT 1;
 
 -- name: expired
 SELECT o.id, coalesce(CAST(round(unixepoch(o.published_at, 'subsec') * 1000) AS INTEGER) * 1000, 0) AS published_at FROM {table} o

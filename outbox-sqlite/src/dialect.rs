@@ -37,6 +37,7 @@ impl Dialect for Sqlite {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/records.sql"),
                 include_str!("../sql/read.sql"),
                 include_str!("../sql/write.sql"),
                 include_str!("../sql/service.sql"),
@@ -53,6 +54,7 @@ impl Dialect for Sqlite {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(&[
                 include_str!("../sql/shared.sql"),
+                include_str!("../sql/records.sql"),
                 include_str!("../sql/received/intake.sql"),
                 include_str!("../sql/received/relay.sql"),
                 include_str!("../sql/received/operator.sql"),

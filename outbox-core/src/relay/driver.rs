@@ -113,6 +113,7 @@ impl<'a> Driver<'a> {
     async fn run(mut self, shutdown: impl Future<Output = ()>) -> Result<bool> {
         let result = self.work(shutdown).await;
         self.sending.clear();
+        self.update_report(Instant::now());
         self.leave().await;
         result.map(|()| self.scheduler.drained)
     }
@@ -218,6 +219,7 @@ impl<'a> Driver<'a> {
                 }
                 self.membership.succeeded(&leases.live, self.scheduler.busy_shards(), now);
                 self.scheduler.set_paused_by_operator(leases.paused_topics, now);
+                self.update_report(now);
             }
             Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
             Err(error) if error.kind() == ErrorKind::Config && !self.started => return Err(error),
@@ -227,6 +229,18 @@ impl<'a> Driver<'a> {
             }
         }
         Ok(())
+    }
+
+    fn update_report(&mut self, now: Instant) {
+        let health = self.relay.handle.health();
+        self.relay.handle.report.send_if_modified(|report| {
+            let before = report.clone();
+            report.relay.clone_from(&self.relay.id);
+            (report.refused, report.unavailable_sources) =
+                (health.refused_for.is_some(), health.unavailable_sources);
+            self.scheduler.add_to(report, now);
+            *report != before
+        });
     }
 
     fn called(&mut self, call: Call, began: Instant, result: Result<Reply>) -> Result<()> {

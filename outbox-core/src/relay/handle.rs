@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::Settings;
 use super::gauges::Sample;
 use super::refusals::{Access, Refusals};
+use crate::admin::Report;
 use crate::memory::lock;
 use crate::{ErrorKind, Result};
 
@@ -18,6 +19,8 @@ pub struct RelayHandle {
     pub(super) hand_over: Arc<Notify>,
     pub(super) refusals: Arc<Mutex<Refusals>>,
     pub(super) sample: Arc<Mutex<Option<Sample>>>,
+    /// Its counts go on while it sleeps and wakes.
+    pub(super) report: watch::Sender<Report>,
     pub(crate) health: watch::Sender<Health>,
     pub(crate) unavailable_sources: Arc<AtomicUsize>,
     /// How many of the next events may have been running in a process whose lease expired.
@@ -26,8 +29,9 @@ pub struct RelayHandle {
 
 impl RelayHandle {
     pub(crate) fn new() -> Self {
-        let (wake, hand_over, refusals, sample, health, unavailable_sources, inherited) = Default::default();
-        Self { wake, hand_over, refusals, sample, health, unavailable_sources, inherited }
+        let (wake, hand_over, refusals, sample, report, health, unavailable_sources, inherited) =
+            Default::default();
+        Self { wake, hand_over, refusals, sample, report, health, unavailable_sources, inherited }
     }
 
     /// Makes the relay poll now. Call it after a commit to spare the wait for the next poll.

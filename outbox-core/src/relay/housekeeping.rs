@@ -1,13 +1,13 @@
-//! Cleanup and the backlog's gauges, beside the relay's own work.
+//! Cleanup, the backlog's gauges and the relay's report, beside the relay's own work.
 
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::gauges::Sample;
 use super::{Relay, Settings};
-use crate::admin::Status;
+use crate::admin::{Report, Status};
 use crate::memory::lock;
 use crate::{Admin, Error, ErrorKind};
 
@@ -15,6 +15,8 @@ const CLEANUP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration
 const SAMPLE_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 /// Frees the work from a stalled connection. A cleanup that is cut short goes on at its next pass.
 const TIMEOUT: Duration = Duration::from_secs(120);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A relay that sleeps is cleaned up after about this often.
 const CLEANUP_INTERVAL_ASLEEP: Duration = Duration::from_secs(3600);
@@ -34,6 +36,7 @@ async fn run(relay: &Relay) -> Infallible {
     tokio::select! {
         biased;
         never = clean(relay, admin) => never,
+        never = report(relay, admin) => never,
         never = sample(relay, admin), if relay.settings.backlog_metrics => never,
     }
 }
@@ -69,6 +72,32 @@ async fn clean(relay: &Relay, admin: &dyn Admin) -> Infallible {
             }
             Err(_) => {}
         }
+    }
+}
+
+/// It is apart from the lease, so that a relay whose role may not report goes on relaying.
+async fn report(relay: &Relay, admin: &dyn Admin) -> Infallible {
+    let (mut news, mut has_warned) = (relay.handle.report.subscribe(), false);
+    let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    loop {
+        let _ = news.changed().await;
+        let report = Report { started, ..news.borrow_and_update().clone() };
+        let written = timeout(REPORT_TIMEOUT, admin.report(&report)).await;
+        if let Ok(Err(error)) = &written
+            && matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema)
+        {
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::info!(
+                    error = format!("{error:#}"),
+                    "the dashboard will lack this relay's rate and outages"
+                );
+            }
+            sleep(SAMPLE_INTERVAL.1).await;
+        }
+        if !matches!(written, Ok(Ok(()))) {
+            news.mark_changed();
+        }
+        sleep(REPORT_INTERVAL).await;
     }
 }
 

@@ -93,6 +93,8 @@ pub(super) struct Telemetry<'a> {
     settings: &'a Settings,
     topics: HashMap<String, TopicMetrics>,
     latency: Histogram,
+    /// How many messages are published and not yet reported, and the sum of their latencies.
+    unreported: (u64, Duration),
     failed: Throttle,
     unavailable: Throttle,
     paused: Throttle,
@@ -108,6 +110,7 @@ impl<'a> Telemetry<'a> {
             settings,
             topics: HashMap::default(),
             latency,
+            unreported: Default::default(),
             failed,
             unavailable,
             paused,
@@ -151,6 +154,11 @@ impl<'a> Telemetry<'a> {
     pub(super) fn published(&mut self, event: Option<&Event>, age: Duration) {
         self.metrics_of(event).published.increment(1);
         self.latency.record(age);
+        self.unreported = (self.unreported.0 + 1, self.unreported.1.saturating_add(age));
+    }
+
+    pub(super) fn take_unreported(&mut self) -> (u64, Duration) {
+        std::mem::take(&mut self.unreported)
     }
 
     pub(super) fn failed(&mut self, event: Option<&Event>, error: &PublishError, dead: bool, now: Instant) {

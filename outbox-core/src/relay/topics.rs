@@ -8,6 +8,8 @@ use tokio::time::Instant;
 use super::HashMap;
 use super::policy::doubled;
 use super::window::{LaneId, Load};
+use crate::PublishError;
+use crate::admin::Stall;
 use crate::publisher::SharedLimit;
 
 /// This many keys in a row find the broker unavailable, and the topic pauses.
@@ -15,6 +17,8 @@ const KEYS_TO_PAUSE: usize = 3;
 const PROBE_BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(2));
 /// A topic that has had nothing to send for this long is forgotten, with its failures.
 const MEMORY: Duration = Duration::from_secs(10);
+/// Operators hear of a topic whose sends have had no answer for this long.
+const SILENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Topic {
     /// Lanes whose front is on this topic, each with its ticket. A lane may have left since.
@@ -29,6 +33,8 @@ pub(super) struct Topic {
     pub unread_until: Instant,
     /// The last events that found the broker unavailable. Events in a row are of different keys.
     unavailable: Vec<String>,
+    /// What the last of those said.
+    outage: Option<String>,
     /// While it is paused: when the next message may go, and how many have.
     probe: Option<(Instant, u32)>,
     pub limits: Limits,
@@ -100,11 +106,13 @@ impl Topic {
     /// The broker answered. Returns whether that ends a pause.
     pub(super) fn answered(&mut self) -> bool {
         self.unavailable.clear();
+        self.outage = None;
         self.probe.take().is_some()
     }
 
     /// The broker did not answer. Returns whether that starts a pause.
-    pub(super) fn unanswered(&mut self, event_id: &str, now: Instant) -> bool {
+    pub(super) fn unanswered(&mut self, event_id: &str, error: &PublishError, now: Instant) -> bool {
+        self.outage = Some(error.to_string());
         if self.probe.is_some() || self.unavailable.iter().any(|id| id == event_id) {
             return false;
         }
@@ -142,6 +150,7 @@ impl Topics {
             last_used: now,
             unread_until: now,
             unavailable: Vec::new(),
+            outage: None,
             probe: None,
             limits: limits(name),
         };
@@ -164,6 +173,13 @@ impl Topics {
 
     pub(super) fn unavailable(&self) -> usize {
         self.by_name.values().filter(|topic| !topic.unavailable.is_empty()).count()
+    }
+
+    pub(super) fn stall(&self, now: Instant) -> Option<Stall> {
+        let is_silent = |topic: &Topic| topic.in_flight.rows > 0 && now >= topic.last_progress + SILENCE;
+        let stalled = || self.by_name.iter().filter(|(_, topic)| topic.outage.is_some() || is_silent(topic));
+        let (name, first) = stalled().min_by_key(|(name, _)| *name)?;
+        Some(Stall { topic: name.clone(), topics: stalled().count(), error: first.outage.clone() })
     }
 
     pub(super) fn forget_idle(&mut self, now: Instant) {

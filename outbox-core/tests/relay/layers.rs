@@ -142,7 +142,12 @@ async fn cloudevents_are_known_by_their_source_and_id() {
             ("type", "a%20b"),
             ("partitionkey", "k"),
         ];
-        Event::from_wire("t", attributes.map(|(name, value)| (format!("Ce-{name}"), value.to_owned())), Some(place)).unwrap()
+        Event::from_wire(
+            "t",
+            attributes.map(|(name, value)| (format!("Ce-{name}"), value.to_owned())),
+            Some(place),
+        )
+        .unwrap()
     };
     // The last two have their `id` as the broker's own message id too.
     let places = [("p0", "/a"), ("p1", "/a"), ("1", "/b"), ("1", "/c")];

@@ -15,6 +15,11 @@ FROM (SELECT topic, state = 2 AS is_dead,
       FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3) g
 GROUP BY topic LIMIT 1000000;
 
+-- name: failures
+SELECT state = 2 AS is_dead, topic AS topic, last_error AS error, count(*) AS total, MAX(attempts) AS attempts
+FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} AND state > 0 AND last_error IS NOT NULL
+GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
+
 -- name: list
 SELECT o.id, o.stamp, o.version, o.event_id,
        CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing' WHEN o.order_key IS NULL THEN 'pending'
@@ -32,6 +37,7 @@ FROM {table_received} o {if event_names}FORCE INDEX ({name}_received_event_id) W
   AND o.consumer = {consumer:key} AND o.id BETWEEN {first_id:int} AND {last_id:int}
   {if topic}AND o.topic = {topic:key}{end}
   {if key}AND {key:key} IN (o.message_key, o.order_key){end}
+  {if error}AND o.last_error = {error:key}{end}
   {if since}AND o.created_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND{end}
   {if until}AND o.created_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {until:int} MICROSECOND{end}
 {if states}HAVING CAST(standing AS BINARY) IN {states:keys}{end}
@@ -57,8 +63,7 @@ WHERE o.stamp = c.stamp AND o.state > 0;
 
 -- name: discard
 -- The markers stop the copies that may still come. The first statement locks the rows and flags them, so
--- that the other two agree on which they are.
-START TRANSACTION;
+-- that the others agree on which they are.
 UPDATE JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
                COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
@@ -66,11 +71,11 @@ SET o.unfinished_runs = -1 WHERE o.stamp = c.stamp AND (o.version = c.version OR
 INSERT IGNORE INTO {table_inbox} (consumer, event_id)
 SELECT o.consumer, o.event_id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
+REPLACE INTO {table_discards} (consumer, event_id, discarded_at)
+SELECT o.consumer, o.event_id, UTC_TIMESTAMP(6) FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+    STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
 DELETE o FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
-
--- name: count_remaining
-SELECT COUNT(*) FROM {table_received} WHERE id IN {id:ints};
 
 -- name: pause
 INSERT IGNORE INTO {table_consumer_pauses} (consumer, topic) VALUES ({consumer:key}, {topic:key});

@@ -14,6 +14,11 @@ FROM (SELECT topic, state = 2 AS dead,
       FROM {table_received} WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
 GROUP BY topic;
 
+-- name: failures
+SELECT (state = 2)::int AS is_dead, topic AS topic, last_error AS error, count(*) AS total, max(attempts) AS attempts
+FROM {table_received} WHERE consumer = {consumer:text} AND state > 0 AND last_error IS NOT NULL
+GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
+
 -- name: list
 SELECT o.id, o.stamp, o.version, o.event_id, s.standing, o.topic, (date_part('epoch', o.created_at) * 1e6)::bigint AS created_at,
        o.message_key, nullif(o.order_key, o.message_key) AS order_key, o.event_type, octet_length(o.payload) AS payload_bytes,
@@ -31,6 +36,7 @@ WHERE {if event_names}o.event_id = ANY({event_names:texts}) AND (o.consumer = {c
       {else}o.consumer = {consumer:text} AND o.state BETWEEN {stored_state:int} AND {stored_state:int} AND o.id{end} BETWEEN {first_id:int} AND {last_id:int}
   {if topic}AND o.topic = {topic:text}{end}
   {if key}AND {key:text} IN (o.message_key, o.order_key){end}
+  {if error}AND o.last_error = {error:text}{end}
   {if since}AND o.created_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'{end}
   {if until}AND o.created_at < timestamptz 'epoch' + {until:int} * interval '1 microsecond'{end}
   {if states}AND s.standing = ANY({states:texts}){end}
@@ -53,18 +59,19 @@ SET state = 1, held_key = order_key, due_topic = topic, due_at = CASE WHEN order
 WHERE id = ANY((SELECT {id:ints})::bigint[]) AND (stamp = ANY({stamp:ints}) AND state > 0) IS TRUE;
 
 -- name: discard
--- The markers stop the copies that may still come.
-WITH c AS (SELECT {id:ints} AS ids, {version:ints} AS versions),
-gone AS (
-    DELETE FROM {table_received} o
-    WHERE o.id = ANY((SELECT ids FROM c)::bigint[])
-      AND (o.stamp = ANY({stamp:ints})
-           AND (o.version = (SELECT versions FROM c)[width_bucket(o.id, (SELECT ids FROM c))] OR o.last_error IS NOT NULL)) IS TRUE
-    RETURNING consumer, event_id)
-INSERT INTO {table_inbox} (consumer, event_id) SELECT * FROM gone ON CONFLICT DO NOTHING;
+WITH c AS (SELECT {id:ints} AS ids, {version:ints} AS versions)
+DELETE FROM {table_received} o
+WHERE o.id = ANY((SELECT ids FROM c)::bigint[])
+  AND (o.stamp = ANY({stamp:ints})
+       AND (o.version = (SELECT versions FROM c)[width_bucket(o.id, (SELECT ids FROM c))] OR o.last_error IS NOT NULL)) IS TRUE;
 
--- name: count_remaining
-SELECT count(*) FROM {table_received} WHERE id = ANY((SELECT {id:ints})::bigint[]);
+-- name: audited
+-- A discard's markers stop the copies that may still come.
+WITH changed AS ({change:sql} RETURNING {if discards}consumer, event_id{else}1{end}){if discards},
+marked AS (INSERT INTO {table_inbox} (consumer, event_id, applied_at) SELECT *, statement_timestamp() FROM changed ON CONFLICT DO NOTHING),
+noted AS (INSERT INTO {table_discards} (consumer, event_id, discarded_at) SELECT *, statement_timestamp() FROM changed
+          ON CONFLICT (consumer, event_id) DO UPDATE SET discarded_at = excluded.discarded_at){end}
+{record:sql};
 
 -- name: pause
 INSERT INTO {table_consumer_pauses} (consumer, topic) VALUES ({consumer:text}, {topic:key}) ON CONFLICT DO NOTHING;

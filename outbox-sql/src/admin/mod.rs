@@ -4,16 +4,21 @@ mod cleanup;
 mod repair;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use txoutbox_core::admin::{Entry, Filter, Progress, RelayStatus, Repair, State, Status, TopicStatus};
-use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits};
+use txoutbox_core::admin::{
+    Action, Actor, AuditRecord, Entry, Failure, Filter, Progress, Receipt, RelayStatus, Repair, Report,
+    State, Status, TopicStatus,
+};
+use txoutbox_core::store::Key;
+use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits, tracing};
 
-use crate::SqlStore;
 use crate::backend::Backend;
 use crate::database::Database;
 use crate::operations::Scan;
+use crate::{SqlStore, holes};
 
 /// Rows per statement: a few milliseconds of work.
 const BATCH: usize = 1000;
@@ -37,7 +42,7 @@ fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -
             _ => stored < 2,
         })
     };
-    let named = filter.event_names.as_ref().filter(|_| is_received).map(Vec::len);
+    let named = filter.event_names.as_ref().map(Vec::len);
     let stored_states = match named.or(filter.event_ids.as_ref().map(Vec::len)) {
         Some(ids) if ids == 0 || states.is_empty() => Vec::new(),
         None if is_received || !states.contains(&State::Published) => {
@@ -45,9 +50,7 @@ fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -
         }
         _ => vec![None],
     };
-    let scan =
-        |stored_state| Scan { filter, states: states.clone(), stored_state, ids: i64::MIN + 1..=i64::MAX };
-    stored_states.into_iter().map(scan).collect()
+    stored_states.into_iter().map(|stored_state| Scan::new(filter, states.clone(), stored_state)).collect()
 }
 
 impl<D: Backend> SqlStore<D> {
@@ -60,6 +63,16 @@ impl<D: Backend> SqlStore<D> {
         }
         Ok(())
     }
+
+    async fn read_event(&self, event_id: &str) -> Result<Option<Event>> {
+        let event = self.checked().await?.event(event_id).await?;
+        event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
+    }
+
+    async fn record_reveal(&self, by: &Actor, event: &Event) -> Result<()> {
+        let target = Filter::events_named([event.id()]).topic(event.topic()).summary();
+        self.database.end_trail(self.database.begin_trail(by, Action::Reveal, target).await?, 1).await
+    }
 }
 
 #[async_trait]
@@ -67,6 +80,7 @@ impl<D: Backend> Admin for SqlStore<D> {
     async fn status(&self) -> Result<Status> {
         let leases = self.lease(None).await?;
         let (mut status, mut topics) = (Status::default(), BTreeMap::<String, TopicStatus>::new());
+        status.consumer = self.database.consumer.as_deref().map(str::to_owned);
         self.describe(&mut status).await?;
         for (topic, more) in self.database.backlog().await? {
             for backlog in [&mut topics.entry(topic).or_default().backlog, &mut status.backlog] {
@@ -113,13 +127,30 @@ impl<D: Backend> Admin for SqlStore<D> {
         self.event_named(&event_id.to_string()).await
     }
 
+    /// A role that may only read can select the payload anyway, so it is not refused.
     async fn event_named(&self, event_id: &str) -> Result<Option<Event>> {
-        let event = match (self.checked().await?, event_id.parse::<Uuid>()) {
-            (database, _) if database.consumer.is_some() => database.event(event_id).await?,
-            (database, Ok(event_id)) => database.event(&event_id.to_string()).await?,
-            (_, Err(_)) => None,
-        };
-        event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
+        let Some(event) = self.read_event(event_id).await? else { return Ok(None) };
+        match self.record_reveal(&Actor::default(), &event).await {
+            Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Unavailable) => {
+                tracing::warn!(error = format!("{error:#}"), "this reading of a payload is not recorded");
+            }
+            recorded => recorded?,
+        }
+        Ok(Some(event))
+    }
+
+    async fn reveal(&self, by: &Actor, event_id: &str) -> Result<Option<Event>> {
+        let Some(event) = self.read_event(event_id).await? else { return Ok(None) };
+        self.record_reveal(by, &event).await.map(|()| Some(event))
+    }
+
+    async fn header_names(&self, event_id: &str) -> Result<Vec<String>> {
+        Ok(self
+            .read_event(event_id)
+            .await?
+            .iter()
+            .flat_map(|event| event.headers().keys().cloned())
+            .collect())
     }
 
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
@@ -132,17 +163,83 @@ impl<D: Backend> Admin for SqlStore<D> {
     }
 
     async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
-        self.checked().await?;
+        self.repair_as(&Actor::default(), repair, filter, progress).await
+    }
+
+    async fn repair_as(
+        &self,
+        by: &Actor,
+        repair: Repair,
+        filter: &Filter,
+        progress: Progress<'_>,
+    ) -> Result<u64> {
+        let database = self.checked().await?;
         self.check_can(repair)?;
-        repair::run(self, repair, filter, progress).await
+        let mut trail = database.begin_trail(by, repair.into(), filter.summary()).await?;
+        let done = repair::run(self, repair, filter, progress, &mut trail).await?;
+        database.end_trail(trail, done).await.map(|()| done)
     }
 
     async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
+        self.set_paused_as(&Actor::default(), topic, paused).await
+    }
+
+    async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()> {
         if topic.is_empty() || topic.len() > limits::TEXT_BYTES {
             let message = format!("a topic has 1 to {} bytes", limits::TEXT_BYTES);
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        self.checked().await?.set_paused(topic, paused).await
+        let (database, action) = (self.checked().await?, if paused { Action::Pause } else { Action::Resume });
+        let mut trail = database.begin_trail(by, action, Filter::default().topic(topic).summary()).await?;
+        database.change_on_record(action.as_str(), &holes![topic], &mut trail).await.map(drop)
+    }
+
+    async fn audit(&self, before: Option<Uuid>, limit: usize) -> Result<Vec<AuditRecord>> {
+        self.checked().await?.require_trail().await?;
+        self.database.audit(before, limit).await
+    }
+
+    async fn failures(&self, limit: usize) -> Result<Vec<Failure>> {
+        self.checked().await?.failures(limit).await
+    }
+
+    async fn blocker(&self, key: &str) -> Result<Option<Entry>> {
+        let database = self.checked().await?;
+        let Some(head) = database.held_ids(&[Key::new(key.as_bytes())], 1).await?.pop() else {
+            return Ok(None);
+        };
+        for mut scan in scans(database, &Filter::default(), &[State::Dead, State::Failing]) {
+            scan.ids = head..=head;
+            if let Some(listed) = database.list(&scan, 1, false).await?.pop() {
+                return Ok(Some(listed.entry));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn local_consumers(&self) -> Result<Vec<(String, Arc<dyn Admin>)>> {
+        let database = self.checked().await?;
+        if database.consumer.is_some() || database.own_columns("_consumers").await?.is_empty() {
+            return Ok(Vec::new());
+        }
+        let of = |name: String| {
+            let store = Self::new(Database { consumer: Some(name.as_str().into()), ..database.clone() });
+            (name, Arc::new(store) as _)
+        };
+        Ok(database.column("consumers", &[]).await?.into_iter().map(of).collect())
+    }
+
+    async fn receipts(&self, event_ids: &[String]) -> Result<Vec<Receipt>> {
+        if event_ids.is_empty() { Ok(Vec::new()) } else { self.checked().await?.receipts(event_ids).await }
+    }
+
+    async fn report(&self, report: &Report) -> Result<()> {
+        self.checked().await?.report(report).await?;
+        self.forget_old_reports_once().await
+    }
+
+    async fn reports(&self) -> Result<Vec<Report>> {
+        self.checked().await?.reports().await
     }
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {

@@ -7,7 +7,7 @@ use txoutbox_core::{Error, ErrorKind, Result, Store};
 use super::{BATCH, scans};
 use crate::SqlStore;
 use crate::backend::{Backend, Occasion};
-use crate::operations::References;
+use crate::operations::{References, Trail};
 
 /// A row can dodge one pass by changing. One that is still there after this many cannot be deleted.
 const FRUITLESS_PASSES: u32 = 5;
@@ -17,6 +17,7 @@ pub(super) async fn run<D: Backend>(
     repair: Repair,
     filter: &Filter,
     progress: Progress<'_>,
+    trail: &mut Trail,
 ) -> Result<u64> {
     let (database, discarding) = (&store.database, repair == Repair::Discard);
     if discarding && database.consumer.is_none() && repair.states(filter).contains(&State::Pending) {
@@ -39,7 +40,8 @@ pub(super) async fn run<D: Backend>(
             {
                 scan.ids =
                     if discarding { *scan.ids.start()..=last - 1 } else { last.saturating_add(1)..=newest };
-                (found, done) = (found + listed.len(), done + D::repair(database, repair, &rows).await?);
+                (found, done) =
+                    (found + listed.len(), done + D::repair(database, repair, &rows, trail).await?);
                 let mut keys: Vec<_> = listed.into_iter().filter_map(|row| row.order_key).collect();
                 keys.sort_unstable();
                 keys.dedup();

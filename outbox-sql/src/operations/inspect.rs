@@ -3,12 +3,12 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use txoutbox_core::admin::{Backlog, Entry, Filter, State};
+use txoutbox_core::admin::{Backlog, Entry, Failure, Filter, State};
 use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Event, Result, Uuid};
 
-use super::epoch_micros;
-use super::rows::{self, LARGEST_CONTENTS, id_and_stamp};
+use super::rows::{self, Id, LARGEST_CONTENTS, id_and_stamp};
+use super::{epoch_micros, spelling};
 use crate::database::Database;
 use crate::dialect::Dialect;
 use crate::holes;
@@ -23,20 +23,35 @@ pub(crate) struct Scan<'a> {
     /// Only unpublished rows with this in their `state` column.
     pub stored_state: Option<i64>,
     pub ids: RangeInclusive<i64>,
+    /// The filter's event ids in every way that they may be stored.
+    spellings: Option<Vec<Vec<u8>>>,
 }
 
-impl Scan<'_> {
-    fn holes(&self, limit: Option<usize>, newest_first: bool) -> [Hole<'_>; 13] {
-        let Filter { event_ids, event_names, topic, key, since, until, .. } = self.filter;
+fn event_names(filter: &Filter) -> Option<Vec<String>> {
+    filter
+        .event_names
+        .clone()
+        .or_else(|| Some(filter.event_ids.as_ref()?.iter().map(Uuid::to_string).collect()))
+}
+
+impl<'a> Scan<'a> {
+    pub(crate) fn new(filter: &'a Filter, states: Vec<State>, stored_state: Option<i64>) -> Self {
+        let spellings =
+            event_names(filter).map(|names| names.iter().flat_map(|name| spelling::stored(name)).collect());
+        Self { filter, states, stored_state, ids: i64::MIN + 1..=i64::MAX, spellings }
+    }
+
+    fn holes(&self, limit: Option<usize>, newest_first: bool) -> [Hole<'_>; 15] {
+        let Filter { event_ids, topic, key, since, until, error, .. } = self.filter;
         let every_state = self.states.len() == State::ALL.len();
         holes![
             states = (!every_state).then(|| Value::each(&self.states, |state| state.as_str())),
             stored_state = self.stored_state,
             published = self.states.contains(&State::Published),
             event_ids = event_ids.as_ref().map(|ids| Value::each(ids, Uuid::to_string)),
-            event_names = event_names
-                .clone()
-                .or_else(|| Some(event_ids.as_ref()?.iter().map(Uuid::to_string).collect())),
+            event_names = event_names(self.filter),
+            spellings = self.spellings.as_ref().map(|all| Value::each(all, Vec::as_slice)),
+            error = error.as_deref(),
             topic = topic.as_deref(),
             key = key.as_deref(),
             since = since.map(epoch_micros),
@@ -55,10 +70,14 @@ pub(crate) struct Listed {
     pub entry: Entry,
 }
 
-fn listed(record: &mut Record) -> Result<Listed> {
+fn listed(record: &mut Record, is_received: bool) -> Result<Listed> {
     let reference = rows::reference(record)?;
-    let (event_id, state) = (record.get("event_id")?, record.get::<String>("standing")?.parse()?);
-    let id = id_and_stamp(reference.id).0;
+    let event_id = if is_received {
+        record.get("event_id")?
+    } else {
+        spelling::shown(&record.get::<Vec<u8>>("event_id")?)
+    };
+    let (id, state) = (id_and_stamp(reference.id).0, record.get::<String>("standing")?.parse()?);
     let mut entry = Entry::new(id, event_id, state, record.get("topic")?, record.get("created_at")?);
     (entry.key, entry.order_key) = (record.get("message_key")?, record.get("order_key")?);
     (entry.event_type, entry.payload_bytes) = (record.get("event_type")?, record.get("payload_bytes")?);
@@ -81,13 +100,30 @@ impl<D: Dialect> Database<D> {
         .await
     }
 
+    pub(crate) async fn failures(&self, limit: usize) -> Result<Vec<Failure>> {
+        self.select("failures", &holes![limit], |record| {
+            let state = if record.get("is_dead")? { State::Dead } else { State::Failing };
+            Ok(Failure::new(
+                state,
+                record.get("topic")?,
+                record.get("error")?,
+                record.get("total")?,
+                record.get("attempts")?,
+            ))
+        })
+        .await
+    }
+
     pub(crate) async fn list(
         &self,
         scan: &Scan<'_>,
         limit: usize,
         newest_first: bool,
     ) -> Result<Vec<Listed>> {
-        self.select("list", &scan.holes(Some(limit), newest_first), listed).await
+        self.select("list", &scan.holes(Some(limit), newest_first), |record| {
+            listed(record, self.consumer.is_some())
+        })
+        .await
     }
 
     pub(crate) async fn count(&self, scan: &Scan<'_>) -> Result<u64> {
@@ -101,10 +137,19 @@ impl<D: Dialect> Database<D> {
 
     /// The event, or why it cannot be read.
     pub(crate) async fn event(&self, event_id: &str) -> Result<Option<Result<Event, String>>> {
+        let id = if self.consumer.is_some() { Id::Received } else { Id::AnySpelling };
         let decode = |record: &mut Record| {
-            Ok(rows::event(record, LARGEST_CONTENTS, self.consumer.is_some())?.0.map_err(|(fault, _)| fault))
+            Ok(rows::event(record, LARGEST_CONTENTS, id)?.0.map_err(|(fault, _)| fault))
         };
-        Ok(self.select("event", &holes![event_id, share = LARGEST_CONTENTS], decode).await?.pop())
+        let (uuid, spellings) =
+            (event_id.parse::<Uuid>().ok().map(|id| id.to_string()), spelling::stored(event_id));
+        let holes = holes![
+            event_id,
+            uuid,
+            spellings = Value::each(&spellings, Vec::as_slice),
+            share = LARGEST_CONTENTS
+        ];
+        Ok(self.select("event", &holes, decode).await?.pop())
     }
 
     /// The database's clock. Times here are in microseconds since 1970.

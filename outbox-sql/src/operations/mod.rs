@@ -10,7 +10,10 @@ mod catalog;
 mod inspect;
 mod look;
 mod read;
+mod reports;
 mod rows;
+mod spelling;
+mod trail;
 mod write;
 
 use std::time::{Duration, SystemTime};
@@ -21,6 +24,7 @@ pub(crate) use self::inspect::Scan;
 pub(crate) use self::read::SHELVES;
 pub(crate) use self::rows::{Found, LARGEST_CONTENTS};
 pub use self::rows::{References, UNREADABLE, id_and_stamp, parse_headers, reference};
+pub use self::trail::Trail;
 pub(crate) use self::write::Failure;
 
 /// Rounded up, and within what every database can add to a time.

@@ -75,7 +75,7 @@ impl Found {
             Row::new(reference(record)?, record.get("shard")?, record.get("order_key")?, Err(String::new()));
         (row.attempts, row.age) = (record.get("attempts")?, record.get("age")?);
         let readiness: Vec<u8> = record.get("readiness")?;
-        let (event, bytes) = event(record, share, is_received)?;
+        let (event, bytes) = event(record, share, if is_received { Id::Received } else { Id::Uuid })?;
         if is_received {
             row.unfinished_runs = record.get("unfinished_runs")?;
         }
@@ -106,17 +106,26 @@ impl Found {
 /// Why a row is dead, and an event of its id and its topic.
 type Unreadable = (String, Event);
 
+/// What a row's event id is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Id {
+    Uuid,
+    /// An operator also opens a row of the outbox whose id is no UUID.
+    AnySpelling,
+    Received,
+}
+
 /// The event, and its size. The statement has left out contents over `share`.
 pub(super) fn event(
     record: &mut Record,
     share: usize,
-    is_received: bool,
+    kind: Id,
 ) -> Result<(Result<Event, Unreadable>, usize)> {
     let (id, topic): (Vec<u8>, Vec<u8>) = (record.get("event_id")?, record.get("topic")?);
     let (key, event_type): (Option<Vec<u8>>, Option<Vec<u8>>) =
         (record.get("message_key")?, record.get("event_type")?);
     let (replays, fault) =
-        if is_received { (0, record.get("fault")?) } else { (record.get("replays")?, None) };
+        if kind == Id::Received { (0, record.get("fault")?) } else { (record.get("replays")?, None) };
     let sizes: [Option<usize>; 2] = [record.get("headers_bytes")?, record.get("payload_bytes")?];
     let bytes = sizes.iter().flatten().sum();
     // Only a column with no size may be NULL, or a payload could turn into a tombstone.
@@ -132,9 +141,11 @@ pub(super) fn event(
             return Err(limits::too_many_headers());
         }
         limits::check_payload(sizes[1].unwrap_or(0))?;
-        let id = match is_received {
-            true => text("event_id", &id)?,
-            false => Uuid::try_parse_ascii(&id).map_err(|_| "event_id is not a UUID")?.to_string(),
+        let id = match (kind, Uuid::try_parse_ascii(&id)) {
+            (Id::Received, _) => text("event_id", &id)?,
+            (_, Ok(id)) => id.to_string(),
+            (Id::AnySpelling, _) => super::spelling::shown(&id),
+            (Id::Uuid, _) => return Err("event_id is not a UUID".into()),
         };
         let mut event = Event::new(id, text("topic", &topic)?).with_replays(replays);
         if let Some(key) = key {

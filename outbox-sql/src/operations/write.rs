@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use txoutbox_core::admin::Repair;
+use txoutbox_core::Result;
+use txoutbox_core::admin::{Action, Repair};
 use txoutbox_core::store::Lease;
-use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::micros;
 use super::rows::References;
+use super::{Trail, micros};
 use crate::database::Database;
 use crate::dialect::Dialect;
 use crate::holes;
@@ -75,26 +75,9 @@ impl<D: Dialect> Database<D> {
         self.execute("forget_old_relays", &[]).await
     }
 
-    pub(crate) async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
-        self.execute(if paused { "pause" } else { "resume" }, &holes![topic]).await
-    }
-
     /// Repairs those rows of the outbox table that are as they were listed, and returns how many.
-    pub async fn repair(&self, repair: Repair, rows: &References) -> Result<u64> {
-        let name = match repair {
-            Repair::Retry => "retry",
-            Repair::Replay => "replay",
-            // It marks the rows too, and not every driver can count a script's rows.
-            Repair::Discard if self.consumer.is_some() => {
-                self.pool.script(&self.sql("discard", &rows.holes([]))?).await?;
-                return Ok(rows
-                    .count()
-                    .saturating_sub(self.value("count_remaining", &rows.holes([])).await?));
-            }
-            Repair::Discard => "discard",
-            _ => return Err(Error::new(ErrorKind::InvalidInput, format!("this store cannot {repair:?}"))),
-        };
-        self.change(name, &rows.holes([])).await
+    pub async fn repair(&self, repair: Repair, rows: &References, trail: &mut Trail) -> Result<u64> {
+        self.change_on_record(Action::from(repair).as_str(), &rows.holes([]), trail).await
     }
 
     /// Times here are in microseconds since 1970.

@@ -13,6 +13,11 @@ FROM (SELECT topic, state = 2 AS is_dead,
       FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
 GROUP BY topic;
 
+-- name: failures
+SELECT state = 2 AS is_dead, topic AS topic, last_error AS error, count(*) AS total, max(attempts) AS attempts
+FROM {table_received} WHERE consumer = {consumer:text} AND state > 0 AND last_error IS NOT NULL
+GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
+
 -- name: list
 SELECT o.id, o.id AS stamp, o.version, o.event_id,
        CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
@@ -30,6 +35,7 @@ WHERE {if event_names}o.event_id IN {event_names:texts} AND +o.consumer = {consu
       {else}o.consumer = {consumer:text} AND o.state = {stored_state:int} AND o.id{end} BETWEEN {first_id:int} AND {last_id:int}
   {if topic}AND o.topic = {topic:key}{end}
   {if key}AND {key:key} IN (o.message_key, o.order_key){end}
+  {if error}AND o.last_error = {error:text}{end}
   {if since}AND o.created_at >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch'){end}
   {if until}AND o.created_at < strftime('%Y-%m-%d %H:%M:%f', {until:int} / 1e6, 'unixepoch'){end}
   {if states}AND standing IN {states:texts}{end}
@@ -56,12 +62,13 @@ WHERE id IN {id:ints} AND state > 0;
 INSERT OR IGNORE INTO {table_inbox} (consumer, event_id)
 SELECT o.consumer, o.event_id FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
 CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL;
+INSERT OR REPLACE INTO {table_discards} (consumer, event_id, discarded_at)
+SELECT o.consumer, o.event_id, strftime('%Y-%m-%d %H:%M:%f', 'now')
+FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
+CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL;
 DELETE FROM {table_received} WHERE id IN (
     SELECT o.id FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
     CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL);
-
--- name: count_remaining
-SELECT count(*) FROM {table_received} WHERE id IN {id:ints};
 
 -- name: pause
 INSERT INTO {table_consumer_pauses} (consumer, topic) VALUES ({consumer:text}, {topic:key}) ON CONFLICT DO NOTHING;

@@ -16,6 +16,7 @@ use super::set::Share;
 use super::telemetry::Telemetry;
 use super::topics::{Limits, Topics};
 use super::window::{Load, Window};
+use crate::admin::Report;
 use crate::store::Shards;
 
 pub(super) struct Scheduler<'a> {
@@ -122,6 +123,14 @@ impl<'a> Scheduler<'a> {
 
     pub(super) fn store_is_failing(&self) -> bool {
         self.agenda.is_failing() || (self.window.unwritten.has_set_aside() && self.room().is_none())
+    }
+
+    /// Brings the report up to date with what only the scheduler knows.
+    pub(super) fn add_to(&mut self, report: &mut Report, now: Instant) {
+        let (published, latency) = self.telemetry.take_unreported();
+        report.published += published;
+        report.latency_millis = report.latency_millis.wrapping_add(latency.as_millis() as u64);
+        (report.stall, report.store_fails) = (self.topics.stall(now), self.store_is_failing());
     }
 
     /// Whether nothing is in flight, and everything is written.

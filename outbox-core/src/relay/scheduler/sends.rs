@@ -112,8 +112,8 @@ impl Scheduler<'_> {
             topic.returned(slot.bytes, outcome.is_ok(), &mut self.topics.shared, now);
             self.budget.in_flight.remove(slot.bytes);
         }
-        if outcome.as_ref().is_err_and(PublishError::is_outage) {
-            if topic.unanswered(event.id(), now) {
+        if let Some(outage) = outcome.as_ref().err().filter(|error| error.is_outage()) {
+            if topic.unanswered(event.id(), outage, now) {
                 self.telemetry.paused(event.topic(), now);
             }
         } else if topic.answered() {

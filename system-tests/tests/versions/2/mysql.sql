@@ -58,6 +58,40 @@ CREATE TABLE IF NOT EXISTS `outbox_streams` (
     PRIMARY KEY (consumer, stream)
 ) ENGINE = InnoDB;
 
+-- In the next two, `consumer` is empty for the outbox itself.
+
+-- What operators have done. An action has a part for each of its transactions, so that no row is ever updated.
+CREATE TABLE IF NOT EXISTS `outbox_audit` (
+    consumer VARBINARY(255) NOT NULL,
+    id       CHAR(36) CHARACTER SET ascii NOT NULL,
+    part     INT NOT NULL,
+    acted_at DATETIME(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    actor    TEXT NOT NULL,
+    via      TEXT NOT NULL,
+    action   TEXT NOT NULL,
+    target   TEXT NOT NULL,
+    reason   TEXT,
+    changed  BIGINT NOT NULL,
+    PRIMARY KEY (consumer, id, part)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- What each relay last said of itself. It is private.
+CREATE TABLE IF NOT EXISTS `outbox_reports` (
+    consumer    VARBINARY(255) NOT NULL,
+    relay       VARBINARY(256) NOT NULL,
+    reported_at DATETIME(6) NOT NULL,
+    report      MEDIUMBLOB NOT NULL,
+    PRIMARY KEY (consumer, relay)
+) ENGINE = InnoDB;
+
+-- Which of the inbox's markers a discard left. It is private.
+CREATE TABLE IF NOT EXISTS `outbox_discards` (
+    consumer     VARBINARY(255) NOT NULL,
+    event_id     VARBINARY(255) NOT NULL,
+    discarded_at DATETIME(6) NOT NULL,
+    PRIMARY KEY (consumer, event_id)
+) ENGINE = InnoDB;
+
 -- The server keeps the time, in the writer's time zone, so that it is right whichever release raises the
 -- version. MySQL has no ADD COLUMN IF NOT EXISTS.
 SET @txoutbox_change = IF(
@@ -80,3 +114,4 @@ INSERT INTO outbox_received (consumer, event_id, stamp, bytes, shard, topic, mes
     ('c', 'behind-failing', 4, 0, 0, 't', 'b', 'b', 1, 'b', NULL, NULL, NULL, 0),
     ('c', 'dead', 5, 0, 0, 't', 'd', 'd', 2, 'd', NULL, NULL, 'no', 1),
     ('c', 'behind-dead', 6, 0, 0, 't', 'd', 'd', 0, NULL, NULL, NULL, NULL, 0);
+INSERT INTO outbox_audit (consumer, id, part, actor, via, action, target, changed) VALUES ('c', '01900000-0000-7000-8000-000000000000', 0, 'ops', 'command', 'retry', 'all', 3);

@@ -47,6 +47,58 @@ CREATE TABLE IF NOT EXISTS "outbox_consumer_pauses" (consumer text COLLATE "C", 
 -- A row for each partition or queue. An intake locks it while it inserts.
 CREATE TABLE IF NOT EXISTS "outbox_streams" (consumer text COLLATE "C", stream text COLLATE "C", position text, PRIMARY KEY (consumer, stream));
 
+-- In the next two, `consumer` is empty for the outbox itself.
+
+-- What operators have done. An action has a part for each of its transactions, so that no row is ever updated.
+CREATE TABLE IF NOT EXISTS "outbox_audit" (
+    consumer text COLLATE "C",
+    id       uuid,
+    part     integer,
+    acted_at timestamptz NOT NULL DEFAULT statement_timestamp(),
+    actor    text NOT NULL,
+    via      text NOT NULL,
+    action   text NOT NULL,
+    target   text NOT NULL,
+    reason   text,
+    changed  bigint NOT NULL,
+    PRIMARY KEY (consumer, id, part)
+);
+
+-- What each relay last said of itself. It is private.
+CREATE TABLE IF NOT EXISTS "outbox_reports" (
+    consumer    text COLLATE "C",
+    relay       text COLLATE "C",
+    reported_at timestamptz NOT NULL,
+    report      bytea NOT NULL,
+    PRIMARY KEY (consumer, relay)
+);
+
+-- Which of the inbox's markers a discard left. It is private.
+CREATE TABLE IF NOT EXISTS "outbox_discards" (
+    consumer     text COLLATE "C",
+    event_id     text COLLATE "C",
+    discarded_at timestamptz NOT NULL,
+    PRIMARY KEY (consumer, event_id)
+);
+
+-- Roles that could repair, pause or relay before must go on being able to.
+DO $$
+DECLARE
+    needed record;
+BEGIN
+    FOR needed IN
+        SELECT DISTINCT rights, relation, CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM (VALUES ('"outbox"', ARRAY['UPDATE', 'DELETE'], 'SELECT, INSERT', '"outbox_audit"'),
+                     ('"outbox_pauses"', ARRAY['INSERT', 'DELETE'], 'SELECT, INSERT', '"outbox_audit"'),
+                     ('"outbox_relays"', ARRAY['SELECT'], 'SELECT', '"outbox_reports"'),
+                     ('"outbox_relays"', ARRAY['INSERT'], 'INSERT, UPDATE, DELETE', '"outbox_reports"')) rules (old, had, rights, relation),
+             pg_class, aclexplode(relacl)
+        WHERE oid = old::regclass AND privilege_type = ANY(had)
+    LOOP
+        EXECUTE format('GRANT %s ON %s TO %s', needed.rights, needed.relation, needed.role);
+    END LOOP;
+END $$;
+
 -- Cleanup spares the markers of received rows, so whoever may clean up must see which those are.
 DO $$
 DECLARE
@@ -72,6 +124,56 @@ BEGIN
 END $$;
 -- It has only its caller's rights. A database's default privileges may withhold this.
 GRANT EXECUTE ON PROCEDURE "outbox_begin_work" TO PUBLIC;
+
+-- Withdraws a delayed message, and says 'cancelled', 'too late' or 'unknown'.
+CREATE OR REPLACE FUNCTION "outbox_cancel"(event_id uuid) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM "outbox" o WHERE o.event_id = $1 AND o.published_at IS NULL AND o.deliver_at > clock_timestamp() + interval '100 ms';
+    RETURN CASE WHEN FOUND THEN 'cancelled' WHEN EXISTS (SELECT FROM "outbox" o WHERE o.event_id = $1) THEN 'too late' ELSE 'unknown' END;
+END $$;
+
+-- The same for all of a topic and key. It says how many.
+CREATE OR REPLACE FUNCTION "outbox_cancel"(topic text, message_key text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    cancelled bigint;
+BEGIN
+    DELETE FROM "outbox" o
+    WHERE o.topic = $1 AND o.message_key = $2 AND o.published_at IS NULL AND o.deliver_at > clock_timestamp() + interval '100 ms';
+    GET DIAGNOSTICS cancelled = ROW_COUNT;
+    RETURN cancelled;
+END $$;
+
+-- Enqueues unless the event id is there already, and says whether it did. There is one for each type of payload.
+-- They find our tables whatever their caller's search path.
+DO $$
+DECLARE
+    home regnamespace := (SELECT relnamespace FROM pg_class WHERE oid = '"outbox"'::regclass);
+    payload_type text;
+BEGIN
+    FOREACH payload_type IN ARRAY ARRAY['bytea', 'text', 'json', 'jsonb'] LOOP
+        EXECUTE format($function$
+            CREATE OR REPLACE FUNCTION "outbox_enqueue_once"(
+                topic text, payload %s, event_id uuid, message_key text = NULL, order_key text = NULL, event_type text = NULL,
+                headers jsonb = NULL, deliver_at timestamptz = NULL, lock_key boolean = false
+            ) RETURNS boolean LANGUAGE plpgsql SET search_path = %s, pg_temp AS $body$
+            DECLARE
+                violated text;
+            BEGIN
+                IF $3 IS NULL THEN
+                    RAISE null_value_not_allowed USING MESSAGE = 'a repeat is known by its event_id, so give one';
+                END IF;
+                PERFORM "outbox_enqueue"($1, $2, $4, $5, $6, $7, $3, $8, $9);
+                RETURN true;
+            EXCEPTION WHEN unique_violation THEN
+                GET STACKED DIAGNOSTICS violated = CONSTRAINT_NAME;
+                IF violated <> 'outbox_event_id_key' THEN RAISE; END IF;
+                RETURN false;
+            END $body$
+        $function$, payload_type, home);
+    END LOOP;
+    EXECUTE format('ALTER FUNCTION "outbox_cancel"(uuid) SET search_path = %s, pg_temp', home);
+    EXECUTE format('ALTER FUNCTION "outbox_cancel"(text, text) SET search_path = %s, pg_temp', home);
+END $$;
 
 -- A trigger keeps the time, so that it is right whichever release raises the version.
 ALTER TABLE "outbox_inbox_versions" ADD COLUMN IF NOT EXISTS raised_at timestamptz NOT NULL DEFAULT now();
@@ -168,3 +270,4 @@ INSERT INTO outbox_received (consumer, event_id, stamp, bytes, shard, topic, mes
     ('c', 'behind-failing', 4, 0, 0, 't', 'b', 'b', 1, 'b', 't', NULL, NULL, 0),
     ('c', 'dead', 5, 0, 0, 't', 'd', 'd', 2, 'd', NULL, NULL, 'no', 1),
     ('c', 'behind-dead', 6, 0, 0, 't', 'd', 'd', 0, NULL, NULL, NULL, NULL, 0);
+INSERT INTO outbox_audit (consumer, id, part, actor, via, action, target, changed) VALUES ('c', '01900000-0000-7000-8000-000000000000', 0, 'ops', 'command', 'retry', 'all', 3);

@@ -56,6 +56,35 @@ CREATE TABLE IF NOT EXISTS "outbox_consumer_pauses" (consumer TEXT, topic BLOB, 
 
 CREATE TABLE IF NOT EXISTS "outbox_streams" (consumer TEXT, stream TEXT, position TEXT, PRIMARY KEY (consumer, stream)) WITHOUT ROWID;
 
+-- In the next two, `consumer` is empty for the outbox itself.
+
+-- What operators have done. An action has a part for each of its transactions, so that no row is ever updated.
+CREATE TABLE IF NOT EXISTS "outbox_audit" (
+    consumer TEXT,
+    id       TEXT,
+    part     INTEGER,
+    acted_at DATETIME NOT NULL DEFAULT (strftime('%Y-%m-%d %H:%M:%f', 'now')),
+    actor    TEXT NOT NULL,
+    via      TEXT NOT NULL,
+    action   TEXT NOT NULL,
+    target   TEXT NOT NULL,
+    reason   TEXT,
+    changed  INTEGER NOT NULL,
+    PRIMARY KEY (consumer, id, part)
+) WITHOUT ROWID;
+
+-- What each relay last said of itself. It is private.
+CREATE TABLE IF NOT EXISTS "outbox_reports" (
+    consumer    TEXT,
+    relay       BLOB,
+    reported_at DATETIME NOT NULL,
+    report      BLOB NOT NULL,
+    PRIMARY KEY (consumer, relay)
+) WITHOUT ROWID;
+
+-- Which of the inbox's markers a discard left. It is private.
+CREATE TABLE IF NOT EXISTS "outbox_discards" (consumer TEXT, event_id TEXT, discarded_at DATETIME NOT NULL, PRIMARY KEY (consumer, event_id)) WITHOUT ROWID;
+
 -- ADD COLUMN cannot be repeated, and takes no default of the time, so the table is made anew. A trigger keeps
 -- the time, so that it is right whichever release raises the version.
 CREATE TEMP TABLE txoutbox_versions AS SELECT consumer, event_key, version FROM "outbox_inbox_versions";
@@ -84,3 +113,4 @@ INSERT INTO outbox_received (consumer, event_id, bytes, shard, topic, message_ke
     ('c', 'behind-failing', 0, 0, CAST('t' AS BLOB), CAST('b' AS BLOB), CAST('b' AS BLOB), 1, CAST('b' AS BLOB), CAST('t' AS BLOB), NULL, NULL, 0),
     ('c', 'dead', 0, 0, CAST('t' AS BLOB), CAST('d' AS BLOB), CAST('d' AS BLOB), 2, CAST('d' AS BLOB), NULL, NULL, 'no', 1),
     ('c', 'behind-dead', 0, 0, CAST('t' AS BLOB), CAST('d' AS BLOB), CAST('d' AS BLOB), 0, NULL, NULL, NULL, NULL, 0);
+INSERT INTO outbox_audit (consumer, id, part, actor, via, action, target, changed) VALUES ('c', '01900000-0000-7000-8000-000000000000', 0, 'ops', 'command', 'retry', 'all', 3);

@@ -1,0 +1,150 @@
+//! What an operator can ask of an outbox, and do to it.
+
+mod audit;
+mod entry;
+mod filter;
+mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use auto_impl::auto_impl;
+use uuid::Uuid;
+
+pub use self::audit::{Action, Actor, AuditRecord};
+pub use self::entry::{Entry, Failure, Receipt};
+pub use self::filter::{Filter, Repair, State};
+pub use self::status::{Backlog, RelayStatus, Report, SlotStatus, Stall, Status, TopicStatus};
+use crate::{Error, ErrorKind, Event, Result};
+
+/// The operator's queries. They are safe beside running relays and writers.
+///
+/// A store with an [audit trail](Self::audit) records each repair, pause and reading of a payload. The methods that
+/// take an [`Actor`] say who it was; the others record the [default](Actor::default).
+#[async_trait]
+#[auto_impl(Arc, Box)]
+pub trait Admin: Send + Sync {
+    /// The backlog and the live relays. It reads no published row.
+    async fn status(&self) -> Result<Status>;
+
+    /// Up to `limit` matching rows, newest first. To get the next page, pass the last
+    /// [`Entry::id`] as `before`.
+    async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>>;
+
+    /// One event, with its payload and headers. It fails for a row that cannot be read.
+    async fn event(&self, event_id: Uuid) -> Result<Option<Event>>;
+
+    /// Like [`event`](Self::event), for a consumer's event, whose id may be any text.
+    async fn event_named(&self, event_id: &str) -> Result<Option<Event>> {
+        match event_id.parse() {
+            Ok(event_id) => self.event(event_id).await,
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// How many rows [`repair`](Self::repair) would change.
+    async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64>;
+
+    /// Repairs the matching rows in short batches, and returns how many it changed. After each batch
+    /// it reports the count so far.
+    async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64>;
+
+    /// Pauses or resumes a topic for every relay. Its messages wait, and hold their keys.
+    async fn set_paused(&self, topic: &str, paused: bool) -> Result<()>;
+
+    /// Deletes rows that were published longer ago than `retention`, in short batches, and returns
+    /// how many.
+    async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64>;
+
+    /// Forgets inbox markers older than `retention`, and returns how many. An event that comes again
+    /// after its marker has gone is applied again.
+    async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64>;
+
+    /// Forgets version gates that have not moved for `retention`, and returns how many.
+    async fn cleanup_versions(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+        let _ = (retention, progress);
+        Err(Error::new(ErrorKind::Config, "this store cannot expire version gates"))
+    }
+
+    /// [`repair`](Self::repair), in someone's name.
+    async fn repair_as(
+        &self,
+        by: &Actor,
+        repair: Repair,
+        filter: &Filter,
+        progress: Progress<'_>,
+    ) -> Result<u64> {
+        let _ = by;
+        self.repair(repair, filter, progress).await
+    }
+
+    /// [`set_paused`](Self::set_paused), in someone's name.
+    async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()> {
+        let _ = by;
+        self.set_paused(topic, paused).await
+    }
+
+    /// [`event_named`](Self::event_named), in someone's name. Unlike that, it fails if it cannot write its record.
+    async fn reveal(&self, by: &Actor, event_id: &str) -> Result<Option<Event>> {
+        let _ = by;
+        self.event_named(event_id).await
+    }
+
+    /// The names of an event's headers. It reveals nothing, so it is not recorded.
+    async fn header_names(&self, event_id: &str) -> Result<Vec<String>> {
+        Ok(self
+            .event_named(event_id)
+            .await?
+            .iter()
+            .flat_map(Event::headers)
+            .map(|(name, _)| name.clone())
+            .collect())
+    }
+
+    /// Up to `limit` records of the audit trail, newest first. To get the next page, pass the last
+    /// [`AuditRecord::id`] as `before`. It fails with [`ErrorKind::Schema`] where actions are not recorded.
+    async fn audit(&self, before: Option<Uuid>, limit: usize) -> Result<Vec<AuditRecord>> {
+        let _ = (before, limit);
+        Err(Error::new(ErrorKind::Schema, "this store keeps no audit trail"))
+    }
+
+    /// The `limit` largest groups of dead and of failing rows, the dead first. A store that gives any must heed
+    /// [`Filter::error`].
+    async fn failures(&self, limit: usize) -> Result<Vec<Failure>> {
+        let _ = limit;
+        Ok(Vec::new())
+    }
+
+    /// The dead or failing row that holds this order key.
+    async fn blocker(&self, key: &str) -> Result<Option<Entry>> {
+        let filter = Filter::default().key(key).states(&[State::Dead, State::Failing]);
+        let holds = |entry: &Entry| entry.held > 0 && entry.order_key.as_deref().is_none_or(|own| own == key);
+        Ok(self.list(&filter, None, 1000).await?.into_iter().rfind(holds))
+    }
+
+    /// The consumers that have run in the same database, each with the queries on its own events.
+    async fn local_consumers(&self) -> Result<Vec<(String, Arc<dyn Admin>)>> {
+        Ok(Vec::new())
+    }
+
+    /// The markers that inboxes in the same database have of these events.
+    async fn receipts(&self, event_ids: &[String]) -> Result<Vec<Receipt>> {
+        let _ = event_ids;
+        Ok(Vec::new())
+    }
+
+    /// Keeps a relay's report in place of its last. A relay calls this at most once a second, when it has news.
+    async fn report(&self, report: &Report) -> Result<()> {
+        let _ = report;
+        Ok(())
+    }
+
+    /// The last report of each relay, and of some that have ended.
+    async fn reports(&self) -> Result<Vec<Report>> {
+        Ok(Vec::new())
+    }
+}
+
+/// Hears how many rows a long operation has done so far. Pass `&|_| ()` to ignore that.
+pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
