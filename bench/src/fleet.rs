@@ -44,13 +44,18 @@ fn peak_memory(relay: &tokio::process::Child) -> Result<f64> {
     crate::load::peak_memory(&relay.id().context("the relay has ended")?.to_string())
 }
 
-pub(crate) async fn tenants(report: &mut Report, rows: u64) -> Result<()> {
+pub(crate) async fn with_tenants() -> Result<Pg> {
     let pg = Pg::empty().await?;
     for n in 0..TENANTS {
         pg.sql(&format!("CREATE SCHEMA tenant_{n}")).await?;
         pg.sql(&PgOutbox::new(&format!("tenant_{n}.outbox"))?.migration_sql(0)?).await?;
     }
     pg.sql("VACUUM ANALYZE pg_class, pg_attribute, pg_namespace, pg_depend").await?;
+    Ok(pg)
+}
+
+pub(crate) async fn tenants(report: &mut Report, rows: u64) -> Result<()> {
+    let pg = with_tenants().await?;
     idle(report, &pg).await?;
     for (name, table, tenant) in
         [("one outbox alone", "tenant_0.outbox", 0), ("one busy tenant among 1,000", "tenant_*.outbox", 1)]

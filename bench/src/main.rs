@@ -3,6 +3,7 @@
 mod baselines;
 mod brokers;
 mod consumer;
+mod dashboard;
 mod debezium;
 mod drain;
 mod fleet;
@@ -36,8 +37,8 @@ struct Options {
     chart: Option<PathBuf>,
 }
 
-/// All but the last run by default.
-const GROUPS: [&str; 13] = [
+/// All but the last two run by default.
+const GROUPS: [&str; 14] = [
     "drain",
     "peers",
     "stress",
@@ -51,6 +52,7 @@ const GROUPS: [&str; 13] = [
     "writers",
     "debezium",
     "large",
+    "dashboard",
 ];
 
 #[tokio::main]
@@ -60,7 +62,11 @@ async fn main() -> Result<()> {
         return consumer::process(url, topic, way, concurrency.parse()?).await;
     }
     let chosen = |group: &&str| {
-        if groups.is_empty() { *group != "large" } else { groups.iter().any(|name| name == group) }
+        if groups.is_empty() {
+            !matches!(*group, "large" | "dashboard")
+        } else {
+            groups.iter().any(|name| name == group)
+        }
     };
     // Runs are interleaved, so that a slow minute falls on everything alike.
     for run in 0..runs {
@@ -80,6 +86,7 @@ async fn main() -> Result<()> {
                 "writers" => live::writers(report).await,
                 "debezium" if run == 0 => debezium::same_bytes().await.and(debezium::cutover().await),
                 "large" if run == 0 => live::large_table(report, 100 * rows).await,
+                "dashboard" if run == 0 => dashboard::pages(report, 100 * rows).await,
                 _ => Ok(()),
             };
             measured.with_context(|| format!("in the group {group}"))?;

@@ -26,6 +26,7 @@ pages! {
     Layers: "docs/layers.md",
     Http: "docs/brokers/http.md",
     Operations: "docs/operations.md",
+    Dashboard: "docs/dashboard.md",
     Fleet: "docs/fleet.md",
     Secrets: "docs/secrets.md",
     Cdc: "docs/cdc.md",

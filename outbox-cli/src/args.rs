@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use txoutbox::admin::{Filter, State};
+use txoutbox::admin::{Actor, Filter, State};
 use txoutbox::{Admin, Uuid};
 
 use crate::config::Settings;
@@ -82,6 +82,8 @@ pub(crate) enum Command {
     /// Show one row, with its headers and payload
     Show {
         event_id: String,
+        #[command(flatten)]
+        by: Who,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -93,9 +95,35 @@ pub(crate) enum Command {
     /// Send published rows again, under their event ids
     Replay(RepairArgs),
     /// Stop every relay from sending a topic
-    Pause { topic: String },
+    Pause {
+        topic: String,
+        #[command(flatten)]
+        by: Who,
+    },
     /// Let a paused topic go on
-    Resume { topic: String },
+    Resume {
+        topic: String,
+        #[command(flatten)]
+        by: Who,
+    },
+    /// List who retried, discarded, replayed, paused and revealed what, newest first
+    Audit {
+        /// The most records; 0 for all
+        #[arg(long, value_name = "N", default_value_t = 100)]
+        limit: usize,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Serve only the dashboard, for relays and consumers that run elsewhere, until SIGTERM
+    Dashboard {
+        /// Where, as host:port
+        #[arg(long, value_name = "ADDR", env = "OUTBOX_LISTEN")]
+        listen: Option<String>,
+        /// Lets whoever gives it reveal payloads and repair rows; prefer the variable to the flag
+        #[arg(long, value_name = "TOKEN", env = "OUTBOX_DASHBOARD_TOKEN", hide_env_values = true)]
+        dashboard_token: Option<Secret>,
+    },
     /// Delete published rows that have expired
     Cleanup {
         /// How long published rows are kept [default: 7d]
@@ -241,17 +269,36 @@ impl Selection {
     }
 }
 
-/// An outbox's ids are UUIDs. A consumer's are any text, so what was typed is tried as it is first.
+/// A consumer's ids are any text, and a writer can store any in an outbox, so what was typed is tried as it is first.
 pub(crate) async fn event_id(typed: &str, admin: &dyn Admin, settings: &Settings) -> anyhow::Result<String> {
+    let is_there =
+        async || admin.list(&Filter::events_named([typed]), None, 1).await.map(|rows| !rows.is_empty());
     match (typed.trim().parse::<Uuid>(), &settings.consumer) {
-        (Ok(id), None) => Ok(id.to_string()),
+        (Err(_), Some(_)) => Ok(typed.to_owned()),
+        _ if is_there().await? => Ok(typed.to_owned()),
+        (Ok(id), _) => Ok(id.to_string()),
         (Err(_), None) => Err(crate::usage(
             "an event id is a UUID, as in the first column of `outbox list`; for a consumer's event, add --consumer",
         )),
-        (Ok(id), _) if admin.list(&Filter::events_named([typed]), None, 1).await?.is_empty() => {
-            Ok(id.to_string())
-        }
-        _ => Ok(typed.to_owned()),
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Who {
+    /// Who acts, for the audit trail [default: your login]
+    #[arg(long, value_name = "NAME", env = "OUTBOX_USER")]
+    user: Option<String>,
+    /// Why, for the audit trail; it is kept for good, so name nobody who may ask to be erased
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+impl Who {
+    pub(crate) fn actor(&self) -> anyhow::Result<Actor> {
+        let name =
+            self.user.clone().or_else(|| whoami::username().ok()).unwrap_or_else(|| "unknown".to_owned());
+        let actor = Actor::new(name.trim()).via("command").reason(self.reason.as_deref().unwrap_or_default());
+        actor.check().map(|()| actor).map_err(crate::usage)
     }
 }
 
@@ -259,6 +306,8 @@ pub(crate) async fn event_id(typed: &str, admin: &dyn Admin, settings: &Settings
 pub(crate) struct RepairArgs {
     #[command(flatten)]
     pub selection: Selection,
+    #[command(flatten)]
+    pub by: Who,
     /// Every row that the command applies to
     #[arg(long, required_unless_present = "selection", conflicts_with = "event_ids")]
     pub all: bool,

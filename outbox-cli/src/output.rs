@@ -35,6 +35,18 @@ pub(crate) fn json(value: &Value) -> Result<()> {
     line(escaped(&value.to_string()))
 }
 
+/// Prints a page of a JSON array, an element to a line.
+pub(crate) fn elements(values: impl Iterator<Item = Value>, is_first_page: bool) -> Result<()> {
+    let before = |position| if is_first_page && position == 0 { '[' } else { ',' };
+    values.enumerate().try_for_each(|(position, value)| {
+        line(format!("{}{}", before(position), escaped(&value.to_string())))
+    })
+}
+
+pub(crate) fn end_of_elements(there_were_none: bool) -> Result<()> {
+    line(if there_were_none { "[]" } else { "]" })
+}
+
 /// Writes what could drive a terminal as JSON's escapes, so that JSON keeps its meaning.
 pub(crate) fn escaped(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());

@@ -1,19 +1,35 @@
 #![doc = include_str!("../README.md")]
 
-mod access;
-mod history;
+mod act;
+mod deeds;
+mod headers;
+mod listing;
+mod lookups;
+mod pages;
+mod place;
 mod routes;
-mod view;
+mod selection;
+mod session;
+mod text;
+mod trouble;
+mod user;
+mod visit;
+mod watch;
 
+use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use axum;
 use axum::Router;
 use axum::routing::get;
 use txoutbox_core::Admin;
+use txoutbox_core::futures::FutureExt;
 
-use crate::history::History;
+use crate::deeds::Deeds;
+pub use crate::listing::Listing;
+pub use crate::user::{Token, User};
+use crate::watch::{Fleet, List};
 
 /// A text that the page shows unless [`Dashboard::mask`] changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,27 +43,48 @@ pub enum Sensitive {
 
 type Mask = Box<dyn Fn(Sensitive, &str) -> String + Send + Sync>;
 
-/// The operator's page. It is read-only, and shows no payload or header value, unless a token is set
-/// and given.
+enum Outboxes {
+    One(Arc<dyn Admin>),
+    Many(List),
+}
+
+/// The operator's pages. They are read-only, and show no payload or header value, except to someone who gives a
+/// [`Token`] or whom the service names as a [`User`].
 #[must_use]
 pub struct Dashboard {
-    admin: Box<dyn Admin>,
+    outboxes: Outboxes,
     name: String,
-    token: Option<String>,
+    unnamed_token: Option<Token>,
+    tokens: Vec<Token>,
     mask: Option<Mask>,
-    history: History,
+}
+
+/// A dashboard that is being served.
+struct Site {
+    name: String,
+    fleet: Fleet,
+    tokens: Vec<Token>,
+    mask: Option<Mask>,
+    deeds: Deeds,
+    revoked_passes: Mutex<VecDeque<String>>,
 }
 
 impl Dashboard {
-    /// The page for one outbox.
+    /// The pages of one outbox and the consumers in its database, or of one consumer.
     pub fn new(admin: impl Admin + 'static) -> Self {
-        Self {
-            admin: Box::new(admin),
-            name: "outbox".to_owned(),
-            token: None,
-            mask: None,
-            history: History::default(),
-        }
+        Self::with(Outboxes::One(Arc::new(admin)))
+    }
+
+    /// The pages of many outboxes, with an overview. `list` is called for each request, so it should be quick, and
+    /// what it gives may change.
+    pub fn of<F: Future<Output = Vec<Listing>> + Send + 'static>(
+        list: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self {
+        Self::with(Outboxes::Many(Box::new(move || list().boxed())))
+    }
+
+    fn with(outboxes: Outboxes) -> Self {
+        Self { outboxes, name: "outbox".to_owned(), unnamed_token: None, tokens: Vec::new(), mask: None }
     }
 
     /// The name in its title.
@@ -55,9 +92,15 @@ impl Dashboard {
         Self { name: name.into(), ..self }
     }
 
-    /// Lets whoever gives this token reveal payloads, retry, discard and replay. An empty token is none.
+    /// Lets whoever gives this token do everything, under the name `token`. An empty token is none.
     pub fn token(self, token: impl Into<String>) -> Self {
-        Self { token: Some(token.into()).filter(|token| !token.is_empty()), ..self }
+        Self { unnamed_token: Some(Token::new(token, User::operator("token"))), ..self }
+    }
+
+    /// Adds a token that says who its holder is, and what they may do.
+    pub fn named_token(mut self, token: Token) -> Self {
+        self.tokens.push(token);
+        self
     }
 
     /// Rewrites keys and errors before they leave the server, except in a row that is revealed.
@@ -68,14 +111,34 @@ impl Dashboard {
     /// The router, which works under any prefix. While it lives, a task samples the backlog for the
     /// charts; call this inside a Tokio runtime.
     pub fn into_router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
-        let dashboard = Arc::new(self);
+        let Self { outboxes, name, unnamed_token, mut tokens, mask } = self;
+        let list = match outboxes {
+            Outboxes::Many(list) => list,
+            Outboxes::One(admin) => {
+                let only = Listing::new(&name, admin);
+                Box::new(move || std::future::ready(vec![only.clone()]).boxed())
+            }
+        };
+        tokens.extend(unnamed_token);
+        let (deeds, revoked_passes) = Default::default();
+        let site = Arc::new(Site { name, fleet: Fleet::new(list), tokens, mask, deeds, revoked_passes });
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(history::sample(Arc::downgrade(&dashboard)));
+            runtime.spawn(watch::keep_reading(Arc::downgrade(&site)));
         }
         Router::new()
-            .route("/", get(routes::show).post(routes::act))
-            .layer(axum::middleware::map_response(access::harden))
-            .with_state(dashboard)
+            .route("/", get(routes::show).post(act::act))
+            .layer(axum::middleware::map_response(headers::harden))
+            .with_state(site)
+    }
+}
+
+impl Site {
+    /// The only way by which a key or an error reaches a page, besides a reveal.
+    fn masked(&self, kind: Sensitive, text: &str) -> String {
+        match &self.mask {
+            Some(mask) => txoutbox_core::printable(&mask(kind, text)),
+            None => txoutbox_core::printable(text),
+        }
     }
 }
 
@@ -83,4 +146,8 @@ impl fmt::Debug for Dashboard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Dashboard").field("name", &self.name).finish_non_exhaustive()
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

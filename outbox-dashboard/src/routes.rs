@@ -1,105 +1,51 @@
-//! One path serves everything, and links are only queries, so the page never needs to know its prefix.
+//! From a query to its page.
 
-use std::sync::Arc;
-use std::time::Duration;
+use axum::http::StatusCode;
+use axum::response::Response;
+use txoutbox_core::printable;
 
-use askama::Template;
-use axum::Form;
-use axum::extract::{Query, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{Html, IntoResponse, Redirect, Response};
-use serde::Deserialize;
-use txoutbox_core::admin::{Filter, Repair};
+use crate::lookups::Gap;
+use crate::pages;
+use crate::visit::Visit;
+use crate::watch::Member;
 
-use crate::view::{Page, Search};
-use crate::{Dashboard, access};
-
-const TIMEOUT: Duration = Duration::from_secs(30);
-
-pub(crate) async fn show(
-    State(dashboard): State<Arc<Dashboard>>,
-    headers: HeaderMap,
-    Query(search): Query<Search>,
-) -> Response {
-    render(&dashboard, &search, access::has_token(&dashboard, &headers), false).await
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Verb {
-    Unlock,
-    Lock,
-    Reveal,
-    Retry,
-    Discard,
-    Replay,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Action {
-    action: Verb,
-    #[serde(default)]
-    token: String,
-    #[serde(default)]
-    event_id: String,
-}
-
-pub(crate) async fn act(
-    State(dashboard): State<Arc<Dashboard>>,
-    headers: HeaderMap,
-    Form(form): Form<Action>,
-) -> Response {
-    if access::is_cross_site(&headers) {
-        return (StatusCode::FORBIDDEN, "This request came from another site.").into_response();
-    }
-    let token = dashboard.token.as_deref();
-    let with_cookie = |token| {
-        ([(header::SET_COOKIE, access::cookie(&dashboard, token, &headers))], Redirect::to("?"))
-            .into_response()
+pub(crate) async fn show(visit: Visit) -> Response {
+    let page = match (&visit.member, visit.place.get("outbox")) {
+        (Some(member), _) => of_member(&visit, member).await,
+        (None, None) => Ok(pages::overview(&visit)),
+        (None, Some(name)) => {
+            let unknown = Gap::Refused(format!("There is no outbox or consumer named {}.", printable(name)));
+            return pages::lacking(&visit, unknown, StatusCode::NOT_FOUND);
+        }
     };
-    let (repair, done) = match form.action {
-        Verb::Unlock if token.is_some_and(|token| access::same(form.token.trim(), token)) => {
-            return with_cookie(token);
-        }
-        Verb::Unlock => return Redirect::to("?notice=wrong-token").into_response(),
-        Verb::Lock => return with_cookie(None),
-        _ if !access::has_token(&dashboard, &headers) => {
-            return (StatusCode::FORBIDDEN, "This needs the dashboard's token.").into_response();
-        }
-        Verb::Reveal => {
-            return render(&dashboard, &Search { find: form.event_id, ..Search::default() }, true, true)
-                .await;
-        }
-        Verb::Retry => (Repair::Retry, "retried"),
-        Verb::Discard => (Repair::Discard, "discarded"),
-        Verb::Replay => (Repair::Replay, "replayed"),
-    };
-    // A consumer's ids are any text.
-    let filter = Filter::events_named([&form.event_id]);
-    if form.event_id.parse::<txoutbox_core::Uuid>().is_err()
-        && dashboard.admin.list(&filter, None, 1).await.is_ok_and(|rows| rows.is_empty())
-    {
-        return (StatusCode::BAD_REQUEST, "The event id is not a UUID, or that of a waiting event.")
-            .into_response();
-    }
-    match dashboard.admin.repair(repair, &filter, &|_| ()).await {
-        Ok(count) => {
-            Redirect::to(&format!("?notice={}", if count > 0 { done } else { "unchanged" })).into_response()
-        }
-        Err(error) => unavailable(&error.to_string()),
-    }
+    page.unwrap_or_else(|gap| {
+        let has_failed = matches!((&gap, visit.is_browser), (Gap::Failed(_), _) | (Gap::Running(_), false));
+        pages::lacking(&visit, gap, if has_failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK })
+    })
 }
 
-async fn render(dashboard: &Dashboard, search: &Search, unlocked: bool, reveal: bool) -> Response {
-    match tokio::time::timeout(TIMEOUT, Page::load(dashboard, search, unlocked, reveal)).await {
-        Ok(Ok(page)) => {
-            page.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR).into_response()
+async fn of_member(visit: &Visit, member: &Member) -> Result<Response, Gap> {
+    match (visit.place.text("view"), visit.place.raw("id"), visit.place.get("find")) {
+        ("messages", ..) => pages::messages(visit, member).await,
+        ("audit", ..) => pages::audit(visit, member).await,
+        ("key", ..) => pages::key(visit, member, visit.key(member).await?.unwrap_or_default()).await,
+        (_, Some(event_id), _) => {
+            let gone = "This message is no longer here. It was discarded, handled by its consumer, or deleted after it was published.";
+            pages::message(
+                visit,
+                member,
+                visit.entry(member, event_id).await?.ok_or(Gap::Refused(gone.to_owned()))?,
+            )
+            .await
         }
-        Ok(Err(error)) => unavailable(&error.to_string()),
-        Err(_) => unavailable("the database did not answer"),
+        (_, _, Some(typed)) if !typed.trim().is_empty() => match visit.entry(member, typed.trim()).await? {
+            Some(entry) => pages::message(visit, member, entry).await,
+            None => {
+                // A search by key may read the whole table, and would tell a stranger which keys exist.
+                visit.require_a_user("that is no event id here, and a search by key")?;
+                pages::key(visit, member, typed.trim().to_owned()).await
+            }
+        },
+        _ => Ok(pages::status(visit, member).await),
     }
-}
-
-fn unavailable(reason: &str) -> Response {
-    (StatusCode::SERVICE_UNAVAILABLE, format!("The outbox cannot be read: {reason}.")).into_response()
 }

@@ -95,7 +95,7 @@ pub(super) async fn operate(
             doctor::report(&findings, json)
         }
         _ => Err(usage(
-            "only relay, migrate, status, cleanup and doctor take a pattern; name one outbox with --table",
+            "only relay, dashboard, migrate, status, cleanup and doctor take a pattern; name one outbox with --table",
         )),
     }
 }

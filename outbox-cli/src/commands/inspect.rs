@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use txoutbox::admin::{Backlog, Filter, Status};
+use txoutbox::admin::{Actor, Backlog, Filter, Status};
 use txoutbox::{Admin, ErrorKind};
 
 use crate::args::StatusArgs;
@@ -111,13 +111,7 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
     loop {
         let entries = admin.list(filter, before, left.min(PAGE)).await?;
         if json {
-            for (position, entry) in entries.iter().enumerate() {
-                line(format!(
-                    "{}{}",
-                    if before.is_none() && position == 0 { '[' } else { ',' },
-                    output::escaped(&entry_json(entry).to_string())
-                ))?;
-            }
+            output::elements(entries.iter().map(entry_json), before.is_none())?;
         } else {
             let heading =
                 ["EVENT ID", "STATE", "CREATED", "TOPIC", "ORDER KEY", "ATTEMPTS", "HELD", "LAST ERROR"];
@@ -140,17 +134,24 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
             tracing::info!("there are more rows; raise --limit, or give 0 for all");
         }
         if left == 0 || entries.len() < PAGE || output::reader_has_left() {
-            return if json { line(if before.is_none() { "[]" } else { "]" }) } else { Ok(()) };
+            return if json { output::end_of_elements(before.is_none()) } else { Ok(()) };
         }
     }
 }
 
-pub(super) async fn show(admin: &dyn Admin, event_id: &str, json: bool) -> Result<()> {
+pub(super) async fn show(admin: &dyn Admin, by: &Actor, event_id: &str, json: bool) -> Result<()> {
     let entry = admin.list(&Filter::events_named([event_id]), None, 1).await?.pop();
     let mut fields = entry_json(&entry.with_context(|| {
         format!("there is no event {event_id}; it may have been handled, or deleted by cleanup")
     })?);
-    let content = match admin.event_named(event_id).await {
+    let event = match admin.reveal(by, event_id).await {
+        // A role that may only read, or a standby, cannot write the record. This warns of that.
+        Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Unavailable) => {
+            admin.event_named(event_id).await
+        }
+        revealed => revealed,
+    };
+    let content = match event {
         Err(error) if error.kind() == ErrorKind::InvalidInput => json!({ "unreadable": error.to_string() }),
         event => event?.as_ref().map(event_json).unwrap_or_default(),
     };

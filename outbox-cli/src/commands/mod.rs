@@ -1,3 +1,4 @@
+mod audit;
 mod consume;
 mod doctor;
 mod fleet;
@@ -27,6 +28,11 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         &Command::Cleanup { retention, inbox_retention, version_retention, .. } => {
             Settings { retention, inbox_retention, version_retention, ..Settings::default() }
         }
+        Command::Dashboard { listen, dashboard_token } => Settings {
+            listen: listen.clone(),
+            dashboard_token: dashboard_token.clone(),
+            ..Settings::default()
+        },
         Command::Adopt(args) => args.shape.settings(),
         Command::CreateSlot { source_table, shape } => {
             Settings { source_table: source_table.clone(), ..shape.settings() }
@@ -44,7 +50,9 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             return Err(usage("to run one consumer, use `outbox consume`"));
         }
         Command::Run(_) => Entries::All,
-        Command::Migrate { print: false, .. } if cli.consumer.is_none() => Entries::All,
+        Command::Migrate { print: false, .. } | Command::Dashboard { .. } if cli.consumer.is_none() => {
+            Entries::All
+        }
         Command::Consume(_) => Entries::Consumers,
         _ if is_the_outboxs => Entries::Outboxes,
         _ => Entries::Named,
@@ -74,6 +82,7 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
     }
     let outboxes = load()?;
     match (cli.command, &outboxes[..]) {
+        (Command::Dashboard { .. }, _) => daemon::dashboard::serve(outboxes).await,
         (Command::Migrate { print: true, .. }, [settings]) if settings.pattern().is_some() => {
             Err(usage("--print takes no pattern; name one outbox with --table"))
         }
@@ -113,7 +122,10 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
     let admin = &*database.admin_of(settings.consumer.as_deref());
     // A topic can be paused before its consumer first runs.
     if let Some(name) = settings.consumer.as_ref().filter(|_| {
-        !matches!(command, Command::Pause { .. } | Command::Resume { .. } | Command::Doctor { .. })
+        !matches!(
+            command,
+            Command::Pause { .. } | Command::Resume { .. } | Command::Audit { .. } | Command::Doctor { .. }
+        )
     }) {
         let known = database.consumers().await?;
         if !known.contains(name) {
@@ -126,14 +138,15 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         Command::List { selection, limit, json } => {
             inspect::list(admin, &selection.into_filter(admin, settings).await?, limit, json).await
         }
-        Command::Show { event_id: typed, json } => {
-            inspect::show(admin, &event_id(&typed, admin, settings).await?, json).await
+        Command::Show { event_id: typed, by, json } => {
+            inspect::show(admin, &by.actor()?, &event_id(&typed, admin, settings).await?, json).await
         }
         Command::Retry(args) => repair::run(admin, settings, Repair::Retry, "retried", args).await,
         Command::Discard(args) => repair::run(admin, settings, Repair::Discard, "discarded", args).await,
         Command::Replay(args) => repair::run(admin, settings, Repair::Replay, "replayed", args).await,
-        Command::Pause { topic } => repair::set_paused(admin, &topic, true).await,
-        Command::Resume { topic } => repair::set_paused(admin, &topic, false).await,
+        Command::Pause { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, true).await,
+        Command::Resume { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, false).await,
+        Command::Audit { limit, json } => audit::list(admin, limit, json).await,
         Command::Cleanup { json, .. } => repair::cleanup(admin, settings, json).await,
         Command::Adopt(args) => setup::adopt(database, settings, args).await,
         Command::CreateSlot { .. } => setup::create_slot(database, settings).await,
@@ -151,6 +164,7 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         | Command::Relay(_)
         | Command::Consume(_)
         | Command::Run(_)
+        | Command::Dashboard { .. }
         | Command::Completions { .. } => {
             unreachable!("`run` handles these")
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use txoutbox::admin::{Repair, State};
+use txoutbox::admin::{Actor, Repair, State};
 use txoutbox::{Admin, Relay, printable};
 
 use crate::args::RepairArgs;
@@ -19,7 +19,7 @@ pub(super) async fn run(
     let filter = args.selection.into_filter(admin, settings).await?;
     let rows = match args.dry_run {
         true => admin.preview(repair, &filter).await?,
-        false => admin.repair(repair, &filter, &progress()).await?,
+        false => admin.repair_as(&args.by.actor()?, repair, &filter, &progress()).await?,
     };
     match (args.json, args.dry_run) {
         (true, dry_run) => line(json!({ "rows": rows, "dry_run": dry_run }))?,
@@ -45,7 +45,7 @@ pub(super) async fn run(
     Ok(())
 }
 
-pub(super) async fn set_paused(admin: &dyn Admin, topic: &str, paused: bool) -> Result<()> {
+pub(super) async fn set_paused(admin: &dyn Admin, by: &Actor, topic: &str, paused: bool) -> Result<()> {
     if !paused {
         let status = admin.status().await?;
         let all: Vec<_> = status.topics.iter().filter(|one| one.paused).map(|one| &*one.topic).collect();
@@ -53,7 +53,7 @@ pub(super) async fn set_paused(admin: &dyn Admin, topic: &str, paused: bool) -> 
             return line(format!("{} was not paused; the paused topics are {all:?}", printable(topic)));
         }
     }
-    admin.set_paused(topic, paused).await?;
+    admin.set_paused_as(by, topic, paused).await?;
     line(format!("{} is {}", printable(topic), if paused { "paused" } else { "resumed" }))?;
     if paused && !admin.status().await?.topics.iter().any(|one| one.topic == topic && one.backlog.pending > 0)
     {

@@ -123,7 +123,7 @@ impl Settings {
             inbox_retention source source_table preset converter poll_interval window window_bytes shutdown_grace
             max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
             until_empty map version_retention consumer from topics start id_header concurrency backlog hard_backlog
-            hard_backlog_bytes database_password outbox_header time_header cloudevents dead_letter_topic
+            hard_backlog_bytes database_password outbox_header time_header cloudevents dead_letter_topic dashboard_tokens
         )
     }
 }

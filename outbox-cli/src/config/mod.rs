@@ -140,6 +140,9 @@ pub(crate) struct Settings {
     #[serde(alias = "dashboard-token")]
     pub dashboard_token: Option<Secret>,
     #[arg(skip)]
+    #[serde(alias = "dashboard-tokens")]
+    pub dashboard_tokens: Option<Vec<NamedToken>>,
+    #[arg(skip)]
     pub consumer: Option<String>,
     #[arg(skip)]
     pub from: Option<Secret>,
@@ -174,6 +177,15 @@ pub(crate) struct Settings {
     pub outboxes: Vec<Settings>,
     #[arg(skip)]
     pub consumers: Vec<Settings>,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(crate) struct NamedToken {
+    pub name: String,
+    pub token: Secret,
+    #[serde(default, alias = "read-only")]
+    pub read_only: bool,
 }
 
 /// A route's own broker settings replace the file's.

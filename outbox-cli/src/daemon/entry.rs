@@ -42,7 +42,7 @@ pub(super) async fn is_set(flag: &watch::Sender<bool>) {
 
 pub(super) struct Entry {
     pub settings: Settings,
-    pub pages: Option<Pages>,
+    pub pages: Option<Arc<Pages>>,
     pub pattern: Option<Pattern>,
     /// As it read when the pool was made.
     url: Option<String>,
@@ -89,7 +89,8 @@ impl Entry {
         let sources_secrets = watched.follow(connect).await?;
         let pattern = Pattern::new(&settings, &database, &publisher)?;
         work::build(&settings, &database, Arc::clone(&publisher)).await?;
-        let pages = if settings.listen.is_some() { Some(Pages::new(&settings).await?) } else { None };
+        let pages =
+            if settings.listen.is_some() { Some(Arc::new(Pages::new(&settings).await?)) } else { None };
         let (url, (current, replaced)) = (url_of(&settings), Default::default());
         Ok(Self { settings, pages, pattern, url, database, publisher, sources_secrets, current, replaced })
     }
@@ -132,7 +133,7 @@ impl Entry {
     pub(super) async fn close(&self) {
         self.database.close().await;
         if let Some(pages) = &self.pages {
-            pages.close().await;
+            pages.database.close().await;
         }
     }
 

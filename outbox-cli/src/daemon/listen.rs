@@ -1,21 +1,21 @@
-//! `--listen`: metrics, health and the dashboards.
+//! `--listen`: metrics, health and the dashboard.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
-use axum::extract::{Path, Request, State};
+use axum::extract::State;
 use axum::http::StatusCode;
-use axum::response::{Html, IntoResponse, Redirect, Response};
-use axum::routing::{any, get};
+use axum::routing::get;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tower_service::Service;
 use txoutbox::{Health, printable};
 
-use super::Entries;
 use super::entry::Entry;
+use super::pattern::Pattern;
+use super::{Entries, pages};
 
 /// A process whose every relay has been refused for this many leases is not healthy: two minutes, by default.
 const LEASES_OF_REFUSAL: u32 = 12;
@@ -25,7 +25,7 @@ const LATENCY_BUCKETS: [f64; 14] =
 
 type Running = State<watch::Receiver<Entries>>;
 
-pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> Result<()> {
+pub(super) async fn bind(address: &str) -> Result<TcpListener> {
     let address =
         if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.trim().to_owned() };
     let listener = match TcpListener::bind(&address).await {
@@ -35,7 +35,11 @@ pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> R
         bound => bound.with_context(|| format!("cannot listen on {address}; give a free host:port")),
     }?;
     tracing::info!(address = %listener.local_addr()?, "listening");
+    Ok(listener)
+}
 
+pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> Result<()> {
+    let listener = bind(address).await?;
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
     let upkeep = metrics.clone();
     tokio::spawn(async move {
@@ -45,17 +49,16 @@ pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> R
         }
     });
 
-    let without_slash = async |request: Request| {
-        Redirect::permanent(&format!("../{}", request.uri().path().rsplit('/').nth(1).unwrap_or_default()))
+    let shown = entries.clone();
+    let pages_of = |entry: &Arc<Entry>| {
+        Some((entry.pages.clone()?, entry.pattern.as_ref().map(Pattern::matches).unwrap_or_default()))
     };
     let router = Router::new()
         .route("/metrics", get(async move || metrics.render() + &dropped_lines()))
         .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
-        .route("/", any(home))
-        .route("/outboxes/{name}", any(named_dashboard))
-        .route("/outboxes/{name}/", get(without_slash))
-        .with_state(entries);
+        .with_state(entries)
+        .merge(pages::routes(move || shown.borrow().iter().filter_map(pages_of).collect()));
     tokio::spawn(async { axum::serve(listener, router).await });
     Ok(())
 }
@@ -66,66 +69,6 @@ fn dropped_lines() -> String {
         "# HELP {NAME} Log lines that stderr did not take in time\n# TYPE {NAME} counter\n{NAME} {}\n",
         crate::logs::dropped_lines()
     )
-}
-
-/// Each dashboard's name in a path, with its entry and any table that a pattern has found.
-fn dashboards(entries: &Entries) -> Vec<(String, &Entry, Option<String>)> {
-    let mut all = Vec::new();
-    for entry in entries {
-        let (name, Some(pattern)) = (entry.settings.name(), &entry.pattern) else {
-            all.push((entry.settings.name().to_owned(), &**entry, None));
-            continue;
-        };
-        let prefix = if entries.len() > 1 && entry.settings.name.is_some() {
-            format!("{name}.")
-        } else {
-            String::new()
-        };
-        all.extend(
-            pattern.outboxes().into_iter().map(|table| (format!("{prefix}{table}"), &**entry, Some(table))),
-        );
-    }
-    all
-}
-
-async fn home(State(entries): Running, request: Request) -> Response {
-    let entries = entries.borrow().clone();
-    if let [only] = &entries[..]
-        && only.pattern.is_none()
-    {
-        return show(only, None, request).await;
-    }
-    let links = dashboards(&entries).into_iter().map(|(name, ..)| {
-        let encoded: String = url::form_urlencoded::byte_serialize(name.as_bytes()).collect();
-        let text = name.replace('&', "&amp;").replace('<', "&lt;");
-        format!("<li><a href=\"outboxes/{}\">{text}</a>", encoded.replace('+', "%20"))
-    });
-    Html(format!("<!doctype html><title>outboxes</title><h1>Outboxes</h1><ul>{}", links.collect::<String>()))
-        .into_response()
-}
-
-async fn named_dashboard(State(entries): Running, Path(wanted): Path<String>, request: Request) -> Response {
-    let entries = entries.borrow().clone();
-    let found = dashboards(&entries).into_iter().find(|(name, ..)| *name == wanted);
-    match found {
-        Some((_, entry, table)) => show(entry, table.as_deref(), request).await,
-        None => StatusCode::NOT_FOUND.into_response(),
-    }
-}
-
-async fn show(entry: &Entry, table: Option<&str>, mut request: Request) -> Response {
-    let root = request.uri().query().map_or("/".to_owned(), |query| format!("/?{query}"));
-    let (Some(pages), Ok(root)) = (&entry.pages, root.parse()) else {
-        return StatusCode::NOT_FOUND.into_response();
-    };
-    *request.uri_mut() = root;
-    match pages.of(table).await {
-        Ok(mut dashboard) => dashboard.call(request).await.into_response(),
-        Err(error) => {
-            tracing::error!(error = format!("{error:#}"), "cannot show the dashboard");
-            (StatusCode::INTERNAL_SERVER_ERROR, "cannot show the dashboard; see the log\n").into_response()
-        }
-    }
 }
 
 /// A restart may mend a refused login, with a new variable for example. It would not mend an outage, and it would

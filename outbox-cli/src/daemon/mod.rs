@@ -1,5 +1,6 @@
 //! `relay`, `consume` and `run`: the entries of the config file, until a signal.
 
+pub(crate) mod dashboard;
 mod entry;
 mod listen;
 mod pages;

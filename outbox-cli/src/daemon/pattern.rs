@@ -13,6 +13,7 @@ use txoutbox::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox::{ErrorKind, Health, Publisher, RelaySet, Store, async_trait};
 use txoutbox_sql::Outbox;
 
+use super::pages::Matches;
 use super::work;
 use crate::config::Settings;
 use crate::database::{Database, fleet, on};
@@ -20,10 +21,20 @@ use crate::mysql_pools::shard_and_table;
 use crate::usage;
 use crate::values::Source;
 
-const SEARCH_INTERVAL: Duration = Duration::from_secs(4);
+pub(super) const SEARCH_INTERVAL: Duration = Duration::from_secs(4);
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
 
 type MakeStore = Box<dyn Fn(&str) -> Result<Box<dyn Store>> + Send + Sync>;
+
+pub(super) async fn search(database: &Database, pattern: &str) -> txoutbox::Result<Vec<String>> {
+    let silence = || {
+        txoutbox::Error::new(
+            ErrorKind::Unavailable,
+            format!("the database did not answer within {SEARCH_TIMEOUT:?}"),
+        )
+    };
+    timeout(SEARCH_TIMEOUT, database.find(pattern, false)).await.unwrap_or_else(|_| Err(silence()))
+}
 
 pub(super) struct Pattern {
     text: String,
@@ -85,7 +96,13 @@ impl Pattern {
         self.set.health().into_iter().chain(own).collect()
     }
 
-    pub(super) fn outboxes(&self) -> Vec<String> {
+    pub(super) fn matches(&self) -> Matches {
+        let fault = (!self.can_search.load(Relaxed))
+            .then(|| "the search for outboxes has not succeeded; see the log".to_owned());
+        Matches { tables: self.outboxes(), fault }
+    }
+
+    fn outboxes(&self) -> Vec<String> {
         self.set.health().into_keys().collect()
     }
 
@@ -133,20 +150,19 @@ impl Pattern {
     async fn search_until_it_succeeds(&self, at_first: bool) -> Result<()> {
         let mut logged = false;
         loop {
-            let error = match timeout(SEARCH_TIMEOUT, self.database.find(&self.text, false)).await {
-                Ok(Ok(names)) => return self.keep_only(names),
-                Ok(Err(error))
+            let error = match search(&self.database, &self.text).await {
+                Ok(names) => return self.keep_only(names),
+                Err(error)
                     if at_first && matches!(error.kind(), ErrorKind::Config | ErrorKind::InvalidInput) =>
                 {
                     return Err(error.into());
                 }
-                Ok(Err(error)) => {
+                Err(error) => {
                     if error.kind() == ErrorKind::Config {
                         self.database.refused();
                     }
                     format!("{error:#}")
                 }
-                Err(_) => format!("the database did not answer within {SEARCH_TIMEOUT:?}"),
             };
             self.can_search.store(false, Relaxed);
             if !std::mem::replace(&mut logged, true) {

@@ -45,7 +45,10 @@ async fn writers_never_wait(kind: Kind) {
         join_all((0..16).map(writer)).await;
         endpoint.answer(|_| 200);
         endpoint.receives(16 * 80).await;
-        steadily("cleanup has removed everything", async || Some(db.count("outbox").await).filter(|&left| left > 0)).await;
+        steadily("cleanup has removed everything", async || {
+            Some(db.count("outbox").await).filter(|&left| left > 0)
+        })
+        .await;
         assert!(
             relays.iter().all(|relay| !relay.log().contains("database is unavailable")),
             "{}",

@@ -80,6 +80,7 @@ async fn a_consumers_rows_of_version_2_open_and_drain(db: Db) {
         ids.sort();
         ids.concat().replace('"', " ")
     };
+    assert_eq!(db.run("audit --consumer c --json").await.json()[0]["count"], 3);
     assert_eq!(consumed().await, " behind-failing  failing  fresh ");
     db.run("retry --all --consumer c").await.ok();
     assert_eq!(consumed().await, " behind-dead  dead ");

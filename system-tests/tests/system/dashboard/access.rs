@@ -1,121 +1,12 @@
-//! The dashboard, over HTTP and in Chromium.
+//! What a request may see and do.
 
-use serde_json::{Value, json};
+use axum::Extension;
 use txoutbox::Message;
-use txoutbox::dashboard::{Dashboard, Sensitive};
+use txoutbox::admin::Action;
+use txoutbox::dashboard::{Dashboard, Sensitive, User};
 
-use crate::support::{Db, Endpoint, Kind, Process, SECOND, eventually, http_client, serve, texts};
-
-/// Headless Chromium, driven by the WebDriver protocol.
-struct Browser {
-    session: String,
-    _driver: Process,
-}
-
-impl Browser {
-    async fn start() -> Self {
-        let driver = Process::spawn(
-            tokio::process::Command::new("sh")
-                .args(["-c", "exec chromedriver --port=0 >&2"])
-                .kill_on_drop(true),
-        );
-        driver.logs("successfully on port ").await;
-        let port =
-            driver.log().split("successfully on port ").nth(1).unwrap().split('.').next().unwrap().to_owned();
-        // Over a pipe, Chromium ends with its driver.
-        let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update \
-                     --disable-sync --remote-debugging-pipe --window-size=1240,1080";
-        let mut flags: Vec<_> = flags
-            .split_whitespace()
-            .chain(["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"])
-            .collect();
-        if std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").unwrap()) == 0 {
-            flags.push("--no-sandbox");
-        }
-        let mut browser = Self { session: format!("http://127.0.0.1:{port}/session"), _driver: driver };
-        let capabilities = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": flags}, "timeouts": {"implicit": 60_000}}}});
-        browser.session +=
-            &format!("/{}", browser.call("", Some(capabilities)).await["sessionId"].as_str().unwrap());
-        browser
-    }
-
-    async fn call(&self, path: &str, body: Option<Value>) -> Value {
-        let url = format!("{}{path}", self.session);
-        let request = body
-            .map_or_else(|| http_client().get(&url), |body| http_client().post(&url).body(body.to_string()));
-        let reply: Value =
-            serde_json::from_str(&request.send().await.unwrap().text().await.unwrap()).unwrap();
-        assert!(reply["value"]["error"].is_null(), "{path}: {reply}");
-        reply["value"].clone()
-    }
-
-    async fn open(&self, url: &str) {
-        self.call("/url", Some(json!({"url": url}))).await;
-    }
-
-    /// Waits for the element, then asks something of it.
-    async fn on(&self, selector: &str, action: &str, body: Option<Value>) -> Value {
-        let found = self.call("/element", Some(json!({"using": "css selector", "value": selector}))).await;
-        self.call(
-            &format!(
-                "/element/{}/{action}",
-                found.as_object().unwrap().values().next().unwrap().as_str().unwrap()
-            ),
-            body,
-        )
-        .await
-    }
-
-    async fn click(&self, selector: &str) {
-        self.on(selector, "click", Some(json!({}))).await;
-    }
-
-    async fn text(&self, selector: &str) -> String {
-        self.on(selector, "text", None).await.as_str().unwrap().to_owned()
-    }
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
-async fn an_incident_is_found_and_repaired_in_the_browser() {
-    let (db, endpoint, browser) =
-        (Db::new(Kind::Postgres).await, Endpoint::start().await, Browser::start().await);
-    endpoint.refuse("poison", 422);
-    let relay =
-        db.spawn(&format!("relay --publish {} --listen 127.0.0.1:0 --dashboard-token sesame", endpoint.url));
-    db.enqueue(
-        ["first", "poison", "third", "fourth"].map(|payload| Message::new("orders", payload).key("order-42")),
-    )
-    .await;
-    eventually("the alert's metric rises", async || {
-        relay.metric("outbox_oldest_pending_seconds").await > 1.0
-    })
-    .await;
-    eventually("the key is held", async || {
-        relay.metric("outbox_held").await == 2.0 && relay.metric("outbox_dead").await == 1.0
-    })
-    .await;
-
-    browser.open(&relay.url().await).await;
-    assert_eq!(browser.text("#verdict").await, "1 dead, and 2 held behind a failure.");
-    assert!(browser.text("#rows").await.contains("422") && browser.text("#rows .waiting").await == "2");
-    browser.on("[name=token]", "value", Some(json!({"text": "sesame"}))).await;
-    browser.click("[value=unlock]").await;
-    browser.text("[value=lock]").await;
-    browser.click("a.id").await;
-    assert_eq!(browser.text("#detail pre").await, "6 bytes, masked.");
-    browser.click("[value=reveal]").await;
-    assert_eq!(browser.text("#detail:not(:has(button)) pre").await, "poison");
-
-    endpoint.answer(|_| 200);
-    browser.click("[value=retry]").await;
-    assert!(browser.text("[role=status]").await.contains("sent again"));
-    assert_eq!(texts(&endpoint.receives(4).await), ["first", "poison", "third", "fourth"]);
-    eventually("the metric falls", async || relay.metric("outbox_oldest_pending_seconds").await == 0.0).await;
-    browser.open(&relay.url().await).await;
-    assert_eq!(browser.text("#verdict").await, "Messages are flowing.");
-    http_client().delete(&browser.session).send().await.unwrap();
-}
+use super::{get, post, record};
+use crate::support::{Db, Endpoint, Kind, SECOND, http_client, serve};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_hook_masks_errors_and_the_charts_show_the_backlog() {
@@ -186,4 +77,83 @@ async fn under_a_prefix_it_masks_escapes_and_refuses_strangers() {
     assert_eq!((send(with_token("retry")).await.0, db.drain().await.len()), (303, 1));
     assert_eq!((send(with_token("replay")).await.0, db.drain().await.len()), (303, 1));
     assert_eq!((send(with_token("discard")).await.0, db.count("outbox").await), (303, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_cookie_is_not_the_token_and_a_link_makes_no_notice() {
+    let db = Db::new(Kind::Sqlite).await;
+    let url = serve(Dashboard::new(db.admin()).token("sesame").into_router()).await;
+    let unlocked = post(&url, "action=unlock&token=sesame%0D%0A").send().await.unwrap();
+    let cookie = unlocked.headers()["set-cookie"].to_str().unwrap().split(';').next().unwrap().to_owned();
+    assert!(!cookie.contains("sesame") && !cookie.contains("736573616d65"), "{cookie}");
+    let pause = async |cookie: &str| {
+        post(&url, "action=pause&topic=t").header("cookie", cookie).send().await.unwrap().status()
+    };
+    assert_eq!(pause(&cookie).await, 303);
+    assert_eq!(pause(&cookie.replacen('=', "=9", 1)).await, 403, "its expiry is signed");
+    post(&url, "action=lock").header("cookie", &cookie).send().await.unwrap();
+    assert_eq!(pause(&cookie).await, 403, "a copy ends with the lock");
+    for query in ["notice=discarded", "done=discarded"] {
+        assert!(!get(&format!("{url}?{query}"), "sesame").await.contains("id=\"notice\""));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_service_names_its_user_and_a_form_sent_twice_acts_once() {
+    let db = Db::new(Kind::Sqlite).await;
+    let id = db.enqueue([Message::new("t", "")]).await[0];
+    db.drain().await;
+    let user = User::reader("support").may([Action::Replay]);
+    let url = serve(Dashboard::new(db.admin()).token("sesame").into_router().layer(Extension(user))).await;
+    let send = async |action| {
+        let form = format!("once=1&action={action}&row=published+{id}&reason=lost");
+        post(&url, &form).bearer_auth("sesame").send().await.unwrap().status()
+    };
+    assert_eq!(send("discard").await, 403);
+    for sent in [1, 0] {
+        assert_eq!((send("replay").await.as_u16(), db.drain().await.len()), (303, sent));
+    }
+    assert_eq!(record(&db, "").await, ["support by dashboard: replay 1 (lost)"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_command_takes_named_tokens_and_refuses_a_shared_one() {
+    let db = Db::new(Kind::Sqlite).await;
+    let config = |second: &str| {
+        let tokens = format!(
+            "[{{ name = 'ops', token = 'one' }}, {{ name = 'audit', token = '{second}', read_only = true }}]"
+        );
+        format!(
+            "dashboard --listen 127.0.0.1:0 --config {}",
+            db.file("outbox.toml", &format!("dashboard_tokens = {tokens}"))
+        )
+    };
+    db.run(&config("one")).await.fails(2, "give each its own");
+    let dashboard = db.spawn(&config("two"));
+    let url = dashboard.url().await;
+    for (token, status) in [("two", 403), ("one", 303)] {
+        assert_eq!(
+            post(&url, "action=pause&topic=t").bearer_auth(token).send().await.unwrap().status(),
+            status
+        );
+    }
+    assert!(get(&format!("{url}?view=audit"), "two").await.contains(">ops<"));
+    assert!(get(&format!("{url}?view=audit"), "none").await.contains("Unlock first"));
+    dashboard.stop().await.ok();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_discard_of_a_filter_takes_no_more_than_was_confirmed() {
+    let db = Db::new(Kind::Sqlite).await;
+    db.fill("t", 0..3, 3).await;
+    let url = serve(Dashboard::new(db.admin()).token("sesame").into_router()).await
+        + "?view=messages&state=pending";
+    for (query, count, left) in [("", 2, 3), ("&as_of=2001-01-01T00:00:00Z", 3, 3), ("", 3, 0)] {
+        post(&format!("{url}{query}"), &format!("action=discard&count={count}"))
+            .bearer_auth("sesame")
+            .send()
+            .await
+            .unwrap();
+        assert_eq!(db.count("outbox").await, left);
+    }
 }

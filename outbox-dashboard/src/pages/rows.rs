@@ -1,0 +1,99 @@
+//! Messages as a table shows them.
+
+use txoutbox_core::admin::{Entry, State};
+use txoutbox_core::printable;
+
+use crate::Sensitive;
+use crate::lookups::Found;
+use crate::place::Place;
+use crate::visit::Visit;
+use crate::watch::Member;
+
+pub(super) struct Key {
+    pub text: String,
+    pub link: Option<Place>,
+}
+
+pub(super) struct Row {
+    /// Without its keys and its error.
+    pub entry: Entry,
+    pub id: String,
+    pub link: Place,
+    pub topic: String,
+    pub event_type: Option<String>,
+    pub key: Option<Key>,
+    pub order_key: Option<Key>,
+    pub error: Option<String>,
+    /// What the consumers in its database have done with it.
+    pub receipts: Vec<String>,
+}
+
+impl Row {
+    pub(super) fn new(visit: &Visit, member: &Member, entry: Entry) -> Self {
+        Self::showing(visit, member, entry, |kind, text| visit.site.masked(kind, text))
+    }
+
+    pub(super) fn showing(
+        visit: &Visit,
+        member: &Member,
+        mut entry: Entry,
+        show: impl Fn(Sensitive, &str) -> String,
+    ) -> Self {
+        let (home, keys) =
+            (visit.home(member), [("key_of", entry.key.take()), ("order_key_of", entry.order_key.take())]);
+        let [key, order_key] = keys.map(|(of_event, key)| {
+            let (key, page) = (key?, home.with("view", "key"));
+            let is_hidden = visit.site.mask.is_some() || key.is_empty();
+            let link = if is_hidden { page.with(of_event, &entry.event_id) } else { page.with("key", &key) };
+            Some(Key { text: show(Sensitive::Key, &key), link: visit.user.as_ref().map(|_| link) })
+        });
+        Self {
+            id: if entry.event_id.trim().is_empty() {
+                "(blank id)".to_owned()
+            } else {
+                printable(&entry.event_id)
+            },
+            link: home.with("id", &entry.event_id),
+            topic: printable(&entry.topic),
+            event_type: entry.event_type.as_deref().map(printable),
+            key,
+            order_key,
+            error: entry.last_error.take().map(|error| show(Sensitive::Error, &error)),
+            receipts: Vec::new(),
+            entry,
+        }
+    }
+
+    /// How a form names it. An action then finds out if it has moved on.
+    pub(super) fn as_seen(&self) -> String {
+        format!("{} {}", self.entry.state, self.entry.event_id)
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.entry.state, State::Dead | State::Failing)
+    }
+
+    pub(super) fn is_published(&self) -> bool {
+        self.entry.state == State::Published
+    }
+}
+
+/// One page of rows.
+pub(super) struct Rows {
+    pub rows: Vec<Row>,
+    /// The next page.
+    pub older: Option<Place>,
+    pub age_seconds: f64,
+}
+
+impl Rows {
+    /// `found` has one row more than `limit` if there is a next page.
+    pub(super) fn new(visit: &Visit, member: &Member, found: Found<Vec<Entry>>, limit: usize) -> Self {
+        let last = found.value.get(limit - 1).filter(|_| found.value.len() > limit);
+        Self {
+            older: last.map(|last| visit.place.without("done").with("before", last.id)),
+            rows: found.value.into_iter().take(limit).map(|entry| Row::new(visit, member, entry)).collect(),
+            age_seconds: found.age_seconds,
+        }
+    }
+}

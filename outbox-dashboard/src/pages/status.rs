@@ -1,0 +1,89 @@
+//! One outbox or consumer at a glance.
+
+use std::cmp::Reverse;
+
+use askama::Template;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use txoutbox_core::admin::{Failure, Filter, State, TopicStatus};
+use txoutbox_core::printable;
+
+use super::rows::Rows;
+use super::{Frame, respond};
+use crate::lookups::{Found, Gap};
+use crate::place::Place;
+use crate::visit::Visit;
+use crate::watch::{Chart, FAILURE_GROUPS, Member};
+use crate::{Sensitive, lock, text};
+
+const ROWS_OF_A_STATE: usize = 10;
+const TOPICS: usize = 50;
+
+struct Group {
+    state: State,
+    topic: String,
+    error: String,
+    rows: u64,
+    link: Place,
+}
+
+#[derive(Template)]
+#[template(path = "status.html")]
+struct Status<'a> {
+    frame: Frame<'a>,
+    backlog_chart: Chart,
+    age_chart: Chart,
+    groups: Vec<Group>,
+    rows: Result<Rows, Gap>,
+    topics: Vec<TopicStatus>,
+    more_topics: usize,
+}
+
+fn switch(topic: &TopicStatus) -> &'static str {
+    if topic.paused { "resume" } else { "pause" }
+}
+
+/// The states are asked for apart, so that many failing rows cannot hide a dead one.
+async fn failed_rows(visit: &Visit, member: &Member) -> Result<Rows, Gap> {
+    let list = |state| visit.list(member, Filter::default().states(&[state]), None, ROWS_OF_A_STATE);
+    let (dead, failing) = tokio::join!(list(State::Dead), list(State::Failing));
+    let (dead, failing) = (dead?, failing?);
+    let mut found = Found { age_seconds: dead.age_seconds.max(failing.age_seconds), value: dead.value };
+    let still_failing = Vec::from_iter(
+        failing.value.into_iter().filter(|row| found.value.iter().all(|dead| dead.id != row.id)),
+    );
+    found.value.extend(still_failing);
+    Ok(Rows::new(visit, member, found, 2 * ROWS_OF_A_STATE))
+}
+
+pub(crate) async fn status(visit: &Visit, member: &Member) -> Response {
+    let (rows, frame) = (failed_rows(visit, member).await, Frame::new(visit, "status"));
+    let mut topics = frame.reading.as_ref().map(|reading| reading.status.topics.clone()).unwrap_or_default();
+    let more_topics = topics.len().saturating_sub(TOPICS);
+    topics.sort_by_key(|topic| Reverse((topic.paused, topic.backlog.dead, topic.backlog.pending)));
+    topics.truncate(TOPICS);
+    topics.sort_by(|a, b| a.topic.cmp(&b.topic));
+
+    let list = frame.home.with("view", "messages");
+    let group = |failure: &Failure| Group {
+        state: failure.state,
+        topic: printable(&failure.topic),
+        error: visit.site.masked(Sensitive::Error, &failure.error),
+        rows: failure.rows,
+        link: list
+            .with("state", failure.state)
+            .with("topic", &failure.topic)
+            .with("error", text::digest(&failure.error)),
+    };
+    let groups = frame.reading.iter().flat_map(|reading| &reading.failures).map(group).collect();
+    let history = lock(&member.watched.history);
+    let (backlog_chart, age_chart) = (
+        history.chart(|backlog| backlog.pending as f64),
+        history.chart(|backlog| backlog.oldest_pending_seconds),
+    );
+    drop(history);
+    let has_failed = frame.is_unreadable || !visit.is_browser && (rows.is_err() || frame.reading.is_none());
+    let code = if has_failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    (code, respond(&Status { frame, backlog_chart, age_chart, groups, rows, topics, more_topics }))
+        .into_response()
+}

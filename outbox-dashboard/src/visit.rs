@@ -1,0 +1,139 @@
+//! One request: who asks, about which outbox, and how long they will wait.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::FromRequestParts;
+use axum::http::HeaderMap;
+use axum::http::request::Parts;
+use tokio::time::{Instant, timeout_at};
+use txoutbox_core::admin::{Action, Entry, Filter};
+use txoutbox_core::{Admin, Result};
+
+use crate::lookups::{Cost, Found, Gap};
+use crate::place::Place;
+use crate::watch::{FEW, Member};
+use crate::{Site, Token, User, headers, session};
+
+/// A browser gets what there is by then, and asks again. A program would take that for the answer.
+const BROWSERS_PATIENCE: Duration = Duration::from_millis(140);
+const PROGRAMS_PATIENCE: Duration = Duration::from_secs(30);
+const FRESH: Duration = Duration::from_secs(1);
+
+pub(crate) struct Visit {
+    pub site: Arc<Site>,
+    pub headers: HeaderMap,
+    pub place: Place,
+    pub members: Vec<Member>,
+    /// `None` for the overview, and for a name that is not known.
+    pub member: Option<Member>,
+    pub user: Option<User>,
+    /// Whether the service has named the user, so that tokens do not count.
+    pub is_admitted: bool,
+    pub is_browser: bool,
+    pub deadline: Instant,
+}
+
+impl FromRequestParts<Arc<Site>> for Visit {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(request: &mut Parts, site: &Arc<Site>) -> Result<Self, Self::Rejection> {
+        let (is_browser, user) =
+            (headers::is_from_a_browser(&request.headers), request.extensions.get::<User>().cloned());
+        site.fleet.note_a_visit();
+        let mut visit = Self {
+            deadline: Instant::now() + if is_browser { BROWSERS_PATIENCE } else { PROGRAMS_PATIENCE },
+            site: Arc::clone(site),
+            headers: request.headers.clone(),
+            place: Place::parse(request.uri.query()),
+            members: site.fleet.members().await,
+            member: None,
+            is_admitted: user.is_some(),
+            user,
+            is_browser,
+        };
+        visit.member = visit.choose(request.method.is_safe());
+        if request.method.is_safe() || visit.member.is_none() {
+            visit.freshen().await;
+            // A first reading finds the consumers.
+            visit.members = site.fleet.members().await;
+            visit.member = visit.choose(request.method.is_safe());
+        }
+        if !visit.is_admitted {
+            visit.user = session::user(site, &visit.tokens(), &visit.headers);
+        }
+        Ok(visit)
+    }
+}
+
+impl Visit {
+    /// A request that names no outbox means the only one, unless that has consumers to show beside it.
+    fn choose(&self, only_looks: bool) -> Option<Member> {
+        if let Some(name) = self.place.raw("outbox") {
+            return self.members.iter().find(|member| member.name == name).cloned();
+        }
+        let asks_for_rows = !only_looks || ["find", "view"].iter().any(|name| self.place.get(name).is_some());
+        let mut candidates = self.members.iter().filter(|member| member.is_listed() || !asks_for_rows);
+        candidates.next().filter(|_| candidates.next().is_none()).cloned()
+    }
+
+    /// It leaves half of the time to the page's own queries.
+    async fn freshen(&self) {
+        let wanted = self.place.text("outbox").rsplit_once('/').map(|(outbox, _)| outbox);
+        let shown = self.members.iter().filter(|member| match &self.member {
+            Some(own) => own.name == member.name,
+            None => self.members.len() <= FEW || wanted == Some(&member.name),
+        });
+        let readings =
+            txoutbox_core::futures::future::join_all(shown.map(|member| member.watched.read_if_older(FRESH)));
+        let _ = timeout_at(self.deadline - BROWSERS_PATIENCE / 2, readings).await;
+    }
+
+    /// Those that count here. On the overview, all do.
+    pub(crate) fn tokens(&self) -> Vec<&Token> {
+        let members = self.member.as_ref().map_or(&self.members[..], std::slice::from_ref);
+        let all = self.site.tokens.iter().chain(members.iter().flat_map(|member| &member.listing.tokens));
+        all.filter(|token| !token.secret.is_empty()).fold(Vec::new(), |mut distinct, token| {
+            distinct.extend((!distinct.contains(&token)).then_some(token));
+            distinct
+        })
+    }
+
+    pub(crate) fn may(&self, action: Action) -> bool {
+        self.user.as_ref().is_some_and(|user| user.actions.contains(&action))
+    }
+
+    /// `what` says what a stranger may not do.
+    pub(crate) fn require_a_user(&self, what: &str) -> Result<(), Gap> {
+        match (&self.user, self.tokens().is_empty()) {
+            (Some(_), _) => Ok(()),
+            (None, false) => Err(Gap::Refused(format!("Unlock first: {what} needs a token."))),
+            (None, true) => Err(Gap::Refused(format!("This dashboard has no token, and {what} needs one."))),
+        }
+    }
+
+    /// The start of every link within a member's pages.
+    pub(crate) fn home(&self, member: &Member) -> Place {
+        Place::default().with("outbox", &member.name)
+    }
+
+    /// Queries of the same `name` must be the same.
+    pub(crate) async fn look<
+        T: Clone + Send + Sync + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    >(
+        &self,
+        member: &Member,
+        (name, cost): (String, Cost),
+        query: impl FnOnce(Arc<dyn Admin>) -> F,
+    ) -> Result<Found<T>, Gap> {
+        let admin = member.watched.admin().map_err(|error| Gap::Failed(error.to_string()))?;
+        member.watched.lookups.get(name, cost, self.deadline, query(admin)).await
+    }
+
+    pub(crate) async fn entry(&self, member: &Member, event_id: &str) -> Result<Option<Entry>, Gap> {
+        let filter = Filter::events_named([event_id]);
+        let query = async move |admin: Arc<dyn Admin>| Ok(admin.list(&filter, None, 1).await?.pop());
+        Ok(self.look(member, (format!("entry {event_id}"), Cost::Indexed), query).await?.value)
+    }
+}
