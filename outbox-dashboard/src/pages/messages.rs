@@ -46,7 +46,7 @@ fn reach(repair: Repair, filter: &Filter) -> Vec<&'static str> {
 
 async fn confirmation(visit: &Visit, member: &Member, repair: Repair, filter: Filter) -> Confirmation {
     let (name, states) =
-        (format!("preview {repair:?} {}", name_of(&filter)), reach(repair, &filter).join(", "));
+        (format!("preview {repair:?} {}", name_of(&filter)), reach(repair, &filter).join(" or "));
     let query = async move |admin: Arc<dyn Admin>| admin.preview(repair, &filter).await;
     Confirmation {
         action: repair.into(),

@@ -87,6 +87,14 @@ pub(super) struct Rows {
 }
 
 impl Rows {
+    pub(super) fn any_failed(&self) -> bool {
+        self.rows.iter().any(Row::has_failed)
+    }
+
+    pub(super) fn any_published(&self) -> bool {
+        self.rows.iter().any(Row::is_published)
+    }
+
     /// `found` has one row more than `limit` if there is a next page.
     pub(super) fn new(visit: &Visit, member: &Member, found: Found<Vec<Entry>>, limit: usize) -> Self {
         let last = found.value.get(limit - 1).filter(|_| found.value.len() > limit);

@@ -113,7 +113,7 @@ async fn many_failures_are_repaired_in_the_browser_on_mysql() {
 
     browser.click("#rows-121 a.id").await;
     browser.shows("#message", "order 7").await;
-    browser.click("summary").await;
+    browser.click("#repair summary").await;
     browser.click("[value=discard]").await;
     browser.shows("#notice", "1 message discarded").await;
 
