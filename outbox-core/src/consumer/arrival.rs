@@ -90,7 +90,7 @@ impl Arrival {
 
     /// Takes the id, the type and the key of a CloudEvent from its attributes.
     pub(super) fn read_as_cloud_event(&mut self) {
-        if CloudEvents::is_one(&self.event) {
+        if CloudEvents::is_one(&self.event) || CloudEvents::is_structured(&self.event) {
             let event = CloudEvents::with_type_and_key(self.event.clone());
             let event = CloudEvents::foreign_id(&event).into_iter().fold(event, Event::with_id);
             *self = Self { fault: self.fault.take(), ..event.into() };

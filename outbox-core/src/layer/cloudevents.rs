@@ -71,8 +71,23 @@ impl CloudEvents {
 
     /// What tells another producer's CloudEvent from all others. Its `id` alone does so only within its source.
     pub(crate) fn foreign_id(event: &Event) -> Option<String> {
-        let id = Self::attribute(event, "id").filter(|id| id != event.id() || event.has_fallback_id())?;
-        Some(format!("{} {id}", Self::attribute(event, "source")?))
+        #[derive(serde::Deserialize)]
+        struct Identity {
+            source: String,
+            id: String,
+        }
+        let Identity { source, id } = match Self::is_one(event) {
+            true => Identity { source: Self::attribute(event, "source")?, id: Self::attribute(event, "id")? },
+            false => serde_json::from_slice(event.payload()?).ok().filter(|_| event.has_fallback_id())?,
+        };
+        (!id.is_empty() && (id != event.id() || event.has_fallback_id())).then(|| format!("{source} {id}"))
+    }
+
+    /// Whether it has its attributes in its payload.
+    pub(crate) fn is_structured(event: &Event) -> bool {
+        let media_type = event.header("content-type").and_then(|value| value.split(';').next());
+        media_type
+            .is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/cloudevents+json"))
     }
 
     pub(crate) fn is_one(event: &Event) -> bool {

@@ -166,3 +166,17 @@ async fn cloudevents_are_known_by_their_source_and_id() {
     assert_eq!(seen, [("/a 1", "a b", "k"), ("/b 1", "a b", "k"), ("/c 1", "a b", "k"), (&*ours, "t", "k")]);
     assert!(CloudEvents::http("my shop").is_err());
 }
+
+#[tokio::test(start_paused = true)]
+async fn structured_cloudevents_are_known_by_their_source_and_id_too() {
+    let structured = |source: &str| {
+        let headers = [("Content-Type".to_owned(), "application/cloudevents+json; charset=utf-8".to_owned())];
+        Event::from_wire("t", headers, Some("1"))
+            .unwrap()
+            .with_key("k")
+            .with_payload(format!(r#"{{"id": "1", "source": "{source}"}}"#))
+    };
+    let (broker, inbox) = (MemoryBroker::from_iter(["/a", "/b", "/a"].map(structured)), MemoryInbox::new());
+    inbox.consumer("c").from(broker.source()).on_batch(keep).run_until_empty(sleep(NEVER)).await.unwrap();
+    assert_eq!(Vec::from_iter(inbox.state().await.iter().map(Event::id)), ["/a 1", "/b 1"]);
+}
