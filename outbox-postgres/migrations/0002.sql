@@ -175,6 +175,104 @@ BEGIN
     EXECUTE format('ALTER FUNCTION {table_cancel}(text, text) SET search_path = %s, pg_temp', home);
 END $$;
 
+-- Any role can write to the log, so a log-only message is signed with this secret. Do not change it while one is unread.
+CREATE TABLE IF NOT EXISTS {table_signing} (
+    one    boolean PRIMARY KEY DEFAULT true CHECK (one),
+    secret bytea NOT NULL DEFAULT uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()),
+    -- Whether the present slot has had such a message.
+    in_use boolean NOT NULL DEFAULT false
+);
+INSERT INTO {table_signing} DEFAULT VALUES ON CONFLICT DO NOTHING;
+
+-- Shows it to those who may enqueue anyway.
+CREATE OR REPLACE VIEW {table_signer} WITH (security_barrier) AS
+SELECT secret, in_use FROM {table_signing} WHERE has_any_column_privilege('{table}'::regclass, 'INSERT');
+GRANT SELECT ON {table_signer} TO PUBLIC;
+
+-- A relay of schema version 1 would read past log-only messages, so the first one shuts such relays out. It does
+-- not wait for another writer that is doing the same.
+CREATE OR REPLACE FUNCTION {table_begin_emitting}(proof bytea) RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS $$
+BEGIN
+    IF EXISTS (SELECT FROM {table_relays} r WHERE expires_at > clock_timestamp() AND shards <> 0
+               AND NOT EXISTS (SELECT FROM {table_reports} WHERE consumer = '' AND relay = r.id)) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'a relay is running that may be too old to read log-only messages; upgrade it first';
+    END IF;
+    UPDATE {table_signing} SET in_use = true WHERE one IN (SELECT one FROM {table_signing} WHERE NOT in_use AND secret = proof FOR UPDATE SKIP LOCKED);
+    IF FOUND THEN
+        UPDATE {table_schema} SET usable_from = greatest(usable_from, 2);
+    END IF;
+END $$;
+GRANT EXECUTE ON FUNCTION {table_begin_emitting} TO PUBLIC;
+
+-- Enqueues into the log, with no row. The message is 16 bytes of signature, 16 of event id, a JSON array of texts, and
+-- unless it is a tombstone a NUL and the payload. The signature covers the transaction's id, so a copy is void.
+-- To spare each call the setting of a search path, `home` is written into these.
+DO $$
+DECLARE
+    home regnamespace := (SELECT relnamespace FROM pg_class WHERE oid = '{table}'::regclass);
+    payload_type text;
+    body text;
+BEGIN
+    FOR payload_type, body IN VALUES
+        ('bytea', $body$
+            DECLARE
+                slot name := '{name}_' || left(md5(current_database() || '.' || %2$L), 8);
+                signer record;
+                message bytea;
+            BEGIN
+                -- A delayed message needs a row, and one that is past a limit gets its error there.
+                IF (deliver_at IS NULL AND topic <> '' AND coalesce(octet_length(payload), 0) <= 10485760
+                    AND greatest(octet_length(topic), octet_length(message_key), octet_length(order_key), octet_length(event_type)) <= 255
+                    AND (headers IS NULL OR NOT headers @? 'strict $.* ? (@.type() != "string")')) IS NOT TRUE THEN
+                    RETURN %1$s.{name}_enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9);
+                ELSIF octet_length(headers::text) > 5000 THEN
+                    IF (SELECT count(*) > 1000 OR sum(octet_length(key) + octet_length(value)) > 65536 FROM jsonb_each_text(headers)) THEN
+                        RETURN %1$s.{name}_enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9);
+                    END IF;
+                END IF;
+                SELECT secret, in_use INTO signer FROM %1$s.{name}_signer, pg_get_replication_slots() s
+                WHERE s.slot_name = slot AND s.confirmed_flush_lsn IS NOT NULL AND s.restart_lsn IS NOT NULL AND s.wal_status <> 'lost';
+                IF NOT FOUND THEN
+                    IF NOT EXISTS (SELECT FROM %1$s.{name}_signer) THEN
+                        RAISE insufficient_privilege USING MESSAGE = 'to emit, a role needs INSERT on {name}';
+                    END IF;
+                    RAISE object_not_in_prerequisite_state USING
+                        MESSAGE = 'no replication slot would read this message; run `outbox create-slot`, or enqueue a row';
+                ELSIF NOT signer.in_use THEN
+                    PERFORM %1$s.{name}_begin_emitting(signer.secret);
+                END IF;
+                IF lock_key THEN
+                    PERFORM pg_advisory_xact_lock(hashtextextended('{name}:' || coalesce(order_key, message_key), 0));
+                END IF;
+                event_id := coalesce(event_id, (lpad(to_hex((date_part('epoch', clock_timestamp()) * 1000)::bigint), 12, '0')
+                                                || '7' || substr(replace(gen_random_uuid()::text, '-', ''), 14))::uuid);
+                message := uuid_send(event_id) || convert_to(array_to_json(ARRAY[topic, message_key, order_key, event_type, headers::text])::text, 'UTF8')
+                           || coalesce(decode('00', 'hex') || payload, '');
+                RETURN CASE WHEN pg_logical_emit_message(
+                    true, slot, substr(sha256(signer.secret || xidsend(pg_current_xact_id()::xid) || message), 1, 16) || message) IS NOT NULL
+                    THEN event_id END;
+            END $body$),
+        ('text', $body$ BEGIN RETURN %1$s.{name}_emit($1, convert_to($2, 'UTF8'), $3, $4, $5, $6, $7, $8, $9); END $body$),
+        ('json', $body$
+            BEGIN
+                IF NOT EXISTS (SELECT FROM jsonb_object_keys(headers) name WHERE lower(name) = 'content-type') THEN
+                    headers := coalesce(headers, '{}') || '{"content-type": "application/json"}';
+                END IF;
+                RETURN %1$s.{name}_emit($1, convert_to($2::text, 'UTF8'), $3, $4, $5, headers, $7, $8, $9);
+            END $body$),
+        ('jsonb', $body$ BEGIN RETURN %1$s.{name}_emit($1, $2::json, $3, $4, $5, $6, $7, $8, $9); END $body$)
+    LOOP
+        EXECUTE format($function$
+            CREATE OR REPLACE FUNCTION {table_emit}(
+                topic text, payload %s, message_key text = NULL, order_key text = NULL, event_type text = NULL,
+                headers jsonb = NULL, event_id uuid = NULL, deliver_at timestamptz = NULL, lock_key boolean = false
+            ) RETURNS uuid LANGUAGE plpgsql AS %L
+        $function$, payload_type, format(body, home, home));
+    END LOOP;
+    EXECUTE format('ALTER FUNCTION {table_begin_emitting} SET search_path = %s, pg_temp', home);
+END $$;
+
 -- A trigger keeps the time, so that it is right whichever release raises the version.
 ALTER TABLE {table_inbox_versions} ADD COLUMN IF NOT EXISTS raised_at timestamptz NOT NULL DEFAULT now();
 CREATE OR REPLACE FUNCTION {table_version_raised}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.raised_at := now(); RETURN NEW; END $$;
@@ -260,4 +358,4 @@ BEGIN
     END LOOP;
 END $$;
 
-UPDATE {table_schema} SET version = 2, usable_from = 1;
+UPDATE {table_schema} SET version = 2, usable_from = coalesce(usable_from, 1);

@@ -117,19 +117,44 @@ FROM pg_replication_slots, {table_cdc} WHERE slot_name = {slot:text};
 
 -- name: count_only_in_log
 -- An insert is `I`, the table's oid, and 8 bytes that end in the length of the first column, our id. In
--- binary, because a large payload does not fit in a message as hex.
+-- binary, because a large payload does not fit in a message as hex. A log-only message is `M`, a flag, 8 bytes, and its prefix.
 SELECT count(*)
-FROM pg_logical_slot_peek_binary_changes({slot:text}, NULL, NULL, 'proto_version', '1', 'publication_names', {slot:text}, 'binary', 'true')
-WHERE CASE WHEN get_byte(data, 0) <> ascii('I') THEN false
+FROM pg_logical_slot_peek_binary_changes({slot:text}, NULL, NULL, 'proto_version', '1', 'publication_names', {slot:text}, 'binary', 'true',
+                                         'messages', 'true')
+WHERE CASE WHEN get_byte(data, 0) = ascii('M')
+           THEN get_byte(data, 1) = 1 AND substring(data FROM 11 FOR length({slot:text}) + 1) = textsend({slot:text}) || decode('00', 'hex')
+           WHEN get_byte(data, 0) <> ascii('I') THEN false
            WHEN substring(data FROM 2 FOR 4) <> oidsend('{table}'::regclass) THEN true
            ELSE NOT EXISTS (SELECT FROM {table} WHERE id = ('x' || encode(substring(data FROM 14 FOR 8), 'hex'))::bit(64)::bigint) END;
 
+-- name: log_position
+SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint;
+
+-- name: has_signing
+SELECT 1 WHERE to_regclass('{table_signing}') IS NOT NULL;
+
+-- name: signing
+SELECT secret, in_use::int AS in_use FROM {table_signing};
+
+-- name: secret_readers
+SELECT rolname || ' can read the secret of log-only messages, and so forge one; run REVOKE ALL ON {table_signing} FROM ' || oid::regrole
+       || ', or ALTER TABLE {table_signing} ENABLE ROW LEVEL SECURITY'
+FROM pg_roles WHERE rolcanlogin AND EXISTS (SELECT FROM {table_signer} WHERE in_use)
+  AND has_any_column_privilege(oid, '{table_signing}', 'SELECT') AND NOT has_any_column_privilege(oid, '{table}', 'INSERT')
+  AND (rolbypassrls OR NOT (SELECT relrowsecurity FROM pg_class c WHERE c.oid = '{table_signing}'::regclass))
+ORDER BY rolname LIMIT 1;
+
 -- name: drop_slot
-SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {slot:text};
+-- The lock waits for the transactions that have emitted, and keeps new ones out until the slot has gone.
+-- `unsent` is the statement `count_only_in_log`.
+{if has_signing}LOCK TABLE {table_signing};{end}
+SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {slot:text} {if unsent}AND ({unsent:sql}) = 0{end};
 
 -- name: drop_publication
 DROP PUBLICATION IF EXISTS {slot:sql};
 DELETE FROM {table_cdc};
+{if has_signing}UPDATE {table_signing} SET in_use = false;
+UPDATE {table_schema} SET usable_from = 1 WHERE version = 2;{end}
 
 -- name: snapshot
 SELECT pg_current_snapshot()::text AS snapshot, (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint::text AS started,

@@ -9,6 +9,10 @@ VALUES {each event_id ,}({event_id:text}::text::uuid, {topic:text}, {message_key
         {else}{if after}statement_timestamp() + {after:int}::bigint * interval '1 microsecond'{else}NULL{end}{end}){end}
 {if pass_over_repeats}ON CONFLICT DO NOTHING{end};
 
+-- name: emit
+SELECT {table_emit}({topic:text}::text, {payload:bytes}::bytea, {message_key:text}::text, {order_key:text}::text, {event_type:text}::text,
+                    {headers:text}::text::jsonb, {event_id:text}::text::uuid)::text;
+
 -- name: lock_keys
 -- The same lock as the SQL function's `lock_key`.
 SELECT pg_advisory_xact_lock(hashtextextended('{name}:' || k, 0))::text FROM unnest({key:texts}) k;

@@ -2,7 +2,7 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 
 use txoutbox_core::ErrorKind;
-use txoutbox_sql::dialect::Dialect;
+use txoutbox_sql::dialect::{Dialect, HasLog};
 use txoutbox_sql::statement::{Statements, Syntax, Type, Value};
 
 use crate::array;
@@ -53,6 +53,8 @@ impl Syntax for Postgres {
         format!("${number}")
     }
 }
+
+impl HasLog for Postgres {}
 
 impl Dialect for Postgres {
     const MIGRATIONS: &[&str] =

@@ -60,7 +60,10 @@ pub(crate) async fn findings(database: &Database<Postgres>) -> Result<Vec<Findin
     };
     let failover =
         (!slot.lost).then(|| Finding::new("slot failover", Severity::Warning, fault.flatten(), fine));
-    Ok([finding(slot)].into_iter().chain(failover).collect())
+    let has_signing = database.exists("has_signing", &[]).await?;
+    let readers = if has_signing { database.column("secret_readers", &[]).await?.pop() } else { None };
+    let forgery = readers.map(|fault| Finding::new("log-only", Severity::Warning, Some(fault), ""));
+    Ok([finding(slot)].into_iter().chain(failover).chain(forgery).collect())
 }
 
 pub(crate) fn waiting_for(absent: &str) -> String {

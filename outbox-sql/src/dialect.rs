@@ -54,3 +54,10 @@ pub trait Dialect: Syntax + Copy + Default + fmt::Debug + Send + Sync + 'static 
         sql.to_owned()
     }
 }
+
+/// A database with a log that a message can be written to.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` has no log-only messages",
+    note = "only PostgreSQL has; use `enqueue`"
+)]
+pub trait HasLog: Dialect {}

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use txoutbox_core::store::{Delivery, NewRow};
-use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_core::{Error, ErrorKind, Event, Result};
 
 use crate::dialect::Dialect;
 use crate::drivers::Transaction;
@@ -52,6 +52,30 @@ pub(crate) async fn insert<D: Dialect>(
     })
 }
 
+pub(crate) async fn emit<D: Dialect>(
+    table: &Table,
+    transaction: &mut impl Transaction<D>,
+    rows: &[NewRow; 1],
+) -> Result<()> {
+    let [NewRow { event, order_key, delivery: None, .. }] = rows else {
+        return insert(table, transaction, rows).await;
+    };
+    let holes = holes![
+        event_id = event.id(),
+        topic = event.topic(),
+        message_key = event.key(),
+        order_key = order_key.as_deref(),
+        event_type = event.event_type(),
+        headers = headers_json(event),
+        payload = event.payload().map(|payload| &payload[..]),
+    ];
+    transaction.run(D::statements().bind::<D>("emit", table, &holes)?).await.map(drop)
+}
+
+fn headers_json(event: &Event) -> Option<String> {
+    (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string())
+}
+
 async fn insert_or_undo<D: Dialect>(
     table: &Table,
     transaction: &mut impl Transaction<D>,
@@ -98,7 +122,7 @@ fn statement<D: Dialect>(
 ) -> Result<(Statement, usize)> {
     let (mut headers, mut bytes) = (Vec::new(), 0);
     for NewRow { event, .. } in rows.iter().take(STATEMENT_ROWS) {
-        let json = (!event.headers().is_empty()).then(|| serde_json::json!(event.headers()).to_string());
+        let json = headers_json(event);
         bytes += event.payload().map_or(0, |payload| payload.len()) + json.as_ref().map_or(0, String::len);
         headers.push(json);
         if bytes >= STATEMENT_BYTES {

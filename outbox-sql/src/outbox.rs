@@ -5,6 +5,7 @@ use txoutbox_core::{Consumer, Enqueue, Intake, Message, Result, Uuid};
 
 use crate::backend::Backend;
 use crate::database::Database;
+use crate::dialect::HasLog;
 use crate::drivers::{Begin, Pool, Transaction};
 use crate::{Finding, SqlInbox, SqlReceived, SqlStore, Table, doctor, enqueue, schema};
 
@@ -75,6 +76,20 @@ impl<D: Backend> Outbox<D> {
             enqueue::insert(&self.table, transaction, &rows).await?;
             Ok(rows.iter().map(|row| row.event_id).collect())
         }
+    }
+
+    /// Like [`enqueue`](Self::enqueue), but into PostgreSQL's log, where a CDC relay reads it. No row is written
+    /// unless the message has to wait. So it cannot be cancelled or replayed, its id is not checked for a repeat, and
+    /// it is lost with the replication slot. It fails if there is no slot.
+    pub async fn emit(&self, transaction: &mut impl Transaction<D>, message: Message) -> Result<Uuid>
+    where
+        D: HasLog,
+    {
+        let rows = [message.into_row()?];
+        if self.lock_keys {
+            enqueue::lock_keys(&self.table, transaction, &rows).await?;
+        }
+        enqueue::emit(&self.table, transaction, &rows).await.map(|()| rows[0].event_id)
     }
 
     /// The store for a [`Relay`](txoutbox_core::Relay), which also answers the operator's queries.

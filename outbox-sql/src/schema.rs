@@ -15,7 +15,8 @@ type Version = (usize, Option<usize>);
 /// The first version that has a consumer's tables.
 pub(crate) const WITH_CONSUMERS: usize = 2;
 /// The tables of that version, each with a column that tells it from someone else's.
-const LATER_TABLES: [(&str, &str); 8] = [
+const LATER_TABLES: [(&str, &str); 9] = [
+    ("_signing", "in_use"),
     ("_audit", "acted_at"),
     ("_reports", "reported_at"),
     ("_discards", "discarded_at"),

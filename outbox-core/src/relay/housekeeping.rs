@@ -92,7 +92,7 @@ async fn report(relay: &Relay, admin: &dyn Admin) -> Infallible {
                     "the dashboard will lack this relay's rate and outages"
                 );
             }
-            sleep(SAMPLE_INTERVAL.1).await;
+            sleep(REPORT_TIMEOUT).await;
         }
         if !matches!(written, Ok(Ok(()))) {
             news.mark_changed();

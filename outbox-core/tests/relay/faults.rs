@@ -187,6 +187,10 @@ impl Store for Link {
     async fn is_drained(&self) -> Result<bool> {
         self.store.is_drained().await
     }
+
+    fn shard_count(&self) -> u8 {
+        self.store.shard_count()
+    }
 }
 
 #[async_trait]

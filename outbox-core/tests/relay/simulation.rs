@@ -233,11 +233,12 @@ impl Simulation {
         };
         self.within(120, "everything drains", unsent).await;
 
+        let all = usize::from(world.table.store().shard_count());
         let uneven = async || {
             let shards: Vec<_> =
                 self.processes.iter().map(|process| process.handle.health().shards).collect();
-            let even =
-                shards.iter().sum::<usize>() == 64 && shards.iter().all(|&count| count >= 64 / shards.len());
+            let even = shards.iter().sum::<usize>() == all
+                && shards.iter().all(|&count| count >= all / shards.len());
             (!even).then(|| format!("{shards:?}"))
         };
         self.within(60, "shards spread evenly", uneven).await;

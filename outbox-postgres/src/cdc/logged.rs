@@ -14,7 +14,7 @@ pub(super) struct Origin {
     pub commit: u64,
     pub xid: u32,
     pub time: i64,
-    /// How many inserts of the transaction came before.
+    /// How many inserts and log-only messages of the transaction came before.
     pub ordinal: u64,
     /// Everything before the transaction ends here.
     pub resume_from: u64,

@@ -1,5 +1,6 @@
 //! Change data capture: fresh messages come from the log, and everything else from the table.
 
+mod emitted;
 mod history;
 mod ids;
 mod layout;
@@ -27,6 +28,7 @@ use txoutbox_sql::operations::id_and_stamp;
 use txoutbox_sql::record::Record;
 use txoutbox_sql::{AfterPublish, holes};
 
+use self::emitted::Signing;
 use self::history::History;
 use self::reader::Reader;
 use self::session::{Session, is_from_log};
@@ -122,11 +124,18 @@ impl CdcStore {
         if session.is_new() {
             database.execute("remove_half_parked", &holes![backlog_to]).await?;
         }
+        let signing = Signing::read(database, &capture.slot).await?;
+        session.is_mixed |= signing.in_use || capture.tables.len() > 1;
         session.is_binary = !self.as_text.load(Ordering::Relaxed);
         connection.stream(&capture.slot, session.is_binary).await?;
         (session.backlog_to, session.capture) = (Some(backlog_to), capture);
-        session.reader =
-            Some(Reader::spawn(connection, source, Arc::clone(&self.as_text), Arc::clone(&self.arrived)));
+        session.reader = Some(Reader::spawn(
+            connection,
+            source,
+            signing,
+            Arc::clone(&self.as_text),
+            Arc::clone(&self.arrived),
+        ));
         Ok(())
     }
 

@@ -38,6 +38,11 @@ pub(crate) enum Message<'a> {
         relation: u32,
         values: Vec<Value<'a>>,
     },
+    /// From a transactional `pg_logical_emit_message`, which any role may call.
+    Emitted {
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
     Other,
 }
 
@@ -73,6 +78,12 @@ impl<'a> Reader<'a> {
     fn text(&mut self) -> Option<&'a [u8]> {
         let text = self.take(self.0.iter().position(|&byte| byte == 0)?)?;
         self.byte().map(|_| text)
+    }
+
+    fn emitted(&mut self) -> Option<Message<'a>> {
+        let (is_transactional, _position, prefix, length) =
+            (self.byte()? == 1, self.u64()?, self.text()?, self.u32()?);
+        is_transactional.then_some(Message::Emitted { prefix, content: self.take(length as usize)? })
     }
 
     fn value(&mut self) -> Option<Value<'a>> {
@@ -113,6 +124,8 @@ pub(crate) fn parse(data: &[u8]) -> Option<Message<'_>> {
             let (relation, _new, count) = (reader.u32()?, reader.byte()?, reader.u16()?);
             Message::Insert { relation, values: (0..count).map(|_| reader.value()).collect::<Option<_>>()? }
         }
+        // One that was too long to keep is cut short, and is not ours.
+        b'M' => reader.emitted().unwrap_or(Message::Other),
         _ => Message::Other,
     })
 }
@@ -153,7 +166,7 @@ mod tests {
     fn noise_never_yields_more_than_it_holds() {
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..20_000 {
-            let mut data = [&b"w"[..], &[0; 24], &[b"BCRI"[random.usize(..4)]]].concat();
+            let mut data = [&b"w"[..], &[0; 24], &[b"BCRIM"[random.usize(..5)]]].concat();
             data.extend(
                 (0..random.usize(..40)).map(|_| [0, 0, 1, b't', b'n', random.u8(..)][random.usize(..6)]),
             );

@@ -8,8 +8,9 @@ use std::time::Duration;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
-use txoutbox_core::{Error, ErrorKind, Result};
+use txoutbox_core::{Error, ErrorKind, Result, metrics};
 
+use super::emitted::Signing;
 use super::layout::Layout;
 use super::logged::{Logged, Origin};
 use super::pgoutput::{self, Message};
@@ -44,12 +45,13 @@ impl Reader {
     pub(super) fn spawn(
         connection: Connection,
         source: Option<SourceTable>,
+        signing: Signing,
         as_text: Arc<AtomicBool>,
         arrived: Arc<Notify>,
     ) -> Self {
         let (sender, batches) = mpsc::channel(WAITING_BATCHES);
         let (confirmed, to_confirm) = watch::channel(0);
-        let decoder = Decoder { source, as_text, ..Decoder::default() };
+        let decoder = Decoder { source, signing, as_text, ..Decoder::default() };
         Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
     }
 
@@ -147,6 +149,9 @@ async fn run(
 
 #[derive(Default)]
 struct Decoder {
+    signing: Signing,
+    /// How many messages under our prefix it has passed over.
+    forged: u64,
     source: Option<SourceTable>,
     /// Values come in binary, in which a large payload fits a message, until a type needs text.
     as_text: Arc<AtomicBool>,
@@ -193,7 +198,31 @@ impl Decoder {
                 }
                 origin.ordinal += 1;
             }
-            Message::Other => {}
+            Message::Emitted { prefix, content } if prefix == self.signing.prefix.as_bytes() => {
+                // The schema may have been migrated since this connection began. A later one knows.
+                if self.signing.secret.is_none()
+                    && self.transaction.is_some_and(|origin| origin.commit >= self.signing.read_at)
+                {
+                    return Err(lost("a log-only message has come; connecting again, to read its secret"));
+                }
+                let origin = self.transaction.as_mut().ok_or_else(malformed)?;
+                if let Some(message) = self.signing.open(content, *origin) {
+                    self.batch.bytes += message.size();
+                    self.batch.rows.push(message);
+                    origin.ordinal += 1;
+                } else {
+                    self.forged += 1;
+                    metrics::counter!("outbox_forged_total").increment(1);
+                    if self.forged.is_power_of_two() {
+                        tracing::error!(
+                            transaction = origin.xid,
+                            so_far = self.forged,
+                            "a message in the log is forged or malformed, and is passed over"
+                        );
+                    }
+                }
+            }
+            Message::Emitted { .. } | Message::Other => {}
         }
         Ok(())
     }

@@ -43,6 +43,8 @@ pub(super) struct Session {
     pub is_binary: bool,
     /// While rows from before the slot may be waiting: the highest id among them.
     pub backlog_to: Option<i64>,
+    /// Whether some messages of the log have no id in our table: log-only ones, or a source table's.
+    pub is_mixed: bool,
     pub capture: Capture,
     pub capture_checked: Option<Instant>,
     /// In log order.
@@ -187,7 +189,7 @@ impl Session {
                 // A new connection starts again from the last confirmation.
                 let id = FROM_LOG | u128::from(self.histories) << POSITION_BITS | row.origin.position();
                 if id > self.last_taken {
-                    self.last_taken = id;
+                    (self.last_taken, self.is_mixed) = (id, self.is_mixed || row.id.is_none());
                     self.unsettled.insert(id, Taken { logged: row, row: None, looked_up: false });
                 }
             }
@@ -218,8 +220,8 @@ impl Session {
         let mut rows = Vec::new();
         ids.retain(|id| {
             let Some(Taken { logged, row, .. }) = self.unsettled.get(id) else { return false };
-            // Held rows are ordered by id, and the ids of two tables say nothing about the order in the log.
-            let renumbers = self.capture.tables.len() > 1 && logged.key().is_some();
+            // Held rows are ordered by id, and a message that has none would get a later one than those behind it.
+            let renumbers = self.is_mixed && logged.key().is_some();
             let (id, moves) = (logged.id.filter(|_| !renumbers), logged.id.filter(|_| row.is_some()));
             let is_needed = row.is_none_or(|row| renumbers && row.version == 0);
             rows.extend(is_needed.then_some(ToStore { logged, id, moves }));

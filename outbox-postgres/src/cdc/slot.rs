@@ -171,16 +171,23 @@ pub async fn remove_slot(
     if slot.as_ref().is_some_and(|slot| slot.active) {
         return refusal(format!("a relay is reading the slot {name}; stop it first"));
     }
-    if !force
-        && slot.as_ref().is_some_and(|slot| !slot.lost)
-        && let count @ 1u64.. = database.value("count_only_in_log", &holes).await?
-    {
+    let counts = !force && slot.as_ref().is_some_and(|slot| !slot.lost);
+    let unsent = counts.then(|| database.sql("count_only_in_log", &holes)).transpose()?;
+    let holes = holes![slot = &*name, unsent, has_signing = database.exists("has_signing", &[]).await?];
+    database.execute("drop_slot", &holes).await.map_err(|error| match error.kind() {
+        ErrorKind::Conflict => Error::new(
+            error.kind(),
+            "an open transaction has emitted a message; stop the writers from emitting first",
+        ),
+        _ => error,
+    })?;
+    if counts && slot_status::find(&database, &name).await?.is_some() {
+        let count: u64 = database.value("count_only_in_log", &holes).await?;
         return refusal(format!(
             "{count} messages exist only in the log; send them with `outbox relay --source cdc --until-empty`, or \
              give --force to drop them"
         ));
     }
-    database.execute("drop_slot", &holes).await?;
     database.execute("drop_publication", &holes).await?;
     Ok(slot.is_some())
 }

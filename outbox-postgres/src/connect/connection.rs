@@ -68,7 +68,8 @@ impl Connection {
     /// Starts to stream from where the slot was last confirmed.
     pub(crate) async fn stream(&mut self, slot: &str, binary: bool) -> Result<()> {
         self.run("SET bytea_output = hex; SET DateStyle = ISO; SET TimeZone = UTC").await?;
-        let options = format!("proto_version '1', publication_names '\"{slot}\"', binary '{binary}'");
+        let options =
+            format!("proto_version '1', publication_names '\"{slot}\"', binary '{binary}', messages 'true'");
         self.run(&format!("START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 ({options})")).await.map(drop)
     }
 

@@ -26,6 +26,7 @@ mod isolation;
 mod kafka;
 mod kafka_logins;
 mod kit;
+mod log_only;
 mod mysql;
 mod nats;
 mod operations;

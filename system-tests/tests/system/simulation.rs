@@ -13,11 +13,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use txoutbox::admin::{Filter, Repair, State};
+use txoutbox::postgres::{CdcStore, PgOutbox, create_slot};
 use txoutbox::{Message, Store, Uuid, async_trait};
 
 use self::faults::{Commit, Table};
 use self::simulation::Simulation;
-use crate::support::{Db, Kind, begin, commit};
+use crate::support::{Db, Kind, PrivateServer, begin, commit};
 
 impl Db {
     async fn numbers_in(&self, states: &[State]) -> Vec<usize> {
@@ -74,12 +75,72 @@ impl Table for Db {
     }
 }
 
-fn simulate(kind: Kind, seed: u64) -> BTreeMap<&'static str, u64> {
+/// An outbox that is read from the log, and in which half of the messages have no row.
+struct Logged(Db);
+
+#[async_trait]
+impl Table for Logged {
+    fn is_instant(&self) -> bool {
+        false
+    }
+
+    fn store(&self) -> Arc<dyn Store> {
+        Arc::new(CdcStore::new(&PgOutbox::default(), self.0.pg().clone(), &self.0.url).unwrap())
+    }
+
+    async fn begin(&self, messages: Vec<Message>) -> Commit {
+        let (outbox, mut transaction) = (PgOutbox::default(), self.0.pg().begin().await.unwrap());
+        for message in messages {
+            if fastrand::bool() {
+                outbox.emit(&mut transaction, message).await
+            } else {
+                outbox.enqueue(&mut transaction, message).await
+            }
+            .unwrap();
+        }
+        Box::pin(async { transaction.commit().await.unwrap() })
+    }
+
+    async fn dead(&self) -> Vec<usize> {
+        self.0.dead().await
+    }
+
+    async fn first_unsent(&self) -> Option<usize> {
+        self.0.first_unsent().await
+    }
+
+    async fn send_again(&self, event_id: Uuid) -> bool {
+        self.0.send_again(event_id).await
+    }
+
+    async fn discard(&self, event_id: Uuid) -> bool {
+        self.0.discard(event_id).await
+    }
+}
+
+enum SetUp {
+    Polled(Kind),
+    /// The URL of a server that may have slots.
+    Logged(String),
+}
+
+fn simulate(set_up: &SetUp, seed: u64) -> BTreeMap<&'static str, u64> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
-        let db = Db::new(kind).await;
-        fastrand::seed(seed);
-        let world = Simulation::new(db).run().await;
+        let world = match set_up {
+            SetUp::Polled(kind) => {
+                let db = Db::new(*kind).await;
+                fastrand::seed(seed);
+                Simulation::new(db).run().await
+            }
+            SetUp::Logged(server) => {
+                let db = Db::on_server(Kind::Postgres, server).await.migrated().await;
+                create_slot(&PgOutbox::default(), db.pg(), None).await.unwrap();
+                db.sql("SELECT outbox_begin_emitting(secret) FROM outbox_signing").await;
+                fastrand::seed(seed);
+                Simulation::new(Logged(db)).run().await
+            }
+        };
         let mut ledger = world.ledger();
         assert!(ledger.breaches.is_empty(), "seed {seed}: {}", ledger.breaches[0]);
         std::mem::take(&mut ledger.seen)
@@ -100,23 +161,25 @@ const SITUATIONS: [&str; 9] = [
 ];
 
 /// On the real clock a seed may miss a situation that it met before, so further seeds run until all are met.
-fn every_guarantee_holds(kind: Kind, at_once: u64, seeds: u64) {
+fn every_guarantee_holds(set_up: &SetUp, at_once: u64, seeds: u64) {
     let seeds = std::env::var("SQL_SIMULATION_SEEDS").map_or(seeds, |count| count.parse().unwrap());
     let mut seen = BTreeMap::<_, u64>::new();
     for end in (1..=10).map(|round| round * seeds) {
         let share = move |first| {
             (end - seeds + first..end)
                 .step_by(at_once as usize)
-                .flat_map(|seed| simulate(kind, seed))
+                .flat_map(|seed| simulate(set_up, seed))
                 .collect::<Vec<_>>()
         };
-        for worker in Vec::from_iter((0..at_once).map(|first| std::thread::spawn(move || share(first)))) {
-            worker
-                .join()
-                .unwrap()
-                .into_iter()
-                .for_each(|(what, count)| *seen.entry(what).or_default() += count);
-        }
+        std::thread::scope(|scope| {
+            for worker in Vec::from_iter((0..at_once).map(|first| scope.spawn(move || share(first)))) {
+                worker
+                    .join()
+                    .unwrap()
+                    .into_iter()
+                    .for_each(|(what, count)| *seen.entry(what).or_default() += count);
+            }
+        });
         println!("{end} seeds: {seen:?}");
         if SITUATIONS.iter().all(|what| seen.contains_key(what)) {
             return;
@@ -127,23 +190,30 @@ fn every_guarantee_holds(kind: Kind, at_once: u64, seeds: u64) {
 
 #[test]
 fn on_sqlite() {
-    every_guarantee_holds(Kind::Sqlite, 25, 100);
+    every_guarantee_holds(&SetUp::Polled(Kind::Sqlite), 25, 100);
 }
 
 #[test]
 #[ignore = "needs a server; run dev/test"]
 fn on_postgres() {
-    every_guarantee_holds(Kind::Postgres, 5, 5);
+    every_guarantee_holds(&SetUp::Polled(Kind::Postgres), 5, 5);
 }
 
 #[test]
 #[ignore = "needs a server; run dev/test"]
 fn on_mysql() {
-    every_guarantee_holds(Kind::MySql, 5, 5);
+    every_guarantee_holds(&SetUp::Polled(Kind::MySql), 5, 5);
 }
 
 #[test]
 #[ignore = "needs a server; run dev/test"]
 fn on_mariadb() {
-    every_guarantee_holds(Kind::MariaDb, 5, 5);
+    every_guarantee_holds(&SetUp::Polled(Kind::MariaDb), 5, 5);
+}
+
+#[test]
+#[ignore = "needs a server; run dev/test"]
+fn with_log_only_messages() {
+    let server = PrivateServer::new("postgres");
+    every_guarantee_holds(&SetUp::Logged(server.variable("TEST_POSTGRES_URL")), 5, 5);
 }

@@ -23,7 +23,8 @@ pub(crate) struct Writers {
 }
 
 impl Writers {
-    /// With `cdc`, every second one deletes its events again, so that they are only in the log.
+    /// With `cdc`, every second one deletes its events again, so that they are only in the log, and the others
+    /// emit half of theirs.
     pub(crate) fn start(db: &Arc<Db>, topic: &str, count: i64, cdc: bool) -> Self {
         let orders = watch::Sender::new(Order::Write);
         let writers = (0..count).map(|writer| {
@@ -59,12 +60,16 @@ async fn write(db: &Db, topic: &str, writer: i64, cdc: bool, mut orders: watch::
                 if cdc && writer % 2 == 0 {
                     sql += "; DELETE FROM outbox WHERE event_id IN (IDS)";
                 }
-                let ids = outbox
-                    .enqueue_all(
-                        &mut transaction,
-                        rows.iter().map(|(n, key)| Message::new(topic, n.to_string()).key(key)),
-                    )
-                    .await?;
+                let mut ids = Vec::new();
+                if cdc && writer % 2 == 1 {
+                    for (n, key) in &rows {
+                        let function = if fastrand::bool() { "emit" } else { "enqueue" };
+                        sql += &format!("; SELECT outbox_{function}('{topic}', '{n}', '{key}')");
+                    }
+                } else {
+                    let messages = rows.iter().map(|(n, key)| Message::new(topic, n.to_string()).key(key));
+                    ids = outbox.enqueue_all(&mut transaction, messages).await?;
+                }
                 let ids: Vec<_> = ids.iter().map(|id| format!("'{id}'")).collect();
                 sqlx::raw_sql(sqlx::AssertSqlSafe(sql.replace("IDS", &ids.join(","))))
                     .execute(&mut *transaction)
