@@ -72,6 +72,6 @@ impl MySqlPools {
 
     pub(crate) fn close(&self) -> impl Future<Output = Vec<()>> + use<> {
         let pools = std::mem::take(&mut *self.pools.lock().unwrap_or_else(PoisonError::into_inner));
-        futures::future::join_all(pools.into_values().map(async |pool| pool.close().await))
+        futures::future::join_all(pools.into_values().map(|pool| async move { pool.close().await }))
     }
 }

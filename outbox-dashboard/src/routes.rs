@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 use axum::response::Response;
+use txoutbox_core::admin::Filter;
 use txoutbox_core::printable;
 
 use crate::lookups::Gap;
@@ -43,7 +44,9 @@ async fn of_member(visit: &Visit, member: &Member) -> Result<Response, Gap> {
             None => {
                 // A search by key may read the whole table, and would tell a stranger which keys exist.
                 visit.require_a_user("that is no event id here, and a search by key")?;
-                pages::key(visit, member, typed.trim().to_owned()).await
+                let as_typed = || visit.list(member, Filter::default().key(typed), None, 1);
+                let has_its_spaces = typed != typed.trim() && !as_typed().await?.value.is_empty();
+                pages::key(visit, member, if has_its_spaces { typed } else { typed.trim() }.to_owned()).await
             }
         },
         _ => Ok(pages::status(visit, member).await),

@@ -10,6 +10,7 @@ use crate::{Sensitive, Site};
 /// A message that has waited this long is not flowing, and then as the first alert rule has it, late.
 const SLOW_SECONDS: f64 = 5.0;
 const LATE_SECONDS: f64 = 60.0;
+const HUNG_SECONDS: f64 = 15.0;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
@@ -88,7 +89,7 @@ fn of_the_reading(state: &State) -> Option<Trouble> {
         let title = format!("The database has not answered for {}.", seconds(running));
         let cause = "It hangs, or the backlog takes this long to count.";
         Some(Trouble::new(
-            Level::Warn,
+            if running > HUNG_SECONDS { Level::Bad } else { Level::Warn },
             title,
             cause,
             "Look at its load and its locks; `outbox doctor` names long transactions.",
@@ -142,7 +143,8 @@ impl Case<'_> {
                     "Start `outbox {command}`, or the service that embeds one. If it runs, read its log."
                 ),
             );
-        } else if status.slot.as_ref().is_some_and(|slot| !slot.active && !slot.lost) {
+        }
+        if status.slot.as_ref().is_some_and(|slot| !slot.active && !slot.lost) {
             let cause = "The server keeps its log meanwhile, which can fill the disk.";
             bad(
                 "Nothing reads the replication slot.",
@@ -210,11 +212,10 @@ impl Case<'_> {
         };
         let of = |state| failures.iter().filter(move |failure| failure.state == state);
         let dead = (status.backlog.dead > 0).then(|| {
-            let title = format!(
-                "{} dead, and {} held behind a failure.",
-                count(status.backlog.dead),
-                count(status.backlog.held)
-            );
+            let title = match (count(status.backlog.dead), status.backlog.held) {
+                (dead, 0) => format!("{dead} dead."),
+                (dead, held) => format!("{dead} dead, and {} held behind a failure.", count(held)),
+            };
             let remedy = "Mend the cause and retry them, or discard them. Either releases their keys.";
             Trouble::new(Level::Bad, title, of(RowState::Dead).next().map(cause).unwrap_or_default(), remedy)
                 .of_rows(RowState::Dead)
@@ -237,13 +238,13 @@ impl Case<'_> {
         let paused = paused.first().map(|first| {
             let title = match paused.len() {
                 1 => format!("The topic {} is paused.", printable(&first.topic)),
-                all => format!("{all} topics are paused."),
+                all => format!("The topic {} and {} more are paused.", printable(&first.topic), all - 1),
             };
             let waiting = counted(paused.iter().map(|topic| topic.backlog.pending).sum::<u64>(), "message");
             let cause = format!(
-                "Waiting: {waiting}, and any behind them in their keys. The audit trail says who paused it."
+                "Waiting: {waiting}, and any behind them in their keys. The audit trail says who paused, and why."
             );
-            Trouble::new(Level::Warn, title, cause, "Resume it when the reason has passed.")
+            Trouble::new(Level::Warn, title, cause, "Resume, under Status, when the reason has passed.")
         });
         [dead, outage, paused, failing].into_iter().flatten().collect()
     }

@@ -42,7 +42,8 @@ function morph(old, next, isForced) {
     if (!old.isEqualNode(next)) old.replaceWith(next);
     return;
   }
-  if (!isForced && old.hasAttribute("data-steady") && isInUse(old)) return;
+  // A count to confirm must stay what the reader has read.
+  if (!isForced && (old.hasAttribute("data-fixed") || old.hasAttribute("data-steady") && isInUse(old))) return;
   if (!isForced && old.hasAttribute("open")) next.setAttribute("open", "");
   for (const { name } of [...old.attributes]) if (!next.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
@@ -91,6 +92,8 @@ function show(html, isForced) {
   if (!page || !nextPage || !next.getElementById("alarm")) return false;
   const focused = document.activeElement;
   const around = focused?.closest("[tabindex]");
+  const own = `deed-${new URLSearchParams(location.search).get("done")}`;
+  const isForgotten = document.getElementById(own) && !next.getElementById(own) && !next.getElementById("notice");
   dropFallbacks(next);
   morph(page, nextPage, isForced);
   if (!focused?.isConnected || focused.closest("details:not([open]) > :not(summary)")) {
@@ -100,6 +103,7 @@ function show(html, isForced) {
   document.title = next.title;
   updatedAt = new Date();
   if (isForced || root.classList.contains("offline")) raiseAlarm("");
+  if (isForgotten) raiseAlarm("The dashboard has lost track of your action, which may have stopped early. The audit trail has its count.");
   root.classList.remove("offline");
   return true;
 }
@@ -181,9 +185,21 @@ document.addEventListener("reset", () => {
   for (const box of document.querySelectorAll(".all")) if (box instanceof HTMLInputElement) box.checked = false;
 });
 
-document.addEventListener("keydown", ({ key }) => {
-  if (key !== "Escape") return;
+document.addEventListener("toggle", ({ target }) => {
+  if (target instanceof HTMLDetailsElement && target.open) target.lastElementChild?.scrollIntoView({ block: "nearest" });
+}, true);
+
+document.addEventListener("keydown", (event) => {
+  const target = event.target instanceof Element ? event.target : root;
+  if (event.key === "Enter" && target.matches("[type=checkbox]")) {
+    // It would press the selection's first button.
+    event.preventDefault();
+    const reason = document.querySelector("#selection [name=reason]");
+    if (reason instanceof HTMLElement) reason.focus();
+  }
+  if (event.key !== "Escape") return;
   raiseAlarm("");
+  target.closest("#confirm")?.querySelector("a")?.click();
   for (const details of document.querySelectorAll("details")) {
     if (details.open && details.contains(document.activeElement)) details.querySelector("summary")?.focus();
     details.open = false;

@@ -15,6 +15,7 @@ use self::orders::{Order, Work};
 use crate::deeds::{Deed, Outcome, Verdict};
 use crate::lookups::Gap;
 use crate::place::Place;
+use crate::selection::Tally;
 use crate::text::digest;
 use crate::visit::Visit;
 use crate::watch::Member;
@@ -174,7 +175,8 @@ async fn work(visit: &Visit, member: &Member, action: Action, fields: &Fields) -
         _ => return Err(bad_request(format!("This page cannot {action}."))),
     };
     if let Some(confirmed) = fields.get("count") {
-        let confirmed = confirmed.parse().map_err(|_| bad_request("The count is not a number."))?;
+        let count = confirmed.parse().map_err(|_| bad_request("The count is not a number."))?;
+        let confirmed = Tally { count, digest: fields.get("digest").map(str::to_owned) };
         return Ok(Work::Filter { repair, filter: visit.filter(member).await.map_err(refusal)?, confirmed });
     }
     // Each row comes with the state in which the page showed it.

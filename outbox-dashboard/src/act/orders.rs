@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use txoutbox_core::admin::{Action, Actor, Filter, Repair, State};
-use txoutbox_core::{Admin, ErrorKind, Result, printable};
+use txoutbox_core::{Admin, ErrorKind, Result, printable, tracing};
 
 use crate::deeds::{Deed, Outcome, Verdict};
 use crate::pages::Contents;
+use crate::selection::Tally;
 use crate::text::{count, counted};
 use crate::watch::Member;
 
@@ -17,7 +18,7 @@ pub(super) enum Work {
     Filter {
         repair: Repair,
         filter: Filter,
-        confirmed: u64,
+        confirmed: Tally,
     },
     Pause(String, bool),
     Reveal(String),
@@ -27,7 +28,7 @@ impl Work {
     pub(super) fn expected(&self) -> u64 {
         match self {
             Self::Rows(_, rows) => rows.len() as u64,
-            Self::Filter { confirmed, .. } => *confirmed,
+            Self::Filter { confirmed, .. } => confirmed.count,
             _ => 1,
         }
     }
@@ -56,7 +57,7 @@ impl Order {
     pub(super) async fn carry_out(self) -> Outcome {
         let result = match &self.work {
             Work::Rows(repair, rows) => self.repair_rows(*repair, rows).await,
-            Work::Filter { repair, filter, confirmed } => self.repair_all(*repair, filter, *confirmed).await,
+            Work::Filter { repair, filter, confirmed } => self.repair_all(*repair, filter, confirmed).await,
             Work::Pause(topic, paused) => self.set_paused(topic, *paused).await,
             Work::Reveal(event_id) => self.reveal(event_id).await,
         };
@@ -112,25 +113,35 @@ impl Order {
         Ok(Outcome::new(Verdict::Unchanged, format!("Nothing was done: {why}.")))
     }
 
-    async fn repair_all(&self, repair: Repair, filter: &Filter, confirmed: u64) -> Result<Outcome> {
+    async fn repair_all(&self, repair: Repair, filter: &Filter, confirmed: &Tally) -> Result<Outcome> {
         if repair == Repair::Discard
-            && let now = self.admin.preview(repair, filter).await?
-            && now > confirmed
+            && let now = Tally::of(&*self.admin, repair, filter).await?
+            && (now.count > confirmed.count || confirmed.digest.is_some() && confirmed.digest != now.digest)
         {
+            let (now, confirmed) = (count(now.count), counted(confirmed.count, "message"));
             let text = format!(
-                "Nothing was done: {} match now, and you confirmed {}.",
-                count(now),
-                count(confirmed)
+                "Nothing was done: you confirmed {confirmed}, and the {now} that match now are not the same."
             );
             return Ok(Outcome::new(Verdict::Unchanged, text));
         }
-        self.repair(repair, filter).await.map(|()| self.account(repair))
+        // The trail does not tell an action that was cut short from one that ended, but these two lines do.
+        let (outbox, action) = (&*self.member.name, self.deed.verb);
+        tracing::info!(
+            outbox,
+            action,
+            user = self.by.name,
+            rows = confirmed.count,
+            "a repair of a whole filter begins"
+        );
+        self.repair(repair, filter).await?;
+        tracing::info!(outbox, action, rows = self.deed.done(), "the repair has ended");
+        Ok(self.account(repair))
     }
 
     fn account(&self, repair: Repair) -> Outcome {
         let (done, verb) = (self.deed.done(), past(repair.into()));
         let effect = match repair {
-            Repair::Discard => "deleted for good, which releases the keys",
+            Repair::Discard => "deleted for good",
             Repair::Replay => "to be sent again under the same event ids",
             _ => "to be sent again now",
         };
@@ -147,7 +158,12 @@ impl Order {
     async fn set_paused(&self, topic: &str, paused: bool) -> Result<Outcome> {
         self.admin.set_paused_as(&self.by, topic, paused).await?;
         let now = if paused { "paused" } else { "not paused" };
-        Ok(Outcome::new(Verdict::Done, format!("The topic {} is {now} now.", printable(topic))))
+        let reading = self.member.watched.state.borrow().reading.clone();
+        let is_seen =
+            reading.is_none_or(|reading| reading.status.topics.iter().any(|one| one.topic == topic));
+        let doubt =
+            if paused && !is_seen { " No waiting message has it, so check its spelling." } else { "" };
+        Ok(Outcome::new(Verdict::Done, format!("The topic {} is {now} now.{doubt}", printable(topic))))
     }
 
     async fn reveal(&self, event_id: &str) -> Result<Outcome> {

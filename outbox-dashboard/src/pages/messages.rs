@@ -12,7 +12,7 @@ use super::rows::Rows;
 use super::{Frame, respond};
 use crate::lookups::{Cost, Gap};
 use crate::place::Place;
-use crate::selection::name_of;
+use crate::selection::{Tally, name_of};
 use crate::visit::Visit;
 use crate::watch::Member;
 use crate::{Sensitive, text};
@@ -22,7 +22,7 @@ const ROWS: usize = 50;
 struct Confirmation {
     action: Action,
     states: String,
-    count: Result<u64, Gap>,
+    tally: Result<Tally, Gap>,
 }
 
 #[derive(Template)]
@@ -47,11 +47,11 @@ fn reach(repair: Repair, filter: &Filter) -> Vec<&'static str> {
 async fn confirmation(visit: &Visit, member: &Member, repair: Repair, filter: Filter) -> Confirmation {
     let (name, states) =
         (format!("preview {repair:?} {}", name_of(&filter)), reach(repair, &filter).join(" or "));
-    let query = async move |admin: Arc<dyn Admin>| admin.preview(repair, &filter).await;
+    let query = async move |admin: Arc<dyn Admin>| Tally::of(&*admin, repair, &filter).await;
     Confirmation {
         action: repair.into(),
         states,
-        count: visit.look(member, (name, Cost::Scan), query).await.map(|found| found.value),
+        tally: visit.look(member, (name, Cost::Scan), query).await.map(|found| found.value),
     }
 }
 

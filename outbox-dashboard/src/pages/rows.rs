@@ -9,7 +9,7 @@ use crate::place::Place;
 use crate::visit::Visit;
 use crate::watch::Member;
 
-pub(super) struct Key {
+pub(super) struct Linked {
     pub text: String,
     pub link: Option<Place>,
 }
@@ -21,11 +21,11 @@ pub(super) struct Row {
     pub link: Place,
     pub topic: String,
     pub event_type: Option<String>,
-    pub key: Option<Key>,
-    pub order_key: Option<Key>,
+    pub key: Option<Linked>,
+    pub order_key: Option<Linked>,
     pub error: Option<String>,
     /// What the consumers in its database have done with it.
-    pub receipts: Vec<String>,
+    pub receipts: Vec<Linked>,
 }
 
 impl Row {
@@ -45,7 +45,7 @@ impl Row {
             let (key, page) = (key?, home.with("view", "key"));
             let is_hidden = visit.site.mask.is_some() || key.is_empty();
             let link = if is_hidden { page.with(of_event, &entry.event_id) } else { page.with("key", &key) };
-            Some(Key { text: show(Sensitive::Key, &key), link: visit.user.as_ref().map(|_| link) })
+            Some(Linked { text: show(Sensitive::Key, &key), link: visit.user.as_ref().map(|_| link) })
         });
         Self {
             id: if entry.event_id.trim().is_empty() {

@@ -100,7 +100,8 @@ impl History {
         let span = oldest.max(Duration::from_secs(60));
         let peak = samples.iter().fold(0.0, |peak, &(_, value)| value.max(peak));
         let x = |age: Duration| 600.0 * (1.0 - age.div_duration_f64(span));
-        let now = samples.last().map(|&(_, value)| (Duration::ZERO, value));
+        let now =
+            samples.last().filter(|(age, _)| *age < 2 * SPACING).map(|&(_, value)| (Duration::ZERO, value));
         let points = samples
             .iter()
             .chain(&now)

@@ -33,8 +33,9 @@ pub(crate) struct State {
     /// Why the last failed.
     pub error: Option<String>,
     pub running_since: Option<Instant>,
-    /// How long the last that succeeded took.
+    /// How long the quicker of the last two took. One alone may have met a hang.
     pub took: Duration,
+    last_took: Duration,
     /// When the last ended, unless an action has outdated it.
     ended: Option<Instant>,
     outdated: Option<Instant>,
@@ -111,7 +112,8 @@ impl Watched {
             match asked {
                 Ok((reading, consumers)) => {
                     (state.reading, state.consumers) = (Some(Arc::new(reading)), consumers);
-                    (state.error, state.took) = (None, began.elapsed());
+                    let before = std::mem::replace(&mut state.last_took, began.elapsed());
+                    (state.error, state.took) = (None, before.min(state.last_took));
                 }
                 Err(error) => state.error = Some(error),
             }

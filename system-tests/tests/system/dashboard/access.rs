@@ -157,3 +157,18 @@ async fn a_discard_of_a_filter_takes_no_more_than_was_confirmed() {
         assert_eq!(db.count("outbox").await, left);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_is_found_as_typed_or_else_trimmed_and_leads_to_its_consumer() {
+    let db = Db::new(Kind::Sqlite).await;
+    let ids = db.enqueue([" a", "a"].map(|key| Message::new("t", "").key(key))).await;
+    db.run("relay --publish inbox:shipping --until-empty").await.ok();
+    let url = serve(Dashboard::new(db.admin()).token("sesame").into_router()).await;
+    for (typed, id) in [("+a", ids[0]), ("a+", ids[1])] {
+        let page = get(&format!("{url}?find={typed}"), "sesame").await;
+        assert!(
+            page.contains(&format!("?id={id}&#38;outbox=outbox%2Fshipping\"><bdi>shipping: pending")),
+            "{page}"
+        );
+    }
+}

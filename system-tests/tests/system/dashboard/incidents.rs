@@ -142,10 +142,32 @@ async fn many_failures_are_repaired_in_the_browser_on_mysql() {
     for selector in ["#rows-79 [type=checkbox]", "#rows-78 [type=checkbox]", "#selection summary"] {
         browser.click(selector).await;
     }
+    browser.type_into("#rows-78 [type=checkbox]", &ENTER.to_string()).await;
+    assert_eq!(
+        browser.evaluate("document.activeElement.name").await,
+        "reason",
+        "Enter on a box presses no button"
+    );
     browser.type_into("#selection [name=reason]", "duplicates").await;
     browser.shows("#selection [value=discard]", "Delete 2 for good").await;
     browser.click("#selection [value=discard]").await;
     browser.shows("#notice", "2 messages discarded").await;
+
+    // One that was counted is retried, and another dies: as many match, but not the same.
+    browser.click("#discard-all").await;
+    browser.shows("#confirm", "Discard 117 messages?").await;
+    let swap = "UPDATE outbox SET state = 1, last_error = NULL WHERE id = 120;
+                UPDATE outbox SET state = 2, last_error = 'the endpoint answered 422 Unprocessable Entity' WHERE id IN (80, 122)";
+    db.sql(swap).await;
+    browser.shows("#rows-122", "dead").await;
+    assert_eq!(
+        browser.shows("#confirm [value=discard]", "").await,
+        "Discard 117",
+        "a refresh leaves the count alone"
+    );
+    db.sql("UPDATE outbox SET state = 1, last_error = NULL WHERE id = 122").await;
+    browser.click("#confirm [value=discard]").await;
+    browser.shows("#notice", "the 117 that match now are not the same").await;
 
     browser.click("nav a").await;
     browser.shows("#groups", "117 messages").await;
