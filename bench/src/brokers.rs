@@ -16,7 +16,7 @@ use txoutbox::sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
 use txoutbox::sqs::aws_sdk_sqs::types::{MessageAttributeValue, SendMessageBatchRequestEntry};
 use txoutbox::sqs::aws_sdk_sqs::{self, Client};
 
-use crate::load::{KEYS, Order, Pg, peak_memory, unique, variable};
+use crate::load::{KEYS, Order, Pg, peak_memory, postgres_seconds, process_seconds, unique, variable};
 use crate::report::Report;
 
 const BODY: &[u8] = &[b'x'; 256];
@@ -66,6 +66,17 @@ impl KafkaTopic {
         Ok(Self { name, brokers, consumer })
     }
 
+    /// How many messages it has.
+    pub(crate) fn length(&self) -> Result<i64> {
+        let ends = (0..6)
+            .map(|partition| self.consumer.fetch_watermarks(&self.name, partition, Duration::from_secs(10)));
+        Ok(tokio::task::block_in_place(|| ends.map(|ends| ends.map(|(_, end)| end)).sum::<Result<_, _>>())?)
+    }
+
+    pub(crate) fn broker_seconds(&self) -> Result<f64> {
+        process_seconds(variable("BENCH_KAFKA_PID")?.parse()?)
+    }
+
     /// The next `count` messages.
     pub(crate) async fn read(&self, count: u64) -> Result<Vec<OwnedMessage>> {
         if self.consumer.subscription()?.count() == 0 {
@@ -105,6 +116,25 @@ pub(crate) async fn kafka(report: &mut Report, rows: u64) -> Result<()> {
             report.add("polling to Kafka, memory", "MiB", peak);
         }
     }
+    let topic = KafkaTopic::new(unique()).await?;
+    let options = format!("--source cdc --publish kafka://{}", topic.brokers);
+    report.rate(
+        "log-only to Kafka",
+        2 * rows,
+        relay(&Pg::emitted(&topic.name, 2 * rows).await?, &options).await?.0,
+    );
+    topic.check(2 * rows, KEYS).await
+}
+
+/// Also as if the database had processors of its own: its time on ours is taken off, shared among them.
+async fn relay_into(report: &mut Report, broker: &str, topic: &str, rows: u64, url: &str) -> Result<()> {
+    let pg = filled(topic, rows, KEYS).await?;
+    let before = postgres_seconds(&pg).await?;
+    let seconds = relay(&pg, &format!("--publish {url}")).await?.0;
+    let databases =
+        (postgres_seconds(&pg).await? - before) / std::thread::available_parallelism()?.get() as f64;
+    report.rate(broker, rows, seconds);
+    report.rate(&format!("{broker}, without the database's time"), rows, seconds - databases);
     Ok(())
 }
 
@@ -137,7 +167,7 @@ async fn nats(report: &mut Report, rows: u64) -> Result<()> {
     });
     report.rate("NATS, bare client", rows, seconds.await?);
     let stream = context.create_stream(&*ours).await?;
-    report.rate("NATS", rows, relay(&filled(&ours, rows, KEYS).await?, &format!("--publish {url}")).await?.0);
+    relay_into(report, "NATS", &ours, rows, &url).await?;
     let (mut order, consumer) = (
         Order::new(rows, KEYS),
         stream.create_consumer(jetstream::consumer::pull::OrderedConfig::default()).await?,
@@ -176,11 +206,7 @@ async fn rabbitmq(report: &mut Report, rows: u64) -> Result<()> {
             .map(drop)?)
     });
     report.rate("RabbitMQ, bare client", rows, seconds.await?);
-    report.rate(
-        "RabbitMQ",
-        rows,
-        relay(&filled(&ours, rows, KEYS).await?, &format!("--publish {url}")).await?.0,
-    );
+    relay_into(report, "RabbitMQ", &ours, rows, &url).await?;
     let (mut order, options) =
         (Order::new(rows, KEYS), BasicConsumeOptions { no_ack: true, ..Default::default() });
     let mut deliveries =
@@ -225,7 +251,7 @@ async fn sqs(report: &mut Report, rows: u64) -> Result<()> {
     });
     report.rate("SQS, bare client", rows, seconds.await?);
     let (url, mut order) = (create(&ours).await?, Order::new(rows, KEYS));
-    report.rate("SQS", rows, relay(&filled(&ours, rows, KEYS).await?, "--publish sqs://").await?.0);
+    relay_into(report, "SQS", &ours, rows, "sqs://").await?;
     for _ in 0..rows.div_ceil(10) {
         let received = client
             .receive_message()

@@ -31,24 +31,38 @@ async fn prepared() -> Result<(Pg, String, KafkaTopic)> {
     Ok((pg, aggregate, topic))
 }
 
-async fn engine(pg: &Pg, rows: u64, converter: &str, brokers: &str) -> Result<Vec<f64>> {
+/// The same with only Debezium's slot.
+pub(crate) async fn alone() -> Result<(Pg, KafkaTopic)> {
+    let (pg, _, topic) = prepared().await?;
+    remove_slot(&PgOutbox::default(), &pg.pool, false).await?;
+    Ok((pg, topic))
+}
+
+fn java_arguments(pg: &Pg, rows: u64, converter: &str, brokers: &str) -> Result<[String; 9]> {
     let (classpath, quiet) =
         (variable("BENCH_DEBEZIUM_CLASSPATH")?, "-Dorg.slf4j.simpleLogger.defaultLogLevel=error");
-    numbers_from(
-        "java",
-        &[
-            quiet,
-            "-XX:+UseParallelGC",
-            "-cp",
-            &classpath,
-            "Engine",
-            &pg.url,
-            &rows.to_string(),
-            converter,
-            brokers,
-        ],
-    )
-    .await
+    Ok([
+        quiet,
+        "-XX:+UseParallelGC",
+        "-cp",
+        &classpath,
+        "Engine",
+        &pg.url,
+        &rows.to_string(),
+        converter,
+        brokers,
+    ]
+    .map(str::to_owned))
+}
+
+async fn engine(pg: &Pg, rows: u64, converter: &str, brokers: &str) -> Result<Vec<f64>> {
+    numbers_from("java", &java_arguments(pg, rows, converter, brokers)?.each_ref().map(String::as_str)).await
+}
+
+pub(crate) fn endless(pg: &Pg, brokers: &str) -> Result<tokio::process::Command> {
+    let mut command = tokio::process::Command::new("java");
+    command.args(java_arguments(pg, ENDLESS, "string", brokers)?);
+    Ok(command)
 }
 
 pub(crate) async fn rates(report: &mut Report, rows: u64) -> Result<()> {

@@ -1,12 +1,14 @@
 //! Draining a backlog into a publisher that does nothing.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use sqlx::{AssertSqlSafe, MySqlPool, SqlitePool};
 use txoutbox::kafka::KafkaPublisher;
 use txoutbox::mysql::MySqlOutbox;
-use txoutbox::postgres::AfterPublish;
+use txoutbox::postgres::{AfterPublish, CdcStore, PgOutbox};
 use txoutbox::sqlite::{SqliteOutbox, connect_options};
 use txoutbox::{Event, PublishError, Publisher, Relay, Router, async_trait};
 
@@ -28,6 +30,39 @@ pub(crate) async fn usual(report: &mut Report, rows: u64) -> Result<()> {
             rows,
             drain(pg.store().after_publish(after_publish), rows, Duration::from_millis(delay)).await?,
         );
+    }
+    for (name, delay) in [("txoutbox, log-only", 0), ("txoutbox, log-only, 2 ms acknowledgement", 2)] {
+        let pg = Pg::emitted("t", 2 * rows).await?;
+        let store = CdcStore::new(&PgOutbox::default(), pg.pool.clone(), &pg.url)?;
+        report.rate(name, 2 * rows, drain(store, 2 * rows, Duration::from_millis(delay)).await?);
+    }
+    Ok(())
+}
+
+struct Far(AtomicU64);
+
+#[async_trait]
+impl Publisher for Far {
+    async fn publish(&self, _: &Event) -> Result<(), PublishError> {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        self.0.fetch_add(1, Relaxed);
+        Ok(())
+    }
+}
+
+/// Each is bound by its window. They are timed once they have shared out the keys.
+async fn on_a_slow_link(report: &mut Report, rows: u64) -> Result<()> {
+    const TIME: Duration = Duration::from_secs(3);
+    for (name, count) in [("one relay on a slow link", 1), ("four relays on a slow link", 4)] {
+        let (pg, far) = (Pg::new().await?, Arc::new(Far(AtomicU64::new(0))));
+        pg.fill("outbox", "t", rows, rows).await?;
+        let relays = (0..count)
+            .map(|_| Relay::new(pg.store(), Arc::clone(&far)).window(256).run_until(std::future::pending()));
+        let _running = tokio::task::JoinSet::from_iter(relays);
+        tokio::time::sleep(TIME / 2).await;
+        let before = far.0.load(Relaxed);
+        tokio::time::sleep(TIME).await;
+        report.rate(name, far.0.load(Relaxed) - before, TIME.as_secs_f64());
     }
     Ok(())
 }
@@ -90,7 +125,7 @@ pub(crate) async fn stressed(report: &mut Report, rows: u64) -> Result<()> {
         Relay::new(pg.store(), router).shutdown_grace(Duration::ZERO)
     };
     report.rate("beside a route that is down", rows, drain_by(relay, rows, Duration::ZERO).await?);
-    Ok(())
+    on_a_slow_link(report, rows).await
 }
 
 /// The ceiling is on a table with only the public columns: read 1,000 rows, and mark them by id.

@@ -80,17 +80,44 @@ pub(crate) async fn latency(report: &mut Report) -> Result<()> {
         report.add(&format!("latency {name}, p50"), "ms", waits[waits.len() / 2]);
         if count > 1000 {
             report.add(&format!("latency {name}, p99"), "ms", waits[waits.len() * 99 / 100]);
-        } else if name.ends_with("polling") {
-            sleep(SECOND).await;
-            let before = server_seconds(&pg).await?;
-            sleep(3 * SECOND).await;
-            report.add(
-                "an idle relay's load on PostgreSQL",
-                "% of a core",
-                (server_seconds(&pg).await? - before) / 3.0 * 100.0,
-            );
         }
         relay.abort();
+    }
+    idle_load(report).await
+}
+
+async fn idle_load(report: &mut Report) -> Result<()> {
+    for who in ["relay", "CDC relay", "consumer"] {
+        let (pg, outbox) = (Pg::new().await?, PgOutbox::default());
+        let mut options = vec![
+            if who == "consumer" { "consume" } else { "relay" },
+            "--publish",
+            "stdout:",
+            "--database",
+            &pg.url,
+        ];
+        options.extend(if who == "consumer" {
+            ["--consumer", "c"]
+        } else {
+            ["--source", if who == "relay" { "poll" } else { "cdc" }]
+        });
+        pg.fill("outbox", "t", 10, KEYS).await?;
+        outbox.intake(pg.pool.clone(), ["c"]).publish(&Event::new("1", "t")).await?;
+        let mut command = tokio::process::Command::new("target/release/outbox");
+        let _running = command
+            .args(options)
+            .env("OUTBOX_LOG", "warn")
+            .stdout(std::process::Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
+        sleep(3 * SECOND).await;
+        let before = server_seconds(&pg).await?;
+        sleep(4 * SECOND).await;
+        report.add(
+            &format!("an idle {who}'s load on PostgreSQL"),
+            "% of a core",
+            (server_seconds(&pg).await? - before) / 4.0 * 100.0,
+        );
     }
     Ok(())
 }

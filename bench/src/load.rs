@@ -36,6 +36,34 @@ pub(crate) fn peak_memory(process: &str) -> Result<f64> {
     Ok(peak.context("the process has ended")?.parse::<f64>()? / 1024.0)
 }
 
+/// The fields of `/proc/PID/stat` after the name, as numbers.
+fn stat(process: u32) -> Result<Vec<f64>> {
+    let line = std::fs::read_to_string(format!("/proc/{process}/stat"))?;
+    Ok(line
+        .rsplit(") ")
+        .next()
+        .unwrap_or_default()
+        .split(' ')
+        .map(|field| field.parse().unwrap_or(0.0))
+        .collect())
+}
+
+/// The processor time of a process, and of its children that have ended.
+pub(crate) fn process_seconds(process: u32) -> Result<f64> {
+    Ok(stat(process)?[11..15].iter().sum::<f64>() / 100.0)
+}
+
+/// The same for the whole server, with its log's writer, its vacuum and its decoding.
+pub(crate) async fn postgres_seconds(pg: &Pg) -> Result<f64> {
+    let session: i32 = sqlx::query_scalar("SELECT pg_backend_pid()").fetch_one(&pg.pool).await?;
+    let server = stat(session as u32)?[1] as u32;
+    let processes =
+        std::fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let children = processes.filter(|&process| stat(process).is_ok_and(|stat| stat[1] as u32 == server));
+    let running: f64 = children.filter_map(|child| process_seconds(child).ok()).sum();
+    Ok(process_seconds(server)? + running)
+}
+
 /// A new PostgreSQL database. Making one drops the last.
 pub(crate) struct Pg {
     pub url: String,
@@ -71,6 +99,17 @@ impl Pg {
     pub(crate) async fn fill(&self, table: &str, topic: &str, rows: u64, keys: u64) -> Result<()> {
         self.insert(table, topic, rows, keys).await?;
         self.sql(&format!("VACUUM ANALYZE {table}")).await
+    }
+
+    /// The usual backlog as log-only messages, in transactions of a thousand.
+    pub(crate) async fn emitted(topic: &str, rows: u64) -> Result<Self> {
+        let pg = Self::new().await?;
+        txoutbox::postgres::create_slot(&PgOutbox::default(), &pg.pool, None).await?;
+        for from in (0..rows).step_by(1000) {
+            let emit = format!("outbox_emit('{topic}', convert_to({PAYLOAD}, 'UTF8'), 'k' || n % {KEYS})");
+            pg.sql(&format!("SELECT count({emit}) FROM generate_series({from}, {from} + 999) n")).await?;
+        }
+        Ok(pg)
     }
 
     pub(crate) async fn insert(&self, table: &str, topic: &str, rows: u64, keys: u64) -> Result<()> {

@@ -10,6 +10,7 @@ mod fleet;
 mod live;
 mod load;
 mod report;
+mod sustained;
 
 use std::path::PathBuf;
 
@@ -32,13 +33,18 @@ struct Options {
     /// Run one consumer, as the group of that name does for each measure
     #[arg(long, hide = true, num_args = 4)]
     consume: Vec<String>,
-    /// Write a chart of the drain rates to this SVG file
+    /// Run one role of the sustained load
+    #[arg(long, hide = true, num_args = 3)]
+    play: Vec<String>,
+    /// Write a chart of the sustained rates to this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
 }
 
-/// All but the last two run by default.
-const GROUPS: [&str; 14] = [
+/// All but the last three run by default.
+const GROUPS: [&str; 17] = [
+    "sustained",
+    "into-kafka",
     "drain",
     "peers",
     "stress",
@@ -53,17 +59,21 @@ const GROUPS: [&str; 14] = [
     "debezium",
     "large",
     "dashboard",
+    "soak",
 ];
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (Options { groups, runs, rows, consume, chart }, mut report) = (Options::parse(), Report::default());
+    let (Options { groups, runs, rows, consume, play, chart }, mut report) =
+        (Options::parse(), Report::default());
     if let [url, topic, way, concurrency] = &consume[..] {
         return consumer::process(url, topic, way, concurrency.parse()?).await;
+    } else if let [role, url, topic] = &play[..] {
+        return sustained::roles::play(role, url, topic).await;
     }
     let chosen = |group: &&str| {
         if groups.is_empty() {
-            !matches!(*group, "large" | "dashboard")
+            !matches!(*group, "large" | "dashboard" | "soak")
         } else {
             groups.iter().any(|name| name == group)
         }
@@ -73,6 +83,9 @@ async fn main() -> Result<()> {
         for group in GROUPS.into_iter().filter(chosen) {
             let report = &mut report;
             let measured = match group {
+                "sustained" => sustained::whole_way(report).await,
+                "into-kafka" => sustained::into_kafka(report).await,
+                "soak" if run == 0 => sustained::soak(report).await,
                 "drain" => drain::usual(report, rows).await,
                 "peers" => baselines::peers(report, rows).await,
                 "stress" => drain::stressed(report, rows).await,

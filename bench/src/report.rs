@@ -3,7 +3,22 @@
 use std::fmt::{self, Write};
 
 /// Each measure, what it is compared with, and the ratio that we aim for.
-const RATIOS: [(&str, &str, f64); 24] = [
+const RATIOS: [(&str, &str, f64); 35] = [
+    ("to the effect: txoutbox, log-only", "to the effect: Debezium", 1.0),
+    ("into Kafka: txoutbox, log-only", "into Kafka: Debezium", 2.0),
+    (
+        "a message's processor time in PostgreSQL: txoutbox, log-only",
+        "a message's processor time in PostgreSQL: txoutbox, rows",
+        0.55,
+    ),
+    ("a message's log: txoutbox, log-only", "a message's log: txoutbox, rows", 0.3),
+    ("log-only to Kafka", "Debezium Engine to Kafka", 5.0),
+    ("txoutbox, log-only, 2 ms acknowledgement", "obix, 2 ms acknowledgement", 1.0),
+    ("NATS, without the database's time", "NATS, bare client", 0.8),
+    ("RabbitMQ, without the database's time", "RabbitMQ, bare client", 0.8),
+    ("SQS, without the database's time", "SQS, bare client", 0.8),
+    ("four relays on a slow link", "one relay on a slow link", 3.5),
+    ("txoutbox, log-only", "obix", 1.0),
     ("txoutbox, marking", "textbook loop", 1.5),
     ("txoutbox, marking", "SQL ceiling, marking", 0.8),
     ("txoutbox, deleting", "textbook loop", 3.0),
@@ -14,12 +29,12 @@ const RATIOS: [(&str, &str, f64); 24] = [
     ("beside held rows", "txoutbox, marking", 0.8),
     ("ten times the backlog", "txoutbox, marking", 0.8),
     ("the backlog of an outage", "txoutbox, marking", 0.7),
-    ("beside a route that is down", "txoutbox, marking", 0.8),
+    ("beside a route that is down", "txoutbox, marking", 0.9),
     ("MySQL", "MySQL, SQL ceiling", 0.7),
-    ("SQLite", "SQLite, SQL ceiling", 0.7),
+    ("SQLite", "SQLite, SQL ceiling", 0.85),
     ("CDC", "Debezium Engine", 1.5),
     ("CDC to Kafka", "Debezium Engine to Kafka", 1.5),
-    ("polling to Kafka", "Debezium Engine to Kafka", 1.5),
+    ("polling to Kafka", "Debezium Engine to Kafka", 3.0),
     ("one key to Kafka, in transactions", "polling to Kafka", 0.5),
     ("consumer, one event in a transaction", "bare SQL, one event in a transaction", 0.7),
     ("consumer, 100 in a transaction", "bare SQL, 100 in a transaction", 0.7),
@@ -29,19 +44,16 @@ const RATIOS: [(&str, &str, f64); 24] = [
     ("32 writers during cleanup", "32 writers before cleanup", 0.8),
     ("marking during cleanup", "marking before cleanup", 0.8),
 ];
-const CHARTED: [&str; 12] = [
-    "oxide-outbox",
-    "textbook loop",
-    "SQL ceiling, marking",
-    "txoutbox, marking",
-    "txoutbox, deleting",
-    "obix",
-    "oxide-outbox, 2 ms acknowledgement",
-    "obix, 2 ms acknowledgement",
-    "txoutbox, 2 ms acknowledgement",
-    "Debezium Engine to Kafka",
-    "polling to Kafka",
-    "CDC to Kafka",
+const CHARTED: [&str; 9] = [
+    "to the effect: txoutbox, log-only",
+    "to the effect: txoutbox, rows",
+    "to the effect: obix",
+    "to the effect: Debezium",
+    "to the effect: rows and an inbox.once loop",
+    "into Kafka: no outbox",
+    "into Kafka: txoutbox, log-only",
+    "into Kafka: txoutbox, rows",
+    "into Kafka: Debezium",
 ];
 
 #[derive(Default)]
@@ -70,12 +82,12 @@ impl Report {
         let longest = bars.iter().fold(1.0, |longest, (_, rate)| rate.max(longest));
         let mut svg = format!(
             "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 760 {}' font-family='sans-serif' font-size='13'>\n\
-             <rect width='100%' height='100%' fill='white'/><text x='270' y='20'>Messages per second, from PostgreSQL</text>\n",
+             <rect width='100%' height='100%' fill='white'/><text x='270' y='20'>Commits per second that are sustained, on two cores</text>\n",
             40 + 26 * bars.len()
         );
         for (position, (name, rate)) in bars.into_iter().enumerate() {
             let (y, width) = (32 + 26 * position, 420.0 * rate / longest);
-            let ours = ["txoutbox", "polling", "CDC"].iter().any(|prefix| name.starts_with(prefix));
+            let ours = name.contains("txoutbox");
             let _ = writeln!(
                 svg,
                 "<g transform='translate(270 {y})'><text x='-8' y='14' text-anchor='end'>{name}</text>\
@@ -101,16 +113,7 @@ impl fmt::Display for Report {
             )?;
         }
         writeln!(f, "\n| Measure | Against | Ratio | Aim |\n|---|---|--:|--:|")?;
-        let brokers = ["NATS", "RabbitMQ", "SQS"].map(|broker| {
-            let bare = format!("{broker}, bare client");
-            // The aim is set against the store's own rate where that is lower.
-            let lower =
-                self.median("txoutbox, marking").is_some_and(|store| Some(store) < self.median(&bare));
-            (broker, if lower { "txoutbox, marking".to_owned() } else { bare })
-        });
-        for (name, against, aim) in
-            RATIOS.into_iter().chain(brokers.iter().map(|(name, against)| (*name, &**against, 0.7)))
-        {
+        for (name, against, aim) in RATIOS {
             if let Some((value, baseline)) = self.median(name).zip(self.median(against)) {
                 writeln!(f, "| {name} | {against} | {:.2} | {aim} |", value / baseline)?;
             }

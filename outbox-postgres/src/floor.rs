@@ -66,7 +66,9 @@ impl Floor {
         let floor = sequence.and(Some(self.floor)).filter(|&floor| floor > 0);
         let (holes, mut doubtful) = (holes![floor, sequence, era], reader.is_idle());
         if doubtful && self.caught_up && floor.is_some() {
-            let value: i64 = database.value("sequence_value", &holes).await?;
+            // This is most of an idle relay's load. It reads no table, so it needs none of our settings.
+            let asked = database.pool.query_as_it_is(&database.sql("sequence_value", &holes)?).await?;
+            let value: i64 = asked.into_iter().next().map_or(Ok(-1), |mut record| record.first())?;
             if value == self.floor {
                 return Ok(Vec::new());
             }

@@ -1,8 +1,11 @@
 //! Drains a backlog with the peer whose feature is on, and prints the seconds that it took.
 //!
 //! Arguments: an empty database's URL, the folder that holds the peers' sources, the number of rows,
-//! and the milliseconds that an acknowledgement takes.
+//! and the milliseconds that an acknowledgement takes. With `sustained` for the last two, obix runs under the
+//! sustained load until it is killed.
 
+#[cfg(feature = "obix")]
+mod keyed;
 #[cfg_attr(feature = "obix", path = "obix.rs")]
 #[cfg_attr(feature = "oxide", path = "oxide.rs")]
 mod peer;
@@ -36,7 +39,12 @@ async fn load(pool: &PgPool, migrations: &str, insert: &str) -> Result<()> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let argument = |position| std::env::args().nth(position).context("an argument is missing");
-    let pool = sqlx::postgres::PgPoolOptions::new().max_connections(140).connect(&argument(1)?).await?;
+    let pool = sqlx::postgres::PgPoolOptions::new().max_connections(140).test_before_acquire(false).connect(&argument(1)?).await?;
+    #[cfg(feature = "obix")]
+    if argument(3)? == "sustained" {
+        load(&pool, &format!("{}/{}/migrations", argument(2)?, peer::PACKAGE), "SELECT").await?;
+        return keyed::sustain(pool).await;
+    }
     let (sources, rows, delay) =
         (argument(2)?, argument(3)?.parse()?, Duration::from_millis(argument(4)?.parse()?));
     let insert = format!("INSERT INTO {} {PAYLOAD} FROM generate_series(0, {rows} - 1) n", peer::INSERT_INTO);
