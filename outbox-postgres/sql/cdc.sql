@@ -134,12 +134,12 @@ SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint;
 SELECT 1 WHERE to_regclass('{table_signing}') IS NOT NULL;
 
 -- name: signing
-SELECT secret, in_use::int AS in_use FROM {table_signing};
+SELECT secret, (slot IS NOT NULL)::int AS in_use FROM {table_signing};
 
 -- name: secret_readers
 SELECT rolname || ' can read the secret of log-only messages, and so forge one; run REVOKE ALL ON {table_signing} FROM ' || oid::regrole
        || ', or ALTER TABLE {table_signing} ENABLE ROW LEVEL SECURITY'
-FROM pg_roles WHERE rolcanlogin AND EXISTS (SELECT FROM {table_signer} WHERE in_use)
+FROM pg_roles WHERE rolcanlogin AND EXISTS (SELECT FROM {table_signer} WHERE slot IS NOT NULL)
   AND has_any_column_privilege(oid, '{table_signing}', 'SELECT') AND NOT has_any_column_privilege(oid, '{table}', 'INSERT')
   AND (rolbypassrls OR NOT (SELECT relrowsecurity FROM pg_class c WHERE c.oid = '{table_signing}'::regclass))
 ORDER BY rolname LIMIT 1;
@@ -153,7 +153,7 @@ SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_
 -- name: drop_publication
 DROP PUBLICATION IF EXISTS {slot:sql};
 DELETE FROM {table_cdc};
-{if has_signing}UPDATE {table_signing} SET in_use = false;
+{if has_signing}UPDATE {table_signing} SET slot = NULL;
 UPDATE {table_schema} SET usable_from = 1 WHERE version = 2;{end}
 
 -- name: snapshot

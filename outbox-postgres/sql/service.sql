@@ -9,6 +9,13 @@ VALUES {each event_id ,}({event_id:text}::text::uuid, {topic:text}, {message_key
         {else}{if after}statement_timestamp() + {after:int}::bigint * interval '1 microsecond'{else}NULL{end}{end}){end}
 {if pass_over_repeats}ON CONFLICT DO NOTHING{end};
 
+-- name: emit_checked
+-- What the function does, for a message that is checked and laid out already, and so sooner. It returns no row
+-- where the function has more to do or to say.
+SELECT pg_logical_emit_message(true, slot::text, substr(sha256(secret || xidsend(pg_current_xact_id()::xid) || message), 1, 16) || message) IS NULL
+FROM {table_signer}, pg_get_replication_slots(), (SELECT {message:bytes}::bytea AS message) given
+WHERE slot_name = slot AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost';
+
 -- name: emit
 SELECT {table_emit}({topic:text}::text, {payload:bytes}::bytea, {message_key:text}::text, {order_key:text}::text, {event_type:text}::text,
                     {headers:text}::text::jsonb, {event_id:text}::text::uuid)::text;

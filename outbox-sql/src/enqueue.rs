@@ -52,6 +52,7 @@ pub(crate) async fn insert<D: Dialect>(
     })
 }
 
+/// The message is laid out as PostgreSQL's second migration describes.
 pub(crate) async fn emit<D: Dialect>(
     table: &Table,
     transaction: &mut impl Transaction<D>,
@@ -60,13 +61,23 @@ pub(crate) async fn emit<D: Dialect>(
     let [NewRow { event, order_key, delivery: None, .. }] = rows else {
         return insert(table, transaction, rows).await;
     };
+    let headers = headers_json(event);
+    let texts = (event.topic(), event.key(), order_key, event.event_type(), &headers);
+    let mut message = [rows[0].event_id.as_bytes(), serde_json::json!(texts).to_string().as_bytes()].concat();
+    if let Some(payload) = event.payload() {
+        message.push(0);
+        message.extend_from_slice(payload);
+    }
+    if transaction.run(D::statements().bind::<D>("emit_checked", table, &holes![message = &*message])?).await? > 0 {
+        return Ok(());
+    }
     let holes = holes![
         event_id = event.id(),
         topic = event.topic(),
         message_key = event.key(),
         order_key = order_key.as_deref(),
         event_type = event.event_type(),
-        headers = headers_json(event),
+        headers,
         payload = event.payload().map(|payload| &payload[..]),
     ];
     transaction.run(D::statements().bind::<D>("emit", table, &holes)?).await.map(drop)

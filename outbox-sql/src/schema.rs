@@ -16,7 +16,7 @@ type Version = (usize, Option<usize>);
 pub(crate) const WITH_CONSUMERS: usize = 2;
 /// The tables of that version, each with a column that tells it from someone else's.
 const LATER_TABLES: [(&str, &str); 9] = [
-    ("_signing", "in_use"),
+    ("_signing", "secret"),
     ("_audit", "acted_at"),
     ("_reports", "reported_at"),
     ("_discards", "discarded_at"),

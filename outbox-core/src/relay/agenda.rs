@@ -10,6 +10,10 @@ const FIRST_POLL: Duration = Duration::from_millis(1);
 /// Retries and delayed messages are found this late at most, unless the poll interval is longer.
 const DUE_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// Fewer rows are a trickle, which wants no delay, and more are a batch already.
+const DENSE_BATCH: std::ops::Range<usize> = 5..256;
+/// For each row past a trickle, and at most. So a stream of under a thousand a second soon stops gathering.
+const GATHERING: (Duration, Duration) = (Duration::from_micros(800), Duration::from_millis(15));
 const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
 /// The calls take turns in this order, one at a time, so that each read sees every earlier write
@@ -88,9 +92,16 @@ impl Agenda {
         }
     }
 
-    /// After a read of fresh rows that `took` this long, mostly to pass over those in memory.
-    pub(super) fn rest_from_fresh(&mut self, took: Duration, now: Instant) {
-        self.fresh_rests_until = now + (took * 5).min(self.poll_interval);
+    /// After a read that `took` this long, and found all of these `rows` that were fresh. Each small batch has a
+    /// price in the database, the broker and the consumer, so a steady stream is left to gather: longer when it is
+    /// dense, or the machine is busy.
+    pub(super) fn gather(&mut self, took: Duration, rows: usize, now: Instant) {
+        let dense = if DENSE_BATCH.contains(&rows) { rows - DENSE_BATCH.start } else { 0 };
+        self.rest_from_fresh(took + (GATHERING.0 * dense as u32).min(GATHERING.1), now);
+    }
+
+    pub(super) fn rest_from_fresh(&mut self, rest: Duration, now: Instant) {
+        self.fresh_rests_until = now + rest.min(self.poll_interval);
         let time = &mut self.times[Turn::Fresh as usize];
         *time = self.fresh_rests_until.max(*time);
     }

@@ -34,7 +34,7 @@ impl RelayHandle {
         Self { wake, hand_over, refusals, sample, report, health, unavailable_sources, inherited }
     }
 
-    /// Makes the relay poll now. Call it after a commit to spare the wait for the next poll.
+    /// Makes the relay poll now, unless a batch is gathering. Call it after a commit to spare the wait for the next poll.
     pub fn wake(&self) {
         self.wake.notify_one();
     }

@@ -120,7 +120,7 @@ impl Relay {
         self
     }
 
-    /// The longest wait between polls of an idle outbox. Default: 25 ms.
+    /// The longest wait between polls of an idle outbox, or for a batch to gather in a busy one. Default: 25 ms.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.settings.poll_interval = interval;
         self

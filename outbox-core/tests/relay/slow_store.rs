@@ -1,7 +1,7 @@
 //! Stores that are slow, or that cannot write some rows.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -20,6 +20,8 @@ struct Awkward {
     most_rows: Option<usize>,
     first_row_is_locked: Arc<AtomicBool>,
     ignores_writes: bool,
+    /// Of reads of fresh rows, and of settles.
+    calls: Arc<[AtomicUsize; 2]>,
 }
 
 impl Awkward {
@@ -47,6 +49,7 @@ impl Store for Awkward {
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
+        self.calls[0].fetch_add(1, SeqCst);
         self.transfer(self.store.fresh(read).await?).await
     }
 
@@ -55,6 +58,7 @@ impl Store for Awkward {
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        self.calls[1].fetch_add(1, SeqCst);
         self.check_size(changes.len())?;
         if self.first_row_is_locked.load(SeqCst) && changes.iter().any(|(row, _)| row.id == RowId(1)) {
             return Err(Error::new(ErrorKind::Conflict, "locked"));
@@ -135,4 +139,18 @@ async fn a_store_that_ignores_writes_ends_the_relay() {
     fill(&deaf.store, "t", 10, 10);
     let error = Relay::new(deaf, broker.clone()).run_until(sleep(60 * SECOND)).await.unwrap_err();
     assert!(error.to_string().contains("is unchanged") && broker.tries().len() <= 60, "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dense_stream_is_read_and_settled_in_batches() {
+    let (store, broker) = (Awkward::default(), Broker::new(|_| (Duration::ZERO, Ok(()))));
+    let (handle, _stop, _task) = spawn(Relay::new(store.clone(), broker.clone()));
+    for _ in 0..1000 {
+        fill(&store.store, "t", 10, 10);
+        handle.wake();
+        sleep(SECOND / 1000).await;
+    }
+    within(SECOND / 10, || broker.tries().len() == 10_000 && store.store.unsent().is_empty()).await;
+    let [reads, settles] = store.calls.each_ref().map(|calls| calls.load(SeqCst));
+    assert!(reads < 150 && settles < 50, "{reads} reads and {settles} settles");
 }

@@ -17,9 +17,13 @@ use super::pgoutput::{self, Message};
 use super::source::SourceTable;
 use crate::connect::{Connection, lost};
 
-/// A batch ends at this many rows or bytes, and this many bytes may wait for the relay.
+/// A batch ends at this many rows or bytes.
 const BATCH: (usize, usize) = (1024, 512 << 10);
-const WAITING_BATCHES: usize = 4;
+/// What may wait for the relay, in parts of a batch: four whole ones, or many small ones.
+const PARTS_OF_A_BATCH: usize = 16;
+const WAITING_PARTS: usize = 4 * PARTS_OF_A_BATCH;
+/// After a batch of one part, more of the log gathers in the socket. To wake for each commit costs more than to decode it.
+const GATHERING: Duration = Duration::from_millis(1);
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 /// Well within any sensible `wal_sender_timeout`.
 const PING_INTERVAL: Duration = Duration::from_millis(500);
@@ -49,7 +53,7 @@ impl Reader {
         as_text: Arc<AtomicBool>,
         arrived: Arc<Notify>,
     ) -> Self {
-        let (sender, batches) = mpsc::channel(WAITING_BATCHES);
+        let (sender, batches) = mpsc::channel(WAITING_PARTS);
         let (confirmed, to_confirm) = watch::channel(0);
         let decoder = Decoder { source, signing, as_text, ..Decoder::default() };
         Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
@@ -92,7 +96,7 @@ async fn run(
     confirmed: watch::Receiver<u64>,
     arrived: Arc<Notify>,
 ) -> Result<()> {
-    let room = Arc::new(tokio::sync::Semaphore::new(WAITING_BATCHES));
+    let room = Arc::new(tokio::sync::Semaphore::new(WAITING_PARTS));
     let mut ticks = interval(CONFIRM_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut heard, mut pinged, mut last_confirmed, mut last_handed) = (Instant::now(), Instant::now(), 0, 0);
@@ -108,7 +112,8 @@ async fn run(
         }
         let has_news = !decoder.batch.rows.is_empty() || decoder.batch.complete_to > last_handed;
         // A large row takes the room of several batches.
-        let needed = (decoder.batch.bytes / BATCH.1).clamp(1, WAITING_BATCHES) as u32;
+        let parts = (PARTS_OF_A_BATCH * decoder.batch.bytes / BATCH.1).max(PARTS_OF_A_BATCH * decoder.batch.rows.len() / BATCH.0);
+        let needed = parts.clamp(1, WAITING_PARTS) as u32;
         tokio::select! {
             biased;
             () = batches.closed() => break,
@@ -133,6 +138,9 @@ async fn run(
                 let has_rows = !batch.rows.is_empty();
                 if batches.send((batch, permit)).await.is_ok() && has_rows {
                     arrived.notify_one();
+                    if parts == 0 {
+                        tokio::time::sleep(GATHERING).await;
+                    }
                 }
             }
             filled = connection.fill(), if !decoder.is_full() => {

@@ -2,10 +2,12 @@
 
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use txoutbox::Message;
-use txoutbox::postgres::PgOutbox;
+use txoutbox::postgres::diesel_async::AsyncPgConnection;
+use txoutbox::postgres::diesel_async::pooled_connection::{AsyncDieselConnectionManager, deadpool};
+use txoutbox::postgres::{Begin, PgOutbox, Postgres, deadpool_postgres, sea_orm, tokio_postgres};
 
 use crate::cdc::{database, reading};
-use crate::support::{Db, SECOND, assert_complete_and_ordered, eventually, texts, unique};
+use crate::support::{Db, SECOND, assert_complete_and_ordered, begin, commit, eventually, texts, unique};
 
 async fn refusal(connection: &mut PgConnection, sql: &str) -> String {
     sqlx::raw_sql(AssertSqlSafe(sql)).execute(connection).await.unwrap_err().to_string()
@@ -183,4 +185,31 @@ async fn a_relay_that_began_before_the_migration_reads_them() {
     eventually("the relay has reported", async || db.try_sql("SELECT outbox_emit('t', 'x')").await.is_ok())
         .await;
     assert_eq!(texts(&endpoint.receives(1).await), ["x"]);
+}
+
+/// The very first goes by the function, and all others by the short statement.
+async fn emit_twice<P: Begin<Postgres>>(pool: P, payload: &'static str) {
+    let outbox = PgOutbox::default();
+    let mut transaction = begin(&outbox, &pool).await;
+    for _ in 0..2 {
+        outbox.emit(&mut transaction, Message::new("t", payload).key("é\"").header("h", "\\")).await.unwrap();
+    }
+    commit(&outbox, &pool, transaction).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn every_driver_emits_each_message_once() {
+    let (db, _, _server) = database().await;
+    db.run("create-slot").await.ok();
+    emit_twice(db.pg().clone(), "sqlx").await;
+    let manager = deadpool_postgres::Manager::new(db.url.parse().unwrap(), tokio_postgres::NoTls);
+    emit_twice(deadpool_postgres::Pool::builder(manager).build().unwrap(), "tokio-postgres").await;
+    let manager = AsyncDieselConnectionManager::<AsyncPgConnection>::new(&db.url);
+    emit_twice(deadpool::Pool::builder(manager).build().unwrap(), "diesel").await;
+    emit_twice(sea_orm::DatabaseConnection::from(db.pg().clone()), "sea-orm").await;
+    let sent = db.relayed("--source cdc").await;
+    let expected = ["sqlx", "tokio-postgres", "diesel", "sea-orm"].map(|payload| [payload; 2]);
+    assert_eq!(Vec::from_iter(sent.iter().map(|event| event["payload"].clone())), expected.concat());
+    assert!(sent.iter().all(|event| event["key"] == "é\"" && event["headers"]["h"] == "\\"), "{sent:?}");
 }

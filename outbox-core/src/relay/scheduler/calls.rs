@@ -72,7 +72,8 @@ impl Scheduler<'_> {
         }
         if let Some(changes) = self.next_changes(now).filter(|changes| !self.must_take_turn(changes)) {
             let enough = changes.list.len() >= self.write_pace.rows().min(self.budget.usual.rows / 4);
-            if enough || changes.was_set_aside || self.budget.in_flight.rows == 0 || now >= self.next_settle {
+            let no_more_come = self.budget.in_flight.rows == 0 && (!self.keeps_up || self.active.is_empty());
+            if enough || changes.was_set_aside || no_more_come || now >= self.next_settle {
                 self.next_settle = now + SETTLE_INTERVAL;
                 return Some(Call::SettleAside(self.window.unwritten.take(self.write_pace.rows(), now)));
             }
@@ -141,7 +142,12 @@ impl Scheduler<'_> {
             self.read_pace.succeeded(took, 2 * reply.rows.len() >= read.rows || 2 * bytes >= read.bytes);
             let caught_up = reply.rows.len() < read.rows && 2 * bytes < read.bytes;
             if turn == Turn::Fresh && caught_up && read.skip.len() + reply.rows.len() >= LONG_SKIP {
-                self.agenda.rest_from_fresh(took, now);
+                self.agenda.rest_from_fresh(took * 5, now);
+            } else if turn == Turn::Fresh && caught_up && !reply.rows.is_empty() {
+                self.agenda.gather(took, reply.rows.len(), now);
+            }
+            if !reply.rows.is_empty() {
+                self.keeps_up = turn == Turn::Fresh && caught_up;
             }
             self.echo.read(&reply.rows, turn == Turn::Fresh)?;
         }

@@ -43,6 +43,8 @@ pub(super) struct Scheduler<'a> {
     next_settle: Instant,
     no_settle_before: Instant,
     fresh_rows_wait: bool,
+    /// The last rows that it read were fresh, and were all that there were. Nothing then waits for them to be settled.
+    keeps_up: bool,
     /// Whether it has read fresh rows since it last gained a shard.
     has_read: bool,
     next_relief: Instant,
@@ -79,6 +81,7 @@ impl<'a> Scheduler<'a> {
             next_settle: now,
             no_settle_before: now,
             fresh_rows_wait: false,
+            keeps_up: false,
             has_read: false,
             next_relief: now,
             until_empty,
