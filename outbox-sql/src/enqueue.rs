@@ -68,7 +68,11 @@ pub(crate) async fn emit<D: Dialect>(
         message.push(0);
         message.extend_from_slice(payload);
     }
-    if transaction.run(D::statements().bind::<D>("emit_checked", table, &holes![message = &*message])?).await? > 0 {
+    if transaction
+        .run(D::statements().bind::<D>("emit_checked", table, &holes![message = &*message])?)
+        .await?
+        > 0
+    {
         return Ok(());
     }
     let holes = holes![

@@ -112,7 +112,8 @@ async fn run(
         }
         let has_news = !decoder.batch.rows.is_empty() || decoder.batch.complete_to > last_handed;
         // A large row takes the room of several batches.
-        let parts = (PARTS_OF_A_BATCH * decoder.batch.bytes / BATCH.1).max(PARTS_OF_A_BATCH * decoder.batch.rows.len() / BATCH.0);
+        let parts = (PARTS_OF_A_BATCH * decoder.batch.bytes / BATCH.1)
+            .max(PARTS_OF_A_BATCH * decoder.batch.rows.len() / BATCH.0);
         let needed = parts.clamp(1, WAITING_PARTS) as u32;
         tokio::select! {
             biased;

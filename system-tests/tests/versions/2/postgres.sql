@@ -177,31 +177,44 @@ END $$;
 
 -- Any role can write to the log, so a log-only message is signed with this secret. Do not change it while one is unread.
 CREATE TABLE IF NOT EXISTS "outbox_signing" (
-    one    boolean PRIMARY KEY DEFAULT true CHECK (one),
-    secret bytea NOT NULL DEFAULT uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()),
-    -- Whether the present slot has had such a message.
-    in_use boolean NOT NULL DEFAULT false
+    one      boolean PRIMARY KEY DEFAULT true CHECK (one),
+    secret   bytea NOT NULL DEFAULT uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()),
+    -- Set once the present slot has had such a message. A copy of the database must not take that slot for its own.
+    slot     name,
+    database name
 );
 INSERT INTO "outbox_signing" DEFAULT VALUES ON CONFLICT DO NOTHING;
 
 -- Shows it to those who may enqueue anyway.
 CREATE OR REPLACE VIEW "outbox_signer" WITH (security_barrier) AS
-SELECT secret, in_use FROM "outbox_signing" WHERE has_any_column_privilege('"outbox"'::regclass, 'INSERT');
+SELECT secret, CASE WHEN database = current_database() THEN slot END AS slot
+FROM "outbox_signing" WHERE has_any_column_privilege('"outbox"'::regclass, 'INSERT');
 GRANT SELECT ON "outbox_signer" TO PUBLIC;
 
--- A relay of schema version 1 would read past log-only messages, so the first one shuts such relays out. It does
--- not wait for another writer that is doing the same.
-CREATE OR REPLACE FUNCTION "outbox_begin_emitting"(proof bytea) RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS $$
+-- Returns the slot, or says why no message can be emitted. A relay of schema version 1 would read past log-only
+-- messages, so the first one shuts such relays out. It does not wait for another writer that is doing the same.
+CREATE OR REPLACE FUNCTION "outbox_begin_emitting"(proof bytea) RETURNS name LANGUAGE plpgsql SECURITY DEFINER AS $$
+DECLARE
+    ours name := (SELECT 'outbox_' || left(md5(current_database() || '.' || relnamespace::regnamespace::text), 8)
+                  FROM pg_class WHERE oid = '"outbox"'::regclass);
 BEGIN
-    IF EXISTS (SELECT FROM "outbox_relays" r WHERE expires_at > clock_timestamp() AND shards <> 0
-               AND NOT EXISTS (SELECT FROM "outbox_reports" WHERE consumer = '' AND relay = r.id)) THEN
+    IF NOT EXISTS (SELECT FROM "outbox_signing" WHERE secret = proof) THEN
+        RAISE insufficient_privilege USING MESSAGE = 'to emit, a role needs INSERT on outbox';
+    ELSIF NOT EXISTS (SELECT FROM pg_get_replication_slots()
+                      WHERE slot_name = ours AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost') THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'no replication slot would read this message; run `outbox create-slot`, or enqueue a row';
+    ELSIF EXISTS (SELECT FROM "outbox_relays" r WHERE expires_at > clock_timestamp() AND shards <> 0
+                  AND NOT EXISTS (SELECT FROM "outbox_reports" WHERE consumer = '' AND relay = r.id)) THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = 'a relay is running that may be too old to read log-only messages; upgrade it first';
     END IF;
-    UPDATE "outbox_signing" SET in_use = true WHERE one IN (SELECT one FROM "outbox_signing" WHERE NOT in_use AND secret = proof FOR UPDATE SKIP LOCKED);
+    UPDATE "outbox_signing" SET slot = ours, database = current_database()
+    WHERE one IN (SELECT one FROM "outbox_signing" WHERE slot IS DISTINCT FROM ours FOR UPDATE SKIP LOCKED);
     IF FOUND THEN
         UPDATE "outbox_schema" SET usable_from = greatest(usable_from, 2);
     END IF;
+    RETURN ours;
 END $$;
 GRANT EXECUTE ON FUNCTION "outbox_begin_emitting" TO PUBLIC;
 
@@ -217,8 +230,8 @@ BEGIN
     FOR payload_type, body IN VALUES
         ('bytea', $body$
             DECLARE
-                slot name := 'outbox_' || left(md5(current_database() || '.' || %2$L), 8);
-                signer record;
+                its_secret bytea;
+                its_slot name;
                 message bytea;
             BEGIN
                 -- A delayed message needs a row, and one that is past a limit gets its error there.
@@ -231,16 +244,11 @@ BEGIN
                         RETURN %1$s.outbox_enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9);
                     END IF;
                 END IF;
-                SELECT secret, in_use INTO signer FROM %1$s.outbox_signer, pg_get_replication_slots() s
-                WHERE s.slot_name = slot AND s.confirmed_flush_lsn IS NOT NULL AND s.restart_lsn IS NOT NULL AND s.wal_status <> 'lost';
+                SELECT secret, slot INTO its_secret, its_slot FROM %1$s.outbox_signer, pg_get_replication_slots()
+                WHERE slot_name = slot AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost';
                 IF NOT FOUND THEN
-                    IF NOT EXISTS (SELECT FROM %1$s.outbox_signer) THEN
-                        RAISE insufficient_privilege USING MESSAGE = 'to emit, a role needs INSERT on outbox';
-                    END IF;
-                    RAISE object_not_in_prerequisite_state USING
-                        MESSAGE = 'no replication slot would read this message; run `outbox create-slot`, or enqueue a row';
-                ELSIF NOT signer.in_use THEN
-                    PERFORM %1$s.outbox_begin_emitting(signer.secret);
+                    its_secret := (SELECT secret FROM %1$s.outbox_signer);
+                    its_slot := %1$s.outbox_begin_emitting(its_secret);
                 END IF;
                 IF lock_key THEN
                     PERFORM pg_advisory_xact_lock(hashtextextended('outbox:' || coalesce(order_key, message_key), 0));
@@ -250,7 +258,7 @@ BEGIN
                 message := uuid_send(event_id) || convert_to(array_to_json(ARRAY[topic, message_key, order_key, event_type, headers::text])::text, 'UTF8')
                            || coalesce(decode('00', 'hex') || payload, '');
                 RETURN CASE WHEN pg_logical_emit_message(
-                    true, slot, substr(sha256(signer.secret || xidsend(pg_current_xact_id()::xid) || message), 1, 16) || message) IS NOT NULL
+                    true, its_slot, substr(sha256(its_secret || xidsend(pg_current_xact_id()::xid) || message), 1, 16) || message) IS NOT NULL
                     THEN event_id END;
             END $body$),
         ('text', $body$ BEGIN RETURN %1$s.outbox_emit($1, convert_to($2, 'UTF8'), $3, $4, $5, $6, $7, $8, $9); END $body$),
@@ -268,7 +276,7 @@ BEGIN
                 topic text, payload %s, message_key text = NULL, order_key text = NULL, event_type text = NULL,
                 headers jsonb = NULL, event_id uuid = NULL, deliver_at timestamptz = NULL, lock_key boolean = false
             ) RETURNS uuid LANGUAGE plpgsql AS %L
-        $function$, payload_type, format(body, home, home));
+        $function$, payload_type, format(body, home));
     END LOOP;
     EXECUTE format('ALTER FUNCTION "outbox_begin_emitting" SET search_path = %s, pg_temp', home);
 END $$;
