@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let yielded: usize = match parse(data) {
         Some(Message::Insert { values, .. }) => values.iter().map(|value| 1 + length(value)).sum(),
         Some(Message::Relation { columns, .. }) => columns.iter().map(|(name, _)| 1 + name.len()).sum(),
-        Some(Message::Emitted { prefix, content }) => prefix.len() + content.len(),
+        Some(Message::Emitted { prefix, content, .. }) => prefix.len() + content.len(),
         _ => 0,
     };
     assert!(yielded <= data.len());

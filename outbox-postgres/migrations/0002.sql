@@ -179,7 +179,7 @@ END $$;
 CREATE TABLE IF NOT EXISTS {table_signing} (
     one      boolean PRIMARY KEY DEFAULT true CHECK (one),
     secret   bytea NOT NULL DEFAULT uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()),
-    -- Set once the present slot has had such a message. A copy of the database must not take that slot for its own.
+    -- Set once the present slot has had such a message. After a rename of the database, no relay looks for that slot.
     slot     name,
     database name
 );
@@ -201,13 +201,14 @@ BEGIN
     IF NOT EXISTS (SELECT FROM {table_signing} WHERE secret = proof) THEN
         RAISE insufficient_privilege USING MESSAGE = 'to emit, a role needs INSERT on {name}';
     ELSIF NOT EXISTS (SELECT FROM pg_get_replication_slots()
-                      WHERE slot_name = ours AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost') THEN
+                      WHERE slot_name = ours AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost'
+                        AND datoid = (SELECT oid FROM pg_database WHERE datname = current_database())) THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = 'no replication slot would read this message; run `outbox create-slot`, or enqueue a row';
     ELSIF EXISTS (SELECT FROM {table_relays} r WHERE expires_at > clock_timestamp() AND shards <> 0
                   AND NOT EXISTS (SELECT FROM {table_reports} WHERE consumer = '' AND relay = r.id)) THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'a relay is running that may be too old to read log-only messages; upgrade it first';
+            MESSAGE = 'a relay is running that may be too old to read log-only messages; upgrade it first, or grant its role {name}_reports';
     END IF;
     UPDATE {table_signing} SET slot = ours, database = current_database()
     WHERE one IN (SELECT one FROM {table_signing} WHERE slot IS DISTINCT FROM ours FOR UPDATE SKIP LOCKED);
@@ -245,7 +246,8 @@ BEGIN
                     END IF;
                 END IF;
                 SELECT secret, slot INTO its_secret, its_slot FROM %1$s.{name}_signer, pg_get_replication_slots()
-                WHERE slot_name = slot AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost';
+                WHERE slot_name = slot AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost'
+                  AND datoid = (SELECT oid FROM pg_database WHERE datname = current_database());
                 IF NOT FOUND THEN
                     its_secret := (SELECT secret FROM %1$s.{name}_signer);
                     its_slot := %1$s.{name}_begin_emitting(its_secret);

@@ -1,4 +1,5 @@
--- Change data capture. `slot` is the name of both the slot and the publication.
+-- Change data capture. `slot` is the name of both the slot and the publication. A database that was renamed
+-- keeps its slot, so one of this name may be another's.
 
 -- name: slot_name
 -- Slots belong to the whole server, so the name includes the database and the schema.
@@ -9,7 +10,7 @@ FROM pg_class WHERE oid = '{table}'::regclass;
 SELECT active, wal_status IS NOT DISTINCT FROM 'lost' OR restart_lsn IS NULL AS lost,
        greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::bigint AS lag_bytes,
        greatest(pg_current_wal_lsn() - restart_lsn, 0)::bigint AS retained_bytes
-FROM pg_replication_slots WHERE slot_name = {slot:text} AND NOT pg_is_in_recovery();
+FROM pg_replication_slots WHERE slot_name = {slot:text} AND database = current_database() AND NOT pg_is_in_recovery();
 
 -- name: is_published
 -- With a row filter it is not. That column is read through JSON because PostgreSQL 14 lacks it.
@@ -20,12 +21,12 @@ WHERE pubname = {slot:text} AND pubinsert AND prrelid = to_regclass({relation:te
 SELECT 1 WHERE has_table_privilege('{table_cdc}', 'SELECT') AND NOT pg_is_in_recovery();
 
 -- name: slot_was_dropped
-SELECT 1 FROM {table_cdc} WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {slot:text});
+SELECT 1 FROM {table_cdc} WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {slot:text} AND database = current_database());
 
 -- name: slot_is_lost
 -- One statement, because during a failover the next one can reach another server.
 SELECT 1 FROM {table_cdc} WHERE NOT pg_is_in_recovery() AND NOT EXISTS (
-    SELECT FROM pg_replication_slots WHERE slot_name = {slot:text} AND wal_status IS DISTINCT FROM 'lost' AND restart_lsn IS NOT NULL);
+    SELECT FROM pg_replication_slots WHERE slot_name = {slot:text} AND database = current_database() AND wal_status IS DISTINCT FROM 'lost' AND restart_lsn IS NOT NULL);
 
 -- name: primary_since
 -- It has no row unless the server takes writes.
@@ -103,7 +104,7 @@ coalesce({event_id:sql}, left(encode(sha256(a.xmin::text::bytea || ' ' || coales
 
 -- name: evict_reader
 -- Takes the slot from a relay that has lost its lease.
-SELECT pg_terminate_backend(active_pid, 2000) FROM pg_replication_slots WHERE slot_name = {slot:text} AND active;
+SELECT pg_terminate_backend(active_pid, 2000) FROM pg_replication_slots WHERE slot_name = {slot:text} AND database = current_database() AND active;
 
 -- name: remove_half_parked
 -- A relay that died between copying a message to the table and parking it has left a row that nothing
@@ -148,7 +149,7 @@ ORDER BY rolname LIMIT 1;
 -- The lock waits for the transactions that have emitted, and keeps new ones out until the slot has gone.
 -- `unsent` is the statement `count_only_in_log`.
 {if has_signing}LOCK TABLE {table_signing};{end}
-SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {slot:text} {if unsent}AND ({unsent:sql}) = 0{end};
+SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {slot:text} AND database = current_database() {if unsent}AND ({unsent:sql}) = 0{end};
 
 -- name: drop_publication
 DROP PUBLICATION IF EXISTS {slot:sql};

@@ -14,7 +14,8 @@ VALUES {each event_id ,}({event_id:text}::text::uuid, {topic:text}, {message_key
 -- where the function has more to do or to say.
 SELECT pg_logical_emit_message(true, slot::text, substr(sha256(secret || xidsend(pg_current_xact_id()::xid) || message), 1, 16) || message) IS NULL
 FROM {table_signer}, pg_get_replication_slots(), (SELECT {message:bytes}::bytea AS message) given
-WHERE slot_name = slot AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost';
+WHERE slot_name = slot AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost'
+  AND datoid = (SELECT oid FROM pg_database WHERE datname = current_database());
 
 -- name: emit
 SELECT {table_emit}({topic:text}::text, {payload:bytes}::bytea, {message_key:text}::text, {order_key:text}::text, {event_type:text}::text,

@@ -1,5 +1,6 @@
 //! Change data capture: fresh messages come from the log, and everything else from the table.
 
+mod decoder;
 mod emitted;
 mod history;
 mod ids;

@@ -34,12 +34,15 @@ pub(crate) enum Message<'a> {
         oid: u32,
         columns: Vec<(&'a [u8], u32)>,
     },
+    /// `position` is where its record starts.
     Insert {
+        position: u64,
         relation: u32,
         values: Vec<Value<'a>>,
     },
-    /// From a transactional `pg_logical_emit_message`, which any role may call.
+    /// From a transactional `pg_logical_emit_message`, which any role may call. `position` is where its record ends.
     Emitted {
+        position: u64,
         prefix: &'a [u8],
         content: &'a [u8],
     },
@@ -81,9 +84,13 @@ impl<'a> Reader<'a> {
     }
 
     fn emitted(&mut self) -> Option<Message<'a>> {
-        let (is_transactional, _position, prefix, length) =
+        let (is_transactional, position, prefix, length) =
             (self.byte()? == 1, self.u64()?, self.text()?, self.u32()?);
-        is_transactional.then_some(Message::Emitted { prefix, content: self.take(length as usize)? })
+        is_transactional.then_some(Message::Emitted {
+            position,
+            prefix,
+            content: self.take(length as usize)?,
+        })
     }
 
     fn value(&mut self) -> Option<Value<'a>> {
@@ -100,10 +107,10 @@ impl<'a> Reader<'a> {
 /// `None` if the message is malformed.
 pub(crate) fn parse(data: &[u8]) -> Option<Message<'_>> {
     let mut reader = Reader(data);
-    match reader.byte()? {
+    let position = match reader.byte()? {
         b'k' => return Some(Message::KeepAlive { sent: reader.u64()?, reply: reader.array::<9>()?[8] == 1 }),
         // Two positions and a time.
-        b'w' => reader.take(24)?,
+        b'w' => reader.u64().filter(|_| reader.take(16).is_some())?,
         _ => return None,
     };
     Some(match reader.byte()? {
@@ -122,7 +129,11 @@ pub(crate) fn parse(data: &[u8]) -> Option<Message<'_>> {
         }
         b'I' => {
             let (relation, _new, count) = (reader.u32()?, reader.byte()?, reader.u16()?);
-            Message::Insert { relation, values: (0..count).map(|_| reader.value()).collect::<Option<_>>()? }
+            Message::Insert {
+                position,
+                relation,
+                values: (0..count).map(|_| reader.value()).collect::<Option<_>>()?,
+            }
         }
         // One that was too long to keep is cut short, and is not ours.
         b'M' => reader.emitted().unwrap_or(Message::Other),
@@ -155,7 +166,7 @@ mod tests {
             let data = insert(&values);
             let values =
                 values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text)).collect();
-            assert_eq!(parse(&data), Some(Message::Insert { relation: 7, values }));
+            assert_eq!(parse(&data), Some(Message::Insert { position: 0, relation: 7, values }));
             for length in 0..data.len() {
                 assert_eq!(parse(&data[..length]), None);
             }

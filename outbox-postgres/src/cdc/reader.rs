@@ -1,24 +1,19 @@
 //! The task that reads the log. It waits when the relay is behind, and keeps the connection alive.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
-use txoutbox_core::{Error, ErrorKind, Result, metrics};
+use txoutbox_core::Result;
 
+use super::decoder::{BATCH, Batch, Decoder};
 use super::emitted::Signing;
-use super::layout::Layout;
-use super::logged::{Logged, Origin};
-use super::pgoutput::{self, Message};
 use super::source::SourceTable;
 use crate::connect::{Connection, lost};
 
-/// A batch ends at this many rows or bytes.
-const BATCH: (usize, usize) = (1024, 512 << 10);
 /// What may wait for the relay, in parts of a batch: four whole ones, or many small ones.
 const PARTS_OF_A_BATCH: usize = 16;
 const WAITING_PARTS: usize = 4 * PARTS_OF_A_BATCH;
@@ -29,14 +24,6 @@ const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 const PING_INTERVAL: Duration = Duration::from_millis(500);
 /// The server can be silent for half of `wal_sender_timeout` while it decodes a large transaction.
 const SILENCE: Duration = Duration::from_secs(70);
-
-#[derive(Default)]
-pub(super) struct Batch {
-    pub rows: Vec<Logged>,
-    bytes: usize,
-    /// Every transaction that ends at or before this position is in this batch or an earlier one.
-    pub complete_to: u64,
-}
 
 /// Dropping it drops the connection.
 pub(super) struct Reader {
@@ -55,7 +42,7 @@ impl Reader {
     ) -> Self {
         let (sender, batches) = mpsc::channel(WAITING_PARTS);
         let (confirmed, to_confirm) = watch::channel(0);
-        let decoder = Decoder { source, signing, as_text, ..Decoder::default() };
+        let decoder = Decoder::new(source, signing, as_text);
         Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
     }
 
@@ -105,7 +92,7 @@ async fn run(
             && let Some(frame) = connection.buffered()?
         {
             match frame.tag {
-                b'd' => decoder.stopped = decoder.decode(&frame.body).err(),
+                b'd' => decoder.take(&frame.body),
                 b'c' | b'C' => return Err(lost("the server ended the replication stream")),
                 _ => {}
             }
@@ -154,85 +141,4 @@ async fn run(
     connection.confirm(position, false).await?;
     let closed = connection.close().await;
     decoder.stopped.map_or(closed, Err)
-}
-
-#[derive(Default)]
-struct Decoder {
-    signing: Signing,
-    /// How many messages under our prefix it has passed over.
-    forged: u64,
-    source: Option<SourceTable>,
-    /// Values come in binary, in which a large payload fits a message, until a type needs text.
-    as_text: Arc<AtomicBool>,
-    stopped: Option<Error>,
-    layouts: HashMap<u32, Layout>,
-    transaction: Option<Origin>,
-    batch: Batch,
-    reply_wanted: bool,
-}
-
-impl Decoder {
-    fn is_full(&self) -> bool {
-        self.stopped.is_some() || self.batch.rows.len() >= BATCH.0 || self.batch.bytes >= BATCH.1
-    }
-
-    fn decode(&mut self, data: &[u8]) -> Result<()> {
-        let malformed = || Error::new(ErrorKind::Other, "the replication stream has a malformed message");
-        let complete_to = &mut self.batch.complete_to;
-        match pgoutput::parse(data).ok_or_else(malformed)? {
-            // This is what moves the slot on while only other tables are written.
-            Message::KeepAlive { sent, reply } => {
-                self.reply_wanted |= reply;
-                if self.transaction.is_none() {
-                    *complete_to = sent.max(*complete_to);
-                }
-            }
-            Message::Begin { commit, time, xid } => {
-                self.transaction = Some(Origin { commit, time, xid, ordinal: 0, resume_from: *complete_to });
-            }
-            Message::Commit { end } => (self.transaction, *complete_to) = (None, end.max(*complete_to)),
-            Message::Relation { oid, columns } => {
-                let layout = Layout::new(&columns, self.source.as_ref())?;
-                if !layout.reads_binary() && !self.as_text.swap(true, Relaxed) {
-                    return Err(lost("a column of the source table must be read as text; connecting again"));
-                }
-                self.layouts.insert(oid, layout);
-            }
-            Message::Insert { relation, values } => {
-                let (origin, layout) =
-                    self.transaction.as_mut().zip(self.layouts.get(&relation)).ok_or_else(malformed)?;
-                if let Some(row) = layout.read(&values, *origin) {
-                    self.batch.bytes += row.size();
-                    self.batch.rows.push(row);
-                }
-                origin.ordinal += 1;
-            }
-            Message::Emitted { prefix, content } if prefix == self.signing.prefix.as_bytes() => {
-                // The schema may have been migrated since this connection began. A later one knows.
-                if self.signing.secret.is_none()
-                    && self.transaction.is_some_and(|origin| origin.commit >= self.signing.read_at)
-                {
-                    return Err(lost("a log-only message has come; connecting again, to read its secret"));
-                }
-                let origin = self.transaction.as_mut().ok_or_else(malformed)?;
-                if let Some(message) = self.signing.open(content, *origin) {
-                    self.batch.bytes += message.size();
-                    self.batch.rows.push(message);
-                    origin.ordinal += 1;
-                } else {
-                    self.forged += 1;
-                    metrics::counter!("outbox_forged_total").increment(1);
-                    if self.forged.is_power_of_two() {
-                        tracing::error!(
-                            transaction = origin.xid,
-                            so_far = self.forged,
-                            "a message in the log is forged or malformed, and is passed over"
-                        );
-                    }
-                }
-            }
-            Message::Emitted { .. } | Message::Other => {}
-        }
-        Ok(())
-    }
 }

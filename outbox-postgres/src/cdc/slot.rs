@@ -51,7 +51,8 @@ pub(super) async fn prepare(database: &Database<Postgres>, adoption: Option<&Ado
     if database.exists("slot_is_lost", &holes![slot = &*slot]).await? {
         return Err(fatal(format!(
             "the replication slot {slot} was dropped or invalidated, so messages that existed only in the log are \
-             gone; run `outbox remove-slot`, and the relay will start again from the rows in the table"
+             gone; run `outbox remove-slot`, and the relay will start again from the rows in the table. But if the \
+             database or the schema was renamed, first rename it back"
         )));
     }
     let tables =

@@ -213,3 +213,44 @@ async fn every_driver_emits_each_message_once() {
     assert_eq!(Vec::from_iter(sent.iter().map(|event| event["payload"].clone())), expected.concat());
     assert!(sent.iter().all(|event| event["key"] == "é\"" && event["headers"]["h"] == "\\"), "{sent:?}");
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn savepoints_between_messages_and_rows_do_not_reorder_them() {
+    let (db, endpoint, _server) = database().await;
+    db.run("create-slot").await.ok();
+    let mut random = fastrand::Rng::with_seed(1);
+    for first in (0..1000).step_by(5) {
+        let calls = (first..first + 5).map(|n| {
+            let call = format!(
+                "SELECT outbox_{}('t', '{n}', 'k0');",
+                if random.bool() { "emit" } else { "enqueue" }
+            );
+            if random.bool() { format!("SAVEPOINT s; {call} RELEASE s;") } else { call }
+        });
+        db.sql(&format!("BEGIN; {} COMMIT", calls.collect::<String>())).await;
+    }
+    db.run(&format!("relay --source cdc --publish {} --until-empty", endpoint.url)).await.ok();
+    assert_complete_and_ordered(&endpoint.events(), 1000, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_copy_that_takes_the_databases_name_does_not_take_its_slot() {
+    let (db, _, server) = database().await;
+    db.run("create-slot").await.ok();
+    db.sql("SELECT outbox_emit('t', 'unread')").await;
+    db.pg().close().await;
+    let (mut owner, name) =
+        (PgConnection::connect(&server.variable("TEST_POSTGRES_URL")).await.unwrap(), db.name());
+    for sql in
+        [format!("ALTER DATABASE {name} RENAME TO former"), format!("CREATE DATABASE {name} TEMPLATE former")]
+    {
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut owner).await.unwrap();
+    }
+    for url in [db.url.clone(), db.url.replace(&name, "former")] {
+        let mut writer = PgConnection::connect(&url).await.unwrap();
+        assert!(refusal(&mut writer, "SELECT outbox_emit('t', 'x')").await.contains("no replication slot"));
+    }
+    assert_eq!(db.run("remove-slot --force").await.ok(), "there was no slot\n");
+}
