@@ -140,14 +140,14 @@ impl Scheduler<'_> {
         if let Call::Fresh(read) | Call::Due(read) = &call {
             let bytes: usize = reply.rows.iter().flat_map(|row| &row.event).map(Event::size).sum();
             self.read_pace.succeeded(took, 2 * reply.rows.len() >= read.rows || 2 * bytes >= read.bytes);
-            let caught_up = reply.rows.len() < read.rows && 2 * bytes < read.bytes;
-            if turn == Turn::Fresh && caught_up && read.skip.len() + reply.rows.len() >= LONG_SKIP {
+            let caught_up = turn == Turn::Fresh && reply.rows.len() < read.rows && 2 * bytes < read.bytes;
+            if caught_up && read.skip.len() + reply.rows.len() >= LONG_SKIP {
                 self.agenda.rest_from_fresh(took * 5, now);
-            } else if turn == Turn::Fresh && caught_up && !reply.rows.is_empty() {
+            } else if caught_up && !reply.rows.is_empty() {
                 self.agenda.gather(took, reply.rows.len(), now);
             }
             if !reply.rows.is_empty() {
-                self.keeps_up = turn == Turn::Fresh && caught_up;
+                self.keeps_up = caught_up;
             }
             self.echo.read(&reply.rows, turn == Turn::Fresh)?;
         }
