@@ -48,8 +48,11 @@ impl Syntax for MySql {
 }
 
 impl Dialect for MySql {
-    const MIGRATIONS: &[&str] =
-        &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
+    const MIGRATIONS: &[&str] = &[
+        include_str!("../migrations/0001.sql"),
+        include_str!("../migrations/0002.sql"),
+        include_str!("../migrations/0003.sql"),
+    ];
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions", "_key_locks"];
     const EVENT_ID_INDEX: &str = "_event_id'";
     const HANG_UP: &str = "KILL CONNECTION_ID()";

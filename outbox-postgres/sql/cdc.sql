@@ -1,10 +1,17 @@
--- Change data capture. `slot` is the name of both the slot and the publication. A database that was renamed
--- keeps its slot, so one of this name may be another's.
+-- Change data capture. `slot` is the name of both the slot and the publication. A copy of a database has the
+-- publication and not the slot, so a slot of this name may be another database's.
 
 -- name: slot_name
--- Slots belong to the whole server, so the name includes the database and the schema.
-SELECT '{name}_' || left(md5(current_database() || '.' || relnamespace::regnamespace::text), 8)
-FROM pg_class WHERE oid = '{table}'::regclass;
+-- The table's publication keeps the name through a rename of the database or the schema. Slots belong to the whole
+-- server, so a new name is made of both, and of the database's oid too if a renamed database has that name.
+SELECT coalesce(
+    (SELECT pubname::text FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+     WHERE prrelid = c.oid AND pubname ~ '^{name}_[0-9a-f]{8}$' ORDER BY p.oid DESC LIMIT 1),
+    CASE WHEN EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = usual AND database <> current_database())
+         THEN '{name}_' || left(md5(usual || (SELECT oid FROM pg_database WHERE datname = current_database())), 8)
+         ELSE usual END)
+FROM pg_class c, concat('{name}_', left(md5(current_database() || '.' || relnamespace::regnamespace::text), 8)) usual
+WHERE c.oid = '{table}'::regclass;
 
 -- name: slot
 SELECT active, wal_status IS NOT DISTINCT FROM 'lost' OR restart_lsn IS NULL AS lost,
@@ -107,8 +114,8 @@ coalesce({event_id:sql}, left(encode(sha256(a.xmin::text::bytea || ' ' || coales
 SELECT pg_terminate_backend(active_pid, 2000) FROM pg_replication_slots WHERE slot_name = {slot:text} AND database = current_database() AND active;
 
 -- name: remove_half_parked
--- A relay that died between copying a message to the table and parking it has left a row that nothing
--- would settle. The log still has that message.
+-- A release of schema version 2 or earlier copied a message to the table and parked it in two transactions. If its
+-- relay died between them, it has left a row that nothing would settle. The log still has that message.
 DELETE FROM {table}
 WHERE published_at IS NULL AND state = 0 AND version = 1 AND replays = 0 AND last_error IS NULL AND id > {backlog_to:int};
 
@@ -128,14 +135,43 @@ WHERE CASE WHEN get_byte(data, 0) = ascii('M')
            WHEN substring(data FROM 2 FOR 4) <> oidsend('{table}'::regclass) THEN true
            ELSE NOT EXISTS (SELECT FROM {table} WHERE id = ('x' || encode(substring(data FROM 14 FOR 8), 'hex'))::bit(64)::bigint) END;
 
--- name: log_position
-SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint;
+-- name: slot_progress
+SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS written, coalesce(confirmed_flush_lsn - '0/0', 0)::bigint AS confirmed, active
+FROM pg_replication_slots WHERE slot_name = {slot:text};
+
+-- name: count_unread
+-- The layout is as for `count_only_in_log`. In an insert the event id is at byte 27, and at byte 70 is the version, which
+-- is not 0 in a relay's own copy. With `only_failed`, a message counts only if it has a row that is parked or dead.
+-- A source table's row always counts, because its event id cannot be read here.
+SELECT count(*)
+FROM pg_logical_slot_peek_binary_changes({slot:text}, NULL, NULL, 'proto_version', '1', 'publication_names', {slot:text}, 'binary', 'true',
+                                         'messages', 'true'),
+     LATERAL (SELECT get_byte(data, 0) = ascii('M') AS is_emitted, get_byte(data, 0) = ascii('I') AS is_insert) kind,
+     LATERAL (SELECT substring(data FROM CASE WHEN is_emitted THEN 32 + length({slot:text}) ELSE 27 END FOR 16) AS logged_id) id
+WHERE CASE WHEN is_insert AND substring(data FROM 2 FOR 4) <> oidsend('{table}'::regclass) THEN true
+           WHEN is_insert AND substring(data FROM 70 FOR 4) = int4send(0)
+             OR is_emitted AND substring(data FROM 11 FOR length({slot:text}) + 1) = textsend({slot:text}) || decode('00', 'hex')
+           THEN {if only_failed}(SELECT state > 0 FROM {table} WHERE event_id = rpad(encode(logged_id, 'hex'), 32, '0')::uuid){else}true{end} END;
+
+-- name: listed_rows
+-- A delayed row does not count as fresh, because the relay takes its deletion for a cancellation.
+SELECT l.id, l.stamp, l.version,
+       coalesce((SELECT state = 0 AND published_at IS NULL AND deliver_at IS NULL FROM {table} o WHERE o.id = l.id), false) AS is_fresh
+FROM unnest({id:ints}, {stamp:ints}, {version:ints}) l(id, stamp, version);
 
 -- name: has_signing
 SELECT 1 WHERE to_regclass('{table_signing}') IS NOT NULL;
 
--- name: signing
-SELECT secret, (slot IS NOT NULL)::int AS in_use FROM {table_signing};
+-- name: has_emitted
+SELECT 1 FROM {table_signing} WHERE slot IS NOT NULL;
+
+-- name: has_former_secrets
+SELECT 1 WHERE to_regclass('{table_signing_fence}') IS NOT NULL;
+
+-- name: secrets
+SELECT secret, NULL::bigint AS retired_at FROM {table_signing}
+{if former}UNION ALL
+SELECT f.secret, (f.retired_at - '0/0')::bigint FROM {table_signing} s, unnest(s.former_secrets, s.retired_at) f(secret, retired_at){end};
 
 -- name: secret_readers
 SELECT rolname || ' can read the secret of log-only messages, and so forge one; run REVOKE ALL ON {table_signing} FROM ' || oid::regrole
@@ -154,8 +190,8 @@ SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_
 -- name: drop_publication
 DROP PUBLICATION IF EXISTS {slot:sql};
 DELETE FROM {table_cdc};
-{if has_signing}UPDATE {table_signing} SET slot = NULL;
-UPDATE {table_schema} SET usable_from = 1 WHERE version = 2;{end}
+{if has_signing}UPDATE {table_signing} SET slot = NULL{if has_former_secrets}, former_secrets = DEFAULT, retired_at = DEFAULT{end};
+UPDATE {table_schema} SET usable_from = 1 WHERE version <= 3;{end}
 
 -- name: snapshot
 SELECT pg_current_snapshot()::text AS snapshot, (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint::text AS started,
@@ -198,3 +234,12 @@ SELECT CASE WHEN l.id <= (SELECT pg_sequence_last_value(pg_get_serial_sequence('
        coalesce(m.created_at, clock_timestamp()), 1
 FROM logged l LEFT JOIN moved m ON m.id = l.moves ORDER BY l.place
 ON CONFLICT DO NOTHING;
+
+-- name: park_logged
+-- What `park` does, by event id, because it runs in the transaction that gives the rows their ids.
+SET LOCAL lock_timeout = 25;
+UPDATE {table} o
+SET state = 1, held_key = CASE WHEN o.deliver_at IS NULL THEN left(coalesce(o.order_key, o.message_key), 256) END,
+    due_topic = CASE WHEN o.deliver_at > statement_timestamp() THEN '' ELSE left(o.topic, 256) END,
+    due_at = CASE WHEN o.event_id = ANY({due:texts}::uuid[]) THEN greatest(o.deliver_at, statement_timestamp()) END
+WHERE o.event_id = ANY({event_id:texts}::uuid[]) AND (o.state = 0 AND o.published_at IS NULL) IS TRUE;

@@ -35,6 +35,7 @@ WHERE o.published_at IS NULL AND o.state BETWEEN 0 AND 0
                                     THEN {floor:int} ELSE 0 END::bigint){end}
   -- Wrapped, or the planner concludes that no row is left, and then sorts the whole backlog.
   {if skip}AND coalesce(r.stamp <> ALL({skip:ints}), true){end}
+  {if rising}AND NOT EXISTS (SELECT FROM pg_sequence WHERE seqrelid = {rising:int}::oid AND (seqcache > 1 OR seqincrement < 0 OR seqcycle)){end}
   {if shards}AND r.shard = ANY({shards:ints}){end}
 ORDER BY o.state, o.id LIMIT {limit:int};
 

@@ -22,16 +22,26 @@ WHERE row_security_active(needed.relation) AND (
       AND EXISTS (SELECT FROM unnest(polroles) r WHERE CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END)) IS NOT TRUE
 LIMIT 1;
 
+-- name: sequence_settings_fault
+SELECT CASE WHEN seqrelid IS NULL THEN format('the ids of %s come from no sequence of its own, so key order can break; make id an identity column',
+                                              {relation:text})
+            ELSE format('the sequence %s %s, so a later message can get a lower id and break key order; run ALTER SEQUENCE %1$s CACHE 1 INCREMENT 1 NO CYCLE',
+                        seqrelid::regclass, CASE WHEN seqcache > 1 THEN 'caches ids' WHEN seqcycle THEN 'cycles' ELSE 'counts down' END) END
+FROM pg_get_serial_sequence({relation:text}, 'id') s LEFT JOIN pg_sequence ON seqrelid = s::regclass
+WHERE seqrelid IS NULL OR seqcache > 1 OR seqincrement < 0 OR seqcycle;
+
 -- name: doubtful_sequence
 -- One that was restarted has no last value, so `sequence_behind` reads the sequence itself.
-SELECT s::text FROM CAST(pg_get_serial_sequence('{table}', 'id') AS regclass) s
+SELECT s::text FROM CAST(pg_get_serial_sequence({relation:text}, 'id') AS regclass) s
 WHERE CASE WHEN has_sequence_privilege(s, 'SELECT') AND NOT pg_is_in_recovery()
-           THEN (SELECT true FROM {table} WHERE id > (SELECT coalesce(pg_sequence_last_value(s), 0)) ORDER BY id LIMIT 1) END;
+           THEN (SELECT true FROM {relation:sql} WHERE id > (SELECT coalesce(pg_sequence_last_value(s), 0)) ORDER BY id LIMIT 1) END;
 
 -- name: sequence_behind
-SELECT format('the sequence is behind the ids in the table, as after a restore, so enqueue will fail and order can break; run SELECT setval(%L, max(id)) FROM {table}',
-              {sequence:text})
-FROM {sequence:sql} WHERE (SELECT 1 FROM {table} WHERE id > last_value - (NOT is_called)::int ORDER BY id LIMIT 1) = 1;
+SELECT format('the sequence is behind the ids in the table, as after a restore, so inserts will fail and order can break; run SELECT setval(%L, max(id)) FROM %s',
+              {sequence:text}, {relation:text})
+FROM {sequence:sql}
+WHERE (SELECT 1 FROM {relation:sql} WHERE id > last_value - (NOT is_called)::int {if only_unpublished}AND (published_at IS NULL) IS TRUE{end}
+       ORDER BY id LIMIT 1) = 1;
 
 -- name: check_indexes
 SELECT string_agg('{name}' || suffix, ', ') || ' missing or invalid; create it as `outbox migrate --print` shows'
@@ -43,10 +53,6 @@ HAVING count(*) > 0;
 -- name: check_durability
 SELECT 'the table is UNLOGGED, so a crash empties it; run ALTER TABLE {table} SET LOGGED'
 FROM pg_class WHERE oid = '{table}'::regclass AND relpersistence <> 'p';
-
--- name: check_sequence
-SELECT 'it caches ids, which breaks key order; run ALTER SEQUENCE ' || seqrelid::regclass || ' CACHE 1'
-FROM pg_sequence WHERE seqrelid = pg_get_serial_sequence('{table}', 'id')::regclass AND seqcache > 1;
 
 -- name: check_scan_floor
 SELECT 'polling will slow down under an old snapshot, and the sequence is not checked against the table; run GRANT SELECT ON SEQUENCE '

@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::Result;
-use txoutbox_core::admin::{Repair, Status};
+use txoutbox_core::admin::{Repair, State, Status};
 use txoutbox_core::consumer::Batch;
 use txoutbox_core::store::{Read, Row};
-use txoutbox_sql::backend::{Backend, Occasion};
+use txoutbox_sql::backend::Backend;
 use txoutbox_sql::database::Database;
 use txoutbox_sql::finding::Check;
 use txoutbox_sql::operations::{References, Trail};
@@ -20,7 +20,7 @@ use txoutbox_sql::{AfterPublish, Finding, Severity, holes};
 
 use crate::dialect::Postgres;
 use crate::floor::Floor;
-use crate::{arrivals, engine, slot_status};
+use crate::{arrivals, discard, engine, sequence, slot_status};
 
 const EXTEND_ARCHIVE_EVERY: Duration = Duration::from_secs(3600);
 
@@ -45,7 +45,6 @@ impl Backend for Postgres {
             severity: Severity::Warning,
             fine: "wait for the disk, and for a standby if there is one",
         },
-        Check { name: "sequence", severity: Severity::Problem, fine: "caches no ids" },
         Check { name: "scan floor", severity: Severity::Warning, fine: "available" },
         Check { name: "archive", severity: Severity::Ok, fine: "this role may use it" },
         Check { name: "transactions", severity: Severity::Warning, fine: "none open for over a minute" },
@@ -90,6 +89,10 @@ impl Backend for Postgres {
         arrivals::stage(database, batch)
     }
 
+    async fn before_discard(database: &Database<Self>, states: &[State]) -> Result<()> {
+        discard::wait_for_the_slot(database, states).await
+    }
+
     /// The archive comes second, because that is where a relay may move a row meanwhile.
     async fn repair(
         database: &Database<Self>,
@@ -97,7 +100,16 @@ impl Backend for Postgres {
         rows: &References,
         trail: &mut Trail,
     ) -> Result<u64> {
-        let (live, holes) = (database.repair(repair, rows, trail).await?, rows.holes([]));
+        let discardable;
+        let rows = if repair == Repair::Discard && database.consumer.is_none() {
+            discardable = discard::without_unread(database, rows).await?;
+            let Some(rows) = &discardable else { return Ok(0) };
+            rows
+        } else {
+            rows
+        };
+        let live = database.repair(repair, rows, trail).await?;
+        let holes = rows.holes([]);
         let archived = match repair {
             _ if live == rows.count() || database.consumer.is_some() => 0,
             Repair::Discard => database.change_on_record("discard_archived", &holes, trail).await?,
@@ -124,32 +136,27 @@ impl Backend for Postgres {
     }
 
     async fn describe(database: &Database<Self>, status: &mut Status) -> Result<()> {
-        for sequence in database.column::<String>("doubtful_sequence", &[]).await? {
-            status.problems.extend(database.column::<String>("sequence_behind", &holes![sequence]).await?);
-        }
+        status.problems.extend(sequence::behind(database, &database.name(""), false).await?);
         status.slot = slot_status::expected(database).await?;
         Ok(())
     }
 
-    /// Polling beside a slot is no error, because it is the way back when the slot cannot be read.
-    async fn warn(database: &Database<Self>, memory: &Memory, occasion: Occasion) -> Result<()> {
-        match (occasion, slot_status::expected(database).await?) {
-            (Occasion::Relaying, Some(slot)) if !memory.reads_the_log.load(Relaxed) => tracing::warn!(
-                slot = slot.name,
-                "polling beside a replication slot, whose log may hold messages that are not in the table; \
-                 stop, run `outbox relay --source cdc --until-empty`, then `outbox remove-slot`"
-            ),
-            (Occasion::DiscardingPending, Some(slot)) if !slot.lost => tracing::warn!(
-                "a message that is still unread in the log is sent even if its row is discarded; to erase, \
-                 discard again once the slot has caught up"
-            ),
-            _ => {}
-        }
-        Ok(())
+    /// Polling would leave out the messages that are only in the log, and send their keys' later rows.
+    fn refusal(memory: &Memory, described: &Status) -> Option<String> {
+        let slot = described.slot.as_ref().filter(|_| !memory.reads_the_log.load(Relaxed))?;
+        Some(format!(
+            "this relay polls, and the outbox has the replication slot {}, whose log may hold messages that are not \
+             in the table; give --source cdc, or to go back to polling run `outbox remove-slot`",
+            slot.name
+        ))
     }
 
     async fn engine_fault(database: &Database<Self>) -> Result<Option<String>> {
         engine::fault(database).await
+    }
+
+    async fn sequence_fault(database: &Database<Self>) -> Result<Option<String>> {
+        sequence::fault(database).await
     }
 
     async fn diagnose(database: &Database<Self>) -> Result<Vec<Finding>> {

@@ -58,8 +58,11 @@ impl Syntax for Postgres {
 impl HasLog for Postgres {}
 
 impl Dialect for Postgres {
-    const MIGRATIONS: &[&str] =
-        &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
+    const MIGRATIONS: &[&str] = &[
+        include_str!("../migrations/0001.sql"),
+        include_str!("../migrations/0002.sql"),
+        include_str!("../migrations/0003.sql"),
+    ];
     const COMPANIONS: &[&str] = &["_cdc", "_relays", "_pauses", "_inbox", "_inbox_versions", "_archive"];
     const EVENT_ID_INDEX: &str = "_event_id_key";
     const HANG_UP: &str = "ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())";

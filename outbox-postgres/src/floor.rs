@@ -64,7 +64,10 @@ impl Floor {
         }
         let (sequence, era) = self.era.as_ref().map(|(sequence, era)| (*sequence, era.as_str())).unzip();
         let floor = sequence.and(Some(self.floor)).filter(|&floor| floor > 0);
-        let (holes, mut doubtful) = (holes![floor, sequence, era], reader.is_idle());
+        // With this, the read finds nothing once the sequence is altered to break order. The relay is refused only later.
+        let rising = sequence.filter(|_| !database.trusts_id_order);
+        let holes = holes![floor, sequence, era, rising];
+        let mut doubtful = reader.is_idle();
         if doubtful && self.caught_up && floor.is_some() {
             // This is most of an idle relay's load. It reads no table, so it needs none of our settings.
             let asked = database.pool.query_as_it_is(&database.sql("sequence_value", &holes)?).await?;

@@ -10,10 +10,12 @@ mod cdc;
 #[cfg(feature = "cdc")]
 mod connect;
 mod dialect;
+mod discard;
 mod drivers;
 mod engine;
 mod floor;
 mod notify;
+mod sequence;
 mod slot_status;
 
 #[cfg(feature = "cdc")]

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use txoutbox_core::Result;
-use txoutbox_core::admin::{Repair, Status};
+use txoutbox_core::admin::{Repair, State, Status};
 use txoutbox_core::consumer::Batch;
 use txoutbox_core::store::{Read, Row};
 
@@ -36,15 +36,6 @@ impl AfterPublish {
             database.mark_published(rows).await
         }
     }
-}
-
-/// Something that a database may have to warn of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Occasion {
-    /// A relay makes its first claim.
-    Relaying,
-    /// Rows that have not been sent are about to be discarded.
-    DiscardingPending,
 }
 
 /// A database that an outbox can be in.
@@ -83,6 +74,12 @@ pub trait Backend: Dialect {
         database.stage_as_json(batch)
     }
 
+    /// Called before the outbox's rows in `states` are listed for a discard. It fails if such a message would be sent
+    /// even with its row gone.
+    async fn before_discard(_: &Database<Self>, _states: &[State]) -> Result<()> {
+        Ok(())
+    }
+
     /// Repairs rows that were listed, and returns how many it changed.
     async fn repair(
         database: &Database<Self>,
@@ -103,13 +100,18 @@ pub trait Backend: Dialect {
         Ok(())
     }
 
-    /// Logs a warning, if there is cause.
-    async fn warn(_: &Database<Self>, _: &Self::Memory, _: Occasion) -> Result<()> {
-        Ok(())
+    /// Why this relay must not send from the table, apart from the order of ids, and the fix.
+    fn refusal(_: &Self::Memory, _described: &Status) -> Option<String> {
+        None
     }
 
     /// Why this server's ids may not rise in commit order, which key order needs, and the fix if there is one.
     async fn engine_fault(_: &Database<Self>) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// The same for the table's own source of ids. It is asked only of a table that exists.
+    async fn sequence_fault(_: &Database<Self>) -> Result<Option<String>> {
         Ok(None)
     }
 

@@ -18,6 +18,8 @@ pub struct Database<D> {
     pub table: Table,
     /// With one, the statements are those of its received rows, and not of the outbox.
     pub consumer: Option<Arc<str>>,
+    /// Whether the user has said that ids rise in commit order, whatever the server's settings suggest.
+    pub trusts_id_order: bool,
 }
 
 impl<D: Dialect> Database<D> {

@@ -18,8 +18,14 @@ pub(crate) async fn diagnose<D: Backend>(database: Database<D>) -> Result<Vec<Fi
     let Some(fault) = fault else { return check_outbox(database).await };
     let unchecked =
         |error| vec![Finding::new("schema", Severity::Warning, Some(format!("not checked: {error:#}")), "")];
-    let engine = Finding::new("engine", Severity::Problem, Some(fault), "");
+    let engine = id_order_finding(&database, "engine", fault);
     Ok([vec![engine], check_outbox(database).await.unwrap_or_else(unchecked)].concat())
+}
+
+/// A relay refuses to run with such a fault, unless the user trusts the order of ids.
+fn id_order_finding<D>(database: &Database<D>, check: &'static str, fault: String) -> Finding {
+    let severity = if database.trusts_id_order { Severity::Warning } else { Severity::Problem };
+    Finding::new(check, severity, Some(fault), "")
 }
 
 async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>> {
@@ -56,8 +62,12 @@ async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>>
         return Ok(findings);
     }
 
+    let sequence_fault = D::sequence_fault(&database).await?;
+    findings.extend(sequence_fault.clone().map(|fault| id_order_finding(&database, "sequence", fault)));
+
     let status = SqlStore::new(database.clone()).status().await?;
-    findings.extend(status.problems.into_iter().map(|fault| problem("writers", Some(fault), "")));
+    let problems = status.problems.into_iter().filter(|fault| Some(fault) != sequence_fault.as_ref());
+    findings.extend(problems.map(|fault| problem("writers", Some(fault), "")));
     let command = if is_consumer { "consume" } else { "relay" };
     let option = database.consumer.as_ref().map(|name| format!(" --consumer {name:?}")).unwrap_or_default();
     let fault = status

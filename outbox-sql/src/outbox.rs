@@ -38,6 +38,7 @@ use crate::{Finding, SqlInbox, SqlReceived, SqlStore, Table, doctor, enqueue, sc
 pub struct Outbox<D> {
     table: Table,
     lock_keys: bool,
+    pub(crate) trusts_id_order: bool,
     dialect: PhantomData<D>,
 }
 
@@ -52,6 +53,15 @@ impl<D: Backend> Outbox<D> {
     #[must_use]
     pub fn with_key_lock(self) -> Self {
         Self { lock_keys: true, ..self }
+    }
+
+    /// Says that a later row always gets a higher id, whatever the server's settings suggest.
+    ///
+    /// Key order rests on that, so without this a relay or a consumer refuses a sequence with a cache, and engines such
+    /// as Galera and TiDB. Use it once you have made the engine safe in a way that cannot be seen from a connection.
+    #[must_use]
+    pub fn trust_id_order(self) -> Self {
+        Self { trusts_id_order: true, ..self }
     }
 
     /// The table's name.
@@ -175,7 +185,12 @@ impl<D: Backend> Outbox<D> {
     /// The table and a pool together, for an adapter's own statements.
     #[doc(hidden)]
     pub fn database(&self, pool: impl Pool<D>) -> Database<D> {
-        Database { pool: Arc::new(pool), table: self.table.clone(), consumer: None }
+        Database {
+            pool: Arc::new(pool),
+            table: self.table.clone(),
+            consumer: None,
+            trusts_id_order: self.trusts_id_order,
+        }
     }
 }
 

@@ -36,11 +36,11 @@ pub(crate) fn sql<D: Dialect>(table: &Table, from: usize) -> Result<String> {
 }
 
 /// Splits our own migrations, by their layout: after a line that ends in `;`, the next statement begins at the
-/// margin. Inside a function or a trigger, only `BEGIN` and `END` stand there.
+/// margin. Inside a function or a trigger, only `BEGIN`, `EXCEPTION` and `END` stand there.
 pub(crate) fn statements(script: &str) -> Vec<String> {
     let mut statements: Vec<String> = Vec::new();
     for line in script.lines().filter(|line| !line.is_empty() && !line.starts_with("--")) {
-        let is_inside = [" ", "BEGIN", "END"].iter().any(|start| line.starts_with(start));
+        let is_inside = [" ", "BEGIN", "EXCEPTION", "END"].iter().any(|start| line.starts_with(start));
         match statements.last_mut() {
             Some(last) if is_inside || !last.ends_with(';') => last.extend(["\n", line]),
             _ => statements.push(line.to_owned()),

@@ -12,7 +12,7 @@ use txoutbox_core::admin::Status;
 use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowRef, Scope, Shards};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
-use crate::backend::{AfterPublish, Backend, Occasion};
+use crate::backend::{AfterPublish, Backend};
 use crate::database::Database;
 use crate::fleet::Watcher;
 use crate::operations::{Failure, References};
@@ -57,7 +57,6 @@ struct Memory<D: Backend> {
     own: D::Memory,
     reader: Reader,
     checked: AtomicBool,
-    knows_the_engine: AtomicBool,
     has_claimed: AtomicBool,
     has_reported: AtomicBool,
     /// When it last looked for problems, and those that it has logged.
@@ -124,12 +123,32 @@ impl<D: Backend> SqlStore<D> {
         D::describe(&self.database, status).await
     }
 
+    /// Fails if a later row may get a lower id. The engine comes first, because on some of them the schema cannot be checked.
+    async fn check_id_order(&self) -> Result<()> {
+        if let Some(fault) = D::engine_fault(&self.database).await? {
+            return Err(refusal(format!(
+                "{fault}. If ids do rise in commit order, say so with --trust-id-order"
+            )));
+        }
+        match D::sequence_fault(self.checked().await?).await? {
+            Some(fault) => Err(refusal(fault)),
+            None => Ok(()),
+        }
+    }
+
     /// What was true at the start can change under a running relay.
     async fn watch(&self) -> Result<()> {
         let (watched, logged) = &mut *self.memory.watched.lock().await;
         if watched.is_none_or(|at| at.elapsed() >= WATCH_INTERVAL) {
+            if !self.database.trusts_id_order {
+                self.check_id_order().await?;
+            }
+            self.checked().await?;
             let mut status = Status::default();
             self.describe(&mut status).await?;
+            if let Some(fault) = D::refusal(&self.memory.own, &status) {
+                return Err(refusal(fault));
+            }
             for problem in status.problems.iter().filter(|problem| !logged.contains(problem)) {
                 tracing::error!("{}", printable(problem));
             }
@@ -154,23 +173,24 @@ impl<D: Backend> SqlStore<D> {
     }
 }
 
+/// Of kind `Schema`, which ends the relay.
+fn refusal(fault: String) -> Error {
+    Error::new(ErrorKind::Schema, fault)
+}
+
 #[async_trait]
 impl<D: Backend> Store for SqlStore<D> {
     /// It reads the schema's version too, so that a relay stops when a newer release migrates under it.
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
-        if !self.memory.knows_the_engine.load(Relaxed) {
-            D::engine_fault(&self.database).await?.inspect(|fault| tracing::warn!("{fault}"));
-            self.memory.knows_the_engine.store(true, Relaxed);
+        // A relay that is leaving must be able to give up its shards.
+        if claim.is_some_and(|claim| !claim.ttl.is_zero()) {
+            self.watch().await?;
         }
         let database = self.checked().await?;
         if let Some(claim) = claim {
-            if !claim.ttl.is_zero() {
-                self.watch().await?;
-            }
             if !self.memory.has_claimed.load(Relaxed) {
-                match database.consumer {
-                    Some(_) => database.execute("register", &[]).await?,
-                    None => D::warn(database, &self.memory.own, Occasion::Relaying).await?,
+                if database.consumer.is_some() {
+                    database.execute("register", &[]).await?;
                 }
                 // Every start adds a row, so every start removes those that are long gone.
                 database.forget_old_relays().await?;
@@ -237,6 +257,8 @@ impl<D: Backend> Store for SqlStore<D> {
 
     /// Fresh rows are asked for first, because a row can become parked between the questions.
     async fn is_drained(&self) -> Result<bool> {
+        // A relay may ask this before its first claim.
+        self.watch().await?;
         self.database.refusals(None, None).await?;
         if self.database.any_fresh_to_send().await? {
             return Ok(false);

@@ -19,8 +19,11 @@ impl Syntax for Sqlite {
 }
 
 impl Dialect for Sqlite {
-    const MIGRATIONS: &[&str] =
-        &[include_str!("../migrations/0001.sql"), include_str!("../migrations/0002.sql")];
+    const MIGRATIONS: &[&str] = &[
+        include_str!("../migrations/0001.sql"),
+        include_str!("../migrations/0002.sql"),
+        include_str!("../migrations/0003.sql"),
+    ];
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions"];
     const EVENT_ID_INDEX: &str = ".event_id";
     const ONE_WRITER: bool = true;

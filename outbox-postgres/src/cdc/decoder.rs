@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use txoutbox_core::{Error, ErrorKind, Result, metrics};
+use txoutbox_core::{Error, ErrorKind, Result};
 
-use super::emitted::Signing;
+use super::emitted::{self, Forgeries};
 use super::layout::Layout;
 use super::logged::{Logged, Origin};
 use super::pgoutput::{self, Message};
@@ -33,9 +33,9 @@ impl Batch {
 
 #[derive(Default)]
 pub(super) struct Decoder {
-    signing: Signing,
-    /// How many messages under our prefix it has passed over.
-    forged: u64,
+    /// The slot's name, which our log-only messages have as their prefix.
+    prefix: String,
+    malformed: Forgeries,
     source: Option<SourceTable>,
     /// Values come in binary, in which a large payload fits a message, until a type needs text.
     as_text: Arc<AtomicBool>,
@@ -49,8 +49,8 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    pub(super) fn new(source: Option<SourceTable>, signing: Signing, as_text: Arc<AtomicBool>) -> Self {
-        Self { source, signing, as_text, ..Self::default() }
+    pub(super) fn new(source: Option<SourceTable>, prefix: String, as_text: Arc<AtomicBool>) -> Self {
+        Self { source, prefix, as_text, ..Self::default() }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -101,7 +101,7 @@ impl Decoder {
                 self.last_inserts.1.extend(layout.read(&values, *origin));
                 origin.ordinal += 1;
             }
-            Message::Emitted { position, prefix, content } if prefix == self.signing.prefix.as_bytes() => {
+            Message::Emitted { position, prefix, content } if prefix == self.prefix.as_bytes() => {
                 self.emitted(position, content)?
             }
             Message::Emitted { .. } | Message::Other => {}
@@ -114,20 +114,8 @@ impl Decoder {
             self.release_inserts();
         }
         let origin = self.transaction.as_mut().ok_or_else(malformed)?;
-        // The schema may have been migrated since this connection began. A later one knows.
-        if self.signing.secret.is_none() && origin.commit >= self.signing.read_at {
-            return Err(lost("a log-only message has come; connecting again, to read its secret"));
-        }
-        let Some(mut message) = self.signing.open(content, *origin) else {
-            self.forged += 1;
-            metrics::counter!("outbox_forged_total").increment(1);
-            if self.forged.is_power_of_two() {
-                tracing::error!(
-                    transaction = origin.xid,
-                    so_far = self.forged,
-                    "a message in the log is forged or malformed, and is passed over"
-                );
-            }
+        let Some(mut message) = emitted::parse(content, *origin) else {
+            self.malformed.note(*origin);
             return Ok(());
         };
         // The server sorts a message by its end and an insert by its start. Where a savepoint parts a message from

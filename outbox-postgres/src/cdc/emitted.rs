@@ -1,8 +1,12 @@
 //! Log-only messages, as the function `outbox_emit` of the second migration writes them.
+//!
+//! Any role can write to the log, so each is signed. The secret can change at any time, so a signature is checked
+//! against secrets that were read after the message's commit.
 
 use ring::digest::{Context, SHA256};
-use txoutbox_core::{Bytes, Event, Result, Uuid};
+use txoutbox_core::{Bytes, Event, Result, Uuid, metrics};
 use txoutbox_sql::database::Database;
+use txoutbox_sql::holes;
 use txoutbox_sql::operations::parse_headers;
 use txoutbox_sql::record::Record;
 
@@ -11,64 +15,105 @@ use crate::Postgres;
 
 const SIGNATURE_BYTES: usize = 16;
 
-#[derive(Default)]
-pub(super) struct Signing {
-    /// The slot's name.
-    pub prefix: String,
-    /// `None` before the schema has one.
-    pub secret: Option<Vec<u8>>,
-    /// Whether the slot has had a log-only message.
-    pub in_use: bool,
-    /// The log's position before it was read. An earlier commit cannot have a later secret.
-    pub read_at: u64,
+/// A message's bytes, whose signature has not been checked yet.
+pub(super) struct Signed {
+    signature: [u8; SIGNATURE_BYTES],
+    message: Bytes,
 }
 
-impl Signing {
-    pub(super) async fn read(database: &Database<Postgres>, slot: &str) -> Result<Self> {
-        let decode = |record: &mut Record| Ok((record.get("secret")?, record.get::<bool>("in_use")?));
-        let read_at = database.value("log_position", &[]).await?;
-        let has_one = database.exists("has_signing", &[]).await?;
-        let found = if has_one { database.select("signing", &[], decode).await?.pop() } else { None };
-        let (secret, in_use) = found.unzip();
-        Ok(Self { prefix: slot.to_owned(), secret, in_use: in_use == Some(true), read_at })
+/// `None` for a message that is malformed.
+pub(super) fn parse(content: &[u8], origin: Origin) -> Option<Logged> {
+    let (&signature, message) = content.split_first_chunk()?;
+    let message = Bytes::copy_from_slice(message);
+    let (event_id, rest) = message.split_first_chunk()?;
+    let mut parts = rest.splitn(2, |&byte| byte == 0);
+    let texts: [Option<String>; 5] = serde_json::from_slice(parts.next()?).ok()?;
+    let [topic, key, order_key, event_type, headers] = texts;
+
+    let mut event =
+        Event::new(Uuid::from_bytes(*event_id).to_string(), topic?).with_enqueued_at(origin.committed());
+    if let Some(key) = key {
+        event = event.with_key(key);
+    }
+    if let Some(event_type) = event_type {
+        event = event.with_event_type(event_type);
+    }
+    if let Some(payload) = parts.next() {
+        event = event.with_payload(message.slice_ref(payload));
+    }
+    if let Some(json) = headers {
+        event = event.with_headers(parse_headers(json.as_bytes()).ok()?);
+    }
+    // The table could not hold a NUL, and then this could never be parked.
+    let has_nul = [Some(event.topic()), event.key(), event.event_type(), order_key.as_deref()]
+        .into_iter()
+        .flatten()
+        .chain(event.headers().iter().flat_map(|(name, value)| [&**name, value]))
+        .any(|text| text.contains('\0'));
+    if has_nul {
+        return None;
+    }
+    let unchecked = Some(Signed { signature, message });
+    Some(Logged { origin, id: None, event, order_key, deliver_at: None, defect: None, unchecked })
+}
+
+/// Whether the slot has had a log-only message.
+pub(super) async fn are_in_use(database: &Database<Postgres>) -> Result<bool> {
+    Ok(database.exists("has_signing", &[]).await? && database.exists("has_emitted", &[]).await?)
+}
+
+struct Secret {
+    bytes: Vec<u8>,
+    /// For a former one, the log position before which it signed.
+    retired_at: Option<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Secrets {
+    known: Vec<Secret>,
+    /// The schema is never migrated back, so this is asked only until it is true.
+    keeps_former: bool,
+}
+
+impl Secrets {
+    pub(super) async fn refresh(&mut self, database: &Database<Postgres>) -> Result<()> {
+        self.keeps_former = self.keeps_former || database.exists("has_former_secrets", &[]).await?;
+        if self.keeps_former || database.exists("has_signing", &[]).await? {
+            let decode = |record: &mut Record| {
+                Ok(Secret { bytes: record.get("secret")?, retired_at: record.get("retired_at")? })
+            };
+            self.known = database.select("secrets", &holes![former = self.keeps_former], decode).await?;
+        }
+        Ok(())
     }
 
-    /// `None` for a message that is forged or malformed.
-    pub(super) fn open(&self, content: &[u8], origin: Origin) -> Option<Logged> {
-        let (signature, message) = content.split_at_checked(SIGNATURE_BYTES)?;
-        // Half of the digest is left out, so it cannot be extended. Nobody can time the comparison.
-        let mut digest = Context::new(&SHA256);
-        [self.secret.as_deref()?, &origin.xid.to_be_bytes(), message]
-            .iter()
-            .for_each(|part| digest.update(part));
-        if !digest.finish().as_ref().starts_with(signature) {
-            return None;
+    pub(super) fn have_signed(&self, signed: &Signed, origin: Origin) -> bool {
+        let in_force = |secret: &&Secret| secret.retired_at.is_none_or(|position| origin.commit < position);
+        self.known.iter().filter(in_force).any(|secret| {
+            // Half of the digest is left out, so it cannot be extended. Nobody can time the comparison.
+            let mut digest = Context::new(&SHA256);
+            digest.update(&secret.bytes);
+            digest.update(&origin.xid.to_be_bytes());
+            digest.update(&signed.message);
+            digest.finish().as_ref().starts_with(&signed.signature)
+        })
+    }
+}
+
+/// Counts the messages that are passed over, and logs fewer and fewer of them.
+#[derive(Default)]
+pub(super) struct Forgeries(u64);
+
+impl Forgeries {
+    pub(super) fn note(&mut self, origin: Origin) {
+        self.0 += 1;
+        metrics::counter!("outbox_forged_total").increment(1);
+        if self.0.is_power_of_two() {
+            tracing::error!(
+                transaction = origin.xid,
+                so_far = self.0,
+                "a message in the log is forged or malformed, and is passed over"
+            );
         }
-        let (event_id, rest) = message.split_first_chunk()?;
-        let mut parts = rest.splitn(2, |&byte| byte == 0);
-        let (topic, key, order_key, event_type, headers): (
-            String,
-            Option<String>,
-            _,
-            Option<String>,
-            Option<String>,
-        ) = serde_json::from_slice(parts.next()?).ok()?;
-        let mut event =
-            Event::new(Uuid::from_bytes(*event_id).to_string(), topic).with_enqueued_at(origin.committed());
-        event = key.into_iter().fold(event, Event::with_key);
-        event = event_type.into_iter().fold(event, Event::with_event_type);
-        event = parts.next().map(Bytes::copy_from_slice).into_iter().fold(event, Event::with_payload);
-        if let Some(json) = headers {
-            event = event.with_headers(parse_headers(json.as_bytes()).ok()?);
-        }
-        // The table could not hold a NUL, and then this could never be parked.
-        let texts =
-            [Some(event.topic()), event.key(), event.event_type(), Option::<String>::as_deref(&order_key)];
-        let texts = texts
-            .into_iter()
-            .flatten()
-            .chain(event.headers().iter().flat_map(|(name, value)| [&**name, value]));
-        let is_storable = !{ texts }.any(|text| text.contains('\0'));
-        is_storable.then_some(Logged { origin, id: None, event, order_key, deliver_at: None, defect: None })
     }
 }

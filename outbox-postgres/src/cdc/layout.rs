@@ -188,7 +188,7 @@ impl Layout {
             None => {}
         }
         let id = id.filter(|_| is_own).and_then(|id| str::from_utf8(&id).ok()?.parse().ok());
-        Some(Logged { origin, id, event, order_key, deliver_at, defect })
+        Some(Logged { origin, id, event, order_key, deliver_at, defect, unchecked: None })
     }
 }
 

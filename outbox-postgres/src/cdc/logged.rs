@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime};
 use txoutbox_core::store::Key;
 use txoutbox_core::{Event, Uuid, limits};
 
+use super::emitted::Signed;
+
 /// From 1970 to 2000, where PostgreSQL's times start.
 pub(super) const EPOCH_SHIFT: Duration = Duration::from_secs(946_684_800);
 
@@ -46,6 +48,8 @@ pub(super) struct Logged {
     pub deliver_at: Option<i64>,
     /// Why it cannot be sent, and headers to store that keep it so.
     pub defect: Option<(String, String)>,
+    /// A log-only message has this until its signature is found good.
+    pub unchecked: Option<Signed>,
 }
 
 impl Logged {

@@ -29,7 +29,6 @@ use txoutbox_sql::operations::id_and_stamp;
 use txoutbox_sql::record::Record;
 use txoutbox_sql::{AfterPublish, holes};
 
-use self::emitted::Signing;
 use self::history::History;
 use self::reader::Reader;
 use self::session::{Session, is_from_log};
@@ -151,18 +150,18 @@ impl CdcStore {
         if session.is_new() {
             database.execute("remove_half_parked", &holes![backlog_to]).await?;
         }
-        let signing = Signing::read(database, &capture.slot).await?;
-        session.is_mixed |= signing.in_use || capture.tables.len() > 1;
+        session.is_mixed |= capture.tables.len() > 1 || emitted::are_in_use(database).await?;
         session.is_binary = !self.as_text.load(Ordering::Relaxed);
         connection.stream(&capture.slot, session.is_binary).await?;
-        (session.backlog_to, session.capture) = (Some(backlog_to), capture);
+        session.backlog_to = Some(backlog_to);
         session.reader = Some(Reader::spawn(
             connection,
             source,
-            signing,
+            capture.slot.clone(),
             Arc::clone(&self.as_text),
             Arc::clone(&self.arrived),
         ));
+        session.capture = capture;
         Ok(())
     }
 
@@ -266,7 +265,7 @@ impl Store for CdcStore {
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
         let mut session = self.session.lock().await;
-        session.store_unpublished(self.table.database(), &*self.writer, changes).await?;
+        session.park_in_table(self.table.database(), &*self.writer, changes).await?;
         let in_table: Vec<_> = changes
             .iter()
             .filter_map(|(reference, change)| Some((session.in_table(*reference)?, change.clone())))

@@ -10,7 +10,6 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use txoutbox_core::Result;
 
 use super::decoder::{BATCH, Batch, Decoder};
-use super::emitted::Signing;
 use super::source::SourceTable;
 use crate::connect::{Connection, lost};
 
@@ -36,13 +35,13 @@ impl Reader {
     pub(super) fn spawn(
         connection: Connection,
         source: Option<SourceTable>,
-        signing: Signing,
+        slot: String,
         as_text: Arc<AtomicBool>,
         arrived: Arc<Notify>,
     ) -> Self {
         let (sender, batches) = mpsc::channel(WAITING_PARTS);
         let (confirmed, to_confirm) = watch::channel(0);
-        let decoder = Decoder::new(source, signing, as_text);
+        let decoder = Decoder::new(source, slot, as_text);
         Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
     }
 

@@ -8,19 +8,22 @@ use txoutbox_core::Event;
 use txoutbox_core::Result;
 use txoutbox_core::store::{Change, Read, Readiness, Row, RowId, RowRef};
 use txoutbox_sql::database::Database;
+use txoutbox_sql::operations::id_and_stamp;
 
+use super::emitted::{Forgeries, Secrets};
 use super::history::History;
 use super::logged::Logged;
 use super::reader::Reader;
 use super::slot::Capture;
 use super::standbys::Standbys;
-use super::table::{self, Snapshot, ToStore, Writer};
+use super::table::{self, Placement, Snapshot, ToPark, Writer};
 use crate::Postgres;
 
 /// Marks the id of a message from the log. A table row's id never has this bit.
 const FROM_LOG: u128 = 1 << 127;
-/// Above the position are the bits of `Session::histories`.
+/// Between the position and that bit is the session's number.
 const POSITION_BITS: u32 = 112;
+const SESSION_NUMBERS: u16 = 1 << (127 - POSITION_BITS);
 const LAST_CONFIRMATION: Duration = Duration::from_millis(250);
 /// A parked message may still be in flight. If its row is forgotten by then, it is only sent again.
 const REMEMBERED_PARKED: usize = 32_768;
@@ -33,8 +36,6 @@ struct Taken {
     logged: Logged,
     /// Its row in the table, once that is known.
     row: Option<RowRef>,
-    /// The relay can have a message from an earlier session, which this one has not yet looked up.
-    looked_up: bool,
 }
 
 #[derive(Default)]
@@ -54,8 +55,12 @@ pub(super) struct Session {
     complete_to: u64,
     standbys: Standbys,
     history: History,
-    /// How many it has seen. The relay may still hold a message of an earlier one, from the same position.
-    histories: u8,
+    /// It is in the id of each message, so that a change to a message of an earlier session does nothing. Such changes
+    /// have gaps, where that session had ended, and would park a key's later message before an earlier one. This session
+    /// offers those messages again, in order.
+    number: u16,
+    secrets: Secrets,
+    forgeries: Forgeries,
 }
 
 impl Session {
@@ -65,10 +70,8 @@ impl Session {
 
     /// Leaves a new session in its place.
     pub(super) fn end(&mut self) -> Self {
-        std::mem::replace(
-            self,
-            Self { history: self.history.clone(), histories: self.histories, ..Self::default() },
-        )
+        let number = if self.is_new() { self.number } else { (self.number + 1) % SESSION_NUMBERS };
+        std::mem::replace(self, Self { history: self.history.clone(), number, ..Self::default() })
     }
 
     /// Sends the last confirmation, so that the next relay repeats nothing.
@@ -91,7 +94,8 @@ impl Session {
     /// In another history it forgets what it has read, so that only the slot says where to go on.
     pub(super) fn enter(&mut self, history: History) {
         if history != self.history {
-            *self = Self { history, histories: self.histories.wrapping_add(1), ..Self::default() };
+            self.end();
+            self.history = history;
         }
     }
 
@@ -119,21 +123,19 @@ impl Session {
     async fn rows(&mut self, database: &Database<Postgres>, ids: &[u128]) -> Result<Vec<Row>> {
         let mut snapshot = Snapshot::take(database).await?;
         self.check_history(snapshot.started.take())?;
-        let rows = ids
-            .iter()
-            .map(|id| (*id, &self.unsettled[id].logged))
-            .take_while(|(_, row)| snapshot.shows(row.origin.xid));
-        let rows: Vec<_> = rows.collect();
-        let stored = table::stored(database, rows.iter().filter_map(|(_, row)| row.id).collect()).await?;
-        let keys = rows.iter().filter(|_| snapshot.any_held).filter_map(|(_, row)| row.key());
+        let is_visible = |id: &u128| snapshot.shows(self.unsettled[id].logged.origin.xid);
+        let mut ids: Vec<_> = ids.iter().copied().take_while(is_visible).collect();
+        self.drop_forged(database, &mut ids).await?;
+        let messages = || ids.iter().map(|id| &self.unsettled[id].logged);
+        let stored = table::stored(database, messages().filter_map(|message| message.id).collect()).await?;
+        // Another relay may have parked one of them since the snapshot, and that one is left out below.
+        let any_held = snapshot.any_held || stored.values().any(|row| row.fresh.is_none());
+        let keys = messages().filter(|_| any_held).filter_map(Logged::key);
         let held = table::held_keys(database, keys.collect()).await?;
 
         let mut fresh = Vec::new();
-        for id in rows.into_iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            let Some(Taken { logged, row: reference, looked_up }) = self.unsettled.get_mut(&id) else {
-                continue;
-            };
-            *looked_up = true;
+        for id in ids {
+            let Some(Taken { logged, row: reference }) = self.unsettled.get_mut(&id) else { continue };
             match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
                 Some(Some(row)) => *reference = Some(row),
                 None if logged.deliver_at.is_none() || logged.id.is_none() => {}
@@ -158,6 +160,24 @@ impl Session {
             fresh.push(row);
         }
         Ok(fresh)
+    }
+
+    /// Checks the signatures of the log-only messages among `ids`, and forgets those that are forged.
+    async fn drop_forged(&mut self, database: &Database<Postgres>, ids: &mut Vec<u128>) -> Result<()> {
+        if ids.iter().all(|id| self.unsettled[id].logged.unchecked.is_none()) {
+            return Ok(());
+        }
+        self.secrets.refresh(database).await?;
+        ids.retain(|id| {
+            let Entry::Occupied(mut taken) = self.unsettled.entry(*id) else { return false };
+            let Logged { unchecked, origin, .. } = &mut taken.get_mut().logged;
+            let is_genuine = unchecked.take().is_none_or(|signed| self.secrets.have_signed(&signed, *origin));
+            if !is_genuine {
+                self.forgeries.note(taken.remove().logged.origin);
+            }
+            is_genuine
+        });
+        Ok(())
     }
 
     /// The first messages that the relay does not have, taking more from the reader as needed.
@@ -187,10 +207,10 @@ impl Session {
             };
             for row in batch.rows {
                 // A new connection starts again from the last confirmation.
-                let id = FROM_LOG | u128::from(self.histories) << POSITION_BITS | row.origin.position();
+                let id = FROM_LOG | u128::from(self.number) << POSITION_BITS | row.origin.position();
                 if id > self.last_taken {
                     (self.last_taken, self.is_mixed) = (id, self.is_mixed || row.id.is_none());
-                    self.unsettled.insert(id, Taken { logged: row, row: None, looked_up: false });
+                    self.unsettled.insert(id, Taken { logged: row, row: None });
                 }
             }
             self.complete_to = self.complete_to.max(batch.complete_to);
@@ -206,40 +226,48 @@ impl Session {
         self.unsettled.get(&id).map_or_else(|| self.parked.get(&id).copied(), |taken| taken.row)
     }
 
-    /// Gives a row in the table to each message that is to be parked or dead.
-    pub(super) async fn store_unpublished(
+    /// Gives a parked row to each message that is to be parked, retried or dead, unless they all have their rows.
+    pub(super) async fn park_in_table(
         &mut self,
         database: &Database<Postgres>,
         writer: &dyn Writer,
         changes: &[(RowRef, Change)],
     ) -> Result<()> {
-        let unpublished = changes.iter().filter(|(_, change)| *change != Change::Published);
-        let mut ids: Vec<_> = unpublished.map(|(reference, _)| reference.id.0).collect();
-        ids.sort_unstable();
-        ids.dedup();
-        let mut rows = Vec::new();
-        ids.retain(|id| {
-            let Some(Taken { logged, row, .. }) = self.unsettled.get(id) else { return false };
-            // Held rows are ordered by id, and a message that has none would get a later one than those behind it.
-            let renumbers = self.is_mixed && logged.key().is_some();
-            let (id, moves) = (logged.id.filter(|_| !renumbers), logged.id.filter(|_| row.is_some()));
-            let is_needed = row.is_none_or(|row| renumbers && row.version == 0);
-            rows.extend(is_needed.then_some(ToStore { logged, id, moves }));
-            is_needed
-        });
-        let rows = table::store(database, writer, &rows).await?;
-        for (id, stored) in ids.into_iter().zip(rows) {
-            self.unsettled.entry(id).and_modify(|taken| taken.row = Some(stored));
+        // In log order.
+        let mut to_park = BTreeMap::new();
+        for (reference, change) in changes.iter().filter(|(_, change)| *change != Change::Published) {
+            let Some(taken) = self.unsettled.get(&reference.id.0) else { continue };
+            // The sweep finds a key whose failure is then not recorded, but it finds no row without a key.
+            let due = if let Change::Park { due } = change { *due } else { taken.logged.key().is_none() };
+            let placement = self.placement(taken);
+            to_park.entry(reference.id.0).or_insert(ToPark { logged: &taken.logged, placement, due });
+        }
+        if to_park.values().all(|message| matches!(message.placement, Placement::Stays(_))) {
+            return Ok(());
+        }
+        let (ids, messages): (Vec<_>, Vec<_>) = to_park.into_iter().unzip();
+        let rows = table::park(database, writer, &messages).await?;
+        for (id, row) in ids.into_iter().zip(rows) {
+            self.unsettled.entry(id).and_modify(|taken| taken.row = Some(row));
         }
         Ok(())
     }
 
-    /// A message that was not looked up may have a row that is still pending, so it is offered again.
+    /// Held rows are ordered by id, and a message that has none would get a later one than the rows behind it. So
+    /// where there are such messages, each row of a key gets a new id when it is parked.
+    fn placement(&self, Taken { logged, row }: &Taken) -> Placement {
+        let renumbers = self.is_mixed && logged.key().is_some();
+        match *row {
+            Some(row) if renumbers && row.version == 0 => Placement::Moves(id_and_stamp(row.id).0),
+            Some(row) => Placement::Stays(row),
+            None => Placement::New(logged.id.filter(|_| !renumbers)),
+        }
+    }
+
     pub(super) fn settled(&mut self, changes: &[(RowRef, Change)]) {
         for (reference, change) in changes {
-            if let Entry::Occupied(taken) = self.unsettled.entry(reference.id.0)
-                && taken.get().looked_up
-                && let (Some(row), Change::Park { .. }) = (taken.remove().row, change)
+            if let Some(taken) = self.unsettled.remove(&reference.id.0)
+                && let (Some(row), Change::Park { .. }) = (taken.row, change)
             {
                 self.parked.insert(reference.id.0, row);
             }

@@ -51,8 +51,7 @@ pub(super) async fn prepare(database: &Database<Postgres>, adoption: Option<&Ado
     if database.exists("slot_is_lost", &holes![slot = &*slot]).await? {
         return Err(fatal(format!(
             "the replication slot {slot} was dropped or invalidated, so messages that existed only in the log are \
-             gone; run `outbox remove-slot`, and the relay will start again from the rows in the table. But if the \
-             database or the schema was renamed, first rename it back"
+             gone; run `outbox remove-slot`, and the relay will start again from the rows in the table"
         )));
     }
     let tables =
@@ -174,7 +173,9 @@ pub async fn remove_slot(
     }
     let counts = !force && slot.as_ref().is_some_and(|slot| !slot.lost);
     let unsent = counts.then(|| database.sql("count_only_in_log", &holes)).transpose()?;
-    let holes = holes![slot = &*name, unsent, has_signing = database.exists("has_signing", &[]).await?];
+    let has_signing = database.exists("has_signing", &[]).await?;
+    let has_former_secrets = database.exists("has_former_secrets", &[]).await?;
+    let holes = holes![slot = &*name, unsent, has_signing, has_former_secrets];
     database.execute("drop_slot", &holes).await.map_err(|error| match error.kind() {
         ErrorKind::Conflict => Error::new(
             error.kind(),

@@ -10,6 +10,7 @@ mod servers;
 mod settings;
 mod socket;
 mod target;
+mod url;
 
 pub(crate) use self::connection::{Connection, Mode};
 #[cfg(feature = "tokio-postgres")]

@@ -149,6 +149,15 @@ fn tls(settings: &Settings) -> Result<(Option<Arc<ClientConfig>>, bool), BoxErro
         "verify-full" => Verify::AuthorityAndName,
         _ => return Err(format!("{mode:?} is not an sslmode").into()),
     };
+    if authorities.is_some()
+        && !matches!(verify, Verify::Nothing)
+        && in_home(".postgresql/root.crl").is_some()
+    {
+        return Err(
+            "libpq would heed ~/.postgresql/root.crl, and revocation lists are not supported; move it away"
+                .into(),
+        );
+    }
     let identity = match read("sslcert", ".postgresql/postgresql.crt")? {
         Some(certificate) => {
             Some((certificate, read("sslkey", ".postgresql/postgresql.key")?.ok_or("sslcert needs sslkey")?))

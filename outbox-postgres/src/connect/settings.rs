@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use percent_encoding::percent_decode_str;
 use txoutbox_core::{BoxError, url_options};
+
+use super::url::Url;
 
 /// The options that are heeded, spelled plainly, and the variable that stands in for each.
 const OPTIONS: [(&str, &str); 17] = [
@@ -42,61 +43,34 @@ const OTHER_VARIABLES: [(&str, &str); 9] = [
 /// By the names in `OPTIONS`. `host`, `hostaddr` and `port` are lists, with commas.
 pub(super) type Settings = HashMap<String, String>;
 
-/// Takes `a:1,b:2` out of the URL, since a URL proper has one host, and returns it as `a,b` and `1,2`.
-fn without_hosts(url: &str) -> (String, String, String) {
-    let url = url.trim();
-    let Some((scheme, rest)) = url.split_once("://") else {
-        return (url.to_owned(), String::new(), String::new());
-    };
-    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    let (login, servers) = authority.rsplit_once('@').unwrap_or(("", authority));
-    let (hosts, ports): (Vec<_>, Vec<_>) = servers
-        .split(',')
-        .map(|server| server.rsplit_once(':').filter(|(_, port)| !port.contains(']')).unwrap_or((server, "")))
-        .map(|(host, port)| (host.trim().trim_matches(['[', ']']), port))
-        .unzip();
-    let ports = if ports.iter().all(|port| port.is_empty()) { String::new() } else { ports.join(",") };
-    (format!("{scheme}://{login}@host{path}"), hosts.join(","), ports)
-}
-
 /// Later sources override earlier ones: the environment, the URL's parts, and its options.
 pub(super) fn read(url: &str) -> Result<Settings, BoxError> {
     url_options::refuse_a_list(url)?;
-    let (url, hosts, ports) = without_hosts(url);
-    let url = url::Url::parse(&url).map_err(|cause| {
-        format!("it is malformed ({cause}); percent-encode any / ? # @ or % in the password")
-    })?;
+    let Url { parts, options } = Url::parse(url)?;
     let variables =
         OPTIONS.iter().filter_map(|(name, variable)| Some((name.to_string(), std::env::var(variable).ok()?)));
     let mut settings: Settings = variables.collect();
-    let parts = [
-        &hosts,
-        &ports,
-        url.username(),
-        url.password().unwrap_or_default(),
-        url.path().trim_start_matches('/'),
-    ];
-    for (name, part) in ["host", "port", "user", "password", "dbname"]
-        .into_iter()
-        .zip(parts)
-        .filter(|(_, part)| !part.is_empty())
-    {
-        settings.insert(name.to_owned(), percent_decode_str(part).decode_utf8()?.into_owned());
+    for (name, part) in parts.into_iter().filter(|(_, part)| !part.is_empty()) {
+        settings.insert(name.to_owned(), part);
     }
     let mut strict = false;
     let variables = OTHER_VARIABLES.iter().filter_map(|&(name, variable)| {
         let value = std::env::var(variable).ok().filter(|value| !value.is_empty())?;
-        url.query_pairs()
-            .all(|(given, _)| given != name)
-            .then(|| ((name.into(), value.into()), Some(variable)))
+        options.iter().all(|(given, _)| given != name).then(|| ((name.to_owned(), value), Some(variable)))
     });
-    for ((given, value), variable) in url.query_pairs().map(|pair| (pair, None)).chain(variables) {
+    for ((given, value), variable) in options.iter().map(|pair| (pair.clone(), None)).chain(variables) {
         let name = url_options::spelled_plainly(&given);
         match (&*name, &*value.to_lowercase()) {
-            _ if OPTIONS.iter().any(|(known, _)| *known == name) => drop(settings.insert(name, value.into())),
+            // As from a variable that was not set. The default would be the weaker choice.
+            ("sslmode" | "channelbinding", "") => return Err(format!("its option {given} is empty").into()),
+            _ if OPTIONS.iter().any(|(known, _)| *known == name) => drop(settings.insert(name, value)),
             // The next five are other drivers' spellings.
-            ("sslca", _) => drop(settings.insert("sslrootcert".to_owned(), value.into())),
-            ("ssl", "true") => drop(settings.entry("sslmode".to_owned()).or_insert("require".to_owned())),
+            ("sslca", _) => drop(settings.insert("sslrootcert".to_owned(), value)),
+            ("ssl", "true") => {
+                if !settings.get("sslmode").is_some_and(|mode| mode.to_lowercase().starts_with("verify")) {
+                    settings.insert("sslmode".to_owned(), "require".to_owned());
+                }
+            }
             ("targetservertype", "primary" | "master") => {
                 drop(settings.insert("targetsessionattrs".to_owned(), "primary".to_owned()))
             }
@@ -128,4 +102,37 @@ pub(super) fn read(url: &str) -> Result<Settings, BoxError> {
     settings.extend(strict.then(|| ("sslmode".to_owned(), "verify-full".to_owned())));
     settings.retain(|_, value| !value.is_empty());
     Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_taken_apart_as_libpq_does_it() {
+        for (url, name, value) in [
+            ("postgres://h/d?password=a+b", "password", "a+b"),
+            ("postgres://h/d?password=a%20b%2B%26", "password", "a b+&"),
+            ("postgres://h/d?password=a#b", "password", "a#b"),
+            ("postgres://h/d?password=a#b&sslmode=verify-full", "sslmode", "verify-full"),
+            ("postgres://h?password=a@b", "password", "a@b"),
+            ("postgres://u:a+b:c#d?e@h/d", "password", "a+b:c#d?e"),
+            ("postgres://u:a\tb@h/d", "password", "a\tb"),
+            ("postgres://h/a#b", "dbname", "a#b"),
+            ("postgres://h/a/../b", "dbname", "a/../b"),
+            ("postgres://h//a", "dbname", "/a"),
+            ("postgres://h/d?options=-c%20timezone%3DEtc/GMT+1", "options", "-c timezone=Etc/GMT+1"),
+            ("postgres://h/d?sslmode=disable&ssl=true", "sslmode", "require"),
+            ("postgres://h/d?sslmode=verify-full&ssl=true", "sslmode", "verify-full"),
+        ] {
+            assert_eq!(read(url).unwrap().get(name).map(String::as_str), Some(value), "{url}");
+        }
+    }
+
+    #[test]
+    fn what_libpq_refuses_is_not_read_as_something_else() {
+        for query in ["sslmode", "sslmode=", "channel_binding=", "user=a%00b", "password=%ff"] {
+            assert!(read(&format!("postgres://h/d?{query}")).is_err(), "{query}");
+        }
+    }
 }

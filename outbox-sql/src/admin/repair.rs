@@ -6,7 +6,7 @@ use txoutbox_core::{Error, ErrorKind, Result, Store};
 
 use super::{BATCH, scans};
 use crate::SqlStore;
-use crate::backend::{Backend, Occasion};
+use crate::backend::Backend;
 use crate::operations::{References, Trail};
 
 /// A row can dodge one pass by changing. One that is still there after this many cannot be deleted.
@@ -20,8 +20,12 @@ pub(super) async fn run<D: Backend>(
     trail: &mut Trail,
 ) -> Result<u64> {
     let (database, discarding) = (&store.database, repair == Repair::Discard);
-    if discarding && database.consumer.is_none() && repair.states(filter).contains(&State::Pending) {
-        D::warn(database, store.backend_memory(), Occasion::DiscardingPending).await?;
+    if discarding && database.consumer.is_none() {
+        D::before_discard(
+            database,
+            if filter.states.is_empty() { repair.states(filter) } else { &filter.states },
+        )
+        .await?;
     }
     // Rows that arrive meanwhile are left alone, so that the run ends.
     let published = scans(database, filter, repair.states(filter))

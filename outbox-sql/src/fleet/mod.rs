@@ -53,7 +53,11 @@ impl<D: Backend> Fleet<D> {
 
     /// Like [`Outbox::store`], with a [`Lookout`](txoutbox_core::store::Lookout).
     pub fn store(&self, outbox: &Outbox<D>) -> SqlStore<D> {
-        let database = Database { table: outbox.table().clone(), ..self.database.clone() };
+        let database = Database {
+            table: outbox.table().clone(),
+            trusts_id_order: outbox.trusts_id_order,
+            ..self.database.clone()
+        };
         SqlStore::new(database.clone()).watched_by(Watcher::new(database, Arc::clone(&self.rounds)))
     }
 

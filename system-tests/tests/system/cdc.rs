@@ -1,5 +1,7 @@
 //! Change data capture, and taking over from Debezium.
 
+mod discards;
+
 use txoutbox::postgres::{CdcStore, PgOutbox};
 use txoutbox::store::{Change, Lease, Read, Shards};
 use txoutbox::{Message, Store, Uuid};
@@ -93,7 +95,7 @@ async fn switching_to_cdc_and_back_loses_nothing() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn making_the_slot_sends_nothing_and_what_it_changes_is_warned_of() {
+async fn making_the_slot_sends_nothing_and_polling_beside_it_is_refused() {
     let (db, endpoint, _server) = database().await;
     db.fill("t", 0..5, 1).await;
     for _ in 0..2 {
@@ -101,13 +103,14 @@ async fn making_the_slot_sends_nothing_and_what_it_changes_is_warned_of() {
     }
     assert_eq!(db.status().await.backlog.pending, 5);
     assert!(db.run("doctor").await.stdout.contains("nothing reads it"));
-    assert!(db.run("discard --key other --state all").await.stderr.contains("unread in the log"));
+    assert_eq!(db.run("discard --key other --state all").await.ok(), "0 discarded\n");
     let relay = format!("relay --publish {} --until-empty", endpoint.url);
-    assert!(db.run(&relay).await.stderr.contains("polling beside a replication slot"));
     insert_and_delete(&db, 5..10, 1).await;
-    assert!(!db.run(&format!("{relay} --source cdc")).await.stderr.contains("polling beside"));
-    assert_complete_and_ordered(&endpoint.events(), 10, 1);
-    insert_and_delete(&db, 10..11, 1).await;
+    db.fill("t", 10..11, 1).await;
+    db.run(&relay).await.fails(1, "--source cdc");
+    db.run(&format!("{relay} --source cdc")).await.ok();
+    assert_complete_and_ordered(&endpoint.events(), 11, 1);
+    insert_and_delete(&db, 11..12, 1).await;
     db.run("remove-slot --force").await.ok();
     assert_eq!(db.count("pg_replication_slots").await, 0);
 }
@@ -202,8 +205,13 @@ async fn a_lost_slot_is_an_error_and_the_recovery_loses_no_stored_row() {
 #[ignore = "needs a server; run dev/test"]
 async fn a_forgotten_slot_shows_until_it_is_removed() {
     let (db, _, _server) = database().await;
+    let polling = db.spawn("relay --publish stdout:");
+    polling.logs("relay started").await;
     db.run("create-slot").await.ok();
-    let relay = db.spawn("relay --publish stdout: --listen 127.0.0.1:0");
+    polling.wait().await.fails(1, "outbox remove-slot");
+    // It stands by, for a relay that holds the lease and reads nothing.
+    db.sql("DELETE FROM outbox_relays; INSERT INTO outbox_relays VALUES ('', 1, 'infinity')").await;
+    let relay = db.spawn("relay --source cdc --publish stdout: --listen 127.0.0.1:0");
     eventually("it shows", async || relay.metric("outbox_slot_unread").await == 1.0).await;
     assert!(relay.get("/").await.1.contains("Nothing reads the replication slot"));
     db.run("remove-slot").await.ok();

@@ -19,8 +19,15 @@ async fn assert_named(db: &Db, words: &str) {
         let finding = findings(db, options, "engine").await;
         assert!(finding.starts_with("problem") && finding.contains(words), "{finding}");
     }
-    let relay = db.run("relay --publish stdout: --until-empty").await;
-    assert!(relay.code == Some(0) && relay.stderr.matches(words).count() == 1, "{relay:?}");
+    db.fill("t", 0..1, 1).await;
+    for command in ["relay", "consume --consumer c"] {
+        let refused = db.run(&format!("{command} --publish stdout: --until-empty")).await.fails(1, words);
+        assert_eq!(refused.stdout, "");
+    }
+    let sent = with_pool!(db, |outbox, pool| {
+        txoutbox_testkit::drain(outbox.clone().trust_id_order().store(pool.clone())).await
+    });
+    assert_eq!(sent.len(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -129,6 +136,10 @@ async fn galera_is_named_until_it_has_one_writer_on_mariadb() {
     assert_named(&db, "Galera").await;
     db.sql("SET GLOBAL wsrep_auto_increment_control = OFF").await;
     assert_eq!(findings(&db, "", "engine").await, "");
+    let relay = db.spawn("relay --publish stdout:");
+    relay.logs("relay started").await;
+    db.sql("SET GLOBAL wsrep_auto_increment_control = ON").await;
+    relay.wait().await.fails(1, "Galera");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

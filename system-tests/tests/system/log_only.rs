@@ -1,5 +1,8 @@
 //! Messages that are written to PostgreSQL's log, and to no table.
 
+mod parking;
+mod secrets;
+
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use txoutbox::Message;
 use txoutbox::postgres::diesel_async::AsyncPgConnection;
@@ -187,6 +190,30 @@ async fn a_relay_that_began_before_the_migration_reads_them() {
     assert_eq!(texts(&endpoint.receives(1).await), ["x"]);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn writers_emit_on_through_the_migration_to_version_3() {
+    let (db, endpoint, _server) = database().await;
+    db.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
+    let dumps = [include_str!("../versions/1/postgres.sql"), include_str!("../versions/2/postgres.sql")];
+    db.sql(&format!("{}; DELETE FROM outbox", dumps.concat())).await;
+    txoutbox::postgres::create_slot(&PgOutbox::default(), db.pg(), None).await.unwrap();
+    db.sql("SELECT outbox_emit('t', '0', 'k0')").await;
+    let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
+    endpoint.receives(1).await;
+    let mut migration = db.spawn("migrate");
+    let mut count = 1;
+    while !migration.has_ended() {
+        db.sql(&format!("SELECT outbox_emit('t', '{count}', 'k0')")).await;
+        count += 1;
+    }
+    migration.wait().await.ok();
+    assert_eq!(db.int("SELECT usable_from FROM outbox_schema WHERE version = 3").await, 2);
+    db.sql("UPDATE outbox_signing SET secret = DEFAULT").await;
+    db.sql(&format!("SELECT outbox_emit('t', '{count}', 'k0')")).await;
+    assert_complete_and_ordered(&endpoint.receives(count + 1).await, count as i64 + 1, 1);
+}
+
 /// The very first goes by the function, and all others by the short statement.
 async fn emit_twice<P: Begin<Postgres>>(pool: P, payload: &'static str) {
     let outbox = PgOutbox::default();
@@ -236,21 +263,31 @@ async fn savepoints_between_messages_and_rows_do_not_reorder_them() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn a_copy_that_takes_the_databases_name_does_not_take_its_slot() {
+async fn a_renamed_database_keeps_its_slot_and_a_copy_with_its_name_gets_another() {
     let (db, _, server) = database().await;
     db.run("create-slot").await.ok();
-    db.sql("SELECT outbox_emit('t', 'unread')").await;
+    db.sql("SELECT outbox_emit('t', 'unread', 'k')").await;
     db.pg().close().await;
-    let (mut owner, name) =
-        (PgConnection::connect(&server.variable("TEST_POSTGRES_URL")).await.unwrap(), db.name());
+    let mut owner = PgConnection::connect(&server.variable("TEST_POSTGRES_URL")).await.unwrap();
+    let name = db.name();
     for sql in
         [format!("ALTER DATABASE {name} RENAME TO former"), format!("CREATE DATABASE {name} TEMPLATE former")]
     {
         sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut owner).await.unwrap();
     }
-    for url in [db.url.clone(), db.url.replace(&name, "former")] {
-        let mut writer = PgConnection::connect(&url).await.unwrap();
-        assert!(refusal(&mut writer, "SELECT outbox_emit('t', 'x')").await.contains("no replication slot"));
-    }
-    assert_eq!(db.run("remove-slot --force").await.ok(), "there was no slot\n");
+    let connect = |url: &str| Db::connect(db.kind, url, tempfile::TempDir::new().unwrap());
+    let copy = connect(&db.url);
+    let refused = copy.try_sql("SELECT outbox_emit('t', 'x')").await.unwrap_err();
+    assert!(refused.to_string().contains("no replication slot"));
+    assert_eq!(copy.run("remove-slot --force").await.ok(), "there was no slot\n");
+
+    let renamed = connect(&db.url.replace(&name, "former"));
+    assert_eq!(renamed.payloads("--source cdc").await, ["unread"]);
+    copy.run("create-slot").await.ok();
+    copy.sql("SELECT outbox_emit('t', 'copy', 'k')").await;
+    renamed.sql("SELECT outbox_emit('t', 'renamed', 'k')").await;
+    renamed.sql("ALTER SCHEMA public RENAME TO moved").await;
+    assert_eq!(renamed.payloads("--source cdc --table moved.outbox").await, ["renamed"]);
+    assert_eq!(copy.payloads("--source cdc").await, ["copy"]);
+    assert_eq!(copy.count("pg_replication_slots").await, 2);
 }

@@ -1,5 +1,7 @@
 //! What cannot be read, seen or honoured is an error that names the cause, and never a default.
 
+mod id_order;
+
 use serde_json::json;
 use txoutbox::{ErrorKind, Message, Uuid};
 

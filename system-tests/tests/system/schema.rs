@@ -8,7 +8,7 @@ async fn eight_processes_migrate_at_once(db: Db) {
     for output in join_all((0..8).map(|_| db.run("migrate"))).await {
         output.ok();
     }
-    assert_eq!(db.count("outbox_schema WHERE version = 2 AND shard_count = 64").await, 1);
+    assert_eq!(db.count("outbox_schema WHERE version = 3 AND shard_count = 64").await, 1);
     db.fill("t", 0..1, 1).await;
     db.run("migrate").await.ok();
     assert_eq!(texts(&db.drain().await), ["0"]);
@@ -17,8 +17,8 @@ async fn eight_processes_migrate_at_once(db: Db) {
 async fn the_printed_sql_makes_the_same_schema(db: Db) {
     db.sql(&db.run("migrate --print --table order").await.ok()).await;
     assert_eq!(db.run("status --json --table order").await.json()["pending"], 0);
-    assert_eq!(db.run("migrate --print --from 2").await.ok().trim(), "");
-    db.run("migrate --print --from 3").await.fails(2, "the latest is 2");
+    assert_eq!(db.run("migrate --print --from 3").await.ok().trim(), "");
+    db.run("migrate --print --from 4").await.fails(2, "the latest is 3");
 }
 
 /// A prepared statement cannot be a script.
@@ -38,7 +38,7 @@ async fn each_printed_statement_stands_alone(db: Db) {
         }
     });
     db.fill("t", 0..1, 1).await;
-    assert_eq!((db.count("outbox_schema WHERE version = 2").await, db.drain().await.len()), (1, 1));
+    assert_eq!((db.count("outbox_schema WHERE version = 3").await, db.drain().await.len()), (1, 1));
 }
 on!([postgres, mysql, sqlite]: each_printed_statement_stands_alone);
 
@@ -81,16 +81,29 @@ async fn a_newer_schema_that_allows_this_release_is_used(db: Db) {
 }
 
 /// Each file adds to the one before it what its schema version made, and is never edited once it is released.
-fn dumps(db: &Db) -> [&'static str; 2] {
-    db.pick([
-        [include_str!("../versions/1/postgres.sql"), include_str!("../versions/2/postgres.sql")],
-        [include_str!("../versions/1/mysql.sql"), include_str!("../versions/2/mysql.sql")],
-        [include_str!("../versions/1/sqlite.sql"), include_str!("../versions/2/sqlite.sql")],
-    ])
+fn dumps(db: &Db) -> [&'static str; 3] {
+    macro_rules! of {
+        ($file:literal) => {
+            [
+                include_str!(concat!("../versions/1/", $file)),
+                include_str!(concat!("../versions/2/", $file)),
+                include_str!(concat!("../versions/3/", $file)),
+            ]
+        };
+    }
+    db.pick([of!("postgres.sql"), of!("mysql.sql"), of!("sqlite.sql")])
 }
 
 async fn a_consumers_rows_of_version_2_open_and_drain(db: Db) {
-    db.sql(&dumps(&db).concat()).await;
+    a_consumers_rows_open_and_drain(db, 2).await
+}
+
+async fn a_consumers_rows_of_version_3_open_and_drain(db: Db) {
+    a_consumers_rows_open_and_drain(db, 3).await
+}
+
+async fn a_consumers_rows_open_and_drain(db: Db, version: usize) {
+    db.sql(&dumps(&db)[..version].concat()).await;
     db.run("migrate").await.ok();
     let consumed = async || {
         let lines = db.run("consume --consumer c --publish stdout: --until-empty").await.ok();
@@ -107,7 +120,7 @@ async fn a_consumers_rows_of_version_2_open_and_drain(db: Db) {
     assert_eq!(consumed().await, " behind-dead  dead ");
 }
 
-async fn relays_and_writers_run_on_through_the_migration_to_version_2(db: Db) {
+async fn relays_and_writers_run_on_through_the_migrations(db: Db) {
     db.sql(dumps(&db)[0]).await;
     db.sql("DELETE FROM outbox").await;
     db.run("consume --consumer c --publish stdout:").await.fails(1, "outbox migrate");
@@ -170,7 +183,8 @@ on_every_database!(
     a_newer_schema_that_allows_this_release_is_used,
     a_database_of_version_1_opens_and_drains,
     a_consumers_rows_of_version_2_open_and_drain,
-    relays_and_writers_run_on_through_the_migration_to_version_2,
+    a_consumers_rows_of_version_3_open_and_drain,
+    relays_and_writers_run_on_through_the_migrations,
 );
 
 async fn a_relay_starts_during_a_backup(kind: Kind) {

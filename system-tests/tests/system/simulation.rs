@@ -1,5 +1,6 @@
 //! The core's simulation, over the SQL stores. Databases keep their own time, so it runs on the real clock,
-//! many seeds at once. A seed decides the set-up and the first steps. `SQL_SIMULATION_SEEDS` asks for more.
+//! many seeds at once. A seed decides the set-up and the first steps. `SQL_SIMULATION_SEEDS` asks for more,
+//! and `SQL_SIMULATION_AT_ONCE` says how many run together.
 
 #[path = "../../../outbox-core/tests/relay/faults.rs"]
 mod faults;
@@ -18,7 +19,7 @@ use txoutbox::{Message, Store, Uuid, async_trait};
 
 use self::faults::{Commit, Table};
 use self::simulation::Simulation;
-use crate::support::{Db, Kind, PrivateServer, begin, commit};
+use crate::support::{Db, Kind, PrivateServer, begin, commit, eventually};
 
 impl Db {
     async fn numbers_in(&self, states: &[State]) -> Vec<usize> {
@@ -114,7 +115,11 @@ impl Table for Logged {
     }
 
     async fn discard(&self, event_id: Uuid) -> bool {
-        self.0.discard(event_id).await
+        match self.0.admin().repair(Repair::Discard, &Filter::event(event_id), &|_| ()).await {
+            // The slot is behind, so the message could still be sent.
+            Err(error) if error.to_string().starts_with("nothing is discarded") => false,
+            discarded => discarded.unwrap() > 0,
+        }
     }
 }
 
@@ -124,27 +129,39 @@ enum SetUp {
     Logged(String),
 }
 
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+async fn run(table: impl Table + 'static, seed: u64) -> BTreeMap<&'static str, u64> {
+    fastrand::seed(seed);
+    let world = Simulation::new(table).run().await;
+    let mut ledger = world.ledger();
+    assert!(ledger.breaches.is_empty(), "seed {seed}: {}", ledger.breaches[0]);
+    std::mem::take(&mut ledger.seen)
+}
+
 fn simulate(set_up: &SetUp, seed: u64) -> BTreeMap<&'static str, u64> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async {
-        let world = match set_up {
-            SetUp::Polled(kind) => {
-                let db = Db::new(*kind).await;
-                fastrand::seed(seed);
-                Simulation::new(db).run().await
-            }
-            SetUp::Logged(server) => {
-                let db = Db::on_server(Kind::Postgres, server).await.migrated().await;
-                create_slot(&PgOutbox::default(), db.pg(), None).await.unwrap();
-                db.sql("SELECT outbox_begin_emitting(secret) FROM outbox_signing").await;
-                fastrand::seed(seed);
-                Simulation::new(Logged(db)).run().await
-            }
-        };
-        let mut ledger = world.ledger();
-        assert!(ledger.breaches.is_empty(), "seed {seed}: {}", ledger.breaches[0]);
-        std::mem::take(&mut ledger.seen)
-    })
+    let server = match set_up {
+        SetUp::Polled(kind) => return runtime().block_on(async { run(Db::new(*kind).await, seed).await }),
+        SetUp::Logged(server) => server,
+    };
+    // The relays end with this runtime.
+    let (name, seen) = runtime().block_on(async {
+        let db = Db::on_server(Kind::Postgres, server).await.migrated().await;
+        create_slot(&PgOutbox::default(), db.pg(), None).await.unwrap();
+        db.sql("SELECT outbox_begin_emitting(secret) FROM outbox_signing").await;
+        (db.name(), run(Logged(db), seed).await)
+    });
+    // A server has few slots.
+    runtime().block_on(async {
+        let server = Db::connect(Kind::Postgres, server, tempfile::TempDir::new().unwrap());
+        let drop = format!(
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = '{name}'"
+        );
+        eventually("the slot is dropped", async || server.try_sql(&drop).await.is_ok()).await;
+    });
+    seen
 }
 
 /// What the seeds must meet between them, or they prove little.
@@ -163,6 +180,7 @@ const SITUATIONS: [&str; 9] = [
 /// On the real clock a seed may miss a situation that it met before, so further seeds run until all are met.
 fn every_guarantee_holds(set_up: &SetUp, at_once: u64, seeds: u64) {
     let seeds = std::env::var("SQL_SIMULATION_SEEDS").map_or(seeds, |count| count.parse().unwrap());
+    let at_once = std::env::var("SQL_SIMULATION_AT_ONCE").map_or(at_once, |count| count.parse().unwrap());
     let mut seen = BTreeMap::<_, u64>::new();
     for end in (1..=10).map(|round| round * seeds) {
         let share = move |first| {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use txoutbox::Message;
 
-use crate::support::{Db, eventually};
+use crate::support::{Db, code_blocks, eventually, texts};
 
 const HOSTILE: [char; 3] = ['\u{1b}', '\u{9b}', '\u{202e}'];
 
@@ -74,3 +74,49 @@ async fn a_list_ends_when_its_reader_has_left(db: Db) {
     assert!((1000..10_000).contains(&read), "{read} rows were read");
 }
 on!([postgres]: a_list_ends_when_its_reader_has_left);
+
+/// What one database or another would read as an escape, if it were let.
+const BACKSLASHES: [&str; 6] = [r"C:\new\101", r"a\\b", r"\x41", r#"{"a": "\"\n\u00e9"}"#, "it's é 🦀", r"\"];
+
+async fn the_manuals_insert_keeps_any_text(db: Db) {
+    let db = db.migrated().await;
+    let page = include_str!("../../../docs/databases/table.md");
+    let (_, block) = code_blocks(page).find(|(language, _)| *language == "sql").unwrap();
+    let label = db.pick(["-- PostgreSQL\n", "-- MySQL and MariaDB\n", "-- SQLite\n"]);
+    let insert = block.split_once(label).unwrap().1.lines().next().unwrap();
+    with_pool!(db, |_, pool| {
+        for text in BACKSLASHES {
+            sqlx::query(insert).bind(text).execute(pool).await.unwrap();
+        }
+    });
+    // Many drivers write the value into the statement, as a literal with no type.
+    for text in BACKSLASHES {
+        let escaped = db.pick([text.to_owned(), text.replace('\\', r"\\"), text.to_owned()]);
+        db.sql(&insert.replace(db.pick(["$1", "?", "?"]), &format!("'{}'", escaped.replace('\'', "''"))))
+            .await;
+    }
+    assert_eq!(texts(&db.drain().await), BACKSLASHES.repeat(2));
+}
+on!([postgres, mysql, mariadb, sqlite]: the_manuals_insert_keeps_any_text);
+
+async fn our_sql_functions_keep_any_text(db: Db) {
+    let db = db.migrated().await;
+    db.run("create-slot").await.ok();
+    let calls = [
+        "SELECT outbox_enqueue('t', $1, 'k')",
+        "SELECT outbox_enqueue_once('t', $1, gen_random_uuid(), 'k')",
+        "SELECT outbox_emit('t', $1, 'k')",
+    ];
+    for call in calls {
+        for text in BACKSLASHES {
+            sqlx::query(call).bind(text).execute(db.pg()).await.unwrap();
+        }
+        for text in BACKSLASHES {
+            db.sql(&call.replace("$1", &format!("$text${text}$text$"))).await;
+        }
+    }
+    let sent = db.payloads("--source cdc").await;
+    db.run("remove-slot --force").await.ok();
+    assert_eq!(sent, BACKSLASHES.repeat(2 * calls.len()));
+}
+on!([postgres]: our_sql_functions_keep_any_text);

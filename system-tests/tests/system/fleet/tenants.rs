@@ -223,7 +223,7 @@ async fn the_commands_take_a_pattern(db: Db) {
     tenants.run("relay --publish stdout: --source cdc").await.fails(2, "takes no pattern");
 
     assert_eq!(tenants.run("relay --publish stdout: --until-empty").await.ok().lines().count(), 5);
-    assert!(tenants.run("doctor").await.ok().contains("2 outboxes: version 2"));
+    assert!(tenants.run("doctor").await.ok().contains("2 outboxes: version 3"));
     assert_eq!(tenants.run("cleanup --retention 0s --json").await.json()["rows"], 5);
 
     tenants

@@ -75,7 +75,7 @@ async fn works(tool: impl AsyncFn(&Db, usize)) {
                 Process::spawn(&mut super::upgrade::released(&db, "migrate")).wait().await.ok();
             }
             tool(&db, from).await;
-            assert_eq!(db.count("outbox_schema WHERE version = 2").await, 1, "{kind:?} from {from}");
+            assert_eq!(db.count("outbox_schema WHERE version = 3").await, 1, "{kind:?} from {from}");
             db.fill("t", 0..3, 1).await;
             db.run("relay --publish inbox:c --until-empty").await.ok();
             assert_eq!(

@@ -1,0 +1,100 @@
+-- txoutbox schema version 3. Programs that know only an earlier version go on working with it.
+
+-- It has one row, and is truncated and filled again whenever the signing secret changes. TRUNCATE waits for the
+-- transactions that have emitted, and leaves the table empty to every older snapshot, which shows the former secret.
+CREATE TABLE IF NOT EXISTS "outbox_signing_fence" (one boolean PRIMARY KEY DEFAULT true CHECK (one));
+INSERT INTO "outbox_signing_fence" DEFAULT VALUES ON CONFLICT DO NOTHING;
+
+-- With no slot, a writer asks `begin_emitting`. Writers lock this view before its tables, so it is changed before them.
+CREATE OR REPLACE VIEW "outbox_signer" WITH (security_barrier) AS
+SELECT secret, CASE WHEN EXISTS (SELECT FROM "outbox_signing_fence") THEN slot END AS slot
+FROM "outbox_signing" WHERE has_any_column_privilege('"outbox"'::regclass, 'INSERT');
+
+-- A former secret is good for the transactions that committed before the log position at the same place in `retired_at`.
+ALTER TABLE "outbox_signing" ADD COLUMN IF NOT EXISTS former_secrets bytea[] NOT NULL DEFAULT '{}',
+                            ADD COLUMN IF NOT EXISTS retired_at pg_lsn[] NOT NULL DEFAULT '{}';
+
+-- Writers that emit queue behind the TRUNCATE, so it gives up soon.
+CREATE OR REPLACE FUNCTION "outbox_retire_secret"() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET lock_timeout = 800 AS $$
+BEGIN
+    TRUNCATE "outbox_signing_fence";
+    INSERT INTO "outbox_signing_fence" DEFAULT VALUES;
+    NEW.former_secrets := OLD.former_secrets || OLD.secret;
+    NEW.retired_at := OLD.retired_at || pg_current_wal_insert_lsn();
+    -- A relay of an earlier version would take messages under the other secret for forged.
+    UPDATE "outbox_schema" SET usable_from = greatest(usable_from, 3) WHERE OLD.slot IS NOT NULL;
+    RETURN NEW;
+EXCEPTION WHEN lock_not_available THEN
+    RAISE lock_not_available USING MESSAGE = 'an open transaction has emitted a message, so the secret is unchanged; try again';
+END $$;
+CREATE OR REPLACE TRIGGER retire_secret BEFORE UPDATE ON "outbox_signing"
+FOR EACH ROW WHEN (NEW.secret <> OLD.secret) EXECUTE FUNCTION "outbox_retire_secret"();
+
+CREATE OR REPLACE FUNCTION "outbox_keep_secret"() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS $$
+BEGIN
+    IF EXISTS (SELECT FROM "outbox_signing" WHERE slot IS NOT NULL) THEN
+        RAISE object_in_use USING
+            MESSAGE = 'unread log-only messages may need this secret; change it with UPDATE, or run `outbox remove-slot` first';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER keep_secret BEFORE DELETE OR TRUNCATE ON "outbox_signing" EXECUTE FUNCTION "outbox_keep_secret"();
+
+-- Returns the slot, or says why no message can be emitted. The slot has the name of the table's publication, which
+-- a rename of the database leaves alone. A relay of schema version 1 would read past log-only messages, so the first
+-- one shuts such relays out. It does not wait for another writer that is doing the same.
+CREATE OR REPLACE FUNCTION "outbox_begin_emitting"(proof bytea) RETURNS name LANGUAGE plpgsql SECURITY DEFINER AS $$
+DECLARE
+    ours name := (SELECT slot_name FROM pg_get_replication_slots(), pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+                  WHERE prrelid = '"outbox"'::regclass AND pubname ~ '^outbox_[0-9a-f]{8}$' AND slot_name = pubname
+                    AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost'
+                    AND datoid = (SELECT oid FROM pg_database WHERE datname = current_database())
+                  ORDER BY p.oid DESC LIMIT 1);
+BEGIN
+    IF NOT EXISTS (SELECT FROM "outbox_signing" WHERE secret = proof) THEN
+        RAISE insufficient_privilege USING MESSAGE = 'to emit, a role needs INSERT on outbox';
+    ELSIF NOT EXISTS (SELECT FROM "outbox_signing_fence") THEN
+        RAISE serialization_failure USING MESSAGE = 'the signing secret has changed since this transaction began; run it again';
+    ELSIF ours IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'no replication slot would read this message; run `outbox create-slot`, or enqueue a row';
+    ELSIF EXISTS (SELECT FROM "outbox_relays" r WHERE expires_at > clock_timestamp() AND shards <> 0
+                  AND NOT EXISTS (SELECT FROM "outbox_reports" WHERE consumer = '' AND relay = r.id)) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'a relay is running that may be too old to read log-only messages; upgrade it first, or grant its role outbox_reports';
+    END IF;
+    UPDATE "outbox_signing" SET slot = ours, database = current_database()
+    WHERE one IN (SELECT one FROM "outbox_signing" WHERE slot IS DISTINCT FROM ours FOR UPDATE SKIP LOCKED);
+    IF FOUND THEN
+        UPDATE "outbox_schema" SET usable_from = greatest(usable_from, 2);
+    END IF;
+    RETURN ours;
+END $$;
+
+-- The functions find our tables whatever their caller's search path.
+DO $$
+DECLARE
+    home regnamespace := (SELECT relnamespace FROM pg_class WHERE oid = '"outbox"'::regclass);
+BEGIN
+    EXECUTE format('ALTER FUNCTION "outbox_retire_secret" SET search_path = %s, pg_temp', home);
+    EXECUTE format('ALTER FUNCTION "outbox_keep_secret" SET search_path = %s, pg_temp', home);
+    EXECUTE format('ALTER FUNCTION "outbox_begin_emitting" SET search_path = %s, pg_temp', home);
+END $$;
+-- They run as their owner, so no one else may put them on a table of their own.
+REVOKE ALL ON FUNCTION "outbox_retire_secret", "outbox_keep_secret" FROM PUBLIC;
+
+-- Cleanup deletes the record of a discard together with its marker.
+DO $$
+DECLARE
+    cleaner text;
+BEGIN
+    FOR cleaner IN
+        SELECT CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class, aclexplode(relacl) WHERE oid = '"outbox_inbox"'::regclass AND privilege_type = 'DELETE'
+    LOOP
+        EXECUTE format('GRANT SELECT, DELETE ON "outbox_discards" TO %s', cleaner);
+    END LOOP;
+END $$;
+
+UPDATE "outbox_schema" SET version = 3, usable_from = coalesce(usable_from, 1);
+
