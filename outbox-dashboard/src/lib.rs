@@ -1,10 +1,12 @@
 #![doc = include_str!("../README.md")]
 
 mod act;
+mod confirmations;
 mod deeds;
 mod headers;
 mod listing;
 mod lookups;
+mod masking;
 mod pages;
 mod place;
 mod routes;
@@ -16,7 +18,6 @@ mod user;
 mod visit;
 mod watch;
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -26,12 +27,14 @@ use axum::routing::get;
 use txoutbox_core::Admin;
 use txoutbox_core::futures::FutureExt;
 
+use crate::confirmations::Confirmations;
 use crate::deeds::Deeds;
 pub use crate::listing::Listing;
+use crate::session::Sessions;
 pub use crate::user::{Token, User};
 use crate::watch::{List, Watch};
 
-/// A text that the page shows unless [`Dashboard::mask`] changes it.
+/// A text that visitors never see, and that users see unless [`Dashboard::mask`] changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sensitive {
@@ -48,8 +51,8 @@ enum Outboxes {
     Many(List),
 }
 
-/// The operator's pages. They are read-only, and show no payload or header value, except to someone who gives a
-/// [`Token`] or whom the service names as a [`User`].
+/// The operator's pages. A visitor sees counts, topics and failing messages, without keys or errors. All else is for
+/// someone who gives a [`Token`] or whom the service names as a [`User`].
 ///
 /// ```
 /// # mod txoutbox { pub use txoutbox_core::*; pub use txoutbox_sqlite as sqlite; pub use txoutbox_dashboard as dashboard; }
@@ -84,7 +87,8 @@ struct Site {
     tokens: Vec<Token>,
     mask: Option<Mask>,
     deeds: Deeds,
-    revoked_passes: Mutex<VecDeque<String>>,
+    confirmations: Confirmations,
+    sessions: Sessions,
 }
 
 impl Dashboard {
@@ -121,7 +125,7 @@ impl Dashboard {
         self
     }
 
-    /// Rewrites keys and errors before they leave the server, except in a row that is revealed.
+    /// Rewrites keys and errors before users see them, except in a row that is revealed. Visitors see neither.
     pub fn mask(self, mask: impl Fn(Sensitive, &str) -> String + Send + Sync + 'static) -> Self {
         Self { mask: Some(Box::new(mask)), ..self }
     }
@@ -138,8 +142,15 @@ impl Dashboard {
             }
         };
         tokens.extend(unnamed_token);
-        let (deeds, revoked_passes) = Default::default();
-        let site = Arc::new(Site { name, fleet: Watch::new(list), tokens, mask, deeds, revoked_passes });
+        let site = Arc::new(Site {
+            sessions: Sessions::new(&name),
+            name,
+            fleet: Watch::new(list),
+            tokens,
+            mask,
+            deeds: Deeds::default(),
+            confirmations: Confirmations::default(),
+        });
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(watch::keep_reading(Arc::downgrade(&site)));
         }
@@ -147,16 +158,6 @@ impl Dashboard {
             .route("/", get(routes::show).post(act::act))
             .layer(axum::middleware::map_response(headers::harden))
             .with_state(site)
-    }
-}
-
-impl Site {
-    /// The only way by which a key or an error reaches a page, besides a reveal.
-    fn masked(&self, kind: Sensitive, text: &str) -> String {
-        match &self.mask {
-            Some(mask) => txoutbox_core::printable(&mask(kind, text)),
-            None => txoutbox_core::printable(text),
-        }
     }
 }
 

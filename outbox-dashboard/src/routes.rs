@@ -42,8 +42,6 @@ async fn of_member(visit: &Visit, member: &Member) -> Result<Response, Gap> {
         (_, _, Some(typed)) if !typed.trim().is_empty() => match visit.entry(member, typed.trim()).await? {
             Some(entry) => pages::message(visit, member, entry).await,
             None => {
-                // A search by key may read the whole table, and would tell a stranger which keys exist.
-                visit.require_a_user("that is no event id here, and a search by key")?;
                 let as_typed = || visit.list(member, Filter::default().key(typed), None, 1);
                 let has_its_spaces = typed != typed.trim() && !as_typed().await?.value.is_empty();
                 pages::key(visit, member, if has_its_spaces { typed } else { typed.trim() }.to_owned()).await

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use txoutbox_core::Admin;
-use txoutbox_core::admin::{Entry, Filter, Repair, State};
+use txoutbox_core::admin::{Entry, Filter, State};
 
 use crate::lookups::{Cost, Found, Gap};
 use crate::text::digest;
@@ -12,7 +12,6 @@ use crate::visit::Visit;
 use crate::watch::Member;
 
 const TROUBLED: &[State] = &[State::Dead, State::Failing];
-const ROWS_IN_A_DIGEST: usize = 1000;
 
 /// With an offset, or else in UTC.
 fn time(text: &str) -> Result<SystemTime, Gap> {
@@ -26,30 +25,6 @@ fn time(text: &str) -> Result<SystemTime, Gap> {
 /// Tells one filter's lookups from another's. Its `Debug` leaves out the key.
 pub(crate) fn name_of(filter: &Filter) -> String {
     format!("{:?}", (filter, filter.event_names(), &filter.key, &filter.error, filter.since, filter.until))
-}
-
-/// What an operator confirms before a repair of a whole filter.
-#[derive(Clone)]
-pub(crate) struct Tally {
-    pub count: u64,
-    /// For a discard: tells the newest of these rows from others.
-    pub digest: Option<String>,
-}
-
-impl Tally {
-    pub(crate) async fn of(
-        admin: &dyn Admin,
-        repair: Repair,
-        filter: &Filter,
-    ) -> txoutbox_core::Result<Self> {
-        let rows = if repair == Repair::Discard {
-            Some(admin.list(filter, None, ROWS_IN_A_DIGEST).await?)
-        } else {
-            None
-        };
-        let digest = rows.map(|rows| digest(&format!("{:?}", Vec::from_iter(rows.iter().map(|row| row.id)))));
-        Ok(Self { count: admin.preview(repair, filter).await?, digest })
-    }
 }
 
 impl Visit {
@@ -86,6 +61,7 @@ impl Visit {
             ["since", "until", "as_of"].map(|name| self.place.get(name).map(str::trim).map(time).transpose());
         (filter.since, filter.until) = (since?, until?.into_iter().chain(pinned?).min());
         if let Some(wanted) = self.place.get("error") {
+            self.require_a_user("a search by error")?;
             let gone = || Gap::Refused("No message has that error any longer.".to_owned());
             let reading = member.watched.state.borrow().reading.clone().ok_or(Gap::Running(0.0))?;
             let failure =

@@ -3,9 +3,10 @@
 use txoutbox_core::admin::{Failure, State as RowState};
 use txoutbox_core::printable;
 
+use crate::Sensitive;
+use crate::masking::Masking;
 use crate::text::{count, counted, seconds};
 use crate::watch::{Member, Reading, State};
-use crate::{Sensitive, Site};
 
 /// A message that has waited this long is not flowing, and then as the first alert rule has it, late.
 const SLOW_SECONDS: f64 = 5.0;
@@ -54,16 +55,16 @@ impl Trouble {
 }
 
 /// The worst comes first. With no trouble, there is one entry that says how it is going.
-pub(crate) fn diagnose(site: &Site, member: &Member, state: &State) -> (Trouble, Vec<Trouble>) {
+pub(crate) fn diagnose(masking: Masking<'_>, member: &Member, state: &State) -> (Trouble, Vec<Trouble>) {
     let problem = member.listing.problem.as_ref().filter(|_| member.is_listed());
     let problem =
         problem.map(|problem| Trouble::new(Level::Bad, format!("Problem: {}.", printable(problem)), "", ""));
     let mut troubles = Vec::from_iter(
-        of_the_reading(state).filter(|_| member.listing.admin.is_some()).into_iter().chain(problem),
+        of_the_reading(masking, state).filter(|_| member.listing.admin.is_some()).into_iter().chain(problem),
     );
     let sleeps = member.listing.sleeps && member.is_listed();
     let case = state.reading.as_deref().filter(|_| state.error.is_none()).map(|reading| Case {
-        site,
+        masking,
         reading,
         sleeps,
     });
@@ -77,14 +78,14 @@ pub(crate) fn diagnose(site: &Site, member: &Member, state: &State) -> (Trouble,
     (troubles.next().or(case.map(|case| case.calm())).unwrap_or_else(unread), troubles.collect())
 }
 
-fn of_the_reading(state: &State) -> Option<Trouble> {
+fn of_the_reading(masking: Masking<'_>, state: &State) -> Option<Trouble> {
     let running = state.running_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
     let (usual, age) =
         (state.took.as_secs_f64(), state.reading.as_ref().map(|reading| reading.at.elapsed().as_secs_f64()));
     if let Some(error) = &state.error {
         let remedy =
             "Mend the database, or this page's access to it. The page and the relays resume by themselves.";
-        Some(Trouble::new(Level::Bad, "The database cannot be read.", printable(error), remedy))
+        Some(Trouble::new(Level::Bad, "The database cannot be read.", masking.database_error(error), remedy))
     } else if running > SLOW_SECONDS.max(3.0 * usual) {
         let title = format!("The database has not answered for {}.", seconds(running));
         let cause = "It hangs, or the backlog takes this long to count.";
@@ -106,7 +107,7 @@ fn of_the_reading(state: &State) -> Option<Trouble> {
 }
 
 struct Case<'a> {
-    site: &'a Site,
+    masking: Masking<'a>,
     reading: &'a Reading,
     sleeps: bool,
 }
@@ -184,7 +185,7 @@ impl Case<'_> {
             let others = if stall.topics > 1 { format!(" and {} more", stall.topics - 1) } else { String::new() };
             let topics = format!("On {}{others}", printable(&stall.topic));
             match &stall.error {
-                Some(error) => self.outage(format!("{topics}: {}", self.site.masked(Sensitive::Error, error))),
+                Some(error) => self.outage(format!("{topics}: {}", self.masking.show(Sensitive::Error, error))),
                 None => Trouble::new(
                     Level::Bad,
                     format!("The {whom} does not answer."),
@@ -207,7 +208,7 @@ impl Case<'_> {
             format!(
                 "On {}: {}",
                 printable(&failure.topic),
-                self.site.masked(Sensitive::Error, &failure.error)
+                self.masking.show(Sensitive::Error, &failure.error)
             )
         };
         let of = |state| failures.iter().filter(move |failure| failure.state == state);

@@ -11,9 +11,11 @@ use txoutbox_core::admin::{Action, Entry, Filter};
 use txoutbox_core::{Admin, Result};
 
 use crate::lookups::{Cost, Found, Gap};
+use crate::masking::Masking;
 use crate::place::Place;
+use crate::session::Credentials;
 use crate::watch::{FEW, Member};
-use crate::{Site, Token, User, headers, session};
+use crate::{Site, Token, User, headers};
 
 /// A browser gets what there is by then, and asks again. A program would take that for the answer.
 const BROWSERS_PATIENCE: Duration = Duration::from_millis(140);
@@ -28,6 +30,7 @@ pub(crate) struct Visit {
     /// `None` for the overview, and for a name that is not known.
     pub member: Option<Member>,
     pub user: Option<User>,
+    credentials: Credentials,
     /// Whether the service has named the user, so that tokens do not count.
     pub is_admitted: bool,
     pub is_browser: bool,
@@ -50,6 +53,7 @@ impl FromRequestParts<Arc<Site>> for Visit {
             member: None,
             is_admitted: user.is_some(),
             user,
+            credentials: site.sessions.credentials(&request.headers),
             is_browser,
         };
         visit.member = visit.choose(request.method.is_safe());
@@ -60,7 +64,7 @@ impl FromRequestParts<Arc<Site>> for Visit {
             visit.member = visit.choose(request.method.is_safe());
         }
         if !visit.is_admitted {
-            visit.user = session::user(site, &visit.tokens(), &visit.headers);
+            visit.user = visit.credentials.user(&visit.tokens());
         }
         Ok(visit)
     }
@@ -91,7 +95,10 @@ impl Visit {
 
     /// Those that count here. On the overview, all do.
     pub(crate) fn tokens(&self) -> Vec<&Token> {
-        let members = self.member.as_ref().map_or(&self.members[..], std::slice::from_ref);
+        self.tokens_of(self.member.as_ref().map_or(&self.members[..], std::slice::from_ref))
+    }
+
+    fn tokens_of<'a>(&'a self, members: &'a [Member]) -> Vec<&'a Token> {
         let all = self.site.tokens.iter().chain(members.iter().flat_map(|member| &member.listing.tokens));
         all.filter(|token| !token.secret.is_empty()).fold(Vec::new(), |mut distinct, token| {
             distinct.extend((!distinct.contains(&token)).then_some(token));
@@ -99,11 +106,21 @@ impl Visit {
         })
     }
 
+    /// The overview's user may have a token for only some of its outboxes, and is a visitor to the others.
+    pub(crate) fn masking(&self, member: &Member) -> Masking<'_> {
+        let tokens = self.tokens_of(std::slice::from_ref(member));
+        if self.is_admitted || self.credentials.user(&tokens).is_some() {
+            Masking::User(self.site.mask.as_ref())
+        } else {
+            Masking::Visitor
+        }
+    }
+
     pub(crate) fn may(&self, action: Action) -> bool {
         self.user.as_ref().is_some_and(|user| user.actions.contains(&action))
     }
 
-    /// `what` says what a stranger may not do.
+    /// `what` says what a visitor may not do.
     pub(crate) fn require_a_user(&self, what: &str) -> Result<(), Gap> {
         match (&self.user, self.tokens().is_empty()) {
             (Some(_), _) => Ok(()),
@@ -128,10 +145,15 @@ impl Visit {
         query: impl FnOnce(Arc<dyn Admin>) -> F,
     ) -> Result<Found<T>, Gap> {
         let admin = member.watched.admin().map_err(|error| Gap::Failed(error.to_string()))?;
-        member.watched.lookups.get(name, cost, self.deadline, query(admin)).await
+        member.watched.lookups.get(name, cost, self.deadline, query(admin)).await.map_err(|gap| match gap {
+            Gap::Failed(error) => Gap::Failed(self.masking(member).database_error(&error)),
+            other => other,
+        })
     }
 
     pub(crate) async fn entry(&self, member: &Member, event_id: &str) -> Result<Option<Entry>, Gap> {
+        // Whether an id is here says something of whoever it was made from.
+        self.require_a_user("a search for a message")?;
         let filter = Filter::events_named([event_id]);
         let query = async move |admin: Arc<dyn Admin>| Ok(admin.list(&filter, None, 1).await?.pop());
         Ok(self.look(member, (format!("entry {event_id}"), Cost::Indexed), query).await?.value)

@@ -95,7 +95,9 @@ function show(html, isForced) {
   const own = `deed-${new URLSearchParams(location.search).get("done")}`;
   const isForgotten = document.getElementById(own) && !next.getElementById(own) && !next.getElementById("notice");
   dropFallbacks(next);
-  morph(page, nextPage, isForced);
+  // What stands still for one user must not stay on the screen for the next, or for a visitor.
+  const hasAnotherUser = document.getElementById("user")?.textContent !== next.getElementById("user")?.textContent;
+  morph(page, nextPage, isForced || hasAnotherUser);
   if (!focused?.isConnected || focused.closest("details:not([open]) > :not(summary)")) {
     const heir = around?.isConnected ? around : document.getElementById("main");
     if (heir instanceof HTMLElement) heir.focus({ preventScroll: true });

@@ -15,14 +15,13 @@ use self::orders::{Order, Work};
 use crate::deeds::{Deed, Outcome, Verdict};
 use crate::lookups::Gap;
 use crate::place::Place;
-use crate::selection::Tally;
 use crate::text::digest;
 use crate::visit::Visit;
 use crate::watch::Member;
 use crate::{headers, routes, session};
 
 const MOST_SELECTED: usize = 1000;
-const TIME_TO_READ_A_FILTER: Duration = Duration::from_secs(30);
+const TIME_TO_FIND_A_MESSAGE: Duration = Duration::from_secs(30);
 
 type Refusal = (StatusCode, String);
 
@@ -55,7 +54,8 @@ pub(crate) async fn act(
     }
     let fields = Fields(fields);
     let action: Action = match fields.text("action") {
-        "unlock" | "lock" => return Ok(unlock(&visit, &fields)),
+        "unlock" => return Ok(unlock(&visit, &fields)),
+        "lock" => return Ok(lock(&visit)),
         name => name.parse().map_err(|error| (StatusCode::UNPROCESSABLE_ENTITY, format!("{error}.")))?,
     };
     let by = match &visit.user {
@@ -87,7 +87,7 @@ pub(crate) async fn act(
     let deed = match visit.site.deeds.get(&id) {
         Some(deed) => deed,
         None => {
-            let deadline = std::mem::replace(&mut visit.deadline, Instant::now() + TIME_TO_READ_A_FILTER);
+            let deadline = std::mem::replace(&mut visit.deadline, Instant::now() + TIME_TO_FIND_A_MESSAGE);
             let work = work(&visit, &member, action, &fields).await?;
             visit.deadline = deadline;
             let (user, verb, expected) = (Some(by.name.clone()), action.as_str(), work.expected());
@@ -115,14 +115,16 @@ fn back(visit: &Visit, fields: &Fields, place: &Place) -> String {
     format!("{place}{}", anchor.map(|anchor| format!("#{anchor}")).unwrap_or_default())
 }
 
+fn lock(visit: &Visit) -> Response {
+    // The page's address may have a key in it, which the next person must not find there.
+    let home = visit.member.as_ref().map(|member| visit.home(member)).unwrap_or_default();
+    let cookie = visit.site.sessions.end(&visit.headers);
+    ([(header::SET_COOKIE, cookie)], Redirect::to(&home.to_string())).into_response()
+}
+
 fn unlock(visit: &Visit, fields: &Fields) -> Response {
-    let (locks, tokens) = (fields.text("action") == "lock", visit.tokens());
-    let token = session::token_of(fields.text("token"), &tokens).filter(|_| !locks);
-    if locks {
-        session::revoke(&visit.site, &tokens, &visit.headers);
-    }
-    if locks || token.is_some() {
-        let cookie = session::cookie(&visit.site, token, &visit.headers);
+    let token = session::token_of(fields.text("token"), &visit.tokens());
+    if let Some(cookie) = token.and_then(|token| visit.site.sessions.begin(token, &visit.headers)) {
         return ([(header::SET_COOKIE, cookie)], Redirect::to(&visit.place.without("done").to_string()))
             .into_response();
     } else if fields.get("once").is_none() {
@@ -145,7 +147,7 @@ async fn answer_a_program(
         (_, Action::Reveal) => {
             visit.place =
                 visit.place.without("view").with("id", fields.text("event_id")).with("done", &deed.id);
-            visit.deadline = Instant::now() + TIME_TO_READ_A_FILTER;
+            visit.deadline = Instant::now() + TIME_TO_FIND_A_MESSAGE;
             return Ok(routes::show(visit).await);
         }
         (Verdict::Unchanged, _) => "unchanged",
@@ -174,10 +176,10 @@ async fn work(visit: &Visit, member: &Member, action: Action, fields: &Fields) -
         }
         _ => return Err(bad_request(format!("This page cannot {action}."))),
     };
-    if let Some(confirmed) = fields.get("count") {
-        let count = confirmed.parse().map_err(|_| bad_request("The count is not a number."))?;
-        let confirmed = Tally { count, digest: fields.get("digest").map(str::to_owned) };
-        return Ok(Work::Filter { repair, filter: visit.filter(member).await.map_err(refusal)?, confirmed });
+    if let Some(id) = fields.get("confirmation") {
+        let forgotten = "Nothing was done: that count has been used, or is too old. Cancel, and count again.";
+        let confirmed = visit.site.confirmations.take(&member.name, repair, id);
+        return confirmed.map(Work::Confirmed).ok_or_else(|| bad_request(forgotten));
     }
     // Each row comes with the state in which the page showed it.
     let seen = |row: &str| {

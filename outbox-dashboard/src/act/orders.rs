@@ -6,20 +6,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use txoutbox_core::admin::{Action, Actor, Filter, Repair, State};
 use txoutbox_core::{Admin, ErrorKind, Result, printable, tracing};
 
+use crate::confirmations::Confirmation;
 use crate::deeds::{Deed, Outcome, Verdict};
 use crate::pages::Contents;
-use crate::selection::Tally;
 use crate::text::{count, counted};
 use crate::watch::Member;
 
 pub(super) enum Work {
-    /// Each is touched only if it is still in that state.
+    /// Each with the state in which the page showed it.
     Rows(Repair, Vec<(Option<State>, String)>),
-    Filter {
-        repair: Repair,
-        filter: Filter,
-        confirmed: Tally,
-    },
+    Confirmed(Arc<Confirmation>),
     Pause(String, bool),
     Reveal(String),
 }
@@ -28,7 +24,7 @@ impl Work {
     pub(super) fn expected(&self) -> u64 {
         match self {
             Self::Rows(_, rows) => rows.len() as u64,
-            Self::Filter { confirmed, .. } => confirmed.count,
+            Self::Confirmed(confirmed) => confirmed.messages(),
             _ => 1,
         }
     }
@@ -57,7 +53,7 @@ impl Order {
     pub(super) async fn carry_out(self) -> Outcome {
         let result = match &self.work {
             Work::Rows(repair, rows) => self.repair_rows(*repair, rows).await,
-            Work::Filter { repair, filter, confirmed } => self.repair_all(*repair, filter, confirmed).await,
+            Work::Confirmed(confirmed) => self.repair_all(confirmed).await,
             Work::Pause(topic, paused) => self.set_paused(topic, *paused).await,
             Work::Reveal(event_id) => self.reveal(event_id).await,
         };
@@ -87,6 +83,10 @@ impl Order {
     }
 
     async fn repair_rows(&self, repair: Repair, rows: &[(Option<State>, String)]) -> Result<Outcome> {
+        // A selection can have rows that this repair did not apply to when they were shown.
+        let allowed = repair.states(&Filter::default().states(State::ALL));
+        let meant =
+            Vec::from_iter(rows.iter().filter(|(seen, _)| seen.is_none_or(|seen| allowed.contains(&seen))));
         // Only a discard could harm a row that has moved on. Dead rows go last, or they would release the held ones.
         let guard = |seen: Option<State>| seen.filter(|_| repair == Repair::Discard);
         for state in [State::Held]
@@ -96,7 +96,8 @@ impl Order {
             .map(Some)
             .chain([None])
         {
-            let ids = Vec::from_iter(rows.iter().filter(|(seen, _)| guard(*seen) == state).map(|(_, id)| id));
+            let ids =
+                Vec::from_iter(meant.iter().filter(|(seen, _)| guard(*seen) == state).map(|(_, id)| id));
             if !ids.is_empty() {
                 self.repair(repair, &Filter::events_named(ids).states(state.as_slice())).await?;
             }
@@ -108,34 +109,29 @@ impl Order {
             (Some(now), Some(seen)) if now.state != *seen => {
                 format!("the message is no longer {seen}; it is {}", now.state)
             }
+            (Some(now), _) if now.state == State::Published && repair == Repair::Replay => {
+                "a message that has expired cannot be replayed".to_owned()
+            }
             (Some(now), _) => format!("a message that is {} cannot be {}", now.state, past(repair.into())),
         };
         Ok(Outcome::new(Verdict::Unchanged, format!("Nothing was done: {why}.")))
     }
 
-    async fn repair_all(&self, repair: Repair, filter: &Filter, confirmed: &Tally) -> Result<Outcome> {
-        if repair == Repair::Discard
-            && let now = Tally::of(&*self.admin, repair, filter).await?
-            && (now.count > confirmed.count || confirmed.digest.is_some() && confirmed.digest != now.digest)
-        {
-            let (now, confirmed) = (count(now.count), counted(confirmed.count, "message"));
-            let text = format!(
-                "Nothing was done: you confirmed {confirmed}, and the {now} that match now are not the same."
-            );
-            return Ok(Outcome::new(Verdict::Unchanged, text));
-        }
+    async fn repair_all(&self, confirmed: &Confirmation) -> Result<Outcome> {
         // The trail does not tell an action that was cut short from one that ended, but these two lines do.
         let (outbox, action) = (&*self.member.name, self.deed.verb);
         tracing::info!(
             outbox,
             action,
             user = self.by.name,
-            rows = confirmed.count,
+            rows = confirmed.messages(),
             "a repair of a whole filter begins"
         );
-        self.repair(repair, filter).await?;
+        for batch in confirmed.batches() {
+            self.repair(confirmed.repair, &batch).await?;
+        }
         tracing::info!(outbox, action, rows = self.deed.done(), "the repair has ended");
-        Ok(self.account(repair))
+        Ok(self.account(confirmed.repair))
     }
 
     fn account(&self, repair: Repair) -> Outcome {

@@ -39,7 +39,8 @@ impl<'a> Frame<'a> {
         let (site, member, user) =
             (&visit.site, visit.member.as_ref(), visit.user.as_ref().map(|user| &user.name));
         let state = member.map(|member| member.watched.state.borrow().clone()).unwrap_or_default();
-        let (verdict, troubles) = member.map(|member| trouble::diagnose(site, member, &state)).unzip();
+        let (verdict, troubles) =
+            member.map(|member| trouble::diagnose(visit.masking(member), member, &state)).unzip();
         let is_own = |deed: &Arc<Deed>| {
             deed.user.is_none()
                 || deed.user.as_ref() == user && member.is_some_and(|member| member.name == deed.outbox)

@@ -61,6 +61,6 @@ pub(crate) async fn key(visit: &Visit, member: &Member, key: String) -> Result<R
     let list = frame.here.without("before").with("view", "messages").with("state", "all");
     let as_a_filter =
         if visit.place.get("find").is_some() { list.without("find").with("key", &key) } else { list };
-    let key = visit.site.masked(Sensitive::Key, &key);
+    let key = visit.masking(member).show(Sensitive::Key, &key);
     Ok(respond(&KeyPage { frame, key, blockers, paused_topics, rows, gaps, as_a_filter }))
 }

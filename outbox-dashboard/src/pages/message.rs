@@ -11,6 +11,7 @@ use super::receipts::{add_receipts, blocker};
 use super::rows::Row;
 use super::{Frame, respond};
 use crate::lookups::{Cost, Gap};
+use crate::masking::Masking;
 use crate::text;
 use crate::visit::Visit;
 use crate::watch::Member;
@@ -91,7 +92,7 @@ pub(crate) async fn message(visit: &Visit, member: &Member, entry: Entry) -> Res
     let held_key = entry.order_key.clone().or(entry.key.clone()).filter(|_| entry.state == State::Held);
     let asked = if let Some(key) = held_key { blocker(visit, member, key).await } else { Ok(None) };
     let mut row = if is_revealed {
-        Row::showing(visit, member, entry, |_, text| printable(text))
+        Row::showing(visit, member, entry, Masking::NONE)
     } else {
         Row::new(visit, member, entry)
     };

@@ -10,19 +10,21 @@ use txoutbox_core::admin::{Action, Filter, Repair, State};
 
 use super::rows::Rows;
 use super::{Frame, respond};
+use crate::confirmations::{Confirmation, MOST_MESSAGES};
 use crate::lookups::{Cost, Gap};
 use crate::place::Place;
-use crate::selection::{Tally, name_of};
+use crate::selection::name_of;
 use crate::visit::Visit;
 use crate::watch::Member;
 use crate::{Sensitive, text};
 
 const ROWS: usize = 50;
 
-struct Confirmation {
+/// What the operator is asked before a repair of the whole filter.
+struct Question {
     action: Action,
     states: String,
-    tally: Result<Tally, Gap>,
+    counted: Result<Arc<Confirmation>, Gap>,
 }
 
 #[derive(Template)]
@@ -32,26 +34,48 @@ struct Messages<'a> {
     /// The conditions that have no field: a parameter, and what it stands for.
     narrowed_to: Vec<(&'static str, String)>,
     offers: Vec<(Action, Place)>,
-    confirmation: Option<Confirmation>,
+    question: Option<Question>,
     rows: Result<Rows, Gap>,
 }
 
 /// The states that both the filter and the repair take.
-fn reach(repair: Repair, filter: &Filter) -> Vec<&'static str> {
+fn reach(repair: Repair, filter: &Filter) -> Vec<State> {
     let takes = |state: &&State| {
         filter.states.contains(state) || **state == State::Failing && filter.states.contains(&State::Pending)
     };
-    repair.states(filter).iter().filter(takes).map(|state| state.as_str()).collect()
+    repair.states(filter).iter().filter(takes).copied().collect()
 }
 
-async fn confirmation(visit: &Visit, member: &Member, repair: Repair, filter: Filter) -> Confirmation {
-    let (name, states) =
-        (format!("preview {repair:?} {}", name_of(&filter)), reach(repair, &filter).join(" or "));
-    let query = async move |admin: Arc<dyn Admin>| Tally::of(&*admin, repair, &filter).await;
-    Confirmation {
+async fn count(
+    visit: &Visit,
+    member: &Member,
+    repair: Repair,
+    filter: Filter,
+) -> Result<Arc<Confirmation>, Gap> {
+    let confirmations = &visit.site.confirmations;
+    let page = format!("confirm {repair:?} {}", name_of(&filter));
+    if let Some(shown) = confirmations.shown_on(&member.name, &page) {
+        return Ok(shown);
+    }
+    let query = async move |admin: Arc<dyn Admin>| {
+        Ok(Confirmation::count(&*admin, repair, filter).await?.map(Arc::new))
+    };
+    let Some(counted) = visit.look(member, (page.clone(), Cost::Scan), query).await?.value else {
+        return Err(Gap::Refused(format!(
+            "Over {} messages match, which is too many for this page. Narrow the filter, or use the outbox command.",
+            text::count(MOST_MESSAGES as u64)
+        )));
+    };
+    confirmations.keep(&member.name, page, Arc::clone(&counted));
+    Ok(counted)
+}
+
+async fn question(visit: &Visit, member: &Member, repair: Repair, filter: &Filter) -> Question {
+    let states = reach(repair, filter);
+    Question {
         action: repair.into(),
-        states,
-        tally: visit.look(member, (name, Cost::Scan), query).await.map(|found| found.value),
+        states: Vec::from_iter(states.iter().map(|state| state.as_str())).join(" or "),
+        counted: count(visit, member, repair, filter.clone().states(&states)).await,
     }
 }
 
@@ -62,7 +86,7 @@ pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response,
         frame,
         narrowed_to: Vec::new(),
         offers: Vec::new(),
-        confirmation: None,
+        question: None,
         rows: Err(Gap::Running(0.0)),
     };
     let filter = match filter {
@@ -72,18 +96,18 @@ pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response,
     let key_parameter = ["key_of", "order_key_of"].into_iter().find(|name| visit.place.raw(name).is_some());
     let key = key_parameter
         .zip(filter.key.as_deref())
-        .map(|(name, key)| (name, format!("Key: {}", visit.site.masked(Sensitive::Key, key))));
+        .map(|(name, key)| (name, format!("Key: {}", visit.masking(member).show(Sensitive::Key, key))));
     let error = filter
         .error
         .as_deref()
-        .map(|error| ("error", format!("Error: {}", visit.site.masked(Sensitive::Error, error))));
+        .map(|error| ("error", format!("Error: {}", visit.masking(member).show(Sensitive::Error, error))));
     page.narrowed_to = key.into_iter().chain(error).collect();
 
     let may = |&repair: &Repair| {
         page.frame.may(Action::from(repair).as_str()) && !reach(repair, &filter).is_empty()
     };
     let repairs = Vec::from_iter([Repair::Retry, Repair::Replay, Repair::Discard].into_iter().filter(may));
-    // Messages that are enqueued from now on are neither counted nor touched.
+    // The time leaves out messages that are enqueued later, and tells this count from earlier ones of the filter.
     let now = jiff::Timestamp::now().checked_add(Duration::from_millis(1)).unwrap_or(jiff::Timestamp::MAX);
     let offer = |&repair| {
         (
@@ -94,10 +118,10 @@ pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response,
     page.offers = repairs.iter().map(offer).collect();
     let asked =
         repairs.into_iter().find(|&repair| Action::from(repair).as_str() == visit.place.text("confirm"));
-    let counting = async { Some(confirmation(visit, member, asked?, filter.clone()).await) };
-    let (confirmation, found) = tokio::join!(counting, visit.list(member, filter.clone(), before, ROWS + 1));
+    let counting = async { Some(question(visit, member, asked?, &filter).await) };
+    let (question, found) = tokio::join!(counting, visit.list(member, filter.clone(), before, ROWS + 1));
     Ok(respond(&Messages {
-        confirmation,
+        question,
         rows: found.map(|found| Rows::new(visit, member, found, ROWS)),
         ..page
     }))

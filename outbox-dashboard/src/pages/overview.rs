@@ -59,7 +59,7 @@ fn summary(lines: &[Line]) -> Trouble {
 pub(crate) fn overview(visit: &Visit) -> Response {
     let mut lines = Vec::from_iter(visit.members.iter().map(|member| {
         let state = member.watched.state.borrow().clone();
-        let (verdict, troubles) = trouble::diagnose(&visit.site, member, &state);
+        let (verdict, troubles) = trouble::diagnose(visit.masking(member), member, &state);
         let reading = state.reading.filter(|_| state.error.is_none());
         let (home, own_link) =
             (visit.home(member), member.listing.link.clone().filter(|_| member.is_listed()));

@@ -5,6 +5,7 @@ use txoutbox_core::printable;
 
 use crate::Sensitive;
 use crate::lookups::Found;
+use crate::masking::Masking;
 use crate::place::Place;
 use crate::visit::Visit;
 use crate::watch::Member;
@@ -17,8 +18,7 @@ pub(super) struct Linked {
 pub(super) struct Row {
     /// Without its keys and its error.
     pub entry: Entry,
-    pub id: String,
-    pub link: Place,
+    pub id: Linked,
     pub topic: String,
     pub event_type: Option<String>,
     pub key: Option<Linked>,
@@ -30,35 +30,33 @@ pub(super) struct Row {
 
 impl Row {
     pub(super) fn new(visit: &Visit, member: &Member, entry: Entry) -> Self {
-        Self::showing(visit, member, entry, |kind, text| visit.site.masked(kind, text))
+        Self::showing(visit, member, entry, visit.masking(member))
     }
 
-    pub(super) fn showing(
-        visit: &Visit,
-        member: &Member,
-        mut entry: Entry,
-        show: impl Fn(Sensitive, &str) -> String,
-    ) -> Self {
+    pub(super) fn showing(visit: &Visit, member: &Member, mut entry: Entry, masking: Masking<'_>) -> Self {
         let (home, keys) =
             (visit.home(member), [("key_of", entry.key.take()), ("order_key_of", entry.order_key.take())]);
         let [key, order_key] = keys.map(|(of_event, key)| {
             let (key, page) = (key?, home.with("view", "key"));
             let is_hidden = visit.site.mask.is_some() || key.is_empty();
             let link = if is_hidden { page.with(of_event, &entry.event_id) } else { page.with("key", &key) };
-            Some(Linked { text: show(Sensitive::Key, &key), link: visit.user.as_ref().map(|_| link) })
+            Some(Linked { text: masking.show(Sensitive::Key, &key), link: visit.user.as_ref().map(|_| link) })
         });
+        let link = Some(home.with("id", &entry.event_id));
+        let id = if masking.hides_id(&entry.event_id) {
+            Linked { text: masking.show(Sensitive::Key, &entry.event_id), link: None }
+        } else if entry.event_id.trim().is_empty() {
+            Linked { text: "(blank id)".to_owned(), link }
+        } else {
+            Linked { text: printable(&entry.event_id), link }
+        };
         Self {
-            id: if entry.event_id.trim().is_empty() {
-                "(blank id)".to_owned()
-            } else {
-                printable(&entry.event_id)
-            },
-            link: home.with("id", &entry.event_id),
+            id,
             topic: printable(&entry.topic),
             event_type: entry.event_type.as_deref().map(printable),
             key,
             order_key,
-            error: entry.last_error.take().map(|error| show(Sensitive::Error, &error)),
+            error: entry.last_error.take().map(|error| masking.show(Sensitive::Error, &error)),
             receipts: Vec::new(),
             entry,
         }

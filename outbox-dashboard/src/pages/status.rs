@@ -68,14 +68,16 @@ pub(crate) async fn status(visit: &Visit, member: &Member) -> Response {
     let group = |failure: &Failure| Group {
         state: failure.state,
         topic: printable(&failure.topic),
-        error: visit.site.masked(Sensitive::Error, &failure.error),
+        error: visit.masking(member).show(Sensitive::Error, &failure.error),
         rows: failure.rows,
         link: list
             .with("state", failure.state)
             .with("topic", &failure.topic)
             .with("error", text::digest(&failure.error)),
     };
-    let groups = frame.reading.iter().flat_map(|reading| &reading.failures).map(group).collect();
+    // A group's link has the digest of its error, against which a visitor could check guesses.
+    let grouped = frame.reading.iter().filter(|_| visit.user.is_some());
+    let groups = grouped.flat_map(|reading| &reading.failures).map(group).collect();
     let history = lock(&member.watched.history);
     let (backlog_chart, age_chart) = (
         history.chart(|backlog| backlog.pending as f64),

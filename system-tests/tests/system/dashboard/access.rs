@@ -14,9 +14,8 @@ async fn the_hook_masks_errors_and_the_charts_show_the_backlog() {
     db.sql("INSERT INTO outbox (topic, headers) VALUES ('t', '[]')").await;
     db.drain().await;
     db.fill("t", 0..7, 1).await;
-    let dashboard = Dashboard::new(db.admin()).mask(|kind, _| format!("a masked {kind:?}"));
-    let page =
-        http_client().get(serve(dashboard.into_router()).await).send().await.unwrap().text().await.unwrap();
+    let dashboard = Dashboard::new(db.admin()).token("sesame").mask(|kind, _| format!("a masked {kind:?}"));
+    let page = get(&serve(dashboard.into_router()).await, "sesame").await;
     assert!(page.contains("a masked Error") && !page.contains("object of strings"), "{page}");
     assert!(page.contains("Pending messages, peak 7"), "{page}");
 }
@@ -90,7 +89,7 @@ async fn the_cookie_is_not_the_token_and_a_link_makes_no_notice() {
         post(&url, "action=pause&topic=t").header("cookie", cookie).send().await.unwrap().status()
     };
     assert_eq!(pause(&cookie).await, 303);
-    assert_eq!(pause(&cookie.replacen('=', "=9", 1)).await, 403, "its expiry is signed");
+    assert_eq!(pause(&cookie.replacen('=', "=9", 1)).await, 403, "a pass cannot be made up");
     post(&url, "action=lock").header("cookie", &cookie).send().await.unwrap();
     assert_eq!(pause(&cookie).await, 403, "a copy ends with the lock");
     for query in ["notice=discarded", "done=discarded"] {
@@ -140,22 +139,6 @@ async fn the_command_takes_named_tokens_and_refuses_a_shared_one() {
     assert!(get(&format!("{url}?view=audit"), "two").await.contains(">ops<"));
     assert!(get(&format!("{url}?view=audit"), "none").await.contains("Unlock first"));
     dashboard.stop().await.ok();
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_discard_of_a_filter_takes_no_more_than_was_confirmed() {
-    let db = Db::new(Kind::Sqlite).await;
-    db.fill("t", 0..3, 3).await;
-    let url = serve(Dashboard::new(db.admin()).token("sesame").into_router()).await
-        + "?view=messages&state=pending";
-    for (query, count, left) in [("", 2, 3), ("&as_of=2001-01-01T00:00:00Z", 3, 3), ("", 3, 0)] {
-        post(&format!("{url}{query}"), &format!("action=discard&count={count}"))
-            .bearer_auth("sesame")
-            .send()
-            .await
-            .unwrap();
-        assert_eq!(db.count("outbox").await, left);
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

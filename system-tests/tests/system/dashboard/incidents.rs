@@ -38,11 +38,12 @@ async fn an_incident_is_found_and_repaired_in_the_browser() {
 
     browser.open(&relay.url().await).await;
     browser.shows("#verdict", "1 dead, and 2 held behind a failure.").await;
-    browser.shows("#rows", "422").await;
+    browser.shows("#rows", "only to users who are signed in").await;
     assert_eq!(browser.shows("#rows .waiting", "").await, "2");
     browser.type_into("[name=token]", &format!("guess{ENTER}")).await;
     browser.shows("#notice", "not the token").await;
     browser.unlock("sesame").await;
+    browser.shows("#rows", "422").await;
     browser.click("a.id").await;
     browser.shows("#detail pre", "6 bytes, masked.").await;
     browser.click("[value=reveal]").await;
@@ -153,7 +154,7 @@ async fn many_failures_are_repaired_in_the_browser_on_mysql() {
     browser.click("#selection [value=discard]").await;
     browser.shows("#notice", "2 messages discarded").await;
 
-    // One that was counted is retried, and another dies: as many match, but not the same.
+    // One that was counted is retried, and another dies: only the rest are discarded.
     browser.click("#discard-all").await;
     browser.shows("#confirm", "Discard 117 messages?").await;
     let swap = "UPDATE outbox SET state = 1, last_error = NULL WHERE id = 120;
@@ -167,19 +168,20 @@ async fn many_failures_are_repaired_in_the_browser_on_mysql() {
     );
     db.sql("UPDATE outbox SET state = 1, last_error = NULL WHERE id = 122").await;
     browser.click("#confirm [value=discard]").await;
-    browser.shows("#notice", "the 117 that match now are not the same").await;
+    browser.shows("#notice", "116 messages discarded: deleted for good. 1 had moved on").await;
+    assert_eq!(db.count("outbox WHERE id IN (80, 120, 122)").await, 3);
 
     browser.click("nav a").await;
-    browser.shows("#groups", "117 messages").await;
+    browser.shows("#groups", "1 message").await;
     browser.click("#groups a").await;
     browser.click("#retry-all").await;
-    browser.shows("#confirm", "Retry 117 messages?").await;
+    browser.shows("#confirm", "Retry 1 message?").await;
     browser.click("#confirm [value=retry]").await;
-    browser.shows("#notice", "117 messages retried").await;
+    browser.shows("#notice", "1 message retried").await;
     browser.click("nav a").await;
     browser.type_into("#pause [name=topic]", &format!("t{ENTER}")).await;
     browser.shows("#troubles", "The topic t is paused.").await;
-    let ours = ["discard 0", "retry 1", "discard 2 (duplicates)", "retry 117", "pause 1"]
+    let ours = ["discard 0", "retry 1", "discard 2 (duplicates)", "discard 116", "retry 1", "pause 1"]
         .map(|line| format!("token by dashboard: {line}"));
     assert_eq!(record(&db, "").await[2..], ours);
 }
@@ -203,9 +205,9 @@ async fn a_consumer_is_repaired_in_the_browser_through_an_outage() {
     browser.open(&format!("http://{}", front.address())).await;
     browser.shows("#verdict", "Trouble in 1 of 2.").await;
     let worst = browser.shows("tbody tr", "1 dead").await;
-    assert!(worst.contains("outbox/shipping") && worst.contains("422"), "{worst}");
+    assert!(worst.contains("outbox/shipping") && worst.contains("On orders"), "{worst}");
     browser.click("a.name").await;
-    browser.shows("#rows", "any id/1").await;
+    browser.shows("#rows", "(hidden)").await;
     browser.type_into("[name=token]", "ses").await;
 
     link.cut();
@@ -223,6 +225,7 @@ async fn a_consumer_is_repaired_in_the_browser_through_an_outage() {
         "refreshes keep the focus and the typing"
     );
     browser.unlock("ame").await;
+    browser.shows("#rows", "any id/1").await;
     endpoint.answer(|_| 200);
     browser.click("#rows tbody [value=retry]").await;
     assert_eq!(texts(&endpoint.receives(1).await), ["poison"]);

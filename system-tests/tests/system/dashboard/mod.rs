@@ -3,7 +3,9 @@
 mod access;
 mod audit;
 mod browser;
+mod confirming;
 mod incidents;
+mod privacy;
 mod truth;
 
 use crate::support::{Db, http_client};

@@ -107,8 +107,12 @@ async fn the_overview_puts_the_worst_first_and_passes_over_none() {
     let listings = [("calm", &calm), ("paused", &paused), ("broken", &broken)]
         .map(|(name, db)| Listing::new(name, db.admin().into()).sleeps(true));
     let listings = [&listings[..], &[Listing::unreadable("lost", "its name is odd")]].concat();
-    let url = serve(Dashboard::of(move || std::future::ready(listings.clone())).into_router()).await;
-    let page = says(&url, "Trouble in 3 of 4.").await;
+    let url =
+        serve(Dashboard::of(move || std::future::ready(listings.clone())).token("sesame").into_router())
+            .await;
+    let for_a_visitor = says(&url, "Trouble in 3 of 4.").await;
+    assert!(for_a_visitor.contains("cannot be read") && !for_a_visitor.contains("does not exist"));
+    let page = get(&url, "sesame").await;
     let places = ["does not exist", "Problem: its name is odd", "is paused", "Nothing is waiting"]
         .map(|text| page.find(text).expect(text));
     assert!(places.is_sorted(), "{page}");

@@ -193,7 +193,7 @@ async fn a_tenant_that_is_locked_failing_or_too_new_holds_up_no_other(db: Db) {
     let used = Vec::from_iter(words.filter(|word| word.starts_with("outbox_set_")));
     assert!(!used.is_empty() && used.iter().all(|metric| metrics.contains(metric)), "{used:?}");
     assert!(relay.get("/").await.1.contains(&tenants.name("good")));
-    assert!(relay.get(&format!("/outboxes/{}", tenants.name("failing"))).await.1.contains("422"));
+    assert!(relay.get(&format!("/outboxes/{}", tenants.name("failing"))).await.1.contains(" dead"));
 
     endpoint.answer(|_| 200);
     db.run(&format!("retry --all --table {}", tenants.name("failing"))).await.ok();
