@@ -10,7 +10,7 @@ use txoutbox::{Admin, Uuid};
 
 use crate::config::Settings;
 use crate::secrets::Secret;
-use crate::values::{self, Preset, Start};
+use crate::values::{self, Masked, Preset, Start};
 
 const GLOBAL: &str = "Options of every command";
 
@@ -137,6 +137,9 @@ pub(crate) enum Command {
         /// Lets whoever gives it reveal payloads and repair rows; prefer the variable to the flag
         #[arg(long, value_name = "TOKEN", env = "OUTBOX_DASHBOARD_TOKEN", hide_env_values = true)]
         dashboard_token: Option<Secret>,
+        /// Hide keys or errors from the dashboard's users too; visitors never see them
+        #[arg(long, value_name = "WHAT", env = "OUTBOX_MASK", value_delimiter = ',', ignore_case = true)]
+        mask: Option<Vec<Masked>>,
     },
     /// Delete published rows that have expired
     Cleanup {

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
 use txoutbox::{Reading, Rotating};
@@ -57,9 +58,42 @@ pub(crate) enum Secret {
     },
 }
 
+/// For a token or a key, which unlike a URL or a property cannot be checked by its form, or be meant to be empty.
+pub(crate) fn credential<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Secret>, D::Error> {
+    match Secret::deserialize(from)? {
+        Secret::Text(text) if text.trim().is_empty() => {
+            Err(D::Error::custom("the secret is empty; fill it in, or leave it out"))
+        }
+        secret => Ok(Some(secret)),
+    }
+}
+
 impl Secret {
     /// Without the line end that files and some shells add. A command must have been [read](Self::read).
     pub(crate) fn reveal(&self) -> Result<String> {
+        self.unless_empty(self.text()?)
+    }
+
+    /// Like [`reveal`](Self::reveal), and first runs a command if that is due.
+    pub(crate) async fn read(&self, reading: Reading) -> Result<String> {
+        self.unless_empty(self.read_even_if_empty(reading).await?)
+    }
+
+    /// A secret store that has yet to deliver, or is just writing, leaves nothing where the secret should be.
+    fn unless_empty(&self, text: String) -> Result<String> {
+        let source = match self {
+            _ if !text.trim().is_empty() => return Ok(text),
+            Self::Text(_) => return Ok(text),
+            Self::Env { env } => format!("the variable {env}"),
+            Self::File { file } => format!("the file {file}"),
+            Self::Command { command, .. } => {
+                format!("what {} prints", command.first().map_or("", String::as_str))
+            }
+        };
+        Err(usage(format!("{source} is empty, and should have a secret")))
+    }
+
+    fn text(&self) -> Result<String> {
         let text = match self {
             Self::Text(text) => text.clone(),
             Self::Env { env } => {
@@ -74,8 +108,7 @@ impl Secret {
         Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
     }
 
-    /// Like [`reveal`](Self::reveal), and first runs a command if that is due.
-    pub(crate) async fn read(&self, reading: Reading) -> Result<String> {
+    pub(crate) async fn read_even_if_empty(&self, reading: Reading) -> Result<String> {
         match self {
             Self::Command { command, every } => {
                 let lasts = if reading == Reading::Routine {
@@ -88,13 +121,13 @@ impl Secret {
                     let output = run(command).await?;
                     printed().insert(command.clone(), (output, Some(Instant::now())));
                 }
-                self.reveal()
+                self.text()
             }
             Self::File { .. } => {
                 let file = self.clone();
-                tokio::task::spawn_blocking(move || file.reveal()).await?
+                tokio::task::spawn_blocking(move || file.text()).await?
             }
-            Self::Text(_) | Self::Env { .. } => self.reveal(),
+            Self::Text(_) | Self::Env { .. } => self.text(),
         }
     }
 
@@ -148,7 +181,7 @@ async fn run(command: &[String]) -> Result<String> {
         ensure!(output.len() as u64 <= LONGEST_OUTPUT, "it printed over 1 MiB");
         let status = child.wait().await?;
         ensure!(status.success(), "it ended with {status}; run it by hand to see why");
-        ensure!(!output.trim_ascii().is_empty(), "it printed nothing");
+        ensure!(!output.trim_ascii().is_empty(), "what it printed is empty");
         String::from_utf8(output).ok().context("what it printed is not UTF-8")
     };
     let ended = timeout(COMMAND_TIMEOUT, running)
@@ -202,7 +235,10 @@ impl Watched {
             async move {
                 let texts = watched.read(reading).await?;
                 // As a file is for a moment, while it is written.
-                ensure!(count_empty(&texts) <= empty_at_first, "a secret's file has become empty");
+                ensure!(
+                    count_empty(&texts) <= empty_at_first,
+                    "a file that a setting names has become empty"
+                );
                 Ok(texts)
             }
         };

@@ -25,6 +25,7 @@ choices! {
     AfterPublish { Mark, Delete, Archive }
     Source { Poll, Cdc }
     Start { Earliest, Latest }
+    Masked { Key, Error }
     Preset { Debezium }
     Converter { String, Json, JsonWithSchemas }
 }

@@ -22,8 +22,8 @@ const TOPICS_AT_ONCE: usize = 8;
 
 pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
     let mut findings = on!(database, |outbox, pool| match &settings.consumer {
-        Some(name) => outbox.received(pool.clone(), name).doctor().await,
-        None => outbox.doctor(pool).await,
+        Some(name) => outbox.received(pool, name).doctor().await,
+        None => outbox.doctor(&pool).await,
     })?;
     findings.extend(check_brokers(std::slice::from_ref(database), settings).await?);
     report(&findings, json)

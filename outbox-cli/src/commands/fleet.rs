@@ -134,7 +134,7 @@ fn status(mut outcomes: Outcomes<Status>, args: &StatusArgs) -> Result<()> {
 
 /// A relay that sleeps has no lease, so a missing one shows only in rows that wait for it.
 async fn diagnose(database: Database) -> Result<(Database, Vec<Finding>)> {
-    let mut findings = on!(&database, |outbox, pool| outbox.doctor(pool).await)?;
+    let mut findings = on!(database, |outbox, pool| outbox.doctor(&pool).await)?;
     if let Some(relays) = findings.iter_mut().find(|finding| finding.check == "relays") {
         let Status { backlog, relays: awake, .. } = database.admin().status().await?;
         let waits = backlog.pending > backlog.held && backlog.oldest_pending_seconds > SECONDS_TO_WAKE;

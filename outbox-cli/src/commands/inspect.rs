@@ -148,23 +148,31 @@ pub(super) async fn show(admin: &dyn Admin, by: &Actor, event_id: &str, json: bo
         format!("there is no event {event_id}; it may have been handled, or deleted by cleanup")
     })?);
     let event = match admin.reveal(by, event_id).await {
-        // A role that may only read, or a standby, cannot write the record. This warns of that.
-        Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Unavailable) => {
+        // This role can write no record, and can select the payload anyway. After a passing failure the second reading
+        // would be recorded, and under the program's name.
+        Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema) => {
             admin.event_named(event_id).await
         }
         revealed => revealed,
     };
+    let mut result = Ok(());
     let content = match event {
+        Ok(event) => event.as_ref().map(event_json).unwrap_or_default(),
         Err(error) if error.kind() == ErrorKind::InvalidInput => json!({ "unreadable": error.to_string() }),
-        event => event?.as_ref().map(event_json).unwrap_or_default(),
+        Err(error) => {
+            result = Err(error).context(
+                "cannot read the payload and record that in the audit trail; try again, on the primary",
+            );
+            Value::Null
+        }
     };
     for (name, value) in content.as_object().into_iter().flatten() {
         fields[name] = value.clone();
     }
     if json {
-        return output::json(&fields);
+        return output::json(&fields).and(result);
     }
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let fields = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    table(fields.map(|(name, value)| [name.clone(), text(value)]))
+    table(fields.map(|(name, value)| [name.clone(), text(value)])).and(result)
 }

@@ -28,7 +28,8 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         &Command::Cleanup { retention, inbox_retention, version_retention, .. } => {
             Settings { retention, inbox_retention, version_retention, ..Settings::default() }
         }
-        Command::Dashboard { listen, dashboard_token } => Settings {
+        Command::Dashboard { listen, dashboard_token, mask } => Settings {
+            mask: mask.clone(),
             listen: listen.clone(),
             dashboard_token: dashboard_token.clone(),
             ..Settings::default()
@@ -110,7 +111,7 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
                 Some(pattern) => fleet::operate(command, pattern, settings, &database).await,
                 None => operate(command, settings, &database).await,
             };
-            database.close().await;
+            database.pools.close().await;
             result
         }
         _ => Err(usage("the config file has several outboxes; choose one with --outbox NAME")),

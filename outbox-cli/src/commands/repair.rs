@@ -27,19 +27,21 @@ pub(super) async fn run(
         (false, false) => line(format!("{rows} {done}"))?,
     }
     let states: Vec<_> = repair.states(&filter).iter().map(|state| state.as_str()).collect();
+    let wanted = states.join(" or ");
+    let unexpired = if repair == Repair::Replay { " and has not expired" } else { "" };
     if repair == Repair::Discard && states.len() == 1 && filter.key.is_some() {
         tracing::info!("only dead rows are discarded; to erase the key in every state, add --state all");
     }
     if rows == 0 && filter.event_ids.is_none() && states.len() < State::ALL.len() {
-        tracing::warn!("no {} row matches; see `outbox list`", states.join(" or "));
+        tracing::warn!("no {wanted} row matches{unexpired}; see `outbox list`");
     }
     ensure!(
         rows > 0 || filter.event_ids.is_none(),
-        "no such event is {}; see `outbox show`",
+        "no such event is {}{unexpired}; see `outbox show`",
         if repair == Repair::Discard {
             if settings.consumer.is_some() { "waiting" } else { "in the outbox" }.to_owned()
         } else {
-            states.join(" or ")
+            wanted
         }
     );
     Ok(())

@@ -15,7 +15,7 @@ pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<(
     let database = Database::open(settings, true).await?;
     database.ready(patience).await?;
     let migrate = async |name: &str, database: Database| {
-        on!(&database, |outbox, pool| outbox.migrate(pool).await)?;
+        on!(database, |outbox, pool| outbox.migrate(&pool).await)?;
         tracing::info!(outbox = name, "the schema is up to date");
         Ok(())
     };
@@ -23,7 +23,7 @@ pub(super) async fn migrate(settings: &Settings, patience: Duration) -> Result<(
         Some(pattern) => super::fleet::each(&database, pattern, true, migrate).await?.verdict(),
         None => migrate(settings.name(), database.clone()).await,
     };
-    database.close().await;
+    database.pools.close().await;
     migrated
 }
 
@@ -65,19 +65,19 @@ pub(super) async fn create_slot(database: &Database, settings: &Settings) -> Res
 pub(super) async fn adopt(database: &Database, settings: &Settings, args: AdoptArgs) -> Result<()> {
     let adoption = settings.adoption(&args.old_table)?;
     if args.print {
-        return line(on!(database, |outbox, pool| outbox.adoption_sql(pool, &adoption).await)?);
+        return line(on!(database, |outbox, pool| outbox.adoption_sql(&pool, &adoption).await)?);
     }
     let outcome = if args.undo {
-        on!(database, |outbox, pool| outbox.undo_adoption(pool, &adoption).await)?;
+        on!(database, |outbox, pool| outbox.undo_adoption(&pool, &adoption).await)?;
         "no longer feeds the outbox".to_owned()
     } else {
         line(printable(
-            &on!(database, |outbox, pool| outbox.plan_adoption(pool, &adoption).await)?.to_string(),
+            &on!(database, |outbox, pool| outbox.plan_adoption(&pool, &adoption).await)?.to_string(),
         ))?;
-        on!(database, |outbox, pool| outbox.migrate(pool).await)?;
+        on!(database, |outbox, pool| outbox.migrate(&pool).await)?;
         format!(
             "now feeds the outbox: {}",
-            on!(database, |outbox, pool| outbox.adopt(pool, &adoption).await)?
+            on!(database, |outbox, pool| outbox.adopt(&pool, &adoption).await)?
         )
     };
     line(printable(&format!("{} {outcome}", args.old_table)))

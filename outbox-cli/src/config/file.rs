@@ -27,6 +27,9 @@ impl Settings {
         entries: Entries,
     ) -> Result<Vec<Self>> {
         let mut file = file.map(Self::read).transpose()?.unwrap_or_default();
+        if entries == Entries::Consumers && only.is_none() && self.publish.is_none() {
+            file.check_has_consumer(self.consumer.as_deref())?;
+        }
         let outboxes = file.take_entries(entries, only.or(self.consumer.as_deref()))?;
         let several = outboxes.len() > 1 && only.is_none();
         let has_own = |given: fn(&Self) -> bool| several && given(&self) && outboxes.iter().any(given);
@@ -54,7 +57,25 @@ impl Settings {
         if chosen.is_empty() {
             return Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default())));
         }
+        // The flag and `inbox:` are trimmed, so they would name another consumer than this.
+        if let Some(name) = chosen.iter().flat_map(|one| &one.consumer).find(|name| name.trim() != *name) {
+            return Err(usage(format!(
+                "the consumer's name {name:?} has white space around it; remove that"
+            )));
+        }
         Ok(chosen)
+    }
+
+    /// A misspelt name would start a new consumer, which sends to the relays' broker at the top of the file.
+    fn check_has_consumer(&self, named: Option<&str>) -> Result<()> {
+        let Some(named) = named.filter(|_| !self.consumers.is_empty()) else { return Ok(()) };
+        let listed = self.consumers.iter().flat_map(|entry| [&entry.name, &entry.consumer]);
+        if listed.chain([&self.consumer]).flatten().any(|name| name == named) {
+            return Ok(());
+        }
+        Err(usage(format!(
+            "the config file has no consumer named {named:?}; check its spelling, or give --publish"
+        )))
     }
 
     /// Never none, because the top of the file can be one too.
@@ -124,6 +145,7 @@ impl Settings {
             max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
             until_empty map version_retention consumer from topics start id_header concurrency backlog hard_backlog
             hard_backlog_bytes database_password outbox_header time_header cloudevents dead_letter_topic dashboard_tokens
+            mask
         )
     }
 }
@@ -140,11 +162,13 @@ fn check(entries: &[&Settings]) -> Result<()> {
                 "each of [[outboxes]] needs its own `name`, of letters, digits, `_` and `-`, and so does each of [[consumers]]",
             ));
         }
-        let process_wide =
-            entry.listen.is_some() || entry.until_empty.is_some() || entry.max_runtime.is_some();
+        let process_wide = entry.listen.is_some()
+            || entry.mask.is_some()
+            || entry.until_empty.is_some()
+            || entry.max_runtime.is_some();
         if process_wide || !entry.outboxes.is_empty() || !entry.consumers.is_empty() {
             return Err(usage(
-                "listen, until_empty, max_runtime, outboxes and consumers belong at the top of the config file",
+                "listen, mask, until_empty, max_runtime, outboxes and consumers belong at the top of the config file",
             ));
         }
     }

@@ -11,9 +11,9 @@ use txoutbox_sql::Adoption;
 mod file;
 
 pub(crate) use self::file::Entries;
-use crate::secrets::Secret;
+use crate::secrets::{self, Secret};
 use crate::usage;
-use crate::values::{self, AfterPublish, Converter, OnDead, Preset, Source, Start};
+use crate::values::{self, AfterPublish, Converter, Masked, OnDead, Preset, Source, Start};
 
 #[derive(Clone, PartialEq, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -139,6 +139,9 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "TOKEN", env = "OUTBOX_DASHBOARD_TOKEN", hide_env_values = true)]
     #[serde(alias = "dashboard-token")]
     pub dashboard_token: Option<Secret>,
+    /// Hide keys or errors from the dashboard's users too; visitors never see them
+    #[arg(long, value_name = "WHAT", env = "OUTBOX_MASK", value_delimiter = ',', ignore_case = true)]
+    pub mask: Option<Vec<Masked>>,
     #[arg(skip)]
     #[serde(alias = "dashboard-tokens")]
     pub dashboard_tokens: Option<Vec<NamedToken>>,
@@ -207,8 +210,10 @@ pub(crate) struct Route {
 #[derive(Clone, PartialEq, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Http {
+    #[serde(deserialize_with = "secrets::credential")]
     pub bearer_token: Option<Secret>,
     pub headers: BTreeMap<String, Secret>,
+    #[serde(deserialize_with = "secrets::credential")]
     pub signing_secret: Option<Secret>,
     pub concurrency: Option<usize>,
     pub rejecting: Option<Vec<u16>>,
@@ -218,8 +223,11 @@ pub(crate) struct Http {
 #[derive(Clone, PartialEq, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Nats {
+    #[serde(deserialize_with = "secrets::credential")]
     pub token: Option<Secret>,
+    #[serde(deserialize_with = "secrets::credential")]
     pub nkey: Option<Secret>,
+    #[serde(deserialize_with = "secrets::credential")]
     pub credentials: Option<Secret>,
     pub tls: Option<Tls>,
 }

@@ -16,28 +16,39 @@ use crate::config::Settings;
 use crate::usage;
 
 pub(crate) async fn serve(all: Vec<Settings>) -> Result<()> {
-    let address = all.first().and_then(|settings| settings.listen.clone());
-    let address = address.ok_or_else(|| usage("give --listen host:port, like 127.0.0.1:9090"))?;
-    let (terminated, mut entries, mut searches) = (signals::termination()?, Vec::new(), JoinSet::new());
-    for settings in &all {
-        let (pages, (found, matches)) =
-            (Arc::new(Pages::new(settings).await?), watch::channel(Matches::default()));
+    let mut opened = Vec::new();
+    // Also while it starts, which can wait for a secret's command.
+    let result = tokio::select! {
+        biased;
+        () = signals::termination()? => Ok(()),
+        served = open_and_serve(&all, &mut opened) => served,
+    };
+    for pages in opened {
+        pages.database.pools.close().await;
+    }
+    result
+}
+
+async fn open_and_serve(all: &[Settings], opened: &mut Vec<Arc<Pages>>) -> Result<()> {
+    let Some(process @ Settings { listen: Some(address), .. }) = all.first() else {
+        return Err(usage("give --listen host:port, like 127.0.0.1:9090"));
+    };
+    let mut shown = Vec::new();
+    let mut searches = JoinSet::new();
+    for settings in all {
+        let pages = Arc::new(Pages::new(settings).await?);
         pages.database.check_file_exists()?;
+        let (found, matches) = watch::channel(Matches::default());
         if let Some(pattern) = settings.pattern() {
             searches.spawn(keep_searching(Arc::clone(&pages), pattern.to_owned(), found));
         }
-        entries.push((pages, matches));
+        opened.push(Arc::clone(&pages));
+        shown.push((pages, matches));
     }
-    let shown = entries.clone();
-    let routes = pages::routes(move || {
+    let routes = pages::routes(process, move || {
         shown.iter().map(|(pages, matches)| (Arc::clone(pages), matches.borrow().clone())).collect()
     });
-    let serving = axum::serve(listen::bind(&address).await?, routes.route("/healthz", get(async || "ok\n")));
-    tokio::select! { served = serving => served?, () = terminated => {} }
-    for (pages, _) in entries {
-        pages.database.close().await;
-    }
-    Ok(())
+    Ok(axum::serve(listen::bind(address).await?, routes.route("/healthz", get(async || "ok\n"))).await?)
 }
 
 async fn keep_searching(pages: Arc<Pages>, pattern: String, found: watch::Sender<Matches>) -> Infallible {

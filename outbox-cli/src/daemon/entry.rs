@@ -15,11 +15,13 @@ use tokio::time::{sleep, timeout};
 use txoutbox::consumer::Received;
 use txoutbox::{ErrorKind, Health, Publisher, RelayHandle, Rotating, Store};
 
+use super::drain::Sends;
 use super::pages::Pages;
 use super::pattern::Pattern;
 use super::work::{self, Work};
 use crate::config::Settings;
-use crate::database::{Database, on};
+use crate::database::{Database, Table, on};
+use crate::pools::{Pools, Purpose};
 use crate::secrets::{Secret, Watched};
 use crate::{brokers, publishers};
 
@@ -44,6 +46,8 @@ pub(super) struct Entry {
     pub settings: Settings,
     pub pages: Option<Arc<Pages>>,
     pub pattern: Option<Pattern>,
+    /// They are counted only with `until_empty`.
+    pub sends: Sends,
     /// As it read when the pool was made.
     url: Option<String>,
     database: Database,
@@ -62,16 +66,21 @@ fn url_of(settings: &Settings) -> Option<String> {
 impl Entry {
     /// Checks all that can be checked without a server.
     pub(super) async fn new(settings: Settings) -> Result<Self> {
-        let (database, publisher) =
-            (Database::open(&settings, false).await?, publishers::build(&settings).await?);
+        let purpose = if settings.consumer.is_some() { Purpose::General } else { Purpose::Relays };
+        let database = Database::open_for(purpose, &settings).await?;
+        let publisher = publishers::build(&settings).await?;
         Self::with_publisher(settings, database, publisher).await
     }
 
     async fn with_publisher(
         settings: Settings,
         database: Database,
-        publisher: Arc<dyn Publisher>,
+        mut publisher: Arc<dyn Publisher>,
     ) -> Result<Self> {
+        let sends = Sends::default();
+        if settings.until_empty == Some(true) {
+            publisher = sends.counting(publisher);
+        }
         let mut watched = Watched::default();
         if let Some(from) = settings.from.as_ref().filter(|_| settings.consumer.is_some()) {
             brokers::watch(&settings.route_to(from), &mut watched).await?;
@@ -91,8 +100,18 @@ impl Entry {
         work::build(&settings, &database, Arc::clone(&publisher)).await?;
         let pages =
             if settings.listen.is_some() { Some(Arc::new(Pages::new(&settings).await?)) } else { None };
-        let (url, (current, replaced)) = (url_of(&settings), Default::default());
-        Ok(Self { settings, pages, pattern, url, database, publisher, sources_secrets, current, replaced })
+        Ok(Self {
+            url: url_of(&settings),
+            settings,
+            pages,
+            pattern,
+            sends,
+            database,
+            publisher,
+            sources_secrets,
+            current: watch::Sender::default(),
+            replaced: watch::Sender::default(),
+        })
     }
 
     pub(super) fn has(&self, settings: &Settings) -> bool {
@@ -103,10 +122,10 @@ impl Entry {
     pub(super) async fn try_out(&self) -> Result<()> {
         self.database.check_file_exists()?;
         let trial = async {
-            on!(&self.database, |outbox, pool| match (self.settings.pattern(), &self.settings.consumer) {
+            on!(self.database, |outbox, pool| match (self.settings.pattern(), &self.settings.consumer) {
                 (Some(pattern), _) => self.database.find(pattern, false).await.map(drop),
-                (_, Some(name)) => outbox.received(pool.clone(), name).store().lease(None).await.map(drop),
-                _ => outbox.store(pool.clone()).lease(None).await.map(drop),
+                (_, Some(name)) => outbox.received(pool, name).store().lease(None).await.map(drop),
+                _ => outbox.store(pool).lease(None).await.map(drop),
             })
         };
         match timeout(TRIAL_TIMEOUT, trial).await {
@@ -130,35 +149,39 @@ impl Entry {
         self.replaced.send_replace(true);
     }
 
+    /// Closes the pools that it shares with others, so it is for the end of the process.
     pub(super) async fn close(&self) {
-        self.database.close().await;
-        if let Some(pages) = &self.pages {
-            pages.database.close().await;
-        }
+        self.database.pools.close().await;
     }
 
-    /// Starts once the `former` entry of its name has stopped.
-    pub(super) fn run(
+    /// Runs once the `former` entry of its name has stopped.
+    pub(super) fn run_after(
         self: Arc<Self>,
-        orders: &Arc<Orders>,
         former: Option<Arc<Self>>,
+        orders: &Arc<Orders>,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let (orders, running) = (Arc::clone(orders), self.replaced.subscribe());
+        let orders = Arc::clone(orders);
+        let running = self.replaced.subscribe();
         async move {
             if let Some(former) = former {
                 former.replaced.closed().await;
             }
-            let result = tokio::select! {
-                result = self.keep_running(&orders) => result,
-                never = self.pass_on_refusals() => match never {},
-            };
-            self.close().await;
+            let result = self.run(&orders).await;
             drop(running);
-            result.with_context(|| match &self.settings.consumer {
-                Some(consumer) => format!("cannot run the consumer {consumer:?}"),
-                None => format!("cannot relay {}", self.settings.name()),
-            })
+            result
         }
+    }
+
+    /// Runs until it is stopped or replaced, or with `until_empty` until it is empty.
+    pub(super) async fn run(&self, orders: &Orders) -> Result<()> {
+        let result = tokio::select! {
+            result = self.keep_running(orders) => result,
+            never = self.pass_on_refusals() => match never {},
+        };
+        result.with_context(|| match &self.settings.consumer {
+            Some(consumer) => format!("cannot run the consumer {consumer:?}"),
+            None => format!("cannot relay {}", self.settings.name()),
+        })
     }
 
     async fn keep_running(&self, orders: &Orders) -> Result<()> {
@@ -183,7 +206,7 @@ impl Entry {
                 }
                 result => return result,
             }
-            self.database.refused();
+            self.database.pools.refused();
             self.sources_secrets.refused();
             tokio::select! { () = sleep(RESTART_INTERVAL) => {}, () = is_set(&orders.stop) => {}, () = over() => {} }
         }
@@ -199,12 +222,17 @@ impl Entry {
         if let Some(pattern) = &self.pattern {
             return pattern.run(is_set(stop), hand_over).await;
         }
-        let Work { handle, run } =
-            work::build(&self.settings, &self.database, Arc::clone(&self.publisher)).await?;
+        // Building a source can wait for a cloud's credentials.
+        let Work { handle, run } = tokio::select! {
+            built = work::build(&self.settings, &self.database, Arc::clone(&self.publisher)) => built?,
+            () = is_set(stop) => return Ok(()),
+        };
         self.current.send_replace(Some(handle.clone()));
         let waking = async {
-            match &self.database {
-                Database::Postgres(outbox, _, target, _) if self.settings.notify == Some(true) => {
+            match (&self.database.table, &*self.database.pools) {
+                (Table::Postgres(outbox, _), Pools::Postgres { target, .. })
+                    if self.settings.notify == Some(true) =>
+                {
                     target.wake_on_notify(outbox, handle.clone()).await;
                 }
                 _ => pending().await,
@@ -223,7 +251,7 @@ impl Entry {
             sleep(REFUSAL_INTERVAL).await;
             let health = self.health();
             if health.values().any(|health| health.refused_for.is_some() && !health.store_available) {
-                self.database.refused();
+                self.database.pools.refused();
             }
             if health.values().any(|health| health.unavailable_sources > 0) {
                 self.sources_secrets.refused();
@@ -260,13 +288,11 @@ mod tests {
         let url = format!("sqlite://{}/outbox.db", folder.path().display());
         let settings: Settings = toml::from_str(&format!("database = {url:?}\nuntil_empty = true")).unwrap();
         let database = Database::open(&settings, true).await.unwrap();
-        let Database::Sqlite(table, pool) = &database else { unreachable!() };
+        let Table::Sqlite(table, pool) = &database.table else { unreachable!() };
         table.migrate(pool).await.unwrap();
         sqlx::raw_sql("INSERT INTO outbox (topic) VALUES ('t')").execute(pool).await.unwrap();
         let entry = Entry::with_publisher(settings, database, Arc::new(PanicsOnce::default())).await.unwrap();
-        Arc::new(entry)
-            .run(&Orders { keep_trying: keep_trying.into(), ..Orders::default() }.into(), None)
-            .await
+        entry.run(&Orders { keep_trying: keep_trying.into(), ..Orders::default() }).await
     }
 
     #[tokio::test]

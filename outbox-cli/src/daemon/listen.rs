@@ -16,6 +16,7 @@ use txoutbox::{Health, printable};
 use super::entry::Entry;
 use super::pattern::Pattern;
 use super::{Entries, pages};
+use crate::config::Settings;
 
 /// A process whose every relay has been refused for this many leases is not healthy: two minutes, by default.
 const LEASES_OF_REFUSAL: u32 = 12;
@@ -38,7 +39,11 @@ pub(super) async fn bind(address: &str) -> Result<TcpListener> {
     Ok(listener)
 }
 
-pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> Result<()> {
+pub(super) async fn start(
+    address: &str,
+    process: &Settings,
+    entries: watch::Receiver<Entries>,
+) -> Result<()> {
     let listener = bind(address).await?;
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
     let upkeep = metrics.clone();
@@ -58,7 +63,7 @@ pub(super) async fn start(address: &str, entries: watch::Receiver<Entries>) -> R
         .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
         .with_state(entries)
-        .merge(pages::routes(move || shown.borrow().iter().filter_map(pages_of).collect()));
+        .merge(pages::routes(process, move || shown.borrow().iter().filter_map(pages_of).collect()));
     tokio::spawn(async { axum::serve(listener, router).await });
     Ok(())
 }

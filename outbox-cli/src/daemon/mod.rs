@@ -1,6 +1,7 @@
 //! `relay`, `consume` and `run`: the entries of the config file, until a signal.
 
 pub(crate) mod dashboard;
+mod drain;
 mod entry;
 mod listen;
 mod pages;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::StreamExt;
+use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -40,18 +42,6 @@ pub(crate) async fn run(load: impl Fn() -> Result<Vec<Settings>>, reads_a_file: 
     }
     let (terminated, mut hang_ups) =
         (signals::termination()?, signals::hang_ups(reads_a_file && !until_empty)?);
-    let mut daemon =
-        Daemon { entries: watch::Sender::default(), orders: Arc::default(), tasks: JoinSet::new() };
-    let mut entries = Vec::new();
-    for settings in all {
-        entries.push(Arc::new(Entry::new(settings).await?));
-    }
-    if let Some(address) = &process.listen {
-        listen::start(address, daemon.entries.subscribe()).await?;
-    }
-    daemon.orders.keep_trying.store(entries.len() > 1 && !until_empty, Relaxed);
-    daemon.switch_to(entries);
-
     let mut ending = pin!(async {
         tokio::select! {
             () = terminated => until_empty.then(|| anyhow!("stopped before the outbox was empty")),
@@ -61,6 +51,14 @@ pub(crate) async fn run(load: impl Fn() -> Result<Vec<Settings>>, reads_a_file: 
             }
         }
     });
+    let mut daemon =
+        Daemon { entries: watch::Sender::default(), orders: Arc::default(), tasks: JoinSet::new() };
+    // The start can wait for a secret's command.
+    tokio::select! {
+        cause = &mut ending => return cause.map_or(Ok(()), Err),
+        started = daemon.start(all, &process) => started?,
+    }
+
     let mut result = Ok(());
     let cause = loop {
         tokio::select! {
@@ -79,10 +77,30 @@ pub(crate) async fn run(load: impl Fn() -> Result<Vec<Settings>>, reads_a_file: 
     while let Some(ended) = daemon.tasks.join_next().await {
         result = result.and(ended?);
     }
+    let entries = daemon.entries.borrow().clone();
+    join_all(entries.iter().map(|entry| entry.close())).await;
     result.and(cause.map_or(Ok(()), Err))
 }
 
 impl Daemon {
+    async fn start(&mut self, all: Vec<Settings>, process: &Settings) -> Result<()> {
+        let mut entries = Entries::new();
+        for settings in all {
+            entries.push(Arc::new(Entry::new(settings).await?));
+        }
+        if let Some(address) = &process.listen {
+            listen::start(address, process, self.entries.subscribe()).await?;
+        }
+        if process.until_empty == Some(true) {
+            self.entries.send_replace(entries.clone());
+            self.tasks.spawn(drain::run(entries, Arc::clone(&self.orders)));
+        } else {
+            self.orders.keep_trying.store(entries.len() > 1, Relaxed);
+            self.switch_to(entries);
+        }
+        Ok(())
+    }
+
     /// Starts those that are new, and has those that are gone hand over.
     fn switch_to(&mut self, entries: Entries) {
         let former = self.entries.send_replace(entries.clone());
@@ -91,20 +109,23 @@ impl Daemon {
         for entry in entries.into_iter().filter(|entry| !is_among(entry, &former)) {
             let namesake =
                 former.iter().find(|other| other.settings.name() == entry.settings.name()).cloned();
-            self.tasks.spawn(entry.run(&self.orders, namesake));
+            self.tasks.spawn(entry.run_after(namesake, &self.orders));
         }
     }
 
     async fn reload(&mut self, load: impl Fn() -> Result<Vec<Settings>>, process: &Settings) {
         secrets::expire();
-        let (running, mut new) = (self.entries.borrow().clone(), Entries::new());
+        let running = self.entries.borrow().clone();
+        let mut new_or_changed = 0;
         let prepared = async {
             let mut entries = Entries::new();
             for settings in load()? {
                 ensure!(
-                    (&settings.listen, settings.until_empty == Some(true), settings.max_runtime)
-                        == (&process.listen, false, None),
-                    "listen, until_empty and max_runtime change only at a restart"
+                    settings.listen == process.listen
+                        && settings.mask == process.mask
+                        && settings.until_empty != Some(true)
+                        && settings.max_runtime.is_none(),
+                    "listen, mask, until_empty and max_runtime change only at a restart"
                 );
                 if let Some(same) = running.iter().find(|entry| entry.has(&settings)) {
                     entries.push(Arc::clone(same));
@@ -112,7 +133,7 @@ impl Daemon {
                 }
                 let name = settings.name().to_owned();
                 let entry = Arc::new(Entry::new(settings).await.with_context(|| format!("in {name}"))?);
-                new.push(Arc::clone(&entry));
+                new_or_changed += 1;
                 entry.try_out().await.with_context(|| format!("in {name}"))?;
                 entries.push(entry);
             }
@@ -120,7 +141,7 @@ impl Daemon {
         };
         match prepared.await {
             Ok(entries) => {
-                tracing::info!(new_or_changed = new.len(), in_all = entries.len(), "the config is reloaded");
+                tracing::info!(new_or_changed, in_all = entries.len(), "the config is reloaded");
                 self.orders.keep_trying.store(true, Relaxed);
                 self.switch_to(entries);
             }
@@ -129,9 +150,6 @@ impl Daemon {
                     error = format!("{error:#}"),
                     "the new config is refused; the old one stays in force"
                 );
-                for entry in new {
-                    entry.close().await;
-                }
             }
         }
     }

@@ -12,16 +12,14 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{any, get};
 use tower_service::Service;
 use txoutbox::admin::Actor;
-use txoutbox::dashboard::{Dashboard, Listing, Token, User};
+use txoutbox::dashboard::{Dashboard, Listing, Sensitive, Token, User};
 use txoutbox::{Admin, Reading};
 
 use crate::config::Settings;
 use crate::database::Database;
-use crate::mysql_pools::shard_and_table;
+use crate::pools::{Purpose, shard_and_table};
 use crate::usage;
-
-/// For a reading, two searches and an action. Only the first is open while nobody looks.
-const CONNECTIONS: u32 = 4;
+use crate::values::Masked;
 
 /// The outboxes that match a pattern, or why the last search failed.
 #[derive(Clone, Default)]
@@ -32,7 +30,6 @@ pub(super) struct Matches {
 
 pub(super) struct Pages {
     pub settings: Settings,
-    /// Its own connections, so that slow pages cannot starve the relay.
     pub database: Database,
     /// By table. The dashboard keeps its charts for as long as it is given the same.
     admins: Mutex<HashMap<String, Arc<dyn Admin>>>,
@@ -41,7 +38,7 @@ pub(super) struct Pages {
 
 impl Pages {
     pub(super) async fn new(settings: &Settings) -> Result<Self> {
-        let database = Database::with_pool_of(CONNECTIONS, settings, false).await?;
+        let database = Database::open_for(Purpose::Pages, settings).await?;
         let (admins, has_logged) = Default::default();
         let pages = Self { settings: settings.clone(), database, admins, has_logged };
         pages.tokens().await.map(|_| pages)
@@ -58,7 +55,7 @@ impl Pages {
         let mut read: Vec<(String, User)> = Vec::new();
         for (token, name, read_only) in unnamed.chain(named) {
             Actor::new(name).check().map_err(|error| usage(format!("in dashboard_tokens: {error}")))?;
-            let secret = token.read(Reading::Routine).await?.trim().to_owned();
+            let secret = token.read_even_if_empty(Reading::Routine).await?.trim().to_owned();
             ensure!(
                 secret.is_empty() || read.iter().all(|(other, _)| *other != secret),
                 usage(format!("the dashboard's token of {name:?} is another's too; give each its own"))
@@ -130,7 +127,10 @@ impl Pages {
 }
 
 /// The dashboard at `/`, and each outbox's part of it at `/outboxes/NAME`.
-pub(super) fn routes(entries: impl Fn() -> Vec<(Arc<Pages>, Matches)> + Send + Sync + 'static) -> Router {
+pub(super) fn routes(
+    process: &Settings,
+    entries: impl Fn() -> Vec<(Arc<Pages>, Matches)> + Send + Sync + 'static,
+) -> Router {
     let list = move || {
         let (pages, matches): (Vec<_>, Vec<_>) = entries().into_iter().unzip();
         async move {
@@ -141,7 +141,18 @@ pub(super) fn routes(entries: impl Fn() -> Vec<(Arc<Pages>, Matches)> + Send + S
             listings
         }
     };
-    let dashboard: Router = Dashboard::of(list).into_router();
+    let mut dashboard = Dashboard::of(list);
+    if let Some(masked) = process.mask.clone() {
+        dashboard = dashboard.mask(move |kind, text| {
+            let is_shown = match kind {
+                Sensitive::Key => !masked.contains(&Masked::Key),
+                Sensitive::Error => !masked.contains(&Masked::Error),
+                _ => false,
+            };
+            if is_shown { text } else { "(masked)" }.to_owned()
+        });
+    }
+    let dashboard: Router = dashboard.into_router();
     let without_slash = async |request: Request| {
         Redirect::permanent(&format!("../{}", request.uri().path().rsplit('/').nth(1).unwrap_or_default()))
     };

@@ -11,13 +11,12 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use txoutbox::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox::{ErrorKind, Health, Publisher, RelaySet, Store, async_trait};
-use txoutbox_sql::Outbox;
 
 use super::pages::Matches;
 use super::work;
 use crate::config::Settings;
 use crate::database::{Database, fleet, on};
-use crate::mysql_pools::shard_and_table;
+use crate::pools::shard_and_table;
 use crate::usage;
 use crate::values::Source;
 
@@ -73,9 +72,10 @@ impl Pattern {
             })
         } else {
             on!(database, |outbox, pool| {
-                let fleet = fleet(outbox, pool.clone());
+                let fleet = fleet(&outbox, pool);
+                let database = database.clone();
                 Box::new(move |table| {
-                    Ok(Box::new(fleet.store(&Outbox::new(table)?).after_publish(after_publish)))
+                    Ok(Box::new(fleet.store(&database.outbox(table)?).after_publish(after_publish)))
                 })
             })
         };
@@ -159,7 +159,7 @@ impl Pattern {
                 }
                 Err(error) => {
                     if error.kind() == ErrorKind::Config {
-                        self.database.refused();
+                        self.database.pools.refused();
                     }
                     format!("{error:#}")
                 }

@@ -8,7 +8,8 @@ use txoutbox::postgres::CdcStore;
 use txoutbox::{DeadLetters, OnDead, Publisher, Relay, RelayHandle, Store};
 
 use crate::config::Settings;
-use crate::database::{Database, on};
+use crate::database::{Database, Table, on};
+use crate::pools::Pools;
 use crate::values::{self, AfterPublish, Source};
 use crate::{sources, usage};
 
@@ -100,7 +101,7 @@ async fn consumer(
     let sources = sources::connect(settings).await.map_err(usage)?;
     Ok(on!(database, |outbox, pool| {
         let consumer =
-            outbox.consumer(pool.clone(), name).forward(Arc::clone(&publisher)).outbox_name(settings.name());
+            outbox.consumer(pool, name).forward(Arc::clone(&publisher)).outbox_name(settings.name());
         let mut consumer = sources.into_iter().fold(consumer, |consumer, source| consumer.from(source));
         if let Some(header) = &settings.id_header {
             consumer = consumer.id_header(header.trim());
@@ -134,11 +135,10 @@ fn store(settings: &Settings, database: &Database) -> Result<Box<dyn Store>> {
             settings.source_table.is_none(),
             usage("--source-table needs --source cdc; to poll, use `outbox adopt`")
         );
-        return Ok(on!(database, |outbox, pool| Box::new(
-            outbox.store(pool.clone()).after_publish(after_publish)
-        )));
+        return Ok(on!(database, |outbox, pool| Box::new(outbox.store(pool).after_publish(after_publish))));
     }
-    let Database::Postgres(outbox, pool, _, url) = database else {
+    let (Table::Postgres(outbox, pool), Pools::Postgres { url, .. }) = (&database.table, &*database.pools)
+    else {
         return Err(usage("--source cdc needs PostgreSQL"));
     };
     let store = CdcStore::rotating(outbox, pool.clone(), url).map_err(usage)?.after_publish(after_publish);

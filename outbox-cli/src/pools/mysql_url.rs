@@ -21,16 +21,21 @@ const HEEDED: [&str; 9] = [
     "timezone",
 ];
 
-pub(crate) fn parse(url: &str) -> Result<MySqlConnectOptions> {
+/// A `+` stays a plus, as in `timezone=+00:00`. Only a form writes a space in that way.
+fn options(query: &str) -> Vec<(String, String)> {
+    url::form_urlencoded::parse(query.replace('+', "%2B").as_bytes()).into_owned().collect()
+}
+
+pub(super) fn parse(url: &str) -> Result<MySqlConnectOptions> {
     url_options::refuse_a_list(url)?;
     let given = Url::parse(url)
         .map_err(|cause| anyhow!("the database URL is malformed ({cause}); {ENCODE_THE_PASSWORD}"))?;
     let (mut url, mut asked) = (given.clone(), None);
     url.set_query(None);
-    for (name, value) in given.query_pairs() {
+    for (name, value) in options(given.query().unwrap_or_default()) {
         let plain = url_options::spelled_plainly(&name);
         if let Some(name) = HEEDED.iter().find(|name| url_options::spelled_plainly(name) == plain) {
-            let value = if *name == "ssl-mode" { value.replace('-', "_") } else { value.into() };
+            let value = if *name == "ssl-mode" { value.replace('-', "_") } else { value };
             url.query_pairs_mut().append_pair(name, &value);
             continue;
         }
@@ -59,9 +64,9 @@ pub(crate) fn parse(url: &str) -> Result<MySqlConnectOptions> {
 }
 
 /// The certificates and keys that it names. sqlx reads them once for each set of options.
-pub(crate) fn files(url: &str) -> Vec<String> {
+pub(super) fn files(url: &str) -> Vec<String> {
     let is_a_file =
         |name: &str| matches!(&*url_options::spelled_plainly(name), "sslca" | "sslcert" | "sslkey");
-    let options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
-    options.filter(|(name, _)| is_a_file(name)).map(|(_, path)| path.into()).collect()
+    let options = options(url.split_once('?').unwrap_or_default().1);
+    options.into_iter().filter(|(name, _)| is_a_file(name)).map(|(_, path)| path).collect()
 }

@@ -14,7 +14,14 @@ async fn mysql_options(db: Db) {
     let passed = status("parseTime=true&charset=utf8mb4").await;
     assert!(passed.code == Some(0) && passed.stderr.contains("parseTime"), "{passed:?}");
 }
-on!([mysql]: mysql_options);
+
+async fn a_plus_in_a_url_is_no_space(db: Db) {
+    let db = db.migrated().await;
+    let folder: String = db.records("SELECT @@datadir").await[0].first().unwrap();
+    let authority = db.file("a+b.pem", &std::fs::read_to_string(format!("{folder}/ca.pem")).unwrap());
+    db.run(&format!("status --database {}?timezone=+00:00&ssl-ca={authority}", db.url)).await.ok();
+}
+on!([mysql]: mysql_options, a_plus_in_a_url_is_no_space);
 
 async fn a_list_of_whole_urls_is_refused_and_not_shown(db: Db) {
     let (scheme, closed) = (db.url.split_once(':').unwrap().0, crate::support::closed_address());

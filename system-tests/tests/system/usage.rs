@@ -55,6 +55,23 @@ async fn bad_input_names_its_cause_shows_no_password_and_loses_nothing() {
         (config("b", "database = \"postgres://u:hunter2@127.0.0.1"), 2, "line 1"),
         (config("c", "lease = 10"), 2, "with a unit"),
         (config("h", "max_attempts = '20'"), 2, "line 1: expected a positive whole number"),
+        (config("i", "outboxes = [{ name = 'a', mask = ['key'] }]"), 2, "at the top"),
+        (config("j", "mask = ['keys']"), 2, "not one of key, error"),
+        (
+            config("k", "publish = 'stdout:'\nconsumer = 'billing '").replacen(
+                "relay",
+                "consume --until-empty",
+                1,
+            ),
+            2,
+            "white space",
+        ),
+        (
+            config("l", "publish = 'stdout:'\nconsumers = [{ name = 'billing', publish = 'stdout:' }]")
+                .replacen("relay", "consume --until-empty --consumer biling", 1),
+            2,
+            "no consumer named \"biling\"",
+        ),
         (config("d", "publish = { env = 'UNSET' }"), 2, "UNSET is not set"),
     ];
     for (arguments, code, message) in cases {

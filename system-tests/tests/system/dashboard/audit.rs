@@ -169,3 +169,26 @@ async fn a_role_of_version_1_can_repair_before_and_after_the_migration(db: Db) {
 }
 
 on!([postgres, mysql, mariadb]: a_role_of_version_1_can_repair_before_and_after_the_migration);
+
+async fn show_records_its_user_or_nobody(db: Db) {
+    let db = db.migrated().await;
+    let id = db.enqueue([Message::new("orders", "secret payload")]).await[0];
+    db.sql(
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE cannot_connect_now; END';
+         CREATE TRIGGER refuse BEFORE INSERT ON outbox_audit FOR EACH ROW WHEN (NEW.actor = 'ops') EXECUTE FUNCTION refuse()",
+    )
+    .await;
+    let output = db.run(&format!("show {id} --user ops")).await;
+    assert_eq!(record(&db, "").await, [""; 0]);
+    let shown = output.fails(1, "audit trail").stdout;
+    assert!(shown.contains("orders") && !shown.contains("secret"), "{shown}");
+
+    let (role, url) = db.role().await;
+    db.sql(&format!("REVOKE INSERT ON outbox_audit FROM {role}")).await;
+    let of_a_reader = db.run(&format!("show {id} --user reader --database {url}")).await;
+    assert!(of_a_reader.stderr.contains("not recorded"), "{of_a_reader:?}");
+    assert!(of_a_reader.ok().contains("secret payload"));
+    assert_eq!(record(&db, "").await, [""; 0]);
+}
+
+on!([postgres]: show_records_its_user_or_nobody);

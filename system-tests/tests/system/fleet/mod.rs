@@ -1,8 +1,10 @@
 //! Many outboxes, and a process whose secrets and config change under it.
 
+mod pools;
 mod reload;
 mod secrets;
 mod tenants;
+mod until_empty;
 
 use crate::support::{Db, Kind};
 

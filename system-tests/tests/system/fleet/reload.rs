@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::rewrite;
 use crate::support::{Db, Endpoint, Kind, Process, assert_complete_and_ordered, eventually, serve};
 
-async fn reload(db: &Db, process: &Process, config: &str, outcome: &str) {
+pub(super) async fn reload(db: &Db, process: &Process, config: &str, outcome: &str) {
     let before = process.log().matches(outcome).count();
     rewrite(db, "outbox.toml", config);
     process.signal("HUP");

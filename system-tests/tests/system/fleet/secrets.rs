@@ -56,7 +56,7 @@ async fn a_url_that_leads_elsewhere_waits_for_a_reload(db: Db) {
         start(&db, "relay", &format!("database = {{ file = {file:?} }}\npublish = {:?}", endpoint.url));
     relay.logs("relay started").await;
     rewrite(&db, "url", "");
-    relay.logs("has become empty").await;
+    relay.logs("is empty, and should have a secret").await;
     rewrite(&db, "url", &other.url);
     other.fill("other", 0..1, 1).await;
     relay.logs("leads elsewhere").await;
@@ -261,4 +261,51 @@ async fn the_authority_that_a_mysql_url_names_is_read_again() {
     db.fill("t", 0..50, 5).await;
     rewrite(&db, "ca", &right);
     assert_complete_and_ordered(&endpoint.receives(50).await, 50, 5);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_empty_secret_is_refused_wherever_it_comes_from() {
+    let db = Db::new(Kind::Sqlite).await;
+    let endpoint = Endpoint::start().await;
+    db.fill("t", 0..1, 1).await;
+    let file = format!("{{ file = {:?} }}", db.file("empty", "\u{feff} \r\n"));
+    let closed = crate::support::closed_address();
+    let to_http = format!("publish = {:?}", endpoint.url);
+    for config in [
+        format!("{to_http}\nhttp.bearer_token = {file}"),
+        format!("{to_http}\nhttp.bearer_token = {{ env = 'EMPTY' }}"),
+        format!("{to_http}\nhttp.bearer_token = {{ command = ['/bin/echo'] }}"),
+        format!("{to_http}\nhttp.bearer_token = ''"),
+        format!("{to_http}\nhttp.signing_secret = {file}"),
+        format!("{to_http}\nhttp.headers.x-api-key = {file}"),
+        format!("{to_http}\ndatabase = 'postgres://u@{closed}/d'\ndatabase_password = {file}"),
+        format!("publish = 'nats://{closed}'\nnats.token = {file}"),
+        format!("publish = 'nats://{closed}'\nnats.token = ' '"),
+        format!("publish = 'kafka://{closed}'\nkafka.sasl.password = {file}"),
+    ] {
+        let mut relay = outbox(&format!("relay --until-empty --config {}", db.file("outbox.toml", &config)));
+        let output = Process::spawn(relay.env("DATABASE_URL", &db.url).env("EMPTY", "")).wait().await;
+        assert!(output.code != Some(0) && output.stderr.contains("is empty"), "{config}: {output:?}");
+    }
+    assert_eq!(endpoint.events(), []);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sigterm_does_not_wait_for_a_secrets_command() {
+    let db = Db::new(Kind::Sqlite).await;
+    let began = db.folder.path().join("began");
+    let script = format!("echo $$ > {0}.new; /bin/mv {0}.new {0}; exec /bin/sleep 600", began.display());
+    let config = format!("publish = 'stdout:'\ndatabase = {{ command = ['/bin/sh', '-c', {script:?}] }}");
+    for (command, code) in [("relay", 0), ("dashboard", 0), ("run --until-empty", 1)] {
+        let process = start(&db, command, &config);
+        eventually("the command runs", async || began.exists()).await;
+        let output = process.stop().await;
+        assert!(output.code == Some(code) && !output.stderr.contains("did not end"), "{command}: {output:?}");
+        let status = format!("/proc/{}/status", std::fs::read_to_string(&began).unwrap().trim());
+        eventually("the command is ended too", async || {
+            !std::fs::read_to_string(&status).is_ok_and(|status| !status.contains("zombie"))
+        })
+        .await;
+        std::fs::remove_file(&began).unwrap();
+    }
 }
