@@ -163,6 +163,10 @@ pub(crate) enum Command {
         /// Check this broker too
         #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
         publish: Option<Secret>,
+        /// Take it that ids rise in commit order, as a relay with this option does
+        #[arg(long, env = "OUTBOX_TRUST_ID_ORDER", value_parser = BoolishValueParser::new())]
+        #[arg(num_args = 0, default_missing_value = "true")]
+        trust_id_order: Option<bool>,
         /// Print JSON
         #[arg(long)]
         json: bool,

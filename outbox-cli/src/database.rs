@@ -31,6 +31,7 @@ pub(crate) struct Database {
     pub table: Table,
     pub pools: Arc<Pools>,
     purpose: Purpose,
+    trusts_id_order: bool,
 }
 
 /// Evaluates `$body` for whichever database it is, with an outbox and a pool of its own.
@@ -75,7 +76,7 @@ impl Database {
             }
             Pools::Sqlite(pools) => Table::Sqlite(Outbox::default(), pools.of(purpose)),
         };
-        let database = Self { table, pools, purpose };
+        let database = Self { table, pools, purpose, trusts_id_order: settings.trust_id_order == Some(true) };
         if settings.pattern().is_some() { Ok(database) } else { database.with_table(name) }
     }
 
@@ -93,7 +94,8 @@ impl Database {
     }
 
     pub(crate) fn outbox<D: Backend>(&self, name: &str) -> Result<Outbox<D>> {
-        Ok(Outbox::new(name)?)
+        let outbox = Outbox::new(name)?;
+        Ok(if self.trusts_id_order { outbox.trust_id_order() } else { outbox })
     }
 
     /// The outboxes that match, or with `to_migrate` those that should exist.

@@ -24,7 +24,9 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         }
         Command::Relay(settings) | Command::Run(settings) => (**settings).clone(),
         Command::Consume(args) => consume::flags(args)?,
-        Command::Doctor { publish, .. } => Settings { publish: publish.clone(), ..Settings::default() },
+        Command::Doctor { publish, trust_id_order, .. } => {
+            Settings { publish: publish.clone(), trust_id_order: *trust_id_order, ..Settings::default() }
+        }
         &Command::Cleanup { retention, inbox_retention, version_retention, .. } => {
             Settings { retention, inbox_retention, version_retention, ..Settings::default() }
         }

@@ -145,7 +145,7 @@ impl Settings {
             max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
             until_empty map version_retention consumer from topics start id_header concurrency backlog hard_backlog
             hard_backlog_bytes database_password outbox_header time_header cloudevents dead_letter_topic dashboard_tokens
-            mask
+            mask trust_id_order
         )
     }
 }

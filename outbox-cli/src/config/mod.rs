@@ -104,6 +104,11 @@ pub(crate) struct Settings {
     #[arg(num_args = 0, default_missing_value = "true")]
     #[serde(alias = "hot-key-transactions")]
     pub hot_key_transactions: Option<bool>,
+    /// Run even where ids may not rise in commit order, because you have made sure that they do
+    #[arg(long, env = "OUTBOX_TRUST_ID_ORDER", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
+    #[serde(alias = "trust-id-order")]
+    pub trust_id_order: Option<bool>,
     /// The longest wait between polls [default: 25ms]
     #[arg(long, value_name = "D", env = "OUTBOX_POLL_INTERVAL", value_parser = values::duration)]
     #[serde(alias = "poll-interval", deserialize_with = "values::file_duration")]

@@ -128,3 +128,17 @@ async fn the_manual_has_every_command_and_option() {
     }
     assert!(help("completions bash").await.contains("remove-slot"));
 }
+
+async fn a_cached_sequence_is_refused_unless_its_order_is_trusted(db: Db) {
+    let db = db.migrated().await;
+    db.sql("ALTER SEQUENCE outbox_id_seq CACHE 20; ALTER SEQUENCE outbox_received_id_seq CACHE 20").await;
+    let in_a_file = format!("--config {}", db.file("outbox.toml", "trust_id_order = true"));
+    for command in ["relay", "relay --table out*", "consume --consumer c"] {
+        let command = format!("{command} --publish stdout: --until-empty");
+        db.fill("t", 0..1, 1).await;
+        db.run(&command).await.fails(1, "CACHE 1");
+        db.run(&format!("{command} --trust-id-order")).await.ok();
+        db.run(&format!("{command} {in_a_file}")).await.ok();
+    }
+}
+on!([postgres]: a_cached_sequence_is_refused_unless_its_order_is_trusted);
