@@ -83,8 +83,7 @@ fn of_the_reading(masking: Masking<'_>, state: &State) -> Option<Trouble> {
     let (usual, age) =
         (state.took.as_secs_f64(), state.reading.as_ref().map(|reading| reading.at.elapsed().as_secs_f64()));
     if let Some(error) = &state.error {
-        let remedy =
-            "Mend the database, or this page's access to it. The page and the relays resume by themselves.";
+        let remedy = "Mend the database, or this page's access to it, which `outbox doctor` checks. The page and the relays resume by themselves.";
         Some(Trouble::new(Level::Bad, "The database cannot be read.", masking.database_error(error), remedy))
     } else if running > SLOW_SECONDS.max(3.0 * usual) {
         let title = format!("The database has not answered for {}.", seconds(running));

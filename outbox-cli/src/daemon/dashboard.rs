@@ -55,8 +55,15 @@ async fn keep_searching(pages: Arc<Pages>, pattern: String, found: watch::Sender
     loop {
         match search(&pages.database, &pattern).await {
             Ok(tables) => drop(found.send_replace(Matches { tables, fault: None })),
+            // Visitors see the fault, so the server's own words go only to the log.
             Err(error) => found.send_modify(|matches| {
-                matches.fault = Some(format!("cannot search for outboxes: {error:#}"))
+                if matches.fault.replace("cannot search for outboxes; see the log".to_owned()).is_none() {
+                    tracing::warn!(
+                        pattern,
+                        error = format!("{error:#}"),
+                        "cannot search for outboxes; retrying"
+                    );
+                }
             }),
         }
         sleep(SEARCH_INTERVAL).await;

@@ -86,6 +86,22 @@ async fn a_visitor_sees_failing_rows_and_nothing_personal() {
     }
 }
 
+async fn a_visitor_does_not_learn_the_login_that_the_database_refuses(db: Db) {
+    let mut url = url::Url::parse(&db.url).unwrap();
+    url.set_username("private_login").unwrap();
+    for table in ["outbox", "out*"] {
+        let dashboard = db.spawn(&format!("dashboard --listen 127.0.0.1:0 --table {table} --database {url}"));
+        let mut page = String::new();
+        eventually("it says that it fails", async || {
+            page = dashboard.get("/").await.1;
+            page.contains("The database cannot be read") || page.contains("cannot search")
+        })
+        .await;
+        assert!(!page.contains("private"), "{page}");
+    }
+}
+on!([postgres]: a_visitor_does_not_learn_the_login_that_the_database_refuses);
+
 /// Serves one table as the outboxes `north` and `south`, whose tokens are their names.
 fn two_outboxes(db: &Db) -> Process {
     let config = "outboxes = [{ name = 'north', dashboard_token = 'north' }, { name = 'south', dashboard_token = 'south' }]";

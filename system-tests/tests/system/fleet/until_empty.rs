@@ -56,6 +56,23 @@ async fn what_a_handler_enqueues_is_relayed_and_handled_too() {
     assert_eq!(db.count("outbox_inbox").await, 4);
 }
 
+async fn a_pattern_relays_what_its_endpoint_enqueues_in_a_tenant_that_was_empty(db: Db) {
+    let db = Arc::new(db.migrated().await);
+    db.run("migrate --table outbox2").await.ok();
+    let service = Arc::clone(&db);
+    let url = countdown(move |next| {
+        let db = Arc::clone(&service);
+        let table = if next == "1" { "outbox2" } else { "outbox" };
+        async move { db.sql(&format!("INSERT INTO {table} (topic, payload) VALUES ('t', '{next}')")).await }
+    })
+    .await;
+    db.enqueue([Message::new("t", "2")]).await;
+    db.run(&format!("relay --until-empty --table out* --publish {url}")).await.ok();
+    assert_eq!(db.count("outbox WHERE published_at IS NOT NULL").await, 2);
+    assert_eq!(db.count("outbox2 WHERE published_at IS NOT NULL").await, 1);
+}
+on!([postgres, mysql]: a_pattern_relays_what_its_endpoint_enqueues_in_a_tenant_that_was_empty);
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
 async fn a_consumer_alone_takes_what_its_handler_sends_to_its_own_nats_subject() {
