@@ -19,7 +19,7 @@ no_auth_user: anonymous
 authorization {
   users: [
     { user: anonymous, password: unused }
-    { user: relay, password: secret, permissions: { publish: { deny: ["forbidden.>", "*.API.STREAM.INFO.hidden"] } } }
+    { user: relay, password: secret, permissions: { publish: { deny: ["forbidden.>", "*.API.STREAM.INFO.hidden", "*.API.STREAM.MSG.GET.>"] } } }
     { nkey: UDGBIRP5P4A5DD6PL3CFXZO3H56DPJL27L33Q6HF7JYTX44P7SHHECMQ, permissions: { publish: { deny: ["forbidden.>"] } } }
   ]
 }

@@ -52,6 +52,11 @@ impl<S: Service> Batches<S> {
         Self { service, requests: Permits::new(MAX_REQUESTS) }
     }
 
+    /// The service that it sends to.
+    pub fn service_mut(&mut self) -> &mut S {
+        &mut self.service
+    }
+
     /// A destination's limit may be lower than the service's, so entries that were refused together go again alone.
     async fn send(&self, name: String, entries: Vec<Entry>) -> Settled {
         let error = match self.request(&name, &entries).await {

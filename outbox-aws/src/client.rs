@@ -8,6 +8,8 @@ use aws_smithy_runtime_api::client::http::SharedHttpClient;
 use aws_smithy_types::timeout::TimeoutConfig;
 use txoutbox_core::{Error, ErrorKind, Result};
 
+use crate::session;
+
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// An HTTPS client for the AWS SDK, which this crate builds without its default one. It heeds `HTTPS_PROXY`,
@@ -30,9 +32,18 @@ pub fn timeouts() -> TimeoutConfig {
 
 /// From the usual `AWS_*` variables, profiles and roles. It has a region.
 pub async fn config_from_env() -> Result<SdkConfig> {
-    let config = aws_config::defaults(BehaviorVersion::latest()).http_client(http_client()).load().await;
+    let files = session::profile_files().await;
+    let loader = || {
+        aws_config::defaults(BehaviorVersion::latest())
+            .http_client(http_client())
+            .profile_files(files.clone())
+    };
+    let config = loader().load().await;
     if config.region().is_none() {
         return Err(Error::new(ErrorKind::Config, "no AWS region is set; set AWS_REGION"));
     }
-    Ok(config)
+    Ok(match session::web_identity(&config, files.clone()) {
+        Some(credentials) => loader().credentials_provider(credentials).load().await,
+        None => config,
+    })
 }

@@ -4,6 +4,7 @@ mod batches;
 mod client;
 mod entry;
 mod errors;
+mod session;
 
 #[doc(hidden)]
 pub use self::{

@@ -5,25 +5,52 @@ use anyhow::{Context, Result};
 use crate::config::{Route, Tls};
 use crate::secrets::{Secret, Watched};
 
+const ACCEPT_LOSS: &str = "accept_loss";
+
 /// The URL and its scheme.
 pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
     let (url, scheme) = secret.url()?;
     // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
     let heeded: Option<&[&str]> = match scheme.as_str() {
-        "stdout" | "nats" | "tls" | "redis" | "rediss" | "valkey" | "valkeys" | "sns" => Some(&[]),
-        "amqp" | "amqps" => {
-            Some(&["heartbeat", "connection_timeout", "channel_max", "frame_max", "auth_mechanism"])
-        }
+        "stdout" | "nats" | "tls" => Some(&[]),
+        "redis" | "rediss" | "valkey" | "valkeys" | "sns" => Some(&[ACCEPT_LOSS]),
+        "amqp" | "amqps" => Some(&[
+            "heartbeat",
+            "connection_timeout",
+            "channel_max",
+            "frame_max",
+            "auth_mechanism",
+            ACCEPT_LOSS,
+        ]),
         _ => None,
     };
-    let next_server = format!(",{scheme}://");
-    let queries = url.split(&next_server).map(|url| url.split_once('?').unwrap_or_default().1);
-    let mut options = queries.flat_map(|query| url::form_urlencoded::parse(query.as_bytes()));
-    let unknown = heeded.and_then(|heeded| options.find(|(name, _)| !heeded.contains(&&**name)));
-    if let Some((name, _)) = unknown {
-        return Err(txoutbox_core::url_options::unknown(&name).into());
+    if let Some(heeded) = heeded {
+        for (name, value) in options(&url) {
+            if !heeded.contains(&name.as_str()) {
+                return Err(txoutbox_core::url_options::unknown(&name).into());
+            }
+            anyhow::ensure!(
+                name != ACCEPT_LOSS || matches!(&*value, "true" | "false"),
+                "{ACCEPT_LOSS} is true or false"
+            );
+        }
     }
     Ok((url.clone(), scheme))
+}
+
+/// The options of a URL, or of each in a list. A `+` stays what it is, as it must in a password or a path.
+fn options(urls: &str) -> Vec<(String, String)> {
+    let next_server = format!(",{}://", urls.split_once(':').unwrap_or_default().0);
+    let queries = urls.split(&next_server).map(|url| url.split_once('?').unwrap_or_default().1);
+    let parse = |query: &str| {
+        Vec::from_iter(url::form_urlencoded::parse(query.replace('+', "%2B").as_bytes()).into_owned())
+    };
+    queries.flat_map(parse).collect()
+}
+
+#[cfg(any(feature = "rabbitmq", feature = "sns"))]
+pub(crate) fn accepts_loss(url: &str) -> bool {
+    options(url).iter().any(|(name, value)| name == ACCEPT_LOSS && value == "true")
 }
 
 /// Adds what the client for this URL is built from. Other brokers' sections may name secrets that are not there.
@@ -51,10 +78,8 @@ pub(crate) async fn watch(route: &Route, watched: &mut Watched) -> Result<()> {
         }
         ("amqp" | "amqps", .., Some(rabbitmq)) => (Vec::new(), rabbitmq.tls),
         ("kafka", ..) => {
-            let options = url::form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes());
-            watched
-                .paths
-                .extend(options.filter(|(name, _)| name.ends_with("location")).map(|(_, path)| path.into()));
+            let locations = options(&url).into_iter().filter(|(name, _)| name.ends_with("location"));
+            watched.paths.extend(locations.map(|(_, path)| path));
             add_kafkas(&route.kafka.unwrap_or_default(), watched);
             (Vec::new(), None)
         }
@@ -148,7 +173,7 @@ pub(crate) fn kafka(
     }
 
     let rest = url.strip_prefix("kafka://").unwrap_or_default();
-    let (brokers, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let brokers = rest.split('?').next().unwrap_or_default();
     let brokers = brokers.trim_end_matches('/').replace("kafka://", "");
     anyhow::ensure!(
         !brokers.contains(['@', '/']),
@@ -156,7 +181,7 @@ pub(crate) fn kafka(
     );
     let mut config = ClientConfig::new();
     add(&mut config, "", properties.unwrap_or(&toml::Table::new()))?;
-    config.extend(url::form_urlencoded::parse(query.as_bytes()).into_owned());
+    config.extend(options(url));
     if !brokers.is_empty() {
         config.set("bootstrap.servers", brokers);
     }

@@ -91,7 +91,8 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
             let own = route.rabbitmq.unwrap_or_default();
             let publisher =
                 txoutbox::rabbitmq::RabbitMqPublisher::connect_with(&url, brokers::rabbitmq(&url, &own)?)?;
-            Box::new(publisher.exchange(own.exchange.as_deref().unwrap_or_default())?)
+            let publisher = publisher.exchange(own.exchange.as_deref().unwrap_or_default())?;
+            Box::new(if brokers::accepts_loss(&url) { publisher.accept_loss() } else { publisher })
         }
         #[cfg(feature = "redis")]
         "redis" | "rediss" | "valkey" | "valkeys" => {
@@ -99,7 +100,9 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
         }
         #[cfg(feature = "sns")]
         "sns" => {
-            Box::new(txoutbox::sns::SnsPublisher::from_env(url["sns:".len()..].trim_matches('/')).await?)
+            let account = url["sns:".len()..].split('?').next().unwrap_or_default().trim_matches('/');
+            let publisher = txoutbox::sns::SnsPublisher::from_env(account).await?;
+            Box::new(if brokers::accepts_loss(&url) { publisher.accept_loss() } else { publisher })
         }
         #[cfg(feature = "sqs")]
         "sqs" if url.trim_end_matches('/') == "sqs:" => {
@@ -148,7 +151,7 @@ fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
     Ok(settings.concurrency.into_iter().fold(publisher, HttpPublisher::concurrency))
 }
 
-/// `inbox:billing,shipping`, on a pool of its own.
+/// `inbox:billing,shipping`.
 async fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
     ensure!(settings.pattern().is_none(), "inbox: delivers within one outbox, and takes no pattern");
     let names = url.split_once(':').unwrap_or_default().1.trim_start_matches("//").split(',').map(str::trim);

@@ -89,12 +89,14 @@ impl HttpIntake {
         response
     }
 
-    /// A router that takes `POST /`, to nest in a service's own.
+    /// A router that takes `POST /`, to nest in a service's own. Large requests take turns, so that their bodies
+    /// use a bounded amount of memory.
     #[cfg(feature = "axum")]
     pub fn into_router<S: Clone + Send + Sync + 'static>(self) -> axum::Router<S> {
         let receive = async move |headers: HeaderMap, body: Bytes| self.receive(&headers, body).await;
         axum::Router::new()
             .route("/", axum::routing::post(receive))
+            .layer(axum::middleware::from_fn_with_state(crate::turns::Turns::new(), crate::turns::take_one))
             .layer(axum::extract::DefaultBodyLimit::max(limits::PAYLOAD_BYTES))
     }
 

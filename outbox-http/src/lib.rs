@@ -3,6 +3,8 @@
 mod intake;
 mod publisher;
 mod signing;
+#[cfg(feature = "axum")]
+mod turns;
 mod wire;
 
 #[cfg(feature = "axum")]

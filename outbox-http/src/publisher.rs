@@ -70,6 +70,9 @@ impl HttpPublisher {
 
     /// Sends `Authorization: Bearer` with every request.
     pub fn bearer_token(self, token: &str) -> Result<Self> {
+        if token.trim().is_empty() {
+            return Err(wrong("the bearer token is empty"));
+        }
         self.header(AUTHORIZATION.as_str(), &format!("Bearer {token}"))
     }
 
@@ -78,6 +81,12 @@ impl HttpPublisher {
         let (Ok(parsed), Ok(mut value)) = (name.parse::<HeaderName>(), HeaderValue::from_str(value)) else {
             return Err(wrong(&format!("the header {name:?} has a character that HTTP does not allow")));
         };
+        let trimmed = value.as_bytes().trim_ascii();
+        if parsed == AUTHORIZATION
+            && ["", "Basic", "Bearer"].iter().any(|bare| bare.as_bytes().eq_ignore_ascii_case(trimmed))
+        {
+            return Err(wrong("the Authorization header has no credentials"));
+        }
         value.set_sensitive(true);
         self.fixed_headers.insert(parsed, value);
         Ok(self)

@@ -19,7 +19,7 @@ impl NatsPublisher {
     /// A publisher for `nats://host:port` or `tls://host:port`, or several with commas between them.
     /// A URL may hold `user:password@` or `token@`. It does not wait for the server.
     pub async fn connect(urls: &str) -> Result<Self> {
-        Self::connect_with(urls, Self::default_options()?).await
+        Self::open(urls, Self::default_options()?).await
     }
 
     /// The options that [`connect`](Self::connect) uses: TLS where the URL or the server asks for it,
@@ -31,7 +31,15 @@ impl NatsPublisher {
 
     /// Like [`connect`](Self::connect), with more options: credentials, say. It replaces their name,
     /// ping interval, event callback and rules for reconnecting.
-    pub async fn connect_with(urls: &str, mut options: ConnectOptions) -> Result<Self> {
+    pub async fn connect_with(urls: &str, options: ConnectOptions) -> Result<Self> {
+        // The options may have no TLS settings of their own.
+        if urls.contains("tls://") {
+            txoutbox_tls::ensure_a_default_provider();
+        }
+        Self::open(urls, options).await
+    }
+
+    async fn open(urls: &str, mut options: ConnectOptions) -> Result<Self> {
         let servers: Result<Vec<ServerAddr>, _> = urls.split(',').map(str::parse).collect();
         let servers = servers
             .map_err(|_| Error::new(ErrorKind::Config, "the server is not a URL like nats://host:4222"))?;

@@ -1,22 +1,94 @@
-//! What a stream's settings make of its acknowledgements.
+//! What a stream's settings and consumers make of its acknowledgements.
 
-use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::jetstream::Context;
-use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
-use txoutbox_core::PublishError;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::{Context, ErrorCode};
+use serde_json::{Value, json};
 use txoutbox_core::publisher::Durability;
 
-const WAIT: Duration = Duration::from_secs(2);
+use crate::wire;
 
-/// `None` if the server does not say.
-pub(crate) async fn of_stream(jetstream: &Context, stream: &str) -> Option<Durability> {
-    let asked = jetstream.request::<_, _, serde_json::Value>(format!("STREAM.INFO.{stream}"), &());
-    let info = timeout(WAIT, asked).await.ok()?.ok()?;
-    let config = info.get("config")?;
+/// What the server says of a stream.
+pub(crate) struct Facts {
+    name: String,
+    subjects: Vec<String>,
+    renames_subjects: bool,
+    settings: Durability,
+    /// Only for an interest stream, which acknowledges and drops what no consumer wants.
+    interest: Option<Interest>,
+}
+
+enum Interest {
+    /// Those of its durable consumers. Any other takes its messages with it when it goes.
+    Filters(Vec<String>),
+    Unknown,
+}
+
+pub(crate) enum NoFacts {
+    NoSuchStream,
+    /// Another error, or silence, which is the server's answer to a user without the right.
+    NotTold,
+}
+
+impl Facts {
+    /// Each request has `wait`.
+    pub(crate) async fn of(jetstream: &Context, name: &str, wait: Duration) -> Result<Self, NoFacts> {
+        let info = ask(jetstream, format!("STREAM.INFO.{name}"), json!({}), wait).await?;
+        let config = &info["config"];
+        let mut interest = None;
+        if config["retention"] == "interest" {
+            let filters = durable_filters(jetstream, name, wait).await;
+            interest = Some(filters.map_or(Interest::Unknown, Interest::Filters));
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            subjects: texts(&config["subjects"]),
+            renames_subjects: config["subject_transform"].is_object(),
+            settings: of_settings(name, config).ok_or(NoFacts::NotTold)?,
+            interest,
+        })
+    }
+
+    pub(crate) fn has(&self, subject: &str) -> bool {
+        self.subjects.iter().any(|pattern| wire::matches(pattern, subject))
+    }
+
+    pub(crate) fn needs_interest(&self) -> bool {
+        self.interest.is_some()
+    }
+
+    /// Whether the server left a question about the stream unanswered.
+    pub(crate) fn are_partial(&self) -> bool {
+        matches!(self.interest, Some(Interest::Unknown))
+    }
+
+    /// Why the stream would not keep a message of this subject.
+    pub(crate) fn refusal(&self, subject: &str) -> Option<String> {
+        let name = &self.name;
+        // Where the stream or an account's import renames the subject, any consumer has to do.
+        let is_renamed = self.renames_subjects || !self.has(subject);
+        let wants_it = |filter: &String| is_renamed || wire::matches(filter, subject);
+        match (&self.settings, &self.interest) {
+            (Durability::Refused(reason), _) => Some(reason.clone()),
+            (_, Some(Interest::Unknown)) => Some(format!(
+                "the stream {name} drops what no consumer wants, and its consumers cannot be listed; allow \
+                 $JS.API.CONSUMER.LIST.{name}"
+            )),
+            (_, Some(Interest::Filters(filters))) if !filters.iter().any(wants_it) => Some(format!(
+                "the stream {name} drops what no consumer wants, and no durable consumer has the subject \
+                     {subject:?}; start one"
+            )),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn durability(self, subject: &str) -> Durability {
+        self.refusal(subject).map_or(self.settings, Durability::Refused)
+    }
+}
+
+fn of_settings(stream: &str, config: &Value) -> Option<Durability> {
     Some(if config["storage"] == "memory" {
         Durability::Refused(format!(
             "the stream {stream} has memory storage, which a restart empties; use file storage"
@@ -32,43 +104,45 @@ pub(crate) async fn of_stream(jetstream: &Context, stream: &str) -> Option<Durab
     })
 }
 
-/// What a publisher knows of the streams that have acknowledged its messages.
-#[derive(Default)]
-pub(crate) struct Streams(Arc<Mutex<HashMap<String, Known>>>);
-
-enum Known {
-    Confirmed,
-    /// The server did not say. It is asked again at this time, after this long a wait.
-    Assumed(Instant, Duration),
-    /// It is asked again at this time.
-    Refused(Instant, PublishError),
+async fn durable_filters(jetstream: &Context, stream: &str, wait: Duration) -> Option<Vec<String>> {
+    let mut filters = Vec::new();
+    let mut offset = 0;
+    loop {
+        let page = ask(jetstream, format!("CONSUMER.LIST.{stream}"), json!({ "offset": offset }), wait)
+            .await
+            .ok()?;
+        let consumers = page["consumers"].as_array().map_or(&[][..], Vec::as_slice);
+        for config in consumers.iter().map(|consumer| &consumer["config"]) {
+            if !config["durable_name"].is_string() {
+                continue;
+            }
+            match texts(&config["filter_subjects"]) {
+                several if !several.is_empty() => filters.extend(several),
+                _ => filters.push(config["filter_subject"].as_str().unwrap_or(">").to_owned()),
+            }
+        }
+        offset += consumers.len() as u64;
+        if consumers.is_empty() || offset >= page["total"].as_u64()? {
+            return Some(filters);
+        }
+    }
 }
 
-impl Streams {
-    /// Fails for a stream that acknowledges what it has not written. A client that may not look at streams has
-    /// to trust them, and asks ever more rarely.
-    pub(crate) async fn check(&self, jetstream: &Context, stream: String) -> Result<(), PublishError> {
-        let mut streams = Arc::clone(&self.0).lock_owned().await;
-        let wait = match streams.get(&stream) {
-            Some(Known::Refused(until, refusal)) if Instant::now() < *until => return Err(refusal.clone()),
-            None | Some(Known::Refused(..)) => WAIT,
-            Some(&Known::Assumed(until, waited)) if Instant::now() >= until => waited * 10,
-            Some(_) => return Ok(()),
-        };
-        let jetstream = jetstream.clone();
-        // In a task, so that the silence is remembered even if every caller gives up before it ends.
-        let check = tokio::spawn(async move {
-            let (known, outcome) = match of_stream(&jetstream, &stream).await {
-                Some(Durability::Refused(reason)) => {
-                    let refusal = PublishError::failed(reason);
-                    (Known::Refused(Instant::now() + WAIT, refusal.clone()), Err(refusal))
-                }
-                Some(_) => (Known::Confirmed, Ok(())),
-                None => (Known::Assumed(Instant::now() + wait, wait), Ok(())),
-            };
-            streams.insert(stream, known);
-            outcome
-        });
-        check.await.map_err(PublishError::unavailable)?
+pub(crate) async fn ask(
+    jetstream: &Context,
+    api: String,
+    request: Value,
+    wait: Duration,
+) -> Result<Value, NoFacts> {
+    match tokio::time::timeout(wait, jetstream.request(api, &request)).await {
+        Ok(Ok(Response::Ok(answer))) => Ok(answer),
+        Ok(Ok(Response::Err { error })) if error.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+            Err(NoFacts::NoSuchStream)
+        }
+        _ => Err(NoFacts::NotTold),
     }
+}
+
+pub(crate) fn texts(list: &Value) -> Vec<String> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str).map(str::to_owned).collect()
 }

@@ -3,10 +3,13 @@
 mod complaints;
 mod connect;
 mod durability;
+mod durable;
 mod nodes;
 mod publisher;
 mod reader;
 mod source;
+mod stored;
+mod streams;
 mod wire;
 
 pub use async_nats;

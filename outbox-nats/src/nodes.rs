@@ -43,7 +43,8 @@ impl Nodes {
         self.heard.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn connection(&self) -> u64 {
+    /// Its number, which grows at each reconnection.
+    pub(crate) fn connection(&self) -> u64 {
         self.client.statistics().connects.load(Relaxed)
     }
 

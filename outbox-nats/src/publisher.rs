@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_nats::Client;
 use async_nats::jetstream::context::{self, ContextBuilder, GetStreamByNameErrorKind, PublishErrorKind};
+use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::{self, Context, ErrorCode};
 use async_trait::async_trait;
 use tokio::sync::watch;
@@ -12,8 +13,9 @@ use txoutbox_core::publisher::{Durability, FailureClass};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
 use crate::complaints::Complaints;
-use crate::durability::{self, Streams};
+use crate::durability::Facts;
 use crate::nodes::Nodes;
+use crate::streams::{self, Streams};
 use crate::wire;
 
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +42,7 @@ impl NatsPublisher {
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
         let complaints = watch::channel(Complaints::default()).1;
-        Self { nodes: Nodes::new(client), jetstream, complaints, streams: Streams::default() }
+        Self { nodes: Nodes::new(client), streams: Streams::new(jetstream.clone()), jetstream, complaints }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
@@ -51,9 +53,14 @@ impl NatsPublisher {
         Err(self.complaints.borrow().not_connected())
     }
 
-    /// Returns the stream that has stored it.
-    async fn send(&self, event: &Event, began: Instant) -> Result<String, PublishError> {
-        let (headers, payload) = (wire::headers(event)?, event.payload().cloned().unwrap_or_default());
+    async fn send(
+        &self,
+        event: &Event,
+        deduplicates: bool,
+        began: Instant,
+    ) -> Result<PublishAck, PublishError> {
+        let headers = wire::headers(event, deduplicates)?;
+        let payload = event.payload().cloned().unwrap_or_default();
         // The first await only queues it. The second is the acknowledgement.
         let sent = async {
             self.jetstream.publish_with_headers(event.topic().to_owned(), headers, payload).await?.await
@@ -65,10 +72,26 @@ impl NatsPublisher {
             }
             Ok(acknowledgement) => {
                 self.nodes.note_an_answer(began);
-                Ok(acknowledgement.stream)
+                Ok(acknowledgement)
             }
             Err(error) => Err(Box::pin(self.classify(error, event.topic(), began)).await),
         }
+    }
+
+    /// Sends until a node acknowledges.
+    async fn deliver(&self, event: &Event, deduplicates: bool) -> Result<PublishAck, PublishError> {
+        for _ in 0..TRIES {
+            self.connected().await?;
+            let began = Instant::now();
+            match self.nodes.patiently(self.send(event, deduplicates, began)).await {
+                Some(Err(error))
+                    if error.class() == FailureClass::Unavailable && self.nodes.leave_if_silent() => {}
+                Some(outcome) => return outcome,
+                None if self.last_denied(event.topic()) >= Some(began) => return Err(denied(event.topic())),
+                None => _ = self.nodes.leave_if_silent(),
+            }
+        }
+        Err(PublishError::unavailable("no node of the cluster acknowledges; the stream may have no leader"))
     }
 
     fn last_denied(&self, subject: &str) -> Option<Instant> {
@@ -113,24 +136,26 @@ fn denied(subject: &str) -> PublishError {
 #[async_trait]
 impl Publisher for NatsPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        wire::check_subject(event.topic())?;
-        for _ in 0..TRIES {
-            self.connected().await?;
-            let began = Instant::now();
-            // The client never frees its record of a publish that gets no answer, so few are tried.
-            if self.last_denied(event.topic()).is_some_and(|at| began < at + ACK_TIMEOUT) {
-                return Err(denied(event.topic()));
-            }
-            match self.nodes.patiently(self.send(event, began)).await {
-                Some(Ok(stream)) => return Box::pin(self.streams.check(&self.jetstream, stream)).await,
-                Some(Err(error))
-                    if error.class() == FailureClass::Unavailable && self.nodes.leave_if_silent() => {}
-                Some(Err(error)) => return Err(error),
-                None if self.last_denied(event.topic()) >= Some(began) => return Err(denied(event.topic())),
-                None => _ = self.nodes.leave_if_silent(),
-            }
+        let subject = event.topic();
+        wire::check_subject(subject)?;
+        self.connected().await?;
+        // The client never frees its record of a publish that gets no answer, so few are tried.
+        if self.last_denied(subject).is_some_and(|at| at.elapsed() < ACK_TIMEOUT) {
+            return Err(denied(subject));
         }
-        Err(PublishError::unavailable("no node of the cluster acknowledges; the stream may have no leader"))
+        let before = Box::pin(self.streams.check_subject(subject)).await?;
+        let acknowledgement = self.deliver(event, true).await?;
+        let after = Box::pin(self.streams.check_stream(&acknowledgement.stream, subject)).await?;
+        // An interest stream remembers the id of a message that it has dropped, so there a duplicate proves nothing.
+        // Nor does a consumer that was only seen afterwards.
+        let is_in_doubt = |facts: &Facts| {
+            let was_seen_before = before.as_ref().is_some_and(|before| before.needs_interest());
+            facts.needs_interest() && (acknowledgement.duplicate || facts.has(subject) && !was_seen_before)
+        };
+        if after.as_deref().is_some_and(is_in_doubt) {
+            Box::pin(self.deliver(event, false)).await?;
+        }
+        Ok(())
     }
 
     fn max_in_flight(&self, _topic: &str) -> usize {
@@ -149,8 +174,8 @@ impl Publisher for NatsPublisher {
         wire::check_subject(topic).ok()?;
         let asked = async {
             let stream = self.jetstream.stream_by_subject(topic).await.map_err(PublishError::unavailable)?;
-            let found = durability::of_stream(&self.jetstream, &stream).await;
-            found.ok_or_else(|| {
+            let facts = Facts::of(&self.jetstream, &stream, streams::WAIT).await;
+            facts.map(|facts| facts.durability(topic)).map_err(|_| {
                 PublishError::unavailable(format!("cannot read the settings of the stream {stream}"))
             })
         };

@@ -6,16 +6,21 @@
 
 use std::time::Duration;
 
+use async_nats::Subject;
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pull};
 use async_nats::jetstream::stream::{RetentionPolicy, Stream};
 use async_nats::jetstream::{Context, Message};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use txoutbox_core::BoxError;
 use txoutbox_core::consumer::{Arrival, Batch, Subscription};
 
-use crate::wire;
+use crate::wire::{self, Parts};
+use crate::{durable, stored};
 
 const PULL: (usize, usize) = (1000, 4 << 20);
+/// How much of one stream is fetched at a time.
+const FETCH_BYTES: usize = 2 << 20;
+const FETCH_TIME: Duration = Duration::from_millis(500);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Replicas answer their leader every second.
 const REPLICA_SILENCE: Duration = Duration::from_secs(3);
@@ -27,6 +32,8 @@ pub(crate) struct Reader {
     pub stream: String,
     /// Tells the stream from an earlier one of its name, whose sequence numbers it repeats.
     created: i128,
+    /// The stream's last sequence number, when it was opened.
+    end: u64,
     /// Each subject, and the sequence number up to which it is stored.
     subjects: Vec<(String, u64)>,
     consumer: PullConsumer,
@@ -66,18 +73,16 @@ impl Reader {
             [only] => config.filter_subject.clone_from(only),
             _ => config.filter_subjects = filters,
         }
-        if is_durable {
-            config.durable_name = Some(durable_name(subscription.consumer()));
-            (config.ack_policy, config.max_ack_pending, config.ack_wait) =
-                (AckPolicy::Explicit, 1, subscription.lease());
+        let consumer = if is_durable {
+            durable::open(&found, config, subscription).await?
         } else {
             let start_sequence = subjects.iter().map(|(_, stored)| stored + 1).min().unwrap_or(1);
             config.deliver_policy = DeliverPolicy::ByStartSequence { start_sequence };
             (config.ack_policy, config.inactive_threshold, config.memory_storage) =
                 (AckPolicy::None, INACTIVE, true);
             config.num_replicas = 1;
-        }
-        let consumer = found.create_consumer(config).await?;
+            found.create_consumer(config).await?
+        };
         // A position beyond the end, after the stream was restored from a backup, would skip new messages.
         subjects.iter_mut().filter(|(_, stored)| *stored > info.state.last_sequence).try_for_each(|(subject, stored)| {
             Err(format!(
@@ -85,7 +90,15 @@ impl Reader {
                 info.state.last_sequence
             ))
         })?;
-        Ok(Self { stream, created, subjects, consumer, is_durable, delivered: 0 })
+        Ok(Self {
+            stream,
+            created,
+            end: info.state.last_sequence,
+            subjects,
+            consumer,
+            is_durable,
+            delivered: 0,
+        })
     }
 
     pub(crate) async fn messages(&self, largest: usize) -> Result<pull::Stream, BoxError> {
@@ -105,20 +118,79 @@ impl Reader {
         if !self.is_durable && info.consumer_sequence != self.delivered {
             return Err("a message was lost on the connection, so the stream is read again from there".into());
         }
-        let is_stored = |(filter, stored): &(String, u64)| {
-            *stored >= info.stream_sequence && wire::matches(filter, &message.subject)
-        };
+        self.add(&Parts::from(&message.message), info.stream_sequence, batch);
+        Ok(())
+    }
+
+    fn add(&mut self, message: &Parts, sequence: u64, batch: &mut Batch) {
+        let is_stored =
+            |(filter, stored): &(String, u64)| *stored >= sequence && wire::matches(filter, &message.subject);
         if self.is_durable || !self.subjects.iter().any(is_stored) {
             let place = || {
-                Arrival::derived_id(
-                    &format!("{}/{}", self.stream, info.stream_sequence),
-                    &[&self.created.to_be_bytes()],
-                )
+                Arrival::derived_id(&format!("{}/{sequence}", self.stream), &[&self.created.to_be_bytes()])
             };
-            batch.push(&format!("nats/{}", self.stream), wire::arrival(message, place));
+            batch.push(&format!("nats/{}", self.stream), message.arrival(place));
         }
-        self.subjects.iter_mut().for_each(|(_, stored)| *stored = info.stream_sequence.max(*stored));
-        Ok(())
+        self.subjects.iter_mut().for_each(|(_, stored)| *stored = sequence.max(*stored));
+    }
+
+    /// Adds the next messages to the batch [without having them delivered](stored). For a durable it gives the subject
+    /// on which to acknowledge. What it has added before an error is still in order.
+    pub(crate) async fn fetch(
+        &mut self,
+        context: &Context,
+        batch: &mut Batch,
+    ) -> Result<Option<Subject>, BoxError> {
+        if self.is_durable {
+            return self.fetch_the_pending(context, batch).await;
+        }
+        // The next message of each subject. One from after `end` could pass another subject's that came meanwhile.
+        let mut heads = Vec::new();
+        for (filter, stored) in &self.subjects {
+            let head = stored::next(context, &self.stream, filter, stored + 1).await?;
+            heads.extend(head.map(|head| (filter.clone(), head)));
+        }
+        let began = Instant::now();
+        let mut bytes = 0;
+        for _ in 0..PULL.0 {
+            heads.sort_unstable_by_key(|(_, head)| std::cmp::Reverse(head.sequence));
+            let Some((filter, head)) = heads.pop_if(|(_, head)| head.sequence <= self.end) else { break };
+            self.add(&head.parts, head.sequence, batch);
+            bytes += head.parts.size();
+            if bytes >= FETCH_BYTES || began.elapsed() >= FETCH_TIME {
+                break;
+            }
+            let next = stored::next(context, &self.stream, &filter, head.sequence + 1).await?;
+            heads.extend(next.map(|next| (filter, next)));
+        }
+        Ok(None)
+    }
+
+    /// Only one message is pending at a time, so it is the last that was delivered.
+    async fn fetch_the_pending(
+        &mut self,
+        context: &Context,
+        batch: &mut Batch,
+    ) -> Result<Option<Subject>, BoxError> {
+        let info = self.consumer.cached_info();
+        let last = info.delivered;
+        if info.num_ack_pending != 1 {
+            return Ok(None);
+        }
+        let is_ours = |subject| self.subjects.iter().any(|(filter, _)| wire::matches(filter, subject));
+        let found = stored::next(context, &self.stream, ">", last.stream_sequence).await?;
+        let Some(pending) =
+            found.as_ref().filter(|it| it.sequence == last.stream_sequence && is_ours(&it.parts.subject))
+        else {
+            return Ok(None);
+        };
+        // The reply subject of its delivery. The server does not read the time and the count at its end.
+        let reply = format!(
+            "$JS.ACK.{}.{}.1.{}.{}.0.0",
+            self.stream, info.name, last.stream_sequence, last.consumer_sequence
+        );
+        self.add(&pending.parts, pending.sequence, batch);
+        Ok(Some(reply.into()))
     }
 
     pub(crate) fn note_position(&self, batch: &mut Batch) {
@@ -162,15 +234,4 @@ pub(crate) async fn stream_with_majority(context: &Context, name: &str) -> Resul
 
 fn position_name(stream: &str, subject: &str) -> String {
     format!("nats/{stream}/{subject}")
-}
-
-/// The consumer's name, where NATS allows that.
-fn durable_name(consumer: &str) -> String {
-    let is_plain = consumer.len() <= 64
-        && consumer.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-    if is_plain {
-        consumer.to_owned()
-    } else {
-        Arrival::derived_id("txoutbox", &[consumer.as_bytes()]).replace(':', "-")
-    }
 }

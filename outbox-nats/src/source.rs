@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::connection::State;
 use async_nats::jetstream::consumer::pull::MessagesError;
 use async_nats::jetstream::{self, Context, Message};
-use async_nats::{Client, ConnectOptions};
+use async_nats::{Client, ConnectOptions, Subject};
 use async_trait::async_trait;
 use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
@@ -20,6 +20,8 @@ use crate::nodes::Nodes;
 use crate::reader::{Reader, stream_with_majority};
 
 const IDLE: Duration = Duration::from_millis(500);
+/// How often an idle source looks whether its connection was lost.
+const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster drops the requests that it gets during an election.
 const CLUSTERS_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -67,7 +69,14 @@ pub struct NatsSource {
     readers: Vec<Reader>,
     /// Each with its reader's place.
     messages: SelectAll<BoxStream<'static, (usize, Result<Message, MessagesError>)>>,
-    unacknowledged: Vec<Message>,
+    /// The number of the connection on which the readers were opened.
+    connection: u64,
+    /// Whether the last read was cut short. The next message may then be one that the client cannot parse.
+    was_interrupted: bool,
+    /// Why messages could not be fetched after that.
+    fetch_error: Option<BoxError>,
+    /// The reply subjects of the last batch.
+    unacknowledged: Vec<Subject>,
 }
 
 impl NatsSource {
@@ -77,23 +86,25 @@ impl NatsSource {
     }
 
     fn on(NatsPublisher { nodes, complaints, .. }: NatsPublisher) -> Self {
-        let (subjects, from_latest, readers, messages, unacknowledged) = Default::default();
         Self {
             context: jetstream::new(nodes.client.clone()),
             nodes,
             complaints,
             checked: Instant::now(),
-            subjects,
-            from_latest,
-            readers,
-            messages,
-            unacknowledged,
+            subjects: Vec::new(),
+            from_latest: false,
+            readers: Vec::new(),
+            messages: SelectAll::new(),
+            connection: 0,
+            was_interrupted: false,
+            fetch_error: None,
+            unacknowledged: Vec::new(),
         }
     }
 
     /// As [`NatsPublisher::connect`].
     pub async fn connect(urls: &str) -> Result<Self> {
-        Self::connect_with(urls, NatsPublisher::default_options()?).await
+        Ok(Self::on(NatsPublisher::connect(urls).await?))
     }
 
     /// As [`NatsPublisher::connect_with`].
@@ -136,10 +147,56 @@ impl NatsSource {
         Ok(readers)
     }
 
+    /// Reads one batch in the slow way that works for any message.
+    async fn fetch(&mut self) -> Batch {
+        let mut batch = Batch::new();
+        self.fetch_error = None;
+        for reader in &mut self.readers {
+            match reader.fetch(&self.context, &mut batch).await {
+                Ok(reply) => self.unacknowledged.extend(reply),
+                Err(error) => self.fetch_error = Some(error),
+            }
+            reader.note_position(&mut batch);
+        }
+        batch
+    }
+
+    async fn close_readers(&mut self) {
+        self.messages.clear();
+        for reader in std::mem::take(&mut self.readers).into_iter().filter(|_| self.nodes.is_connected()) {
+            reader.close(&self.context).await;
+        }
+    }
+
+    /// The client reconnects by itself, and would meet the same message again without a word.
+    fn check_the_connection(&self) -> Result<(), BoxError> {
+        if self.nodes.is_connected() && self.nodes.connection() == self.connection {
+            return Ok(());
+        }
+        let lost =
+            "the connection was lost, as also happens at a subject or a header that the client cannot parse";
+        Err(match &self.fetch_error {
+            Some(error) => {
+                format!("{lost}; reading such a message needs $JS.API.STREAM.MSG.GET, which failed: {error}")
+            }
+            None => format!("{lost}; the next messages are fetched singly"),
+        }
+        .into())
+    }
+
     async fn read(&mut self, subscription: &Subscription) -> Result<Batch, BoxError> {
         let mut batch = Batch::new();
         if self.readers.is_empty() {
             self.readers = self.open(subscription).await?;
+            self.connection = self.nodes.connection();
+            if std::mem::take(&mut self.was_interrupted) {
+                let fetched = self.fetch().await;
+                if !fetched.arrivals().is_empty() {
+                    // Their consumers would start before these messages.
+                    self.close_readers().await;
+                    return Ok(fetched);
+                }
+            }
             for (place, reader) in self.readers.iter().enumerate() {
                 let messages = reader.messages(self.nodes.client.server_info().max_payload).await?;
                 self.messages.push(messages.map(move |message| (place, message)).boxed());
@@ -147,11 +204,13 @@ impl NatsSource {
                 reader.note_position(&mut batch);
             }
         }
-        let mut next = match timeout(IDLE, self.messages.next()).await {
-            Err(_) if !self.nodes.is_connected() => {
-                return Err("not connected".into());
+        let began = Instant::now();
+        let mut next = loop {
+            self.check_the_connection()?;
+            match timeout(LOOK_INTERVAL, self.messages.next()).await {
+                Err(_) if began.elapsed() < IDLE => {}
+                next => break next.ok(),
             }
-            next => next.ok(),
         };
         let is_idle = next.is_none();
         if !is_idle {
@@ -166,7 +225,7 @@ impl NatsSource {
             let (place, message) = item.ok_or("the subscription has ended")?;
             let message = message?;
             self.readers[place].take(&message, &mut batch)?;
-            self.unacknowledged.extend(self.readers[place].is_durable.then_some(message));
+            self.unacknowledged.extend(message.message.reply.filter(|_| self.readers[place].is_durable));
             next = if batch.is_full() { None } else { self.messages.next().now_or_never() };
         }
         self.readers.iter().filter(|_| !is_idle).for_each(|reader| reader.note_position(&mut batch));
@@ -197,8 +256,11 @@ async fn streams_with(context: &Context, subject: &str) -> Result<Vec<String>, B
     Ok(serde_json::from_value::<Option<_>>(answer["streams"].clone())?.unwrap_or_default())
 }
 
-fn unavailable(cause: BoxError) -> Error {
-    Error::new(ErrorKind::Unavailable, "cannot read from JetStream").with_source(cause)
+/// An outage, unless the cause is a wrong setting.
+fn read_error(cause: BoxError) -> Error {
+    let is_config = cause.downcast_ref().is_some_and(|error: &Error| error.kind() == ErrorKind::Config);
+    let kind = if is_config { ErrorKind::Config } else { ErrorKind::Unavailable };
+    Error::new(kind, "cannot read from JetStream").with_source(cause)
 }
 
 #[async_trait]
@@ -207,29 +269,29 @@ impl Source for NatsSource {
         self.check()?;
         let batch = self.read(subscription).await;
         if batch.is_err() {
+            self.was_interrupted |= !self.readers.is_empty();
             self.close().await;
         }
         batch.map_err(|cause| match self.nodes.client.connection_state() {
-            State::Connected => unavailable(cause),
-            _ => unavailable(self.complaints.borrow().not_connected().into()),
+            State::Connected => read_error(cause),
+            _ => read_error(self.complaints.borrow().not_connected().into()),
         })
     }
 
     async fn acknowledge(&mut self) -> Result<()> {
-        for message in std::mem::take(&mut self.unacknowledged) {
-            timeout(ACK_TIMEOUT, message.double_ack())
+        for reply in std::mem::take(&mut self.unacknowledged) {
+            // An empty request acknowledges, and the server confirms that.
+            timeout(ACK_TIMEOUT, self.nodes.client.request(reply, Default::default()))
                 .await
-                .map_err(|late| unavailable(late.into()))?
-                .map_err(unavailable)?;
+                .map_err(|late| read_error(late.into()))?
+                .map_err(|error| read_error(error.into()))?;
         }
         Ok(())
     }
 
     async fn close(&mut self) {
-        (self.messages, self.unacknowledged) = Default::default();
-        for reader in std::mem::take(&mut self.readers).into_iter().filter(|_| self.nodes.is_connected()) {
-            reader.close(&self.context).await;
-        }
+        self.unacknowledged.clear();
+        self.close_readers().await;
     }
 
     fn is_exclusive(&self) -> bool {
@@ -239,13 +301,13 @@ impl Source for NatsSource {
     async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
         self.check()?;
         let mut borrowed = if self.readers.is_empty() {
-            self.open(subscription).await.map_err(unavailable)?
+            self.open(subscription).await.map_err(read_error)?
         } else {
             Vec::new()
         };
         let mut is_drained = true;
         for reader in self.readers.iter_mut().chain(&mut borrowed) {
-            is_drained &= reader.is_at_the_end().await.map_err(unavailable)?;
+            is_drained &= reader.is_at_the_end().await.map_err(read_error)?;
         }
         for reader in borrowed {
             reader.close(&self.context).await;

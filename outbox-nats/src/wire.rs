@@ -3,7 +3,7 @@
 use async_nats::header::NATS_MESSAGE_ID;
 use async_nats::{HeaderMap, HeaderName, HeaderValue};
 use txoutbox_core::consumer::Arrival;
-use txoutbox_core::{Event, PublishError, Result, envelope};
+use txoutbox_core::{Bytes, Event, PublishError, Result, envelope};
 
 /// The client lets wildcards and empty tokens through, and a `$` subject could reach the server's API.
 pub(crate) fn check_subject(subject: &str) -> Result<(), PublishError> {
@@ -17,7 +17,7 @@ pub(crate) fn check_subject(subject: &str) -> Result<(), PublishError> {
     Ok(())
 }
 
-pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
+pub(crate) fn headers(event: &Event, deduplicates: bool) -> Result<HeaderMap, PublishError> {
     // Receivers trim values, and the server obeys `Nats-` headers.
     let fits = |name: &str, value: &str| {
         !name.is_empty()
@@ -28,8 +28,8 @@ pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
             && !value.contains(char::is_control)
     };
     let mut headers = HeaderMap::new();
-    let deduplication = (NATS_MESSAGE_ID.to_string(), event.deduplication_id());
-    for (name, value) in [deduplication].into_iter().chain(envelope::seal(event, None, usize::MAX, fits)) {
+    let deduplication = deduplicates.then(|| (NATS_MESSAGE_ID.to_string(), event.deduplication_id()));
+    for (name, value) in deduplication.into_iter().chain(envelope::seal(event, None, usize::MAX, fits)) {
         let name: HeaderName = name.parse().map_err(PublishError::rejected)?;
         headers.insert(name, value.parse::<HeaderValue>().map_err(PublishError::rejected)?);
     }
@@ -39,32 +39,55 @@ pub(crate) fn headers(event: &Event) -> Result<HeaderMap, PublishError> {
 /// The event in a consumed message. Its id is the `event-id` header, else `fallback_id`, else
 /// `Nats-Msg-Id`.
 pub fn event_from(message: &async_nats::Message, fallback_id: Option<&str>) -> Result<Event> {
-    envelope::open_with_body(
-        &message.subject,
-        received(message),
-        message.payload.clone(),
-        fallback_id.or(nats_id(message)),
-    )
+    Parts::from(message).event(fallback_id)
 }
 
-fn received(message: &async_nats::Message) -> impl Iterator<Item = (String, String)> {
-    let all = message.headers.iter().flat_map(HeaderMap::iter);
-    let headers = all.filter_map(|(name, values)| Some((name.to_string(), values.last()?.to_string())));
-    headers.filter(|(name, _)| !name.starts_with("Nats-"))
+/// A received message, whichever way it came.
+pub(crate) struct Parts {
+    pub subject: String,
+    /// A name can repeat.
+    pub headers: Vec<(String, String)>,
+    pub payload: Bytes,
 }
 
-fn nats_id(message: &async_nats::Message) -> Option<&str> {
-    message.headers.as_ref()?.get(NATS_MESSAGE_ID).map(HeaderValue::as_str)
+impl From<&async_nats::Message> for Parts {
+    fn from(message: &async_nats::Message) -> Self {
+        let mut headers = Vec::new();
+        for (name, values) in message.headers.iter().flat_map(HeaderMap::iter) {
+            headers.extend(values.iter().map(|value| (name.to_string(), value.to_string())));
+        }
+        Self { subject: message.subject.to_string(), headers, payload: message.payload.clone() }
+    }
 }
 
-/// `place` says where the stream holds it, for a message with no id.
-pub(crate) fn arrival(message: &async_nats::Message, place: impl Fn() -> String) -> Arrival {
-    event_from(message, None).or_else(|_| event_from(message, Some(&place()))).map_or_else(
-        |fault| {
-            envelope::salvage(&message.subject, received(message), message.payload.clone(), &place(), fault)
-        },
-        Arrival::from,
-    )
+impl Parts {
+    fn event(&self, fallback_id: Option<&str>) -> Result<Event> {
+        let nats_id = self.headers.iter().find(|(name, _)| name == "Nats-Msg-Id").map(|(_, id)| id.as_str());
+        envelope::open_with_body(
+            &self.subject,
+            self.own_headers(),
+            self.payload.clone(),
+            fallback_id.or(nats_id),
+        )
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.payload.len() + self.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+
+    fn own_headers(&self) -> impl Iterator<Item = (String, String)> {
+        self.headers.iter().filter(|(name, _)| !name.starts_with("Nats-")).cloned()
+    }
+
+    /// `place` says where the stream holds it, for a message with no id.
+    pub(crate) fn arrival(&self, place: impl Fn() -> String) -> Arrival {
+        match self.event(None).or_else(|_| self.event(Some(&place()))) {
+            Ok(event) => event.into(),
+            Err(fault) => {
+                envelope::salvage(&self.subject, self.own_headers(), self.payload.clone(), &place(), fault)
+            }
+        }
+    }
 }
 
 /// Whether a subject is one of those that `filter` stands for.

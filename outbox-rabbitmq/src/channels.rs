@@ -1,10 +1,12 @@
 //! A connection that is replaced when it breaks, and its idle channels.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use lapin::options::ConfirmSelectOptions;
+use lapin::types::ShortString;
 use lapin::{Channel, Connection};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -12,10 +14,12 @@ use txoutbox_core::publisher::{Permit, Permits};
 use txoutbox_core::{BoxError, PublishError};
 
 use crate::connect::{Connector, outage};
+use crate::queue::{self, Lifetime};
 
 const HEARTBEAT_SECONDS: u16 = 10;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CHANNELS: usize = 64;
+const MAX_KNOWN_QUEUES: usize = 10_000;
 
 pub(crate) struct Channels {
     connector: Connector,
@@ -28,6 +32,8 @@ pub(crate) struct Channels {
 struct State {
     connection: Option<Arc<Connection>>,
     idle: Vec<Channel>,
+    /// Asking leaves an error in the broker's log, so the answer is kept for as long as the connection.
+    durable_queues: HashSet<String>,
     last_failure: Option<(Instant, PublishError)>,
 }
 
@@ -83,8 +89,9 @@ impl Channels {
             Some(connection) => connection,
             None => {
                 state.idle.clear();
+                state.durable_queues.clear();
                 Arc::clone(
-                    state.connection.insert(Arc::new(self.connector.connect(HEARTBEAT_SECONDS).await?)),
+                    state.connection.insert(Arc::new(self.connector.connect(HEARTBEAT_SECONDS, None).await?)),
                 )
             }
         };
@@ -103,6 +110,28 @@ impl Channels {
         if state.uses(&lent.connection) {
             state.idle.push(lent.channel);
         }
+    }
+
+    /// Whether the queue of this name confirms messages that a restart would lose.
+    pub(crate) async fn is_transient(&self, lent: &Lent<'_>, queue: &str) -> lapin::Result<bool> {
+        let Ok(name) = ShortString::try_new(queue) else { return Ok(false) };
+        if queue.is_empty() || self.state.lock().await.durable_queues.contains(queue) {
+            return Ok(false);
+        }
+        let lifetime = queue::lifetime(&lent.connection, name).await?;
+        let mut state = self.state.lock().await;
+        if matches!(lifetime, Lifetime::Durable) && state.uses(&lent.connection) {
+            if state.durable_queues.len() >= MAX_KNOWN_QUEUES {
+                state.durable_queues.clear();
+            }
+            state.durable_queues.insert(queue.to_owned());
+        }
+        Ok(matches!(lifetime, Lifetime::Transient))
+    }
+
+    /// The next queue of this name may be of another kind.
+    pub(crate) async fn note_a_missing_queue(&self, queue: &str) {
+        self.state.lock().await.durable_queues.remove(queue);
     }
 
     pub(crate) fn note_a_confirm(&self) {

@@ -11,6 +11,8 @@ use lapin::{Connection, ConnectionProperties};
 use tokio::time::timeout;
 use txoutbox_core::{BoxError, Error, ErrorKind, PublishError, Result};
 
+use crate::transport::{self, FlowControl};
+
 /// A node has this long to itself before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(500);
 /// Where there is another node to go to, a silent one is given up after two of these.
@@ -20,11 +22,16 @@ const SILENCE: Duration = Duration::from_secs(2);
 const SILENCES_TO_DOUBLE: u32 = 6;
 
 /// Connects to the node at this place, with this many seconds between heartbeats unless it has been told otherwise.
-type Dial = Box<dyn Fn(usize, u16) -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync>;
+/// A connection that will receive messages is given flow control.
+type Dial = Box<
+    dyn Fn(usize, u16, Option<FlowControl>) -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync,
+>;
 
 pub(crate) struct Connector {
     dial: Dial,
     nodes: usize,
+    /// Not if the service makes the connections.
+    has_flow_control: bool,
     /// The node after the last one that it used, which has probably failed.
     next: AtomicUsize,
     /// Since the last answer.
@@ -38,28 +45,37 @@ impl Connector {
     ) -> Result<Self> {
         let uris = split(urls).map(parse).collect::<Result<Vec<_>>>()?;
         let nodes = uris.len();
-        let dial = move |place: usize, heartbeat| {
+        let dial = move |place: usize, heartbeat, flow| {
             let (mut uri, tls) = (uris[place].clone(), tls());
             uri.query.heartbeat.get_or_insert(heartbeat);
             async move {
                 let properties = ConnectionProperties::default().with_connection_name("txoutbox".into());
-                Connection::connect_uri_with_config(uri, properties, tls, lapin::runtime::default_runtime()?)
-                    .await
+                match flow {
+                    Some(flow) => transport::connect(uri, properties, tls, flow).await,
+                    None => {
+                        let runtime = lapin::runtime::default_runtime()?;
+                        Connection::connect_uri_with_config(uri, properties, tls, runtime).await
+                    }
+                }
             }
             .boxed()
         };
-        Ok(Self::new(Box::new(dial), nodes))
+        Ok(Self { has_flow_control: true, ..Self::new(Box::new(dial), nodes) })
     }
 
     pub(crate) fn by_calling<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self::new(Box::new(move |_, _| connect().boxed()), 1)
+        Self::new(Box::new(move |_, _, _| connect().boxed()), 1)
     }
 
     fn new(dial: Dial, nodes: usize) -> Self {
-        Self { dial, nodes, next: AtomicUsize::new(0), silences: AtomicU32::new(0) }
+        Self { dial, nodes, has_flow_control: false, next: AtomicUsize::new(0), silences: AtomicU32::new(0) }
+    }
+
+    pub(crate) fn has_flow_control(&self) -> bool {
+        self.has_flow_control
     }
 
     pub(crate) fn has_several_nodes(&self) -> bool {
@@ -82,25 +98,36 @@ impl Connector {
     }
 
     /// Connects to the first node that answers.
-    pub(crate) async fn connect(&self, heartbeat: u16) -> lapin::Result<Connection> {
+    pub(crate) async fn connect(
+        &self,
+        heartbeat: u16,
+        flow: Option<&FlowControl>,
+    ) -> lapin::Result<Connection> {
         let heartbeat =
             if self.has_several_nodes() { heartbeat.min(CLUSTERS_HEARTBEAT_SECONDS) } else { heartbeat };
-        let (place, connection) = self.first_of(self.nodes, heartbeat).await?;
+        let (place, connection) = self.first_of(self.nodes, heartbeat, flow).await?;
         self.next.store(place + 1, Relaxed);
         Ok(connection)
     }
 
     /// Connects to any node but the one in use. There must be several.
     pub(crate) async fn connect_elsewhere(&self) -> lapin::Result<Connection> {
-        Ok(self.first_of(self.nodes - 1, CLUSTERS_HEARTBEAT_SECONDS).await?.1)
+        Ok(self.first_of(self.nodes - 1, CLUSTERS_HEARTBEAT_SECONDS, None).await?.1)
     }
 
-    async fn first_of(&self, nodes: usize, heartbeat: u16) -> lapin::Result<(usize, Connection)> {
+    async fn first_of(
+        &self,
+        nodes: usize,
+        heartbeat: u16,
+        flow: Option<&FlowControl>,
+    ) -> lapin::Result<(usize, Connection)> {
         let first = self.next.load(Relaxed);
         let (mut places, mut tries) = ((0..nodes).map(|n| (first + n) % self.nodes), FuturesUnordered::new());
         loop {
             tries.extend(
-                places.next().map(|place| (self.dial)(place, heartbeat).map(move |tried| (place, tried))),
+                places.next().map(|place| {
+                    (self.dial)(place, heartbeat, flow.cloned()).map(move |tried| (place, tried))
+                }),
             );
             match timeout(HEAD_START, tries.select_next_some()).await {
                 Ok((place, Ok(connection))) => return Ok((place, connection)),

@@ -2,9 +2,12 @@
 
 mod channels;
 mod connect;
+mod frames;
 mod publisher;
 mod queue;
+mod reader;
 mod source;
+mod transport;
 mod wire;
 mod witness;
 

@@ -30,6 +30,7 @@ type Settled = Vec<(usize, Result<(), PublishError>)>;
 pub struct RabbitMqPublisher {
     channels: Channels,
     exchange: ShortString,
+    accepts_loss: bool,
 }
 
 impl RabbitMqPublisher {
@@ -42,7 +43,7 @@ impl RabbitMqPublisher {
 
     /// Like [`connect`](Self::connect), with a private authority or a client certificate.
     pub fn connect_with(url: &str, tls: impl Fn() -> OwnedTLSConfig + Send + Sync + 'static) -> Result<Self> {
-        Ok(Self { channels: Channels::new(Connector::to_urls(url, tls)?), exchange: ShortString::default() })
+        Connector::to_urls(url, tls).map(Self::with)
     }
 
     /// A publisher that calls `connect` whenever it needs a connection.
@@ -50,7 +51,16 @@ impl RabbitMqPublisher {
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self { channels: Channels::new(Connector::by_calling(connect)), exchange: ShortString::default() }
+        Self::with(Connector::by_calling(connect))
+    }
+
+    fn with(connector: Connector) -> Self {
+        Self { channels: Channels::new(connector), exchange: ShortString::default(), accepts_loss: false }
+    }
+
+    /// Also publishes to a queue that is not durable, whose messages a restart of the broker loses.
+    pub fn accept_loss(self) -> Self {
+        Self { accepts_loss: true, ..self }
     }
 
     /// Publishes to this exchange, instead of the default one.
@@ -106,6 +116,18 @@ impl RabbitMqPublisher {
 
     /// Moves the messages whose outcome is known from `run` to `settled`.
     async fn send_once(&self, lent: &Lent<'_>, run: &mut Run, settled: &mut Settled) -> lapin::Result<()> {
+        let topic = run.first().map_or("", |(_, event)| event.topic()).to_owned();
+        // Only on the default exchange does a topic name its queue.
+        let checks_the_queue = self.exchange.as_str().is_empty() && !self.accepts_loss;
+        if checks_the_queue && self.channels.is_transient(lent, &topic).await? {
+            let refusal = PublishError::failed(format!(
+                "the queue {topic:?} is not durable, so a restart would lose the message; declare it as durable, or \
+                 accept that with accept_loss() or the command's ?accept_loss=true"
+            ));
+            settled.extend(run.drain(..).map(|(position, _)| (position, Err(refusal.clone()))));
+            return Ok(());
+        }
+
         let mut sends = Vec::new();
         run.retain(|(position, event)| {
             let routing_key = ShortString::try_new(event.topic()).map_err(PublishError::rejected);
@@ -147,6 +169,9 @@ impl RabbitMqPublisher {
         let returned: HashSet<_> = returns
             .map(|message| message.properties.message_id().as_ref().map(ShortString::as_str))
             .collect();
+        if !returned.is_empty() {
+            self.channels.note_a_missing_queue(&topic).await;
+        }
         let errors = || confirms.iter().filter_map(|confirm| confirm.as_ref().err());
         let failure = errors().find(|error| soft_error(error).is_some()).or_else(|| errors().next());
         // After a failure, a return may never have been attached to anything.

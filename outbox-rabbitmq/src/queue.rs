@@ -10,7 +10,6 @@ use txoutbox_core::{BoxError, tracing};
 
 use crate::connect::soft_error;
 
-const PREFETCH: u16 = 256;
 const SINGLE: &str = "x-single-active-consumer";
 const TYPE: &str = "x-queue-type";
 
@@ -28,20 +27,26 @@ pub(crate) async fn has_messages(connection: &Connection, queue: &str) -> bool {
     length(connection, &queue).await.is_ok_and(|length| length > 0)
 }
 
+pub(crate) struct Subscribed {
+    pub channel: Channel,
+    pub consumer: Consumer,
+}
+
 pub(crate) async fn subscribe(
     connection: &Connection,
-    queue: &ShortString,
-) -> Result<(Channel, Consumer), BoxError> {
-    length(connection, queue).await?;
+    queue: ShortString,
+    prefetch: u16,
+) -> Result<Subscribed, BoxError> {
+    length(connection, &queue).await?;
     let consume = async |exclusive| {
         let channel = connection.create_channel().await?;
-        channel.basic_qos(PREFETCH, BasicQosOptions::default()).await?;
+        channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
         let options = BasicConsumeOptions { exclusive, ..Default::default() };
         let consumer =
             channel.basic_consume(queue.clone(), "".into(), options, FieldTable::default()).await?;
-        Ok::<_, lapin::Error>((channel, consumer))
+        Ok::<_, lapin::Error>(Subscribed { channel, consumer })
     };
-    let Some(arguments) = arguments(connection, queue).await? else {
+    let Some(arguments) = arguments(connection, &queue).await? else {
         tracing::warn!(queue = ?queue.as_str(), "cannot tell whether the queue has {SINGLE}, which key order needs unless it is a classic queue");
         return Ok(match consume(true).await {
             Err(error) if soft_error(&error) == Some(&AMQPSoftError::ACCESSREFUSED) => consume(false).await,
@@ -58,6 +63,34 @@ pub(crate) async fn subscribe(
         );
     }
     Ok(consume(is_classic && !is_single).await?)
+}
+
+/// Whether a queue outlasts a restart of the broker.
+pub(crate) enum Lifetime {
+    /// Also if the user may not ask.
+    Durable,
+    Transient,
+    NoSuchQueue,
+}
+
+/// Declares the queue with an invalid length, so that none is ever made. The refusal names the first difference from
+/// the queue that exists, and durability is compared before the arguments.
+pub(crate) async fn lifetime(connection: &Connection, queue: ShortString) -> lapin::Result<Lifetime> {
+    let channel = connection.create_channel().await?;
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-max-length".into(), AMQPValue::LongInt(-1));
+    let Err(refusal) = channel.queue_declare(queue, QueueDeclareOptions::durable(), arguments).await else {
+        return Ok(Lifetime::Durable);
+    };
+    let text = refusal.to_string();
+    match soft_error(&refusal) {
+        None => Err(refusal),
+        // It is exclusive, and ends with its owner's connection.
+        Some(AMQPSoftError::RESOURCELOCKED) => Ok(Lifetime::Transient),
+        Some(_) if text.contains("inequivalent arg 'durable'") => Ok(Lifetime::Transient),
+        Some(_) if text.contains("invalid arg 'x-max-length'") => Ok(Lifetime::NoSuchQueue),
+        Some(_) => Ok(Lifetime::Durable),
+    }
 }
 
 /// AMQP cannot ask for a queue's arguments. But a declaration that differs is refused with the name and value

@@ -1,28 +1,22 @@
-use std::collections::BTreeMap;
 use std::fmt;
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::future::BoxFuture;
-use futures::stream::{self, BoxStream, SelectAll};
-use futures::{FutureExt, StreamExt};
-use lapin::message::Delivery;
-use lapin::options::BasicAckOptions;
+use futures::future::join_all;
+use lapin::Connection;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::types::ShortString;
-use lapin::{Channel, Connection, Consumer};
 use tokio::time::timeout;
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
-use crate::connect::{Connector, outage};
-use crate::{queue, wire, witness};
+use crate::connect::Connector;
+use crate::reader::Reader;
 
 const IDLE: Duration = Duration::from_millis(500);
-const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Receives RabbitMQ queues. One of a consumer's processes receives at a time.
 ///
@@ -61,16 +55,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct RabbitMqSource {
     connector: Arc<Connector>,
     queues: Vec<String>,
-    connection: Option<Arc<Connection>>,
-    /// Kept until the connection is closed, as a finished subscription is: see [`Self::leave`].
-    subscribing: Option<BoxFuture<'static, Result<(Channel, Consumer), BoxError>>>,
-    /// One for each queue, while it is subscribed.
-    channels: Vec<Channel>,
-    /// Each with its queue's place.
-    deliveries: SelectAll<BoxStream<'static, Result<(usize, Delivery), BoxError>>>,
-    delivered: Arc<AtomicUsize>,
-    /// By place, the last delivery of the last batch.
-    unacknowledged: BTreeMap<usize, u64>,
+    /// One for each queue, from the first use on.
+    readers: Vec<Reader>,
 }
 
 impl RabbitMqSource {
@@ -85,6 +71,9 @@ impl RabbitMqSource {
     }
 
     /// A source that calls `connect` whenever it needs a connection, and closes that when it is done.
+    ///
+    /// Prefer [`connect`](Self::connect). On a connection that it did not open, the source prefetches only eight
+    /// messages, and stops reading a queue at one that lapin cannot parse.
     pub fn new<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
@@ -93,17 +82,7 @@ impl RabbitMqSource {
     }
 
     fn with(connector: Connector) -> Self {
-        let (queues, connection, channels, deliveries, delivered, unacknowledged) = Default::default();
-        Self {
-            connector: connector.into(),
-            queues,
-            connection,
-            subscribing: None,
-            channels,
-            deliveries,
-            delivered,
-            unacknowledged,
-        }
+        Self { connector: connector.into(), queues: Vec::new(), readers: Vec::new() }
     }
 
     /// Adds a queue, which must exist. An event's topic is its routing key.
@@ -114,122 +93,73 @@ impl RabbitMqSource {
         self
     }
 
-    fn names(&self) -> Result<Vec<ShortString>> {
-        let names =
-            self.queues.iter().map(|name| ShortString::try_new(&**name).ok().filter(|_| !name.is_empty()));
-        let names = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
-        names.ok_or_else(|| Error::new(ErrorKind::Config, "name a RabbitMQ queue, of 1 to 255 bytes"))
-    }
-
-    async fn connection(&mut self, subscription: &Subscription) -> Result<&Arc<Connection>, BoxError> {
-        // The broker gives up after two or three heartbeats.
-        let heartbeat = (subscription.lease().as_secs() / 3).clamp(1, 60) as u16;
-        let connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => timeout(OPEN_TIMEOUT, self.connector.connect(heartbeat)).await??.into(),
+    fn make_readers(&mut self) -> Result<()> {
+        let wrong = || Error::new(ErrorKind::Config, "name a RabbitMQ queue, of 1 to 255 bytes");
+        if self.queues.is_empty() {
+            return Err(wrong());
+        }
+        if self.readers.len() == self.queues.len() {
+            return Ok(());
+        }
+        let reader = |name: &String| {
+            let name = ShortString::try_new(&**name).ok().filter(|_| !name.is_empty()).ok_or_else(wrong)?;
+            Ok(Reader::new(name, Arc::clone(&self.connector)))
         };
-        Ok(self.connection.insert(connection))
+        self.readers = self.queues.iter().map(reader).collect::<Result<_>>()?;
+        Ok(())
     }
 
-    /// A node can wait 7 s or more for a peer that has gone silent, while the others already serve.
-    async fn subscribe(
-        &mut self,
-        name: &ShortString,
-        subscription: &Subscription,
-    ) -> Result<(Channel, Consumer), BoxError> {
-        let (connection, name) = (Arc::clone(self.connection(subscription).await?), name.clone());
-        let subscribing = self
-            .subscribing
-            .get_or_insert_with(|| async move { queue::subscribe(&connection, &name).await }.boxed());
-        let patience = self.connector.patience().unwrap_or(OPEN_TIMEOUT);
-        let Ok(subscribed) = timeout(patience, subscribing).await else {
-            self.connector.note_a_silence();
-            // It would not answer that either.
-            tokio::spawn(self.leave());
-            return Err(format!("the node did not answer a subscription within {patience:?}").into());
-        };
-        self.subscribing = None;
-        subscribed.inspect(|_| self.connector.note_an_answer())
-    }
-
-    async fn read(
-        &mut self,
-        names: Vec<ShortString>,
-        subscription: &Subscription,
-    ) -> Result<Batch, BoxError> {
-        for (place, name) in names.iter().enumerate().skip(self.channels.len()) {
-            let (channel, consumer) = self.subscribe(name, subscription).await?;
-            self.channels.push(channel);
-            let ended = stream::iter([Err("the broker has ended the subscription".into())]);
-            self.deliveries.push(consumer.map(move |next| Ok((place, next?))).chain(ended).boxed());
-            if place == 0 && self.connector.has_several_nodes() {
-                let starved =
-                    witness::starvation(self.connector.clone(), names.clone(), self.delivered.clone());
-                let error = |()| Err("messages wait, and this node delivers none; trying another".into());
-                self.deliveries.push(starved.map(error).into_stream().boxed());
+    /// Waits for a message, and then takes those that have come. It stops at a reader's error, and gives its place.
+    async fn fill(&mut self, batch: &mut Batch) -> Option<(usize, BoxError)> {
+        poll_fn(|cx| {
+            for (place, reader) in self.readers.iter_mut().enumerate() {
+                while !batch.is_full()
+                    && let Poll::Ready(taken) = reader.poll_into(batch, cx)
+                {
+                    if let Err(cause) = taken {
+                        return Poll::Ready(Some((place, cause)));
+                    }
+                }
             }
-        }
-        let (mut batch, mut next) = (Batch::new(), timeout(IDLE, self.deliveries.next()).await.ok());
-        while let Some(item) = next {
-            let (place, delivery) = item.ok_or("nothing is subscribed")??;
-            let queue = &self.queues[place];
-            self.delivered.fetch_add(1, Relaxed);
-            batch.push(&format!("amqp/{queue}"), wire::arrival(queue, &delivery));
-            self.unacknowledged.insert(place, delivery.delivery_tag);
-            next = if batch.is_full() { None } else { self.deliveries.next().now_or_never() };
-        }
-        Ok(batch)
-    }
-
-    /// Closes the channels, which returns their messages first. Dropping a subscription would cancel it, and
-    /// the next consumer would get later messages while this one still had earlier ones.
-    fn leave(&mut self) -> impl Future<Output = ()> + use<> {
-        let (channels, deliveries) =
-            (std::mem::take(&mut self.channels), std::mem::take(&mut self.deliveries));
-        let (connection, subscribing) = (self.connection.take(), self.subscribing.take());
-        self.unacknowledged.clear();
-        async move {
-            let closing = async {
-                for channel in &channels {
-                    let _ = channel.close(200, "".into()).await;
-                }
-                if let Some(connection) = &connection {
-                    let _ = connection.close(200, "".into()).await;
-                }
-            };
-            let _ = timeout(CLOSE_TIMEOUT, closing).await;
-            drop((deliveries, subscribing));
-        }
-    }
-
-    async fn closing_after<T>(&mut self, result: Result<T, BoxError>) -> Result<T> {
-        if result.is_err() {
-            self.close().await;
-        }
-        result.map_err(|cause| {
-            Error::new(ErrorKind::Unavailable, "cannot read from RabbitMQ").with_source(outage(cause))
+            if batch.arrivals().is_empty() { Poll::Pending } else { Poll::Ready(None) }
         })
+        .await
     }
 }
 
 #[async_trait]
 impl Source for RabbitMqSource {
+    /// A queue that fails is an error between the batches of the others, which stay subscribed.
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
-        let batch = self.read(self.names()?, subscription).await;
-        self.closing_after(batch).await
+        self.make_readers()?;
+        if let Some(error) = self.readers.iter_mut().find_map(Reader::unreported_error) {
+            return Err(error);
+        }
+        let is_any_read = self.readers.iter().any(Reader::is_subscribed);
+        join_all(self.readers.iter_mut().map(|reader| reader.open(subscription, is_any_read))).await;
+
+        // The queues take turns at being first.
+        self.readers.rotate_left(1);
+        let mut batch = Batch::new();
+        if self.readers.iter().any(Reader::is_subscribed)
+            && let Ok(Some((place, cause))) = timeout(IDLE, self.fill(&mut batch)).await
+        {
+            self.readers[place].fail(cause, Duration::ZERO).await;
+        }
+        if batch.arrivals().is_empty()
+            && let Some(error) = self.readers.iter_mut().find_map(Reader::error)
+        {
+            return Err(error);
+        }
+        Ok(batch)
     }
 
     async fn acknowledge(&mut self) -> Result<()> {
-        let mut result = Ok(());
-        for (place, tag) in std::mem::take(&mut self.unacknowledged) {
-            result =
-                result.and(self.channels[place].basic_ack(tag, BasicAckOptions { multiple: true }).await);
-        }
-        self.closing_after(result.map_err(Into::into)).await
+        join_all(self.readers.iter_mut().map(Reader::acknowledge)).await.into_iter().collect()
     }
 
     async fn close(&mut self) {
-        self.leave().await;
+        join_all(self.readers.iter_mut().map(Reader::leave)).await;
     }
 
     fn is_exclusive(&self) -> bool {
@@ -237,24 +167,21 @@ impl Source for RabbitMqSource {
     }
 
     async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
-        let (names, mut waiting) = (self.names()?, 0);
-        let counted = async {
-            for name in &names {
-                waiting += u64::from(queue::length(self.connection(subscription).await?, name).await?);
+        self.make_readers()?;
+        for reader in &mut self.readers {
+            if !reader.is_drained(subscription).await? {
+                return Ok(false);
             }
-            Ok(())
-        };
-        let counted = counted.await;
-        self.closing_after(counted).await.map(|()| waiting == 0)
+        }
+        Ok(true)
     }
 }
 
 impl Drop for RabbitMqSource {
     fn drop(&mut self) {
-        if let Some(runtime) =
-            tokio::runtime::Handle::try_current().ok().filter(|_| self.connection.is_some())
-        {
-            runtime.spawn(self.leave());
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        for reader in self.readers.iter_mut().filter(|reader| reader.is_connected()) {
+            runtime.spawn(reader.leave());
         }
     }
 }

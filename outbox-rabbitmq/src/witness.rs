@@ -17,17 +17,13 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const WAIT: Duration = Duration::from_secs(2);
 
 /// Ends when messages were ready at two looks in a row, while `delivered` stood still.
-pub(crate) async fn starvation(
-    connector: Arc<Connector>,
-    queues: Vec<ShortString>,
-    delivered: Arc<AtomicUsize>,
-) {
+pub(crate) async fn starvation(connector: Arc<Connector>, queue: ShortString, delivered: Arc<AtomicUsize>) {
     let (mut witness, mut looks) = (None, 0);
     while looks < 2 {
         let before = delivered.load(Relaxed);
         sleep(INTERVAL).await;
         let is_starved = delivered.load(Relaxed) == before
-            && matches!(timeout(WAIT, ready(&connector, &mut witness, &queues)).await, Ok(Ok(1..)))
+            && matches!(timeout(WAIT, ready(&connector, &mut witness, &queue)).await, Ok(Ok(1..)))
             && delivered.load(Relaxed) == before;
         looks = if is_starved { looks + 1 } else { 0 };
     }
@@ -37,16 +33,13 @@ pub(crate) async fn starvation(
 async fn ready(
     connector: &Connector,
     witness: &mut Option<Connection>,
-    queues: &[ShortString],
-) -> lapin::Result<u64> {
+    queue: &ShortString,
+) -> lapin::Result<u32> {
     let connection = match witness.take() {
         Some(connection) => connection,
         None => connector.connect_elsewhere().await?,
     };
-    let mut ready = 0;
-    for name in queues {
-        ready += u64::from(queue::length(&connection, name).await?);
-    }
+    let ready = queue::length(&connection, queue).await?;
     *witness = Some(connection);
     Ok(ready)
 }

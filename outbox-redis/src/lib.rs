@@ -1,9 +1,11 @@
 #![doc = include_str!("../README.md")]
 
+mod durability;
 mod link;
 mod publisher;
 mod source;
 mod wire;
+mod writer;
 
 pub use publisher::RedisPublisher;
 pub use redis;

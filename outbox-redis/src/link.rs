@@ -6,7 +6,10 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisError};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, Pipeline, RedisError, RedisResult,
+};
+use txoutbox_core::publisher::FailureClass;
 use txoutbox_core::{Error, ErrorKind, PublishError, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,6 +48,13 @@ fn unavailable(error: RedisError) -> PublishError {
     PublishError::unavailable(error).with_refused_credentials(is_login)
 }
 
+pub(crate) fn classified(error: RedisError) -> PublishError {
+    match error.code() {
+        Some(code) if !OUTAGES.contains(&code) => PublishError::failed(error),
+        _ => unavailable(error),
+    }
+}
+
 impl Link {
     pub(crate) fn new(client: Client) -> Self {
         Self { client, current: Mutex::default() }
@@ -56,6 +66,9 @@ impl Link {
 
     fn connect(&self) -> Connecting {
         let client = self.client.clone();
+        if matches!(client.get_connection_info().addr(), ConnectionAddr::TcpTls { .. }) {
+            txoutbox_tls::ensure_a_default_provider();
+        }
         let config = AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT));
         let config = config.set_response_timeout(Some(RESPONSE_TIMEOUT));
         async move { client.get_multiplexed_async_connection_with_config(&config).await.map_err(unavailable) }
@@ -64,17 +77,28 @@ impl Link {
     }
 
     pub(crate) async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, PublishError> {
+        self.exchange(|mut connection| async move { command.query_async(&mut connection).await }).await
+    }
+
+    pub(crate) async fn ask_all<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T, PublishError> {
+        self.exchange(|mut connection| async move { commands.query_async(&mut connection).await }).await
+    }
+
+    async fn exchange<T, F>(&self, query: impl FnOnce(MultiplexedConnection) -> F) -> Result<T, PublishError>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
         let connecting = self.current().get_or_insert_with(|| self.connect()).clone();
-        let answer = async {
-            command.query_async(&mut connecting.clone().await?).await.map_err(|error| match error.code() {
-                Some(code) if !OUTAGES.contains(&code) => PublishError::failed(error),
-                _ => unavailable(error),
-            })
-        };
+        let answer = async { query(connecting.clone().await?).await.map_err(classified) };
         // After a failover, the name leads to another server.
         answer.await.inspect_err(|error| {
-            let is_outage = error.class() == txoutbox_core::publisher::FailureClass::Unavailable;
+            let is_outage = error.class() == FailureClass::Unavailable;
             self.current().take_if(|current| is_outage && current.ptr_eq(&connecting));
         })
+    }
+
+    /// The next request connects anew.
+    pub(crate) fn disconnect(&self) {
+        *self.current() = None;
     }
 }

@@ -10,8 +10,8 @@ use crate::wire::{self, Fields};
 
 const BEGINNING: &str = "0-0";
 const IDLE_MILLISECONDS: u32 = 500;
-/// Redis limits a reply only by its entries, so their number follows their size.
-const COUNTS: (usize, usize) = (8, 1000);
+/// Redis limits a reply only by its entries, so their number follows their size. It begins with one, which may be large.
+const MAX_COUNT: usize = 1000;
 const REPLY_BYTES: usize = 2 << 20;
 
 /// Receives one stream from its beginning, in one process at a time. It keeps its position in the consumer's database, and
@@ -66,7 +66,7 @@ impl RedisSource {
             server: None,
             position: None,
             unacknowledged: None,
-            count: COUNTS.0,
+            count: 1,
             may_be_behind: true,
         }
     }
@@ -141,7 +141,7 @@ impl Source for RedisSource {
         self.unacknowledged.iter().for_each(|id| batch.set_position(&name, id));
         (self.position, self.may_be_behind) = (Some(position), entries.len() == self.count);
         if let Some(largest) = batch.arrivals().iter().map(|arrival| arrival.event().size()).max() {
-            self.count = (REPLY_BYTES / largest.max(1)).clamp(1, COUNTS.1.min(self.count * 4));
+            self.count = (REPLY_BYTES / largest.max(1)).clamp(1, MAX_COUNT.min(self.count * 4));
         }
         Ok(batch)
     }

@@ -70,3 +70,16 @@ async fn streams_of_one_name_on_two_servers_keep_their_own_positions() {
     }
     assert_eq!(inbox.state().await, 2);
 }
+
+/// With a second provider linked, the client would panic where it now finds ours. No other test here uses TLS.
+#[tokio::test]
+async fn tls_has_a_provider_before_the_client_looks_for_one() {
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let publisher =
+        RedisPublisher::connect(&format!("rediss://localhost:{}", server.local_addr().unwrap().port()))
+            .unwrap();
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none());
+    // One poll begins to connect, and ends before the client has resolved the address.
+    let _ = futures::poll!(publisher.ping());
+    assert!(rustls::crypto::CryptoProvider::get_default().is_some());
+}

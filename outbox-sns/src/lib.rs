@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod publisher;
+mod subscribers;
 mod topics;
 
 pub use aws_sdk_sns;

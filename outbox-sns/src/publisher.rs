@@ -7,11 +7,10 @@ use txoutbox_aws::Batches;
 use txoutbox_core::publisher::{Outcomes, SharedLimit};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
+use crate::subscribers::Subscribers;
 use crate::topics::Topics;
 
 /// Publishes each event to the SNS topic of its name. A name that ends in `.fifo` is a FIFO topic.
-///
-///
 ///
 #[cfg_attr(with_servers, doc = "```")]
 #[cfg_attr(not(with_servers), doc = "```no_run")]
@@ -25,7 +24,8 @@ use crate::topics::Topics;
 /// # let config = config.credentials_provider(Credentials::new("test", "test", None, None, "test")).region(Region::new("us-east-1"));
 /// # let client = Client::from_conf(config.endpoint_url(std::env::var("TEST_SNS_ENDPOINT")?).build());
 /// # let topic = &*format!("example_{}", txoutbox::Uuid::now_v7().simple());
-/// # client.create_topic().name(topic).send().await?;
+/// # let arn = client.create_topic().name(topic).send().await?.topic_arn;
+/// # client.subscribe().set_topic_arn(arn).protocol("email").endpoint("shop@example.com").send().await?;
 /// let store = MemoryStore::new();
 /// store.enqueue(Message::new(topic, "paid"))?;
 /// let publisher = SnsPublisher::new(&client, "123456789012")?;
@@ -59,12 +59,20 @@ impl SnsPublisher {
             .retry_config(RetryConfig::disabled())
             .timeout_config(txoutbox_aws::timeouts());
         let prefix = format!("arn:{partition}:sns:{region}:{account}:");
-        Ok(Self(Batches::new(Topics { client: Client::from_conf(config.build()), prefix })))
+        let client = Client::from_conf(config.build());
+        Ok(Self(Batches::new(Topics { client, prefix, subscribers: Some(Subscribers::default()) })))
     }
 
     /// The same, with the usual `AWS_*` variables, profiles and roles.
     pub async fn from_env(account_id: &str) -> Result<Self> {
         Self::new(&Client::new(&txoutbox_aws::config_from_env().await?), account_id)
+    }
+
+    /// Also publishes to a topic that has no subscription, where SNS drops the message.
+    #[must_use]
+    pub fn accept_loss(mut self) -> Self {
+        self.0.service_mut().subscribers = None;
+        self
     }
 }
 

@@ -7,10 +7,14 @@ use aws_sdk_sns::types::{MessageAttributeValue, PublishBatchRequestEntry};
 use txoutbox_aws::{Entry, Reply, Service, refusal, request_error};
 use txoutbox_core::PublishError;
 
+use crate::subscribers::Subscribers;
+
 pub(crate) struct Topics {
     pub client: Client,
     /// A topic's ARN, up to its name.
     pub prefix: String,
+    /// `None` if the user accepts that a topic may have none.
+    pub subscribers: Option<Subscribers>,
 }
 
 fn request(entry: &Entry) -> Result<PublishBatchRequestEntry, BuildError> {
@@ -33,7 +37,11 @@ impl Service for Topics {
     const BATCH_BYTES: usize = 256 << 10;
 
     async fn address(&self, name: &str) -> Result<String, PublishError> {
-        Ok(format!("{}{name}", self.prefix))
+        let arn = format!("{}{name}", self.prefix);
+        if let Some(subscribers) = &self.subscribers {
+            subscribers.check(&self.client, &arn).await?;
+        }
+        Ok(arn)
     }
 
     async fn send(&self, arn: String, entries: &[Entry]) -> Result<Reply, PublishError> {
@@ -57,7 +65,7 @@ impl Service for Topics {
     }
 
     async fn ask(&self, name: &str) -> Result<(), PublishError> {
-        let request = self.client.get_topic_attributes().topic_arn(self.address(name).await?);
+        let request = self.client.get_topic_attributes().topic_arn(format!("{}{name}", self.prefix));
         request.send().await.map(drop).map_err(|error| request_error(Self::NAME, error))
     }
 }

@@ -77,6 +77,17 @@ impl Tls {
     }
 }
 
+/// For a client that takes no settings of ours, just before it connects.
+///
+/// Such a client makes rustls install the only provider that is linked, and panic if there are two. This installs ring
+/// in either case, unless the service has chosen.
+#[allow(deprecated, reason = "as for our own settings")]
+pub fn ensure_a_default_provider() {
+    if rustls::crypto::CryptoProvider::get_default().is_none() {
+        let _ = rustls::crypto::ring::default_provider().install_default();
+    }
+}
+
 fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, BoxError> {
     let found = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
     if found.is_empty() {

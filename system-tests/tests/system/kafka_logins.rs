@@ -11,7 +11,7 @@ use txoutbox::memory::{MemoryInbox, MemoryTransaction};
 use txoutbox::{BoxError, Event, Publisher, Rotating};
 
 use crate::support::brokers::{KafkaTopic, Topic};
-use crate::support::{Db, Kind, Process, SECOND, outbox, serve, variable};
+use crate::support::{Db, Kind, Process, SECOND, closed_address, outbox, serve, variable};
 
 /// The test broker checks a token's times, and no signature.
 fn token() -> String {
@@ -101,4 +101,50 @@ async fn a_token_for_msk_is_offered_and_its_refusal_is_an_outage() {
     let relay = Process::spawn(relay.env("DATABASE_URL", &db.url).env("AWS_REGION", "eu-west-1"));
     relay.logs("invalid_token").await;
     db.assert_nothing_charged("outbox").await;
+}
+
+/// MSK refuses a new session name when a connection authenticates again. The SDK's own names have the time in them.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_role_for_msk_keeps_its_session_name() {
+    let (heard, mut names) = tokio::sync::mpsc::unbounded_channel();
+    let assume = async move |body: String| {
+        let mut form = url::form_urlencoded::parse(body.as_bytes());
+        heard.send(form.find(|(name, _)| name == "RoleSessionName").unwrap().1.into_owned()).unwrap();
+        axum::http::StatusCode::FORBIDDEN
+    };
+    let (db, sts) = (Db::new(Kind::Sqlite).await, serve(axum::Router::new().fallback(assume)).await);
+    let role = "arn:aws:iam::123456789012:role/relay";
+    let token = db.file("token", "a web identity");
+    let profile = format!("[default]\nrole_arn = {role}\nsource_profile = base\n");
+    let base = "[profile base]\naws_access_key_id = test\naws_secret_access_key = test\n";
+    let unnamed = db.file("unnamed", &format!("{profile}{base}"));
+    let named = db.file("named", &format!("{profile}role_session_name = theirs\n{base}"));
+    let web_identity = [("AWS_ROLE_ARN", role), ("AWS_WEB_IDENTITY_TOKEN_FILE", &token)];
+    for (variables, expected) in [
+        (web_identity.to_vec(), "txoutbox"),
+        ([&web_identity[..], &[("AWS_ROLE_SESSION_NAME", "theirs")]].concat(), "theirs"),
+        (vec![("AWS_CONFIG_FILE", &*unnamed)], "txoutbox"),
+        (vec![("AWS_CONFIG_FILE", &*named)], "theirs"),
+    ] {
+        let mut relay =
+            outbox(&format!("relay --publish kafka://{}?sasl.mechanism=AWS_MSK_IAM", closed_address()));
+        relay.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY").envs(variables);
+        relay.envs([("DATABASE_URL", &*db.url), ("AWS_REGION", "eu-west-1"), ("AWS_ENDPOINT_URL", &sts)]);
+        // Nothing may reach the real service.
+        relay.env("HTTPS_PROXY", format!("http://{}", closed_address()));
+        Process::spawn(&mut relay).wait().await.fails(2, "token for MSK");
+        assert_eq!(names.try_recv().unwrap(), expected);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_plus_in_kafkas_url_is_no_space() {
+    let (db, topic) = (Db::new(Kind::Sqlite).await, KafkaTopic::new(&variable("TEST_KAFKA_BROKERS")).await);
+    let ca = db.file("a+b.crt", &std::fs::read_to_string(variable("TEST_TLS_DIR") + "/ca.crt").unwrap());
+    let login =
+        "security.protocol=SASL_SSL&sasl.mechanism=SCRAM-SHA-512&sasl.username=relay&sasl.password=secret";
+    let url = format!("kafka://{}?{login}&ssl.ca.location={ca}", variable("TEST_KAFKA_TLS_BROKERS"));
+    db.fill(topic.name(), 0..1, 1).await;
+    db.run(&format!("relay --publish {url} --until-empty")).await.ok();
 }

@@ -1,6 +1,7 @@
 //! NATS JetStream: conformance, restarts, logins, and its traps.
 
 use futures::{FutureExt, StreamExt};
+use serde_json::{Value, json};
 use txoutbox::Publisher;
 use txoutbox::nats::{NatsPublisher, async_nats};
 use txoutbox::publisher::FailureClass;
@@ -8,6 +9,35 @@ use txoutbox::publisher::FailureClass;
 use crate::brokers::{classes, event, rejects_wildcards_and_adds_nothing, sends_with_config, survives};
 use crate::support::brokers::{NatsTopic, Topic};
 use crate::support::{Db, Kind, PrivateServer, eventually, unique, variable};
+
+async fn ask(url: &str, api: String, request: Value) -> Value {
+    let context = async_nats::jetstream::new(async_nats::connect(url).await.unwrap());
+    let answer: Value = context.request(api, &request).await.unwrap();
+    assert!(answer["error"].is_null(), "{answer}");
+    answer
+}
+
+pub(crate) async fn create_stream(url: &str, config: Value) {
+    ask(url, format!("STREAM.CREATE.{}", config["name"].as_str().unwrap()), config).await;
+}
+
+/// It has the subjects below its name, which is returned.
+async fn interest_stream(url: &str) -> String {
+    let name = unique("interest");
+    create_stream(url, json!({"name": name, "subjects": [format!("{name}.>")], "retention": "interest"}))
+        .await;
+    name
+}
+
+async fn create_durable(url: &str, stream: &str, mut config: Value) {
+    config["durable_name"] = "c".into();
+    config["ack_policy"] = "explicit".into();
+    ask(url, format!("CONSUMER.CREATE.{stream}.c"), json!({"stream_name": stream, "config": config})).await;
+}
+
+async fn messages_in(url: &str, stream: &str) -> Value {
+    ask(url, format!("STREAM.INFO.{stream}"), json!({})).await["state"]["messages"].take()
+}
 
 /// A publisher whose messages on `subject` get this in place of a stream's acknowledgement.
 async fn answered_with(
@@ -169,4 +199,104 @@ async fn nats_with_an_nkey() {
         .ok();
     // An anonymous client would be told that there is no stream.
     assert_eq!(db.count("outbox WHERE last_error LIKE '%may not publish%'").await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_waits_for_a_consumer_of_an_interest_stream() {
+    let (db, url) = (Db::new(Kind::Sqlite).await, variable("TEST_NATS_URL"));
+    let stream = interest_stream(&url).await;
+    let messages = ["a", "b"].map(|subject| txoutbox::Message::new(format!("{stream}.{subject}"), "x"));
+    db.enqueue(messages).await;
+    let _relay = db.spawn(&format!("relay --publish {url}"));
+    let refused = "outbox WHERE published_at IS NULL AND last_error LIKE '%no durable consumer%'";
+    eventually("both fail", async || db.count(refused).await == 2).await;
+
+    create_durable(&url, &stream, json!({"filter_subject": format!("{stream}.a")})).await;
+    eventually("the one that is wanted goes", async || db.count(refused).await == 1).await;
+    assert_eq!(messages_in(&url, &stream).await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_sends_again_what_an_interest_stream_has_dropped_and_calls_a_duplicate() {
+    let url = variable("TEST_NATS_URL");
+    let stream = interest_stream(&url).await;
+    let dropped = event(&format!("{stream}.a"), "x");
+    let context = async_nats::jetstream::new(async_nats::connect(&url).await.unwrap());
+    let id = async_nats::HeaderMap::from_iter([(
+        async_nats::header::NATS_MESSAGE_ID,
+        dropped.id().parse().unwrap(),
+    )]);
+    context.publish_with_headers(dropped.topic().to_owned(), id, "x".into()).await.unwrap().await.unwrap();
+    create_durable(&url, &stream, json!({})).await;
+    NatsPublisher::connect(&url).await.unwrap().publish(&dropped).await.unwrap();
+    assert_eq!(messages_in(&url, &stream).await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_notices_a_stream_that_is_replaced_by_one_in_memory() {
+    let (url, subject) = (variable("TEST_NATS_URL"), unique("subject"));
+    let publisher = NatsPublisher::connect(&url).await.unwrap();
+    let streams = [("a", "file", None), ("a", "memory", Some(FailureClass::Failed)), ("b", "file", None)];
+    for (suffix, storage, class) in streams {
+        let name = format!("{subject}_{suffix}");
+        create_stream(&url, json!({"name": name, "subjects": [subject], "storage": storage})).await;
+        eventually(storage, async || classes(&publisher, vec![event(&subject, "x")]).await == [class]).await;
+        let context = async_nats::jetstream::new(async_nats::connect(&url).await.unwrap());
+        context.delete_stream(name).await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_changes_no_durable_that_it_did_not_make() {
+    let (db, url) = (Db::new(Kind::Sqlite).await, variable("TEST_NATS_URL"));
+    let publisher = NatsPublisher::connect(&url).await.unwrap();
+    for (pending, deliveries, wanted, refusal) in [
+        (1, -1, "a", Some("has the subjects")),
+        (1000, -1, "*", Some("max_ack_pending")),
+        (1, 5, "*", Some("max_deliver")),
+        (1, -1, "*", None),
+    ] {
+        let stream = interest_stream(&url).await;
+        let config = json!({"filter_subject": format!("{stream}.*"), "max_ack_pending": pending, "max_deliver": deliveries});
+        create_durable(&url, &stream, config).await;
+        let config =
+            async || ask(&url, format!("CONSUMER.INFO.{stream}.c"), json!({})).await["config"].take();
+        let before = config().await;
+        eventually("it is published", async || {
+            publisher.publish(&event(&format!("{stream}.b"), "x")).await.is_ok()
+        })
+        .await;
+        let output = db
+            .run(&format!(
+                "consume --consumer c --from {url} --topic {stream}.{wanted} --publish stdout: --until-empty"
+            ))
+            .await;
+        assert_eq!(config().await, before);
+        match refusal {
+            Some(words) => {
+                output.fails(1, words);
+                assert_eq!(messages_in(&url, &stream).await, 1);
+            }
+            None => assert_eq!(output.ok().lines().count(), 1),
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_adds_subjects_to_its_own_durable_and_removes_none() {
+    let (db, url) = (Db::new(Kind::Sqlite).await, variable("TEST_NATS_URL"));
+    let stream = interest_stream(&url).await;
+    let consume =
+        format!("consume --consumer c --from {url} --publish stdout: --until-empty --topic {stream}.a");
+    let both = format!("{consume} --topic {stream}.b");
+    db.run(&consume).await.ok();
+    db.run(&both).await.ok();
+    NatsPublisher::connect(&url).await.unwrap().publish(&event(&format!("{stream}.b"), "x")).await.unwrap();
+    db.run(&consume).await.fails(1, "has the subjects");
+    assert_eq!(db.run(&both).await.ok().lines().count(), 1);
 }

@@ -206,3 +206,30 @@ async fn headers_over_rabbitmqs_frame_are_rejected_alone() {
     let events = [100, 20_000, 100].map(|bytes| event(queue.name(), "x").with_header("h", "x".repeat(bytes)));
     assert_eq!(classes(&publisher, events.into()).await, [None, Some(FailureClass::Rejected), None]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_refuses_a_queue_that_a_restart_would_empty() {
+    let (db, url, name) = (Db::new(Kind::Sqlite).await, variable("TEST_AMQP_URL"), unique("transient"));
+    let (_connection, channel) = rabbit_channel(&url).await;
+    db.fill(&name, 0..1, 1).await;
+    let relay = db.spawn(&format!("relay --publish {url}"));
+    eventually("there is no queue", async || {
+        db.count("outbox WHERE last_error LIKE '%no queue%'").await == 1
+    })
+    .await;
+    // This fails if asking about the queue has made one.
+    let declare = async || {
+        channel.queue_declare(name.as_str().into(), Default::default(), Default::default()).await.unwrap()
+    };
+    relay.stop().await.ok();
+    declare().await;
+    let relay = db.spawn(&format!("relay --publish {url}"));
+    eventually("it is refused", async || db.count("outbox WHERE last_error LIKE '%not durable%'").await == 1)
+        .await;
+    relay.stop().await.ok();
+    assert_eq!(declare().await.message_count(), 0);
+    db.run(&format!("relay --publish {url}?accept_loss=yes")).await.fails(2, "true or false");
+    let _relay = db.spawn(&format!("relay --publish {url}?accept_loss=true"));
+    eventually("it is sent", async || declare().await.message_count() == 1).await;
+}

@@ -1,7 +1,9 @@
 //! Redis Streams, on Valkey.
 
+use txoutbox::redis::RedisPublisher;
 use txoutbox::redis::redis::{self, Connection, cmd};
 
+use crate::brokers::{classes, event};
 use crate::support::{
     Db, Endpoint, Kind, PrivateServer, Process, assert_complete_and_ordered, eventually, outbox, unique,
     variable,
@@ -86,4 +88,59 @@ async fn a_wrong_password_for_redis_is_a_refusal() {
     })
     .await;
     assert!(!relay.log().contains("hunter2"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn redis_is_refused_while_it_would_lose_what_it_acknowledges() {
+    let (server, db) = (PrivateServer::new("redis"), Db::new(Kind::Sqlite).await);
+    let url = server.variable("TEST_REDIS_URL");
+    let set = |settings: &[&str]| cmd("CONFIG").arg("SET").arg(settings).exec(&mut connect(&url)).unwrap();
+    let length = || cmd("XLEN").arg("t").query::<i64>(&mut connect(&url)).unwrap();
+    set(&["appendonly", "no"]);
+    db.fill("t", 0..20, 20).await;
+    let relay = db.spawn(&format!("relay --publish {url} --max-attempts 1"));
+    let faults: [(&[&str], _); 3] = [
+        (&["appendonly", "no"], "appendonly yes"),
+        (&["maxmemory", "1gb", "maxmemory-policy", "allkeys-lru"], "noeviction"),
+        (&["maxmemory", "0", "appendfsync", "no", "appendonly", "yes"], "appendfsync to always"),
+    ];
+    for (settings, fix) in faults {
+        set(settings);
+        eventually(fix, async || db.count(&format!("outbox WHERE last_error LIKE '%{fix}%'")).await > 0)
+            .await;
+        assert_eq!(length(), 0);
+    }
+    let report = db.run(&format!("doctor --publish {url}")).await.stdout;
+    assert!(
+        report.lines().any(|line| line.starts_with("problem") && line.contains("appendfsync")),
+        "{report}"
+    );
+    set(&["appendfsync", "everysec"]);
+    db.drained().await;
+    db.assert_nothing_charged("outbox").await;
+    relay.stop().await.ok();
+    server.signal("KILL");
+    server.stop();
+    server.start();
+    assert_eq!(length(), 20);
+
+    set(&["appendonly", "no"]);
+    db.fill("t", 20..25, 1).await;
+    db.run(&format!("relay --publish {url}?accept_loss=true --until-empty")).await.ok();
+    assert_eq!(length(), 25);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn redis_shares_one_wait_for_the_disk_among_many_messages() {
+    let server = PrivateServer::new("redis");
+    let url = server.variable("TEST_REDIS_URL");
+    cmd("CONFIG").arg(&["SET", "appendfsync", "everysec"]).exec(&mut connect(&url)).unwrap();
+    let events = (0..500).map(|_| event("t", "x")).collect();
+    assert_eq!(classes(&RedisPublisher::connect(&url).unwrap(), events).await, [None; 500]);
+    let statistics: String = cmd("INFO").arg("commandstats").query(&mut connect(&url)).unwrap();
+    let waits = statistics.split_once("cmdstat_waitaof:calls=").unwrap().1.split(',').next().unwrap();
+    // One of them is the check before the first write.
+    assert!((2..20).contains(&waits.parse::<u32>().unwrap()), "{waits}");
 }

@@ -1,6 +1,11 @@
-//! What moto never answers: a reply in which only some entries have failed.
+//! SNS's traps: a topic with no subscriber, and a reply in which only some entries have failed.
 
-use crate::support::{Db, Kind, Process, eventually, outbox, serve};
+use axum::http::StatusCode;
+use txoutbox::sns::aws_sdk_sns::config::{BehaviorVersion, Credentials, Region};
+use txoutbox::sns::aws_sdk_sns::{Client, Config};
+
+use crate::support::brokers::{SqsQueue, Topic};
+use crate::support::{Db, Kind, Process, eventually, outbox, serve, unique, variable};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn only_the_entries_that_sns_lists_as_successful_are_acknowledged() {
@@ -8,6 +13,10 @@ async fn only_the_entries_that_sns_lists_as_successful_are_acknowledged() {
         let form = Vec::from_iter(url::form_urlencoded::parse(body.as_bytes()).into_owned());
         let field = |name: &str| form.iter().find(|(have, _)| have == name).map(|(_, value)| value.as_str());
         assert_eq!(field("TopicArn"), Some("arn:aws:sns:eu-west-1:123456789012:orders"));
+        if field("Action") == Some("ListSubscriptionsByTopic") {
+            let denial = "<ErrorResponse><Error><Code>AuthorizationError</Code></Error></ErrorResponse>";
+            return (StatusCode::FORBIDDEN, denial.to_owned());
+        }
         let (mut successful, mut failed) = (String::new(), String::new());
         for place in 1..=10 {
             let member = |name| field(&format!("PublishBatchRequestEntries.member.{place}.{name}"));
@@ -22,10 +31,11 @@ async fn only_the_entries_that_sns_lists_as_successful_are_acknowledged() {
                 _ => {}
             }
         }
-        format!(
+        let reply = format!(
             "<PublishBatchResponse><PublishBatchResult><Successful>{successful}</Successful><Failed>{failed}</Failed>\
              </PublishBatchResult></PublishBatchResponse>"
-        )
+        );
+        (StatusCode::OK, reply)
     };
     let (db, endpoint) = (Db::new(Kind::Sqlite).await, serve(axum::Router::new().fallback(answer)).await);
     let fates = [
@@ -46,4 +56,36 @@ async fn only_the_entries_that_sns_lists_as_successful_are_acknowledged() {
             .await;
     }
     assert_eq!(db.count("outbox WHERE published_at IS NOT NULL").await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn sns_waits_for_a_subscriber_unless_the_loss_is_accepted() {
+    let (db, endpoint) = (Db::new(Kind::Sqlite).await, variable("TEST_SNS_ENDPOINT"));
+    let config = Config::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .credentials_provider(Credentials::new("test", "test", None, None, "test"))
+        .http_client(txoutbox::sns::http_client());
+    let client = Client::from_conf(config.region(Region::new("us-east-1")).endpoint_url(&endpoint).build());
+    let topic = unique("topic");
+    let arn = client.create_topic().name(&topic).send().await.unwrap().topic_arn;
+    let variables =
+        [("DATABASE_URL", &*db.url), ("AWS_REGION", "us-east-1"), ("AWS_ENDPOINT_URL", &endpoint)];
+    let relay = |options| {
+        Process::spawn(outbox(&format!("relay --publish sns://123456789012{options}")).envs(variables))
+    };
+    db.fill(&topic, 0..1, 1).await;
+    relay("?accept_loss=true --until-empty").wait().await.ok();
+
+    db.fill(&topic, 1..2, 1).await;
+    let _relay = relay("");
+    eventually("it fails", async || {
+        db.count("outbox WHERE last_error LIKE '%no confirmed subscription%'").await == 1
+    })
+    .await;
+    let mut queue = SqsQueue::new(&endpoint, false).await;
+    let subscribe =
+        client.subscribe().set_topic_arn(arn).protocol("sqs").attributes("RawMessageDelivery", "true");
+    subscribe.endpoint(format!("arn:aws:sqs:us-east-1:123456789012:{}", queue.name())).send().await.unwrap();
+    assert_eq!(crate::support::texts(&queue.receives(1).await), ["1"]);
 }

@@ -1,5 +1,7 @@
 //! How each broker hands out messages, and other producers' messages.
 
+mod odd_messages;
+
 use std::time::Duration;
 
 use txoutbox::kafka::rdkafka::consumer::{BaseConsumer, Consumer};

@@ -1,11 +1,13 @@
 //! The HTTP intake, with our own publisher and with the Standard Webhooks library as senders.
 
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 use txoutbox::consumer::Received;
 use txoutbox::http::{HttpIntake, HttpPublisher};
 use txoutbox::store::{Read, Shards};
 use txoutbox::{Event, Publisher};
 
-use crate::support::{Db, http_client, serve};
+use crate::support::{Db, SECOND, address_of, http_client, serve};
 
 const SECRET: &str = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw";
 const NEXT_SECRET: &str = "whsec_AAAA9r8GKYqrTwjUPD8ILPZIo2LaLaSw";
@@ -65,3 +67,39 @@ async fn only_signed_and_recent_requests_are_stored_under_their_signed_ids(db: D
     );
 }
 on!([sqlite]: only_signed_and_recent_requests_are_stored_under_their_signed_ids);
+
+#[test]
+fn empty_credentials_are_refused() {
+    let publisher = || HttpPublisher::connect("http://127.0.0.1/").unwrap();
+    for empty in ["", " "] {
+        assert!(publisher().bearer_token(empty).unwrap_err().to_string().contains("empty"));
+        assert!(publisher().header("Authorization", &format!("Bearer{empty}")).is_err());
+        assert!(publisher().signing_secret(&format!("whsec_{empty}")).is_err());
+    }
+}
+
+/// The server says `100 Continue` when it begins to read a body.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn large_webhooks_take_turns_and_small_ones_pass_them() {
+    let intake = txoutbox::memory::MemoryInbox::<()>::new().consumer("c").intake();
+    let url = serve(HttpIntake::new(intake, SECRET).unwrap().into_router()).await;
+    let announce = async || {
+        let mut server = TcpStream::connect(address_of(&url)).await.unwrap();
+        let head =
+            "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 10000000\r\nExpect: 100-continue\r\n\r\n";
+        server.write_all(head.as_bytes()).await.unwrap();
+        BufReader::new(server).lines()
+    };
+    let mut being_read = Vec::new();
+    for _ in 0..3 {
+        let mut answer = announce().await;
+        assert!(answer.next_line().await.unwrap().unwrap().contains("100"));
+        being_read.push(answer);
+    }
+    let mut fourth = announce().await;
+    let publisher = HttpPublisher::connect(&url).unwrap().signing_secret(SECRET).unwrap();
+    publisher.publish(&Event::new("small", "t").with_payload("x")).await.unwrap();
+    assert!(tokio::time::timeout(SECOND / 4, fourth.next_line()).await.is_err());
+    being_read.pop();
+    assert!(fourth.next_line().await.unwrap().unwrap().contains("100"));
+}

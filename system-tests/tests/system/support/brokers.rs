@@ -224,7 +224,7 @@ impl RabbitQueue {
         Self::with(url, table(arguments)).await
     }
 
-    async fn with(url: &str, arguments: FieldTable) -> Self {
+    pub(crate) async fn with(url: &str, arguments: FieldTable) -> Self {
         let (name, (_connection, channel)) = (unique("queue"), rabbit_channel(url).await);
         channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
         Self { name, url: url.to_owned(), consumer: None }
