@@ -300,8 +300,13 @@ async fn large_messages_wait_in_the_broker(
     let waiting = "pg_locks WHERE locktype = 'advisory' AND objid = 42 AND NOT granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
     eventually("an insert waits", async || scene.db.count(waiting).await > 0).await;
-    // The fault must last for longer than a client waits for a heartbeat.
-    tokio::time::sleep(4 * SECOND).await;
+    // Each look is for longer than a client waits for a heartbeat.
+    eventually("it has read all that it will", async || {
+        let before = consumer.memory("VmHWM");
+        tokio::time::sleep(3 * SECOND).await;
+        consumer.memory("VmHWM") == before
+    })
+    .await;
     lock.rollback().await.unwrap();
     scene.endpoint.receives(count).await;
     let peak = consumer.memory("VmHWM");
