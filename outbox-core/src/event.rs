@@ -53,7 +53,6 @@ struct Fields {
     payload: Option<Bytes>,
     replays: u32,
     enqueued_at: NotCompared<Option<SystemTime>>,
-    is_dead_letter: NotCompared<bool>,
     /// It came with no `event-id` header.
     has_fallback_id: NotCompared<bool>,
 }
@@ -252,18 +251,28 @@ impl Event {
         headers.filter(move |(name, _)| !overridden(name))
     }
 
-    /// The id for a broker's deduplication: the same for every retry, new for each replay and for a dead letter.
+    /// The id for a broker's deduplication: the same for every retry, and new for each replay.
     pub fn deduplication_id(&self) -> String {
-        match (self.0.replays, self.0.is_dead_letter.0) {
-            (0, false) => self.0.id.clone(),
-            (replays, false) => format!("{}:{replays}", self.0.id),
-            (replays, true) => format!("{}:{replays}:dead", self.0.id),
+        match self.0.replays {
+            0 => self.0.id.clone(),
+            replays => format!("{}:{replays}", self.0.id),
         }
     }
 
-    /// NATS looks for repeats in a whole stream, which may have both this and the original.
-    pub(crate) fn into_dead_letter(self) -> Self {
-        self.edit(|fields| fields.is_dead_letter.0 = true)
+    /// Whether it has been published before.
+    pub(crate) fn is_replay(&self) -> bool {
+        self.0.replays > 0
+    }
+
+    /// The time in its [`EXPIRY_HEADER`](Self::EXPIRY_HEADER). It fails if that is no time.
+    pub fn expires_at(&self) -> Result<Option<SystemTime>> {
+        let Some(text) = self.header(Self::EXPIRY_HEADER) else { return Ok(None) };
+        crate::time::read(text).map(Some).ok_or_else(|| {
+            let header = Self::EXPIRY_HEADER;
+            Error::invalid(format!(
+                "the header {header} is not a time with an offset; write it like 2030-01-31T12:00:00Z"
+            ))
+        })
     }
 
     /// A span for the consumer's work. With the `opentelemetry` feature it joins the trace in which

@@ -3,6 +3,7 @@
 
 pub mod admin;
 pub mod consumer;
+mod dead_letters;
 mod death;
 mod enqueue;
 pub mod envelope;
@@ -28,7 +29,8 @@ pub mod url_options;
 
 pub use admin::Admin;
 pub use consumer::{Consumer, HandlerError, Intake, Source};
-pub use death::{DeadLetters, DeathHook};
+pub use dead_letters::DeadLetters;
+pub use death::DeathHook;
 pub use enqueue::Enqueue;
 pub use error::{BoxError, Error, ErrorKind, Result, is_unprintable, printable};
 pub use event::Event;

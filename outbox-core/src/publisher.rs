@@ -96,6 +96,13 @@ pub trait Publisher: Send + Sync {
         self.publish(first).await.map(|()| 1)
     }
 
+    /// Names the places that `topics` go to, if those take every topic alike, as a webhook's URL or an inbox does.
+    /// Dead letters must go somewhere else. The names are only compared, and never shown.
+    fn endpoints(&self, topics: Topics<'_>) -> Vec<String> {
+        let _ = topics;
+        Vec::new()
+    }
+
     /// Checks that the broker answers, without publishing. `None` means that there is no way to tell.
     async fn ping(&self) -> Option<Result<(), PublishError>> {
         None
@@ -106,6 +113,15 @@ pub trait Publisher: Send + Sync {
         let _ = topic;
         None
     }
+}
+
+/// Which topics a question is about.
+#[derive(Clone, Copy, Debug)]
+pub enum Topics<'a> {
+    /// This one.
+    Only(&'a str),
+    /// Every other.
+    AllBut(&'a str),
 }
 
 /// Sends as one batch those that are an event. The others have their outcome already.
@@ -190,6 +206,8 @@ pub struct PublishError {
     pub(crate) is_own: bool,
     pub(crate) refuses_credentials: bool,
     is_expiry: bool,
+    /// Whose handler it comes from, when a death hook gets it.
+    pub(crate) consumer: Option<Arc<str>>,
 }
 
 impl PublishError {
@@ -202,6 +220,7 @@ impl PublishError {
             is_own: false,
             refuses_credentials: false,
             is_expiry: false,
+            consumer: None,
         }
     }
 

@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::publisher::{Durability, Outcomes, SharedLimit};
+use crate::publisher::{Durability, Outcomes, SharedLimit, Topics};
 use crate::relay::{Throttle, doubled};
 use crate::{Event, PublishError, Publisher, printable};
 
@@ -187,6 +187,10 @@ impl<P: Publisher + 'static> Publisher for Rotating<P> {
 
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
         self.current().publish_run(events).inspect(|outcome| self.note(outcome)).await
+    }
+
+    fn endpoints(&self, topics: Topics<'_>) -> Vec<String> {
+        self.current().endpoints(topics)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

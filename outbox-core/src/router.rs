@@ -3,7 +3,7 @@ use std::fmt;
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 
-use crate::publisher::{Durability, Outcomes, SharedLimit};
+use crate::publisher::{Durability, Outcomes, SharedLimit, Topics};
 use crate::{Event, PublishError, Publisher};
 
 /// Sends each topic to its own publisher, and keeps that publisher's batching.
@@ -97,6 +97,15 @@ impl Publisher for Router {
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
         let Some(first) = events.first() else { return Ok(0) };
         self.routes[self.find(first.topic())?].1.publish_run(events).await
+    }
+
+    fn endpoints(&self, topics: Topics<'_>) -> Vec<String> {
+        let takes_any = |route: usize| match topics {
+            Topics::Only(topic) => self.find(topic).is_ok_and(|found| found == route),
+            Topics::AllBut(topic) => self.routes[route].0.iter().any(|pattern| pattern != topic),
+        };
+        let routes = (0..self.routes.len()).filter(|&route| takes_any(route));
+        routes.flat_map(|route| self.routes[route].1.endpoints(topics)).collect()
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

@@ -43,6 +43,7 @@ SELECT o.id, CAST((o.id & 0x7fffffff) << 32 | CRC32(o.event_id) AS SIGNED) AS st
        IF(o.last_error IS NULL OR o.held_key IS NULL, 0,
           (SELECT COUNT(*) FROM {table} h FORCE INDEX ({name}_held) WHERE h.held_key = o.held_key AND h.id > o.id)) AS held,
        IF(o.deliver_at IS NULL, LEFT(CAST(COALESCE(o.order_key, o.message_key) AS BINARY), 256), NULL) AS ordered_by
+       {if expiring}, CAST(CAST(o.headers AS CHAR CHARACTER SET utf8mb4) AS BINARY) AS headers{end}
 FROM {table} o {if stored_state}FORCE INDEX ({name}_unpublished){end}
 WHERE o.id BETWEEN {first_id:int} AND {last_id:int}
   {if stored_state}AND o.published_at IS NULL AND o.state = {stored_state:int}{end}
@@ -52,11 +53,9 @@ WHERE o.id BETWEEN {first_id:int} AND {last_id:int}
   {if error}AND CAST(LEFT(o.last_error, 2000) AS BINARY) = {error:key}{end}
   {if since}AND o.created_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND{end}
   {if until}AND o.created_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {until:int} MICROSECOND{end}
+  {if expiring}AND LOWER(CAST(o.headers AS CHAR CHARACTER SET utf8mb4)) LIKE '%outbox-expires-at%'{end}
 {if states}HAVING CAST(standing AS BINARY) IN {states:keys}{end}
 {if limit}ORDER BY o.id {if newest_first}DESC{end} LIMIT {limit:int}{end};
-
--- name: newest_id
-SELECT MAX(id) FROM {table};
 
 -- name: event
 SELECT event_id, LEFT(CAST(topic AS BINARY), 256) AS topic, LEFT(CAST(message_key AS BINARY), 256) AS message_key,

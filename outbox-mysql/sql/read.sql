@@ -74,6 +74,9 @@ SELECT o.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' 
      STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 LIMIT {count:int} FOR UPDATE SKIP LOCKED;
 
+-- name: existing
+SELECT id FROM {table} FORCE INDEX (PRIMARY) WHERE id IN {id:ints} LIMIT {count:int};
+
 -- name: held_ids
 -- MariaDB has no LATERAL.
 SELECT id FROM ({each key UNION ALL}(SELECT id FROM {table} FORCE INDEX ({name}_held) WHERE held_key = {key:key}

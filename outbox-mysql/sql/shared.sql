@@ -34,8 +34,16 @@ SELECT CONCAT('connection ', trx_mysql_thread_id, ' has had a transaction open f
 FROM information_schema.innodb_trx
 WHERE trx_started < CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', @@global.time_zone) - INTERVAL 1 MINUTE;
 
+-- name: matching
+-- The ids that any `list` finds, as a bitmap of 32 in each row, so that millions take little memory.
+SELECT first_id, CAST(SUM(one_bit) AS SIGNED) AS bits
+FROM (SELECT id - CAST(id & 31 AS SIGNED) AS first_id, 1 << (id & 31) AS one_bit
+      FROM ({each list UNION ALL} SELECT id FROM ({list:sql}) listed {end}) matching) placed
+GROUP BY first_id LIMIT 1000000000;
+
 -- name: marker_time
 SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', applied_at) FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied) WHERE TRUE
+  {if from}AND i.applied_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
   {if consumer}AND i.consumer = {consumer:text}{end}
   {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end}
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
@@ -43,8 +51,15 @@ ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 -- name: delete_markers
 DELETE i FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied)
 WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND
+  {if from}AND i.applied_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
   {if consumer}AND i.consumer = {consumer:text}{end}
   {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end};
+
+-- name: delete_discards
+DELETE d FROM (SELECT n.consumer, n.event_id FROM {table_discards} n
+               WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = n.consumer AND i.event_id = n.event_id) IS NULL
+               {if consumer}AND n.consumer = {consumer:text}{end} LIMIT {limit:int}) old
+    STRAIGHT_JOIN {table_discards} d ON d.consumer = old.consumer AND d.event_id = old.event_id;
 
 -- name: delete_versions
 -- `raised_at` is in its writer's time zone, which can be 12 hours behind.

@@ -67,6 +67,13 @@ UPDATE (SELECT l.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]',
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.due_at = UTC_TIMESTAMP(6);
 
+-- name: end_waits
+-- Makes every parked row due that waits for a time, except those that a writer has scheduled.
+UPDATE (SELECT id FROM {table} FORCE INDEX ({name}_due) WHERE due_topic > X'' AND due_at > UTC_TIMESTAMP(6)
+     LIMIT 1000000000 FOR UPDATE SKIP LOCKED) c
+    STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id
+SET o.due_at = UTC_TIMESTAMP(6);
+
 -- name: claim
 INSERT INTO {table_relays} (id, shards, expires_at) VALUES ({relay:key}, {shards:int}, UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND)
 ON DUPLICATE KEY UPDATE shards = {shards:int}, expires_at = UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND;

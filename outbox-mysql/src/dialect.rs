@@ -1,5 +1,6 @@
 use std::sync::LazyLock;
 
+use txoutbox_core::Error;
 use txoutbox_core::ErrorKind::{self, Config, Conflict, Other, Schema, Unavailable};
 use txoutbox_sql::diagnosis::Cause;
 use txoutbox_sql::dialect::Dialect;
@@ -38,6 +39,15 @@ const EXCEPTIONS: [(u16, &str, ErrorKind); 21] = [
     (1064, "error in your SQL syntax", Other),
 ];
 
+/// Whose fault a handler's error is. SQLSTATE HY000 also covers a failed CHECK and a missing default, so only numbers count.
+fn fault_of(number: u16) -> ErrorKind {
+    match number {
+        1020 | 1205 | 1213 | 1317 | 1969 | 3024 | 3572 => Conflict,
+        1021 | 1040 | 1053 | 1114 | 1203 | 1290 | 1836 => Unavailable,
+        _ => ErrorKind::Handler,
+    }
+}
+
 impl Syntax for MySql {
     const QUOTE: char = '`';
 
@@ -75,28 +85,23 @@ impl Dialect for MySql {
         ("", "Too many connections", Cause::TooManyConnections),
         ("", "max_user_connections", Cause::TooManyConnections),
     ];
-    const FAULTS: &[(&str, ErrorKind)] = &[
-        ("Deadlock found", Conflict),
-        ("Lock wait timeout exceeded", Conflict),
-        ("NOWAIT is set", Conflict),
-        ("Record has changed since last read", Conflict),
-        ("Query execution was interrupted", Conflict),
-        ("read-only option", Unavailable),
-        ("Running in read-only mode", Unavailable),
-        ("Disk full", Unavailable),
-        ("' is full", Unavailable),
-    ];
+    /// It fails with the number of the last statement's error as its text.
+    const ASK_FOR_THE_FAULT: &str = "GET DIAGNOSTICS @txoutbox_count = NUMBER; \
+        GET DIAGNOSTICS CONDITION 1 @txoutbox_error = MYSQL_ERRNO; \
+        SET @txoutbox_error = CONCAT('txoutbox asked for error ', IF(@txoutbox_count > 0, @txoutbox_error, 0)); \
+        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = @txoutbox_error";
 
-    /// HY000 also covers a failed CHECK and a missing default, so only numbers count.
     #[cfg(feature = "sqlx")]
     fn fault(cause: &(dyn std::error::Error + 'static)) -> Option<ErrorKind> {
         let refusal = txoutbox_sql::drivers::sqlx::refusal(cause)?
             .try_downcast_ref::<sqlx::mysql::MySqlDatabaseError>()?;
-        Some(match refusal.number() {
-            1020 | 1205 | 1213 | 1317 | 1969 | 3024 | 3572 => Conflict,
-            1021 | 1040 | 1053 | 1114 | 1203 | 1290 | 1836 => Unavailable,
-            _ => ErrorKind::Handler,
-        })
+        Some(fault_of(refusal.number()))
+    }
+
+    fn hidden_fault(answer: &Error, _: &str) -> Option<ErrorKind> {
+        let answer = format!("{answer:#}");
+        let number = answer.split_once("txoutbox asked for error ")?.1;
+        number.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok().map(fault_of)
     }
 
     fn statements() -> &'static Statements {

@@ -33,12 +33,12 @@ SELECT o.id, uuid_hash_extended(o.event_id, o.id) AS stamp, o.version, o.event_i
        (float8smaller(float8larger(date_part('epoch', o.published_at), 0), 2.5e11) * 1e6)::bigint AS published_at,
        CASE WHEN o.last_error IS NULL OR o.held_key IS NULL THEN 0
             ELSE (SELECT count(*) FROM {table} h WHERE h.held_key = o.held_key AND h.id + 0 > o.id) END AS held,
-       k.name AS ordered_by
+       k.name AS ordered_by {if expiring}, o.headers::text AS headers{end}
 FROM (SELECT id, event_id, version, state, topic, message_key, order_key, event_type, payload, attempts, last_error,
-             created_at, deliver_at, published_at, held_key, due_at FROM {table}
+             created_at, deliver_at, published_at, held_key, due_at, headers FROM {table}
       {if published}UNION ALL
       SELECT id, event_id, version, state, topic, message_key, order_key, event_type, payload, attempts, last_error,
-             created_at, deliver_at, published_at, held_key, due_at FROM {table_archive}{end}) o,
+             created_at, deliver_at, published_at, held_key, due_at, headers FROM {table_archive}{end}) o,
      LATERAL (SELECT CASE WHEN o.deliver_at IS NULL THEN left(coalesce(o.order_key, o.message_key), 256) END AS name) k,
      LATERAL (SELECT CASE WHEN o.published_at IS NOT NULL THEN 'published' WHEN o.state = 2 THEN 'dead'
                           WHEN o.deliver_at > statement_timestamp() THEN 'scheduled'
@@ -54,13 +54,11 @@ WHERE {if event_ids}o.event_id = ANY({event_ids:texts}::uuid[]) AND o.id + 0{els
   {if error}AND left(o.last_error, 2000) = {error:text}{end}
   {if since}AND o.created_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'{end}
   {if until}AND o.created_at < timestamptz 'epoch' + {until:int} * interval '1 microsecond'{end}
+  {if expiring}AND o.headers::text ILIKE '%outbox-expires-at%'{end}
   {if states}AND s.standing = ANY({states:texts}){end}
 -- The order is that of the index to walk. With `+ 0` it is none.
 {if limit}ORDER BY {if stored_state}o.state {if newest_first}DESC{end},{end} o.id {if event_ids}+ 0{end} {if newest_first}DESC{end}
 LIMIT {limit:int}{end};
-
--- name: newest_id
-SELECT greatest(max(id){if published}, (SELECT max(id) FROM {table_archive}){end}) FROM {table};
 
 -- name: event
 -- `fresh` says why the headers are read in this way.

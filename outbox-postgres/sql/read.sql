@@ -95,6 +95,9 @@ ORDER BY o.due_topic, o.due_at LIMIT {limit:int};
 -- The weakest lock, which only a delete or FOR UPDATE stands in the way of.
 SELECT id FROM {table} WHERE id = ANY((SELECT {id:ints})::bigint[]) FOR KEY SHARE SKIP LOCKED;
 
+-- name: existing
+SELECT id FROM {table} WHERE id = ANY((SELECT {id:ints})::bigint[]);
+
 -- name: held_ids
 SELECT h.id FROM unnest({key:keys}) k(name),
      LATERAL (SELECT id FROM {table} WHERE held_key BETWEEN k.name AND k.name ORDER BY held_key, id LIMIT {limit:int}) h;

@@ -73,17 +73,30 @@ UNION ALL SELECT NULL WHERE pg_is_in_recovery();
 -- name: sequence_value
 SELECT coalesce(pg_sequence_last_value({sequence:int}::oid), 0);
 
+-- name: matching
+-- The ids that any `list` finds, as a bitmap of 32 in each row, so that millions take little memory.
+SELECT id - (id & 31) AS first_id, bit_or(1::bigint << (id & 31)::int) AS bits
+FROM ({each list UNION ALL} SELECT id FROM ({list:sql}) listed {end}) matching GROUP BY 1;
+
 -- name: marker_time
 -- The received table is often analysed while empty. Without `IS TRUE`, each marker may then scan all of its consumer's rows.
 SELECT (least(greatest(date_part('epoch', applied_at), 0), 2.5e11) * 1e6)::bigint FROM {table_inbox} i WHERE true
+  {if from}AND i.applied_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
   {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end}
   {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL{end}
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
 -- name: delete_markers
 DELETE FROM {table_inbox} i WHERE applied_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+  {if from}AND i.applied_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
   {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end}
   {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL{end};
+
+-- name: delete_discards
+DELETE FROM {table_discards} WHERE ctid = ANY(ARRAY(
+    SELECT ctid FROM {table_discards} d
+    WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = d.consumer AND i.event_id = d.event_id) IS NULL
+      {if consumer}AND d.consumer = {consumer:text}{end} LIMIT {limit:int}));
 
 -- name: delete_versions
 DELETE FROM {table_inbox_versions}

@@ -81,6 +81,11 @@ UPDATE {table} SET due_at = statement_timestamp()
 WHERE id = ANY(ARRAY(SELECT id FROM {table} WHERE id = ANY((SELECT {id:ints})::bigint[]) AND (state = 1 AND due_at IS NULL) IS TRUE
                      FOR NO KEY UPDATE SKIP LOCKED));
 
+-- name: end_waits
+-- Makes every parked row due that waits for a time, except those that a writer has scheduled.
+UPDATE {table} SET due_at = statement_timestamp()
+WHERE id = ANY(ARRAY(SELECT id FROM {table} WHERE due_topic > '' AND due_at > statement_timestamp() FOR NO KEY UPDATE SKIP LOCKED));
+
 -- name: claim
 INSERT INTO {table_relays} (id, shards, expires_at)
 VALUES ({relay:text}, {shards:int}, statement_timestamp() + {ttl:int} * interval '1 microsecond')

@@ -1,7 +1,7 @@
 use std::fmt::Write;
 use std::sync::LazyLock;
 
-use txoutbox_core::ErrorKind;
+use txoutbox_core::{Error, ErrorKind};
 use txoutbox_sql::diagnosis::Cause;
 use txoutbox_sql::dialect::{Dialect, HasLog};
 use txoutbox_sql::statement::{Statements, Syntax, Type, Value};
@@ -79,15 +79,27 @@ impl Dialect for Postgres {
         ("28000", "role \"", Cause::Login),
         ("3D000", "\" does not exist", Cause::NoDatabase),
     ];
-    const FAULTS: &[(&str, ErrorKind)] = &[
-        ("deadlock detected", ErrorKind::Conflict),
-        ("could not serialize access", ErrorKind::Conflict),
-        ("could not obtain lock", ErrorKind::Conflict),
-        ("due to lock timeout", ErrorKind::Conflict),
-        ("due to statement timeout", ErrorKind::Conflict),
-        ("in a read-only transaction", ErrorKind::Unavailable),
-        ("could not extend file", ErrorKind::Unavailable),
-    ];
+    /// A statement that fails has failed the whole transaction.
+    const ASK_FOR_THE_FAULT: &str = "SELECT 1";
+
+    /// The server does not say again what the error was. Its text counts only from the start, because it may quote a value.
+    fn hidden_fault(_: &Error, cause: &str) -> Option<ErrorKind> {
+        let begins_with = |starts: &[&str]| starts.iter().any(|start| cause.starts_with(start));
+        if begins_with(&[
+            "deadlock detected",
+            "could not serialize access",
+            "could not obtain lock",
+            "canceling statement due to",
+        ]) {
+            Some(ErrorKind::Conflict)
+        } else if begins_with(&["could not extend file"])
+            || begins_with(&["cannot execute"]) && cause.ends_with("read-only transaction")
+        {
+            Some(ErrorKind::Unavailable)
+        } else {
+            None
+        }
+    }
 
     /// A statement's timeout is retried as a conflict is, because it says nothing about other events.
     #[cfg(any(feature = "sqlx", feature = "tokio-postgres"))]
@@ -140,6 +152,8 @@ impl Dialect for Postgres {
     fn classify(code: &str, _: &str) -> ErrorKind {
         match (code.get(..2).unwrap_or_default(), code) {
             (_, "23505") => ErrorKind::Duplicate,
+            // The database's encoding lacks a character.
+            (_, "22P05" | "22021") => ErrorKind::InvalidInput,
             (_, "42P01" | "42703") => ErrorKind::Schema,
             ("28" | "3D" | "3F", _) | (_, "42501") => ErrorKind::Config,
             ("40", _) | (_, "55P03") => ErrorKind::Conflict,

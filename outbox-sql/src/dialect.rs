@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use txoutbox_core::ErrorKind;
+use txoutbox_core::{Error, ErrorKind};
 
 use crate::diagnosis::Cause;
 use crate::statement::{Statements, Syntax};
@@ -28,18 +28,19 @@ pub trait Dialect: Syntax + Copy + Default + fmt::Debug + Send + Sync + 'static 
     /// Ends its own connection from inside a transaction, even a failed one. Empty if there is no server.
     const HANG_UP: &str = "";
 
-    /// Words by which an error is known as the database's fault, and not the handler's, after a wrapper has
-    /// hidden its code.
-    const FAULTS: &[(&str, ErrorKind)];
-
-    /// The same, for an error whose code can be read. Unlike `classify`, it blames the database only when sure.
+    /// Whose fault a handler's error is, if `cause` is the driver's own. Unlike `classify`, it blames the database only
+    /// when sure.
     fn fault(_cause: &(dyn std::error::Error + 'static)) -> Option<ErrorKind> {
         None
     }
 
-    /// Bytes as text that its SQL can decode.
-    fn encode(bytes: &[u8]) -> String {
-        base64::Engine::encode(&base64::prelude::BASE64_STANDARD, bytes)
+    /// A statement that fails, and shows whether the handler's last one did. `anyhow` hides the type of diesel's errors,
+    /// so only the server can tell. It is empty where every driver's errors can be read.
+    const ASK_FOR_THE_FAULT: &str = "";
+
+    /// Whose fault the handler's `cause` is, given the server's `answer` to that statement.
+    fn hidden_fault(_answer: &Error, _cause: &str) -> Option<ErrorKind> {
+        None
     }
 
     /// What an error means, from its SQLSTATE or the database's own code, and its text.

@@ -104,7 +104,10 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
 
 /// Whether the transaction had ended, and not merely failed. Some drivers keep only an error's words.
 fn lacks_the_savepoint(error: &Error) -> bool {
-    error.kind() == ErrorKind::InvalidInput || format!("{error:#}").to_lowercase().contains("savepoint")
+    let text = format!("{error:#}");
+    let names_ours =
+        ["txoutbox_marker", "RELEASE SAVEPOINT", "TO SAVEPOINT"].iter().any(|words| text.contains(words));
+    error.kind() == ErrorKind::InvalidInput || names_ours
 }
 
 /// A deferred constraint or a serialization failure, which the commit itself reports, keeps its kind.
@@ -160,26 +163,26 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
         let _ = P::commit(empty).await;
     }
 
-    /// The connection itself says whether it was lost, however the handler has wrapped the error.
+    /// The database is blamed on the word of the driver or the server, and never on that of a handler's own text.
     fn roll_back<'a>(
         &'a self,
         mut transaction: P::Transaction,
         cause: &'a BoxError,
     ) -> BoxFuture<'a, ErrorKind> {
         Box::pin(async move {
+            let causes =
+                || std::iter::successors(Some(&**cause as &dyn std::error::Error), |&cause| cause.source());
+            let mut kind = causes().find_map(D::fault);
+            if kind.is_none()
+                && let Err(answer) = transaction.run_if_any(D::ASK_FOR_THE_FAULT).await
+            {
+                kind = causes().find_map(|cause| D::hidden_fault(&answer, &cause.to_string()));
+            }
             let probe = transaction.run_unprepared("ROLLBACK TO SAVEPOINT txoutbox_marker").await;
             if probe.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
                 return ErrorKind::Unavailable;
             }
             P::roll_back(transaction).await;
-            let causes =
-                || std::iter::successors(Some(&**cause as &dyn std::error::Error), |&cause| cause.source());
-            let by_words = |text: String| {
-                D::FAULTS.iter().find(|(words, _)| text.contains(words)).map(|&(_, kind)| kind)
-            };
-            let kind = causes()
-                .find_map(D::fault)
-                .or_else(|| causes().find_map(|cause| by_words(cause.to_string())));
             match kind.unwrap_or(ErrorKind::Handler) {
                 ErrorKind::Handler if probe.as_ref().is_err_and(lacks_the_savepoint) => {
                     ErrorKind::InvalidInput

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
-use txoutbox_core::consumer::{Batch, Load, Received};
+use txoutbox_core::consumer::{Batch, Load, Received, TopicLoad};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
 
 use crate::backend::{AfterPublish, Backend};
@@ -107,15 +107,16 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
     }
 
     async fn load(&self) -> Result<Load> {
+        let mut all_rows = 0;
+        let mut all_bytes = 0;
         let decode = |record: &mut Record| {
-            let mut load = Load::default();
-            (load.rows, load.bytes) = (record.get("all_rows")?, record.get("all_bytes")?);
-            (load.runnable_rows, load.runnable_bytes) =
-                (record.get("runnable_rows")?, record.get("runnable_bytes")?);
-            Ok(load)
+            all_rows += record.get::<u64>("all_rows")?;
+            all_bytes += record.get::<u64>("all_bytes")?;
+            let topic: String = record.get("topic")?;
+            Ok(TopicLoad::new(topic, record.get("runnable_rows")?, record.get("runnable_bytes")?))
         };
-        let load = self.store.checked().await?.select("load", &[], decode).await?.pop();
-        load.ok_or_else(|| Error::new(ErrorKind::Other, "the statement load returned no row"))
+        let runnable = self.store.checked().await?.select("load", &[], decode).await?;
+        Ok(Load::new(all_rows, all_bytes, runnable))
     }
 
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {

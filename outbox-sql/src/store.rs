@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::admin::Status;
-use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowRef, Scope, Shards};
+use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
 use crate::backend::{AfterPublish, Backend};
@@ -273,6 +273,10 @@ impl<D: Backend> Store for SqlStore<D> {
             }
             after = heads.pop().map(|head| head.key);
         }
+    }
+
+    async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
+        self.database.deleted(rows).await
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

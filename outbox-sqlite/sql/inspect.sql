@@ -39,7 +39,7 @@ SELECT o.id, o.id AS stamp, o.version, coalesce(substr(CAST(o.event_id AS BLOB),
        CAST(round(unixepoch(coalesce(o.due_at, iif(o.at > strftime('%Y-%m-%d %H:%M:%f', 'now'), o.at, NULL)), 'subsec') * 1000) AS INTEGER) * 1000 AS due_at,
        CAST(round(unixepoch(o.published_at, 'auto', 'subsec') * 1000) AS INTEGER) * 1000 AS published_at,
        iif(o.last_error IS NULL, 0, (SELECT count(*) FROM {table} h WHERE h.held_key = o.held_key AND h.id > o.id)) AS held,
-       o.name AS ordered_by
+       o.name AS ordered_by {if expiring}, CAST(o.headers AS BLOB) AS headers{end}
 FROM (SELECT *, strftime('%Y-%m-%d %H:%M:%f', o.deliver_at, 'auto') AS at,
              iif(o.deliver_at IS NULL, coalesce(substr(CAST(coalesce(o.order_key, o.message_key) AS BLOB), 1, 256), CAST(coalesce(o.order_key, o.message_key) AS BLOB)), NULL) AS name
       FROM {table} o) o
@@ -51,11 +51,9 @@ WHERE {if spellings}o.event_id IN ({each spellings ,}{spellings:key}, CAST({spel
   {if error}AND substr(CAST(o.last_error AS TEXT), 1, 2000) = {error:text}{end}
   {if since}AND strftime('%Y-%m-%d %H:%M:%f', o.created_at, 'auto') >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch'){end}
   {if until}AND strftime('%Y-%m-%d %H:%M:%f', o.created_at, 'auto') < strftime('%Y-%m-%d %H:%M:%f', {until:int} / 1e6, 'unixepoch'){end}
+  {if expiring}AND CAST(o.headers AS TEXT) LIKE '%outbox-expires-at%'{end}
   {if states}AND standing IN {states:texts}{end}
 {if limit}ORDER BY {if event_ids}+{end}o.id {if newest_first}DESC{end} LIMIT {limit:int}{end};
-
--- name: newest_id
-SELECT max(id) FROM {table};
 
 -- name: event
 SELECT coalesce(substr(CAST(o.event_id AS BLOB), 1, 256), CAST(o.event_id AS BLOB)) AS event_id,

@@ -85,6 +85,9 @@ ORDER BY o.due_topic, o.due_at LIMIT {limit:int};
 -- As a write, it waits for the one transaction that may be cancelling.
 UPDATE {table} NOT INDEXED SET version = version WHERE id IN {id:ints} RETURNING id;
 
+-- name: existing
+SELECT id FROM {table} NOT INDEXED WHERE id IN {id:ints};
+
 -- name: held_ids
 -- Without the +, newer versions sort all of the key's rows.
 SELECT p.id FROM (VALUES {each key ,}({key:key}){end}) k CROSS JOIN {table} p

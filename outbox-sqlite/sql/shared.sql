@@ -18,16 +18,29 @@ FROM pragma_encoding WHERE encoding <> 'UTF-8';
 -- name: check_journal_mode
 SELECT 'it is ' || journal_mode || ', so reads block writers; run PRAGMA journal_mode = WAL' FROM pragma_journal_mode WHERE journal_mode <> 'wal';
 
+-- name: matching
+-- The ids that any `list` finds, as a bitmap of 32 in each row, so that millions take little memory.
+SELECT id - (id & 31) AS first_id, sum(1 << (id & 31)) AS bits
+FROM ({each list UNION ALL} SELECT id FROM ({list:sql}) {end}) GROUP BY 1;
+
 -- name: marker_time
 SELECT CAST(round(unixepoch(applied_at, 'subsec') * 1000) AS INTEGER) * 1000 FROM {table_inbox} i WHERE true
+  {if from}AND i.applied_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
   {if consumer}AND +i.consumer = {consumer:text}{end}
   {if spares}AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer){end}
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
 -- name: delete_markers
 DELETE FROM {table_inbox} AS i WHERE applied_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
+  {if from}AND i.applied_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
   {if consumer}AND +i.consumer = {consumer:text}{end}
   {if spares}AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer){end};
+
+-- name: delete_discards
+DELETE FROM {table_discards} WHERE (consumer, event_id) IN (
+    SELECT consumer, event_id FROM {table_discards} d
+    WHERE NOT EXISTS (SELECT 1 FROM {table_inbox} i WHERE i.consumer = d.consumer AND i.event_id = d.event_id)
+    {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int});
 
 -- name: delete_versions
 DELETE FROM {table_inbox_versions} WHERE (consumer, event_key) IN (

@@ -40,6 +40,10 @@ WHERE id IN (SELECT id FROM {table} WHERE due_topic = {shelf:key} AND due_at <= 
 -- name: unblock
 UPDATE {table} NOT INDEXED SET due_at = strftime('%Y-%m-%d %H:%M:%f', 'now') WHERE id IN {id:ints} AND state = 1 AND due_at IS NULL;
 
+-- name: end_waits
+-- Makes every parked row due that waits for a time, except those that a writer has scheduled.
+UPDATE {table} SET due_at = strftime('%Y-%m-%d %H:%M:%f', 'now') WHERE due_topic > X'' AND due_at > strftime('%Y-%m-%d %H:%M:%f', 'now');
+
 -- name: claim
 INSERT INTO {table_relays} (id, shards, expires_at)
 VALUES ({relay:key}, {shards:int}, strftime('%Y-%m-%d %H:%M:%f', julianday('now') + {ttl:int} / 86400e6))

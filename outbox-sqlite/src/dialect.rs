@@ -1,11 +1,8 @@
 use std::sync::LazyLock;
 
 use txoutbox_core::ErrorKind;
-use txoutbox_sql::Severity;
-use txoutbox_sql::backend::Backend;
 use txoutbox_sql::diagnosis::Cause;
 use txoutbox_sql::dialect::Dialect;
-use txoutbox_sql::finding::Check;
 use txoutbox_sql::statement::{Statements, Syntax};
 
 /// SQLite's SQL.
@@ -35,14 +32,17 @@ impl Dialect for Sqlite {
         ("", "database is locked", Cause::Locked),
         ("", "unknown database", Cause::NoSchema),
     ];
-    const FAULTS: &[(&str, ErrorKind)] = &[
-        ("database is locked", ErrorKind::Conflict),
-        ("database or disk is full", ErrorKind::Unavailable),
-        ("disk I/O error", ErrorKind::Unavailable),
-    ];
 
-    fn encode(bytes: &[u8]) -> String {
-        const_hex::encode(bytes)
+    #[cfg(feature = "sqlx")]
+    fn fault(cause: &(dyn std::error::Error + 'static)) -> Option<ErrorKind> {
+        let code: u32 = txoutbox_sql::drivers::sqlx::refusal(cause)?.code()?.parse().ok()?;
+        Some(match code & 0xff {
+            // BUSY
+            5 => ErrorKind::Conflict,
+            // IOERR and FULL
+            10 | 13 => ErrorKind::Unavailable,
+            _ => ErrorKind::Handler,
+        })
     }
 
     fn statements() -> &'static Statements {
@@ -87,10 +87,4 @@ impl Dialect for Sqlite {
             _ => ErrorKind::Other,
         }
     }
-}
-
-impl Backend for Sqlite {
-    type Memory = ();
-
-    const CHECKS: &[Check] = &[Check { name: "journal mode", severity: Severity::Warning, fine: "WAL" }];
 }

@@ -101,18 +101,12 @@ impl Arrival {
         Self { event: self.event.with_id(id), ..self }.mended()
     }
 
-    /// What is left of a message that the database refuses: plain ASCII, and the payload if it is wanted.
-    pub(super) fn stripped(&self, reason: &crate::Error, with_payload: bool) -> Self {
-        let ascii = |text: &str| storable(text.escape_default().to_string().as_bytes());
-        let event = Event::new(ascii(self.event.id()), ascii(self.event.topic()));
-        let payload = self.event.payload().filter(|_| with_payload).cloned();
-        let lost = if with_payload { "headers" } else { "headers and payload" };
-        let reason = format!("the database refused it, so it is stored without its {lost}: {reason:#}");
-        Self {
-            event: payload.into_iter().fold(event, Event::with_payload),
-            order_key: Some(self.order_key().map(ascii)),
-            fault: Some(reason.replace(|character: char| !character.is_ascii(), "?")),
-        }
+    pub(super) fn of_parts(event: Event, order_key: Option<String>, fault: Option<String>) -> Self {
+        Self { event, order_key: Some(order_key), fault }
+    }
+
+    pub(super) fn map_event(self, change: impl FnOnce(Event) -> Event) -> Self {
+        Self { event: change(self.event), ..self }
     }
 
     fn mended(self) -> Self {

@@ -7,9 +7,9 @@ use metrics::{Gauge, gauge};
 use tokio::time::Instant;
 
 use super::{Received, call};
-use crate::Result;
 use crate::relay::{Settings, Throttle};
 use crate::sync::lock;
+use crate::{RelayHandle, Result};
 
 const COUNT_INTERVAL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 /// Other processes fill the table too, so room that is not used expires.
@@ -31,6 +31,7 @@ impl Default for Bounds {
 pub(super) struct Gate {
     received: Arc<dyn Received>,
     bounds: Bounds,
+    handle: RelayHandle,
     /// Rows and bytes.
     room: Mutex<(u64, u64)>,
     counting: tokio::sync::Mutex<Counting>,
@@ -44,11 +45,16 @@ struct Counting {
 }
 
 impl Gate {
-    pub(super) fn new(received: Arc<dyn Received>, bounds: Bounds, settings: &Settings) -> Self {
+    pub(super) fn new(
+        received: Arc<dyn Received>,
+        bounds: Bounds,
+        settings: &Settings,
+        handle: RelayHandle,
+    ) -> Self {
         let counting =
             Counting { not_before: Instant::now(), expires: Instant::now(), full: Throttle::default() };
         let fullness = gauge!("outbox_received_fullness", settings.labels([]));
-        Self { received, bounds, room: Mutex::default(), counting: counting.into(), fullness }
+        Self { received, bounds, handle, room: Mutex::default(), counting: counting.into(), fullness }
     }
 
     /// Whether another batch may be taken.
@@ -58,7 +64,10 @@ impl Gate {
         if has_room() && began < counting.expires || began < counting.not_before {
             return Ok(has_room());
         }
-        let (load, Bounds { runnable_rows, rows, bytes }) = (call(self.received.load()).await?, self.bounds);
+        let Bounds { runnable_rows, rows, bytes } = self.bounds;
+        let mut load = call(self.received.load()).await?;
+        // Most rows of a topic that is down have never been tried, so the table cannot tell that they are stuck.
+        load.block(&lock(&self.handle.failing_topics));
         let fullness = (load.rows as f64 / rows as f64).max(load.bytes as f64 / bytes as f64);
         self.fullness.set(fullness);
         if fullness >= 1.0 && counting.full.pass(began).is_some() {

@@ -10,48 +10,15 @@ use metrics::Counter;
 
 use super::gate::Gate;
 use super::gather::Gather;
-use super::{Batch, Received, call, outage};
-use crate::{ErrorKind, Event, PublishError, Publisher, RelayHandle, Result};
+use super::refused::store;
+use super::{Batch, Received, outage};
+use crate::publisher::Topics;
+use crate::{Event, PublishError, Publisher, RelayHandle, Result};
 
 /// The stream of all that comes through an [`Intake`].
 const STREAM: &str = "";
 /// An event of this many bytes takes the place of two in a batch.
 const BYTES_PER_PLACE: usize = 2048;
-
-/// Inserts the batch. If the database refuses it, it finds the message at fault, and stores that one dead.
-/// Parts that are stored leave the batch, so that it can be tried again after an outage.
-pub(super) async fn store(received: &dyn Received, parts: &mut Vec<Batch>) -> Result<()> {
-    let blames_a_message =
-        |error: &crate::Error| matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Other);
-    'parts: while let Some(batch) = parts.last_mut() {
-        match (call(received.insert(batch)).await, batch.arrivals.len()) {
-            (Ok(()), _) => drop(parts.pop()),
-            (Err(error), 0) => return Err(error),
-            (Err(error), 1) if blames_a_message(&error) => {
-                // A database that refuses everything must not cost the message its contents.
-                call(received.insert(&Batch::new())).await?;
-                for with_payload in [true, false] {
-                    let mut rest = batch.clone();
-                    rest.arrivals[0] = batch.arrivals[0].stripped(&error, with_payload);
-                    match call(received.insert(&rest)).await {
-                        Err(error) if with_payload && blames_a_message(&error) => {}
-                        stored => {
-                            stored?;
-                            parts.pop();
-                            continue 'parts;
-                        }
-                    }
-                }
-            }
-            (Err(error), _) if blames_a_message(&error) => {
-                let first = batch.first_half();
-                parts.push(first);
-            }
-            (Err(error), _) => return Err(error),
-        }
-    }
-    Ok(())
-}
 
 /// What a running consumer adds to its intake.
 pub(super) struct Door {
@@ -140,6 +107,10 @@ impl Publisher for Intake {
         }
         self.door.iter().for_each(|door| door.entered(events.len(), bytes));
         Ok(events.len())
+    }
+
+    fn endpoints(&self, _: Topics<'_>) -> Vec<String> {
+        self.consumers.iter().map(|(name, _)| format!("inbox:{name}")).collect()
     }
 }
 

@@ -19,6 +19,7 @@ mod intake;
 mod layered;
 mod received;
 mod receiver;
+mod refused;
 mod run;
 mod runner;
 mod settings;
@@ -34,7 +35,7 @@ use self::gate::{Bounds, Gate};
 pub use self::handler::{Handler, HandlerError, Input};
 use self::intake::Door;
 pub use self::intake::Intake;
-pub use self::received::{Load, Received};
+pub use self::received::{Load, Received, TopicLoad};
 pub use self::source::{Batch, Source, Subscription};
 use crate::inbox::Isolation;
 use crate::layer::{Layer, Layers};
@@ -180,18 +181,18 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
     /// It fails, and waits out outages and refused logins, as [`Relay::run_until`](crate::Relay::run_until) does.
     /// Dropping the future is safe, and is like a crash.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        self.run(shutdown, false).await.map(drop)
+        Box::pin(self.run(Box::pin(shutdown), false)).await.map(drop)
     }
 
     /// Like [`run_until`](Self::run_until), but also stops, with `true`, once its sources have had no more
     /// and only dead rows and rows held behind them remain.
     pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
-        self.run(shutdown, true).await
+        Box::pin(self.run(Box::pin(shutdown), true)).await
     }
 
     fn door(&self) -> Arc<Door> {
         Arc::new(Door {
-            gate: Gate::new(Arc::clone(&self.received), self.bounds, &self.settings),
+            gate: Gate::new(Arc::clone(&self.received), self.bounds, &self.settings, self.handle()),
             handle: self.handle(),
             received: metrics::counter!("outbox_received_total", self.settings.labels([])),
         })

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -40,9 +41,9 @@ pub trait Received: Send + Sync {
     /// Commits the batch's messages as fresh rows in their order, and its positions, all or nothing.
     /// It leaves out those that have a row or a marker. **Two calls that share a stream take turns.**
     ///
-    /// An error of kind [`InvalidInput`](crate::ErrorKind::InvalidInput) or
-    /// [`Other`](crate::ErrorKind::Other) blames a message, and smaller batches follow. An empty batch
-    /// tests that it can write.
+    /// An error of kind [`InvalidInput`](crate::ErrorKind::InvalidInput) blames a message, and smaller batches
+    /// follow. One of kind [`Other`](crate::ErrorKind::Other) does so only if it lasts. An empty batch tests that it
+    /// can write.
     async fn insert(&self, batch: &Batch) -> Result<()>;
 
     /// The last position that was stored for `stream`.
@@ -64,15 +65,53 @@ pub trait Received: Send + Sync {
 }
 
 /// The size of a consumer's backlog. Bytes are those of [`Event::size`](crate::Event::size).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Load {
     /// All rows, held and dead ones too.
     pub rows: u64,
     /// Their bytes.
     pub bytes: u64,
-    /// The rows that are not failing or dead, held behind such a row, or on a paused topic.
+    /// The rows that are not failing or dead, held behind such a row, or waiting for a paused topic.
     pub runnable_rows: u64,
     /// Their bytes.
     pub runnable_bytes: u64,
+    runnable: Vec<TopicLoad>,
+}
+
+/// Runnable rows that wait for one topic: that of their key's first held row, or else their own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TopicLoad {
+    topic: String,
+    rows: u64,
+    bytes: u64,
+}
+
+impl TopicLoad {
+    /// So many `rows`, of so many `bytes`.
+    pub fn new(topic: impl Into<String>, rows: u64, bytes: u64) -> Self {
+        Self { topic: topic.into(), rows, bytes }
+    }
+}
+
+impl Load {
+    /// A backlog of so many `rows` and `bytes`, of which some are `runnable`.
+    pub fn new(rows: u64, bytes: u64, runnable: impl IntoIterator<Item = TopicLoad>) -> Self {
+        let runnable = Vec::from_iter(runnable);
+        Self {
+            rows,
+            bytes,
+            runnable_rows: runnable.iter().map(|part| part.rows).sum(),
+            runnable_bytes: runnable.iter().map(|part| part.bytes).sum(),
+            runnable,
+        }
+    }
+
+    /// Takes the rows that wait for these topics out of the runnable ones.
+    pub(super) fn block(&mut self, topics: &HashSet<String>) {
+        for part in self.runnable.extract_if(.., |part| topics.contains(&part.topic)) {
+            self.runnable_rows = self.runnable_rows.saturating_sub(part.rows);
+            self.runnable_bytes = self.runnable_bytes.saturating_sub(part.bytes);
+        }
+    }
 }

@@ -9,8 +9,10 @@ use metrics::Gauge;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::intake::{Door, store};
-use super::{Arrival, Batch, Identify, Received, Source, Subscription, call, within};
+use super::intake::Door;
+use super::refused::store;
+use super::{Batch, Identify, Received, Source, Subscription, call, within};
+use crate::dead_letters::is_dead_letter;
 use crate::relay::{Outage, Throttle, doubled};
 use crate::{Error, ErrorKind, Result};
 
@@ -165,12 +167,12 @@ impl Receiver {
 
     /// The batch stays in memory until it is stored, however long that takes.
     async fn store(&mut self, mut batch: Batch, state: &mut State) -> Result<()> {
-        batch.arrivals.iter_mut().for_each(Arrival::read_as_cloud_event);
-        if let Some(identify) = &self.identify {
-            for arrival in &mut batch.arrivals {
-                if let Some(id) = identify(arrival.event()).filter(|id| !id.is_empty()) {
-                    *arrival = arrival.clone().with_id(id);
-                }
+        // The id that a dead letter's headers or payload give is its original's.
+        for arrival in batch.arrivals.iter_mut().filter(|arrival| !is_dead_letter(arrival.event())) {
+            arrival.read_as_cloud_event();
+            let id = self.identify.as_ref().and_then(|identify| identify(arrival.event()));
+            if let Some(id) = id.filter(|id| !id.is_empty()) {
+                *arrival = arrival.clone().with_id(id);
             }
         }
         let (rows, bytes, mut kept_alive) = (batch.arrivals.len(), batch.bytes(), Instant::now());

@@ -17,7 +17,7 @@ use super::layered::BehindLayers;
 use super::receiver::Receiver;
 use super::runner::{Options, Runner};
 use super::suspects::Suspects;
-use super::{Consumer, Subscription, call};
+use super::{Consumer, Intake, Subscription, call};
 use crate::inbox::Capacity;
 use crate::relay::{DAY, Settings};
 use crate::{Error, ErrorKind, Inbox, Relay, Result, Store, limits};
@@ -32,6 +32,10 @@ impl<I: Inbox + 'static> Consumer<I> {
     /// Checks the settings now. Running the consumer does so too.
     pub fn check(&self) -> Result<()> {
         Settings { publish_timeout: self.timeout(), ..self.settings.clone() }.check()?;
+        self.settings.check_hooks(&Intake::new([Arc::clone(&self.received)]))?;
+        if let Some(publisher) = &self.forward {
+            self.settings.check_hooks(publisher)?;
+        }
         let wrong = |message: &str| Err(Error::new(ErrorKind::Config, message));
         limits::check_name("consumer name", self.received.consumer()).map_err(Error::invalid)?;
         let mut types: Vec<_> = self.handlers.iter().map(|(event_type, _)| event_type).collect();

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::arrival::lacks_an_id;
 use super::gather::{Gather, Job, forsaken};
+use super::refused::Original;
 use super::suspects::Suspects;
 use crate::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
 use crate::sync::lock;
@@ -106,7 +107,7 @@ fn panicked() -> Result<usize, PublishError> {
 
 /// It has never failed, and may share a transaction.
 fn is_ordinary(event: &Event) -> bool {
-    !event.is_retry() && event.unfinished_runs() == 0 && !lacks_an_id(event)
+    !event.is_retry() && event.unfinished_runs() == 0 && !lacks_an_id(event) && Original::of(event).is_none()
 }
 
 #[async_trait]
@@ -118,6 +119,11 @@ impl Publisher for Runner {
                  `event-id` header or name the header that has it, or retry it to handle it as it is",
             ));
         }
+        let event = &match Original::of(event) {
+            Some(original) if event.is_retry() => original.restore(event),
+            Some(original) => return Err(PublishError::rejected(original.reason)),
+            None => event.clone(),
+        };
         match event.unfinished_runs() {
             0 => self.submit(vec![event.clone()], if is_ordinary(event) { 1 } else { self.batch }).await,
             _ => self.suspects.judge(event, self.submit(vec![event.clone()], self.batch)).await,

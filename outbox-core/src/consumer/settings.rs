@@ -82,7 +82,7 @@ impl<I: Inbox> Consumer<I> {
 
     /// As [`Relay::death_hook`](crate::Relay::death_hook).
     pub fn death_hook(mut self, hook: impl DeathHook + 'static) -> Self {
-        self.settings.death_hook = Some(crate::death::after(self.settings.death_hook.take(), hook));
+        self.settings.death_hooks.push(std::sync::Arc::new(hook));
         self
     }
 

@@ -120,6 +120,11 @@ impl CloudEvents {
             .is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/cloudevents+json"))
     }
 
+    pub(crate) fn is_attribute(header: &str) -> bool {
+        let header = header.to_ascii_lowercase();
+        header.starts_with(KAFKA) || header.starts_with(OTHERS)
+    }
+
     pub(crate) fn is_one(event: &Event) -> bool {
         event.header("ce_specversion").or_else(|| event.header("ce-specversion")).is_some()
     }

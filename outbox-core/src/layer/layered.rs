@@ -7,7 +7,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
 use super::{Layer, Layers};
-use crate::publisher::{Durability, Outcomes, SharedLimit, publish_the_ready};
+use crate::publisher::{Durability, Outcomes, SharedLimit, Topics, publish_the_ready};
 use crate::{Event, PublishError, Publisher};
 
 /// A publisher behind [`Layer`]s. It keeps that publisher's batches, runs and limits, and so the order.
@@ -106,6 +106,10 @@ impl<P: Publisher> Publisher for Layered<P> {
             // An error is the first event's, and those before the run were dropped.
             Err(error) => places.first().copied().filter(|&dropped| dropped > 0).ok_or(error),
         }
+    }
+
+    fn endpoints(&self, topics: Topics<'_>) -> Vec<String> {
+        self.publisher.endpoints(topics)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::consumer::{Arrival, Load};
+use crate::consumer::{Arrival, Load, TopicLoad};
 use crate::store::{
     Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards,
 };
@@ -239,15 +239,13 @@ impl Contents {
     }
 
     pub(super) fn load(&self) -> Load {
-        let mut load = Load::default();
-        for row in self.rows.values() {
+        let runnable = self.rows.values().filter_map(|row| {
             let head = self.held_rows(&row.lane).next().map_or(row, |id| &self.rows[&id]);
-            let (bytes, runnable) = (row.event.size() as u64, u64::from(row.version + head.version == 0));
-            (load.rows, load.bytes) = (load.rows + 1, load.bytes + bytes);
-            (load.runnable_rows, load.runnable_bytes) =
-                (load.runnable_rows + runnable, load.runnable_bytes + runnable * bytes);
-        }
-        load
+            (row.version + head.version == 0)
+                .then(|| TopicLoad::new(head.event.topic(), 1, row.event.size() as u64))
+        });
+        let bytes = self.rows.values().map(|row| row.event.size() as u64).sum();
+        Load::new(self.rows.len() as u64, bytes, runnable)
     }
 
     fn set_stage(&mut self, id: u128, stage: Stage) {
@@ -386,6 +384,11 @@ impl Store for MemoryStore {
             }
         }
         Ok(())
+    }
+
+    async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
+        let contents = lock(&self.0);
+        Ok(rows.iter().copied().filter(|row| !contents.rows.contains_key(&row.0)).collect())
     }
 
     async fn is_drained(&self) -> Result<bool> {

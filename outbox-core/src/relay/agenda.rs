@@ -9,6 +9,8 @@ use super::policy::doubled;
 const FIRST_POLL: Duration = Duration::from_millis(1);
 /// Retries and delayed messages are found this late at most, unless the poll interval is longer.
 const DUE_INTERVAL: Duration = Duration::from_millis(100);
+/// A row that has waited in memory for this long may have been discarded, so the store is asked, and this often.
+pub(super) const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
 const SWEEP_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 /// Fewer rows are a trickle, which wants no delay, and more are a batch already.
 const DENSE_BATCH: std::ops::Range<usize> = 5..256;
@@ -25,11 +27,12 @@ pub(super) enum Turn {
     Sweep,
     Due,
     Fresh,
+    Recheck,
     CheckDrained,
 }
 
-pub(super) const TURNS: [Turn; 6] =
-    [Turn::Settle, Turn::Unblock, Turn::Sweep, Turn::Due, Turn::Fresh, Turn::CheckDrained];
+pub(super) const TURNS: [Turn; 7] =
+    [Turn::Settle, Turn::Unblock, Turn::Sweep, Turn::Due, Turn::Fresh, Turn::Recheck, Turn::CheckDrained];
 
 pub(super) struct Agenda {
     poll_interval: Duration,
@@ -75,6 +78,7 @@ impl Agenda {
         let wait = match turn {
             Turn::Settle | Turn::Unblock => Duration::ZERO,
             Turn::Sweep => SWEEP_INTERVAL.0,
+            Turn::Recheck => RECHECK_INTERVAL,
             Turn::Due | Turn::CheckDrained => DUE_INTERVAL.max(self.poll_interval),
             Turn::Fresh => {
                 self.empty_polls = self.empty_polls.saturating_add(1);
@@ -82,6 +86,10 @@ impl Agenda {
             }
         };
         self.times[turn as usize] = now + wait;
+    }
+
+    pub(super) fn postpone(&mut self, turn: Turn, until: Instant) {
+        self.times[turn as usize] = until;
     }
 
     pub(super) fn hurry(&mut self, turn: Turn, at: Instant) {
@@ -112,7 +120,7 @@ impl Agenda {
         self.errors = 0;
         let rest = match turn {
             Turn::Sweep => (took * 100).min(SWEEP_INTERVAL.1),
-            Turn::CheckDrained => took * 4,
+            Turn::Recheck | Turn::CheckDrained => took * 4,
             Turn::Due => (took * 10).min(SWEEP_INTERVAL.0),
             _ => return,
         };

@@ -184,10 +184,10 @@ impl<'a> Driver<'a> {
             self.calling.push(calling.boxed());
         }
         if !batch.is_empty() {
-            self.sending.push(Batch::send(self.relay, batch, settings.publish_timeout));
+            self.sending.push(Batch::send(self.relay, batch));
         }
         for (lane, run) in runs {
-            self.sending.push(Batch::send_run(self.relay, lane, run, settings.publish_timeout));
+            self.sending.push(Batch::send_run(self.relay, lane, run));
         }
         self.health.report(Health {
             running: true,
@@ -220,6 +220,7 @@ impl<'a> Driver<'a> {
                 self.membership.succeeded(&leases.live, self.scheduler.busy_shards(), now);
                 self.scheduler.set_paused_by_operator(leases.paused_topics, now);
                 self.update_report(now);
+                *lock(&self.relay.handle.failing_topics) = self.scheduler.failing_topics();
             }
             Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
             Err(error) if error.kind() == ErrorKind::Config && !self.started => return Err(error),
@@ -336,6 +337,7 @@ async fn make(store: &dyn Store, call: &Call) -> Result<Reply> {
         Call::Unblock(scope) => store.unblock(scope).await?,
         Call::Due(read) => reply.rows = store.due(read).await?,
         Call::Fresh(read) => reply.rows = store.fresh(read).await?,
+        Call::Recheck(rows) => reply.deleted = store.deleted(rows).await?,
         Call::CheckDrained => reply.drained = store.is_drained().await?,
     }
     Ok(reply)

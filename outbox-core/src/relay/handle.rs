@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -47,13 +48,23 @@ pub struct RelayHandle {
     pub(crate) unavailable_sources: Arc<AtomicUsize>,
     /// How many of the next events may have been running in a process whose lease expired.
     pub(crate) inherited: Arc<AtomicUsize>,
+    /// The topics on which nothing succeeds just now.
+    pub(crate) failing_topics: Arc<Mutex<HashSet<String>>>,
 }
 
 impl RelayHandle {
     pub(crate) fn new() -> Self {
-        let (wake, hand_over, refusals, sample, report, health, unavailable_sources, inherited) =
-            Default::default();
-        Self { wake, hand_over, refusals, sample, report, health, unavailable_sources, inherited }
+        Self {
+            wake: Arc::default(),
+            hand_over: Arc::default(),
+            refusals: Arc::default(),
+            sample: Arc::default(),
+            report: watch::Sender::default(),
+            health: watch::Sender::default(),
+            unavailable_sources: Arc::default(),
+            inherited: Arc::default(),
+            failing_topics: Arc::default(),
+        }
     }
 
     /// Makes the relay poll now, unless a batch is gathering. Call it after a commit to spare the wait for the next poll.

@@ -7,10 +7,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::HashMap;
 use crate::store::{Lease, Shards};
 
 /// How soon a relay notices that another has come or gone.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+/// A relay renews its lease at least this often, so that others can tell it from a dead one by their own clocks.
+const LONGEST_RENEWAL: Duration = Duration::from_millis(3400);
+/// An expiry that seems to move by less was only read late.
+const JITTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Membership {
     me: String,
@@ -26,6 +31,17 @@ pub(super) struct Membership {
     share: Shards,
     claimed_by_others: Shards,
     next_call: Instant,
+    others: HashMap<String, Sighting>,
+}
+
+/// Another relay's lease. If the store's clock is set back, that of a dead relay seems to last that much longer.
+#[derive(Clone, Copy)]
+struct Sighting {
+    shards: Shards,
+    /// By our own clock.
+    expires: Instant,
+    unchanged_since: Instant,
+    last_seen: Instant,
 }
 
 impl Membership {
@@ -41,6 +57,7 @@ impl Membership {
             share: Shards::NONE,
             claimed_by_others: Shards::NONE,
             next_call: now,
+            others: HashMap::default(),
         }
     }
 
@@ -66,10 +83,34 @@ impl Membership {
         }
         let claim = self.wanted(busy);
         self.owned = self.owned & claim;
-        let current = self.written.is_some_and(|(written, at)| written == claim && now < at + self.ttl / 3);
+        let current = self
+            .written
+            .is_some_and(|(written, at)| written == claim && now < at + LONGEST_RENEWAL.min(self.ttl / 3));
         let write = (!current || self.in_doubt).then_some(claim);
         self.calling = Some((now, write));
-        write.map(|shards| Lease::new(&self.me, shards, self.ttl))
+        write.map(|shards| Lease::new(&self.me, shards, self.ttl)).or_else(|| self.end_a_stale_lease())
+    }
+
+    /// The claim that ends a lease which nobody renews. It keeps its shards, so that they count as abandoned.
+    fn end_a_stale_lease(&mut self) -> Option<Lease> {
+        let patience = self.ttl.max(3 * LONGEST_RENEWAL) + JITTER;
+        let is_stale = |_: &String, seen: &mut Sighting| seen.last_seen > seen.unchanged_since + patience;
+        let (relay, seen) = self.others.extract_if(is_stale).next()?;
+        Some(Lease::new(relay, seen.shards, Duration::from_millis(1)))
+    }
+
+    fn note_renewals(&mut self, live: &[Lease], now: Instant) {
+        let mut earlier = std::mem::take(&mut self.others);
+        for lease in live.iter().filter(|lease| lease.relay != self.me) {
+            let Some(expires) = now.checked_add(lease.ttl) else { continue };
+            let is_unchanged =
+                |seen: &Sighting| seen.expires.max(expires) - seen.expires.min(expires) < JITTER;
+            let seen = match earlier.remove(&lease.relay).filter(is_unchanged) {
+                Some(seen) => Sighting { shards: lease.shards, last_seen: now, ..seen },
+                None => Sighting { shards: lease.shards, expires, unchanged_since: now, last_seen: now },
+            };
+            self.others.insert(lease.relay.clone(), seen);
+        }
     }
 
     pub(super) fn succeeded(&mut self, live: &[Lease], busy: Shards, now: Instant) {
@@ -80,6 +121,7 @@ impl Membership {
         if let Some(claim) = write {
             (self.written, self.in_doubt) = (Some((claim, began)), false);
         }
+        self.note_renewals(live, now);
         let others = live.iter().filter(|lease| lease.relay != self.me);
         self.claimed_by_others = others.fold(Shards::NONE, |claimed, lease| claimed | lease.shards);
         self.next_call = now + LOOK_INTERVAL.min(self.ttl / 4);

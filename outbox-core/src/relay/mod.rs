@@ -112,7 +112,7 @@ impl Relay {
 
     /// Tells `hook` of each message that dies, before that is recorded. Several hooks are told in turn.
     pub fn death_hook(mut self, hook: impl DeathHook + 'static) -> Self {
-        self.settings.death_hook = Some(crate::death::after(self.settings.death_hook.take(), hook));
+        self.settings.death_hooks.push(std::sync::Arc::new(hook));
         self
     }
 
@@ -178,7 +178,8 @@ impl Relay {
 
     /// Checks the settings now. Running the relay does so too.
     pub fn check(&self) -> Result<()> {
-        self.settings.check()
+        self.settings.check()?;
+        self.settings.check_hooks(&self.publisher)
     }
 
     /// A handle to ask for its health and to wake it.
@@ -193,18 +194,20 @@ impl Relay {
     ///
     /// Dropping the future is safe, and is like a crash: some messages may be sent again.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        self.run(shutdown, Until::Stopped).await.map(drop)
+        self.run(Box::pin(shutdown), Until::Stopped).await.map(drop)
     }
 
     /// Like [`run_until`](Self::run_until), but also stops, with `true`, once only dead rows, rows
     /// held behind them and future rows remain.
     pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
-        self.run(shutdown, Until::Empty).await
+        self.run(Box::pin(shutdown), Until::Empty).await
     }
 
+    /// The large futures are boxed, because a debug build keeps a copy of each on the stack for every call that it passes.
     async fn run(self, shutdown: impl Future<Output = ()>, until: Until) -> Result<bool> {
         self.check()?;
-        housekeeping::beside(&self, driver::drive(&self, shutdown, until)).instrument(self.span()).await
+        let driving = Box::pin(driver::drive(&self, shutdown, until));
+        Box::pin(housekeeping::beside(&self, driving)).instrument(self.span()).await
     }
 
     fn span(&self) -> tracing::Span {

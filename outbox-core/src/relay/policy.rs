@@ -32,7 +32,7 @@ pub(crate) struct Settings {
     pub publish_timeout: Duration,
     pub max_attempts: Option<u32>,
     pub on_dead: OnDead,
-    pub death_hook: Option<std::sync::Arc<dyn crate::DeathHook>>,
+    pub death_hooks: Vec<std::sync::Arc<dyn crate::DeathHook>>,
     pub backoff: (Duration, Duration),
     pub poll_interval: Duration,
     /// A key with this many rows in memory sends a run. Otherwise only a hot key does, as runs cost a broker more.
@@ -59,7 +59,7 @@ impl Default for Settings {
             publish_timeout: Duration::from_secs(30),
             max_attempts: None,
             on_dead: OnDead::Hold,
-            death_hook: None,
+            death_hooks: Vec::new(),
             backoff: (Duration::from_millis(500), Duration::from_secs(60)),
             poll_interval: Duration::from_millis(25),
             shortest_run: None,
@@ -108,6 +108,11 @@ impl Settings {
             return wrong("the window must hold 2 to 100,000 rows, and 1 KiB to 1 GiB".into());
         }
         Ok(())
+    }
+
+    /// Fails if a death hook must not be used where the messages go to `publisher`.
+    pub(crate) fn check_hooks(&self, publisher: &dyn crate::Publisher) -> Result<()> {
+        self.death_hooks.iter().try_for_each(|hook| hook.check(publisher))
     }
 
     pub(super) fn is_fatal(&self, error: &PublishError, attempts: u32) -> bool {

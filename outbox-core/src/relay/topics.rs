@@ -33,7 +33,9 @@ pub(super) struct Topic {
     pub unread_until: Instant,
     /// The last events that found the broker unavailable. Events in a row are of different keys.
     unavailable: Vec<String>,
-    /// What the last of those said.
+    /// How many sends have failed, in any way, since the last acknowledgement.
+    failures_in_a_row: usize,
+    /// What the last send that found it unavailable said.
     outage: Option<String>,
     /// While it is paused: when the next message may go, and how many have.
     probe: Option<(Instant, u32)>,
@@ -100,6 +102,9 @@ impl Topic {
         self.last_used = now;
         if acknowledged {
             self.last_progress = now;
+            self.failures_in_a_row = 0;
+        } else {
+            self.failures_in_a_row += 1;
         }
     }
 
@@ -150,6 +155,7 @@ impl Topics {
             last_used: now,
             unread_until: now,
             unavailable: Vec::new(),
+            failures_in_a_row: 0,
             outage: None,
             probe: None,
             limits: limits(name),
@@ -173,6 +179,12 @@ impl Topics {
 
     pub(super) fn unavailable(&self) -> usize {
         self.by_name.values().filter(|topic| !topic.unavailable.is_empty()).count()
+    }
+
+    /// The topics that are paused by an outage, or whose sends all fail or time out.
+    pub(super) fn failing(&self) -> impl Iterator<Item = &String> {
+        let failing = self.by_name.iter().filter(|(_, topic)| topic.failures_in_a_row >= KEYS_TO_PAUSE);
+        failing.map(|(name, _)| name)
     }
 
     pub(super) fn stall(&self, now: Instant) -> Option<Stall> {

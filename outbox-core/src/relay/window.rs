@@ -3,7 +3,7 @@
 //! Two rules keep a key in order. A lane has one send at a time, from its front. And no row is
 //! parked unless the fresh rows before it are parked first.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use tokio::time::Instant;
 
@@ -34,6 +34,8 @@ pub(super) enum Front {
     Waiting(u64),
     /// Sent at this time, with this many slots: one, or a run.
     InFlight(Instant, usize),
+    /// The row before it was skipped as dead. Until that is written, another relay could still send that row.
+    AwaitsWrite,
 }
 
 impl Slot {
@@ -52,6 +54,8 @@ pub(super) struct Lane {
     pub held: bool,
     /// Its slots came from `due`.
     pub from_due: bool,
+    /// The last of its rows died. The next may die too, so it is not worth building a run.
+    pub last_died: bool,
     unwritten: usize,
 }
 
@@ -130,7 +134,7 @@ pub(super) struct Window {
 impl Window {
     pub(super) fn new(settings: &Settings) -> Self {
         let header = settings.outbox_header.clone().map(|header| (header, settings.name.clone()));
-        Self { header, has_a_death_hook: settings.death_hook.is_some(), ..Self::default() }
+        Self { header, has_a_death_hook: !settings.death_hooks.is_empty(), ..Self::default() }
     }
 
     pub(super) fn lane(&self, id: LaneId) -> Option<&Lane> {
@@ -205,6 +209,7 @@ impl Window {
             front: Front::Idle,
             held: from_due,
             from_due,
+            last_died: false,
             unwritten: 0,
         };
         self.lanes.insert(self.last_lane, lane);
@@ -254,13 +259,47 @@ impl Window {
         Some(slot)
     }
 
-    pub(super) fn finish(&mut self, id: LaneId, slot: &Slot, change: Change) {
-        let published = change == Change::Published;
-        self.record(Origin { lane: id, parks: slot.fresh && !published }, slot.reference, change);
-        if !published {
+    /// The lane keeps its rows unless the key is now held. Reading them again after each death of a long backlog
+    /// would cost far more than sending them.
+    pub(super) fn finish(&mut self, id: LaneId, slot: &Slot, change: Change, has_expired: bool) {
+        let is_published = change == Change::Published;
+        let is_skipped = matches!(change, Change::Dead { hold: false, .. });
+        self.record(Origin { lane: id, parks: slot.fresh && !is_published }, slot.reference, change);
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        lane.last_died = is_skipped;
+        if !is_published && !is_skipped {
             self.park_slots(id, false);
             self.unload(id);
+        } else if is_skipped && !has_expired {
+            lane.front = Front::AwaitsWrite;
         }
+    }
+
+    /// The rows that have been in memory since before `since`, and are not in flight.
+    pub(super) fn waiting_since(&self, since: Instant) -> Vec<RowId> {
+        let waiting = self.lanes.values().flat_map(|lane| lane.slots.range(lane.in_flight()..));
+        waiting.filter(|slot| slot.read_at < since).map(|slot| slot.reference.id).collect()
+    }
+
+    /// Forgets these rows, unless they are in flight. Returns their lanes, which may have a new front.
+    pub(super) fn forget_rows(&mut self, rows: &HashSet<RowId>) -> Vec<LaneId> {
+        let is_forgotten = |slot: &Slot| rows.contains(&slot.reference.id);
+        let affected = self.lanes_where(|lane| lane.slots.iter().any(is_forgotten));
+        for id in &affected {
+            let Some(lane) = self.lanes.get_mut(id) else { continue };
+            if matches!(lane.front, Front::Waiting(_)) {
+                lane.front = Front::Idle;
+            }
+            for slot in lane.slots.split_off(lane.in_flight()) {
+                if is_forgotten(&slot) {
+                    self.loads[usize::from(lane.from_due)].remove(slot.bytes);
+                } else {
+                    lane.slots.push_back(slot);
+                }
+            }
+            self.close_if_done(*id);
+        }
+        affected
     }
 
     /// Parks a fresh row that cannot join its lane, after the rows that are in it. Those still go
@@ -313,14 +352,21 @@ impl Window {
         self.close_if_done(id);
     }
 
-    pub(super) fn written(&mut self, changes: &Changes) {
+    /// Returns the lanes that were waiting for these changes.
+    pub(super) fn written(&mut self, changes: &Changes) -> Vec<LaneId> {
+        let mut released = Vec::new();
         self.unwritten.written(changes);
         for &Origin { lane: id, .. } in &changes.origins {
             if let Some(lane) = self.lanes.get_mut(&id) {
                 lane.unwritten -= 1;
+                if lane.unwritten == 0 && lane.front == Front::AwaitsWrite {
+                    lane.front = Front::Idle;
+                    released.push(id);
+                }
             }
             self.close_if_done(id);
         }
+        released
     }
 
     /// A lane outlives its rows until its changes are written, because until then the store would

@@ -136,6 +136,13 @@ pub trait Store: Send + Sync {
     /// Whether only dead rows, rows held behind them and future rows remain, in any shard.
     async fn is_drained(&self) -> Result<bool>;
 
+    /// Those of these rows that no longer exist. The relay asks about rows that have waited in its memory, so that it
+    /// does not send what an operator has discarded meanwhile.
+    async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
+        let _ = rows;
+        Ok(Vec::new())
+    }
+
     /// How many shards the keys are spread over: 1 to 64, the same for every relay.
     fn shard_count(&self) -> u8 {
         Shards::MAX

@@ -6,9 +6,10 @@ use std::time::SystemTime;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::consumer::{Arrival, Batch, Received};
 use txoutbox_core::memory::{MemoryInbox, MemoryPublisher, MemoryStore, MemoryTransaction};
-use txoutbox_core::{BoxError, DeadLetters, Event, Message, PublishError, Relay};
+use txoutbox_core::store::{Change, Read, Shards};
+use txoutbox_core::{BoxError, DeadLetters, Event, Message, PublishError, Relay, Store};
 
-use crate::behaviour::{Broker, NEVER, SECOND, fill, quick};
+use crate::behaviour::{Broker, NEVER, SECOND, fill, quick, within};
 
 #[tokio::test(start_paused = true)]
 async fn a_message_is_dead_only_once_the_hook_has_heard() {
@@ -47,7 +48,7 @@ async fn a_dead_letter_that_is_rejected_too_goes_without_its_contents() {
     store.enqueue(Message::new("orders", "bad").partition(5)).unwrap();
     store.enqueue(Message::new("orders", "far too large")).unwrap();
     let broker = Broker::new(|event| match event.topic() {
-        "dead" if event.size() < 200 && event.payload().unwrap().len() < 10 => quick(),
+        "dead" if event.size() < 300 && event.payload().unwrap().len() < 10 => quick(),
         _ => (SECOND, Err(PublishError::rejected("no"))),
     });
     let relay =
@@ -80,7 +81,9 @@ async fn a_consumers_hook_hears_of_a_failing_handler_and_of_what_cannot_be_read(
     assert!(consumer.run_until_empty(sleep(NEVER)).await.unwrap());
     let letters = letters.events();
     let heard =
-        Vec::from_iter(letters.iter().map(|event| (event.id(), event.header("outbox-dead-error").unwrap())));
+        Vec::from_iter(letters.iter().map(|event| {
+            (event.header("outbox-dead-id").unwrap(), event.header("outbox-dead-error").unwrap())
+        }));
     assert_eq!(
         (heard, inbox.state().await),
         (vec![("damaged", "its header is damaged"), ("poison", "no")], 1)
@@ -131,4 +134,31 @@ async fn a_backlog_that_expires_in_an_outage_does_not_keep_its_topic_paused() {
     };
     Relay::new(store.clone(), broker.clone()).run_until(outage).await.unwrap();
     assert_eq!((store.dead().len(), broker.accepted("t")), (2000, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_may_outlast_the_publish_timeout() {
+    let store = MemoryStore::new();
+    fill(&store, "t", 3, 3);
+    let broker = Broker::new(|_| (SECOND / 2, Err(PublishError::rejected("no"))));
+    let slow = async |_: Event, _: PublishError| {
+        sleep(5 * SECOND).await;
+        Ok(())
+    };
+    let relay = Relay::new(store.clone(), broker.clone()).publish_timeout(SECOND).death_hook(slow);
+    assert!(relay.run_until_empty(sleep(60 * SECOND)).await.unwrap());
+    assert_eq!((store.dead().len(), broker.tries().len()), (3, 3));
+}
+
+#[tokio::test]
+async fn a_replay_that_has_expired_since_stays_published() {
+    let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
+    let expiry = SystemTime::now() + SECOND;
+    let id = store.enqueue(Message::new("t", "").expires_at(expiry)).unwrap();
+    let read = store.fresh(&Read::new(Shards::ALL, 1)).await.unwrap();
+    store.settle(&[(read[0].reference, Change::Published)]).await.unwrap();
+    assert!(store.send_again(id));
+    within(10 * SECOND, || SystemTime::now() > expiry).await;
+    assert!(Relay::new(store.clone(), broker.clone()).run_until_empty(sleep(NEVER)).await.unwrap());
+    assert_eq!([store.dead(), store.unsent(), broker.events()], [[], [], []]);
 }

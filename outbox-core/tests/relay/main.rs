@@ -2,8 +2,10 @@
 
 mod behaviour;
 mod consumer;
+mod dead_letters;
 mod deaths;
 mod faults;
+mod in_memory;
 mod layers;
 mod ledger;
 mod own_store;

@@ -37,19 +37,23 @@ COMMIT;
 SET @txoutbox_rows = NULL;
 
 -- name: load
-SELECT CAST(COALESCE(SUM(total), 0) AS SIGNED) AS all_rows, CAST(COALESCE(SUM(bytes), 0) AS SIGNED) AS all_bytes,
-       CAST(COALESCE(SUM(total * can_run), 0) AS SIGNED) AS runnable_rows, CAST(COALESCE(SUM(bytes * can_run), 0) AS SIGNED) AS runnable_bytes
-FROM (SELECT total, bytes,
-             CASE WHEN failed OR (SELECT 1 FROM {table_consumer_pauses} p WHERE p.consumer = {consumer:key} AND p.topic = g.topic) THEN 0
-                  WHEN name IS NULL THEN 1
-                  ELSE COALESCE((SELECT h.last_error IS NULL FROM {table_received} h FORCE INDEX ({name}_received_held)
-                                 WHERE h.consumer = {consumer:key} AND h.held_key = g.name ORDER BY h.held_key, h.id LIMIT 1), 1) END AS can_run
-      FROM (SELECT topic, last_error IS NOT NULL AS failed,
-                   IF((SELECT 1 FROM {table_received} h FORCE INDEX ({name}_received_held) WHERE h.consumer = {consumer:key} AND h.held_key IS NOT NULL LIMIT 1),
-                      order_key, NULL) AS name,
-                   COUNT(*) AS total, SUM(bytes) AS bytes
-            FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3) g
-      LIMIT 1000000000) judged;
+-- A row counts under the topic that it waits for: that of its key's first held row, or else its own.
+SELECT topic, CAST(SUM(total) AS SIGNED) AS all_rows, CAST(SUM(bytes) AS SIGNED) AS all_bytes,
+       CAST(SUM(total * can_run) AS SIGNED) AS runnable_rows, CAST(SUM(bytes * can_run) AS SIGNED) AS runnable_bytes
+FROM (SELECT COALESCE(head.topic, k.topic) AS topic, k.total, k.bytes,
+             NOT k.failed AND head.last_error IS NULL
+             AND NOT EXISTS (SELECT 1 FROM {table_consumer_pauses} p WHERE p.consumer = {consumer:key} AND p.topic IN (k.topic, head.topic)) AS can_run
+      FROM (SELECT g.*, IF(g.name IS NULL, NULL, (SELECT h.id FROM {table_received} h FORCE INDEX ({name}_received_held)
+                                                  WHERE h.consumer = {consumer:key} AND h.held_key = g.name ORDER BY h.held_key, h.id LIMIT 1)) AS head_id
+            FROM (SELECT topic, last_error IS NOT NULL AS failed,
+                         IF((SELECT 1 FROM {table_received} h FORCE INDEX ({name}_received_held) WHERE h.consumer = {consumer:key} AND h.held_key IS NOT NULL LIMIT 1),
+                            order_key, NULL) AS name,
+                         COUNT(*) AS total, SUM(bytes) AS bytes
+                  FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3) g
+            LIMIT 1000000000) k
+      LEFT JOIN {table_received} head FORCE INDEX (PRIMARY) ON head.id = k.head_id
+      LIMIT 1000000000) judged
+GROUP BY topic LIMIT 1000000000;
 
 -- name: begin_work
 -- The marker's lock timeout is short, because its holder may be frozen. The handler gets the session's own.

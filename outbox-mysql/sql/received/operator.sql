@@ -43,9 +43,6 @@ FROM {table_received} o {if event_names}FORCE INDEX ({name}_received_event_id) W
 {if states}HAVING CAST(standing AS BINARY) IN {states:keys}{end}
 {if limit}ORDER BY o.id {if newest_first}DESC{end} LIMIT {limit:int}{end};
 
--- name: newest_id
-SELECT MAX(id) FROM {table_received};
-
 -- name: event
 -- An operator sees what there is of an unreadable message too.
 SELECT o.event_id, o.topic, o.message_key, o.event_type, NULL AS fault, o.headers_bytes, o.payload_bytes,

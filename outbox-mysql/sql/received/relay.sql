@@ -117,6 +117,12 @@ UPDATE (SELECT l.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{end}]',
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
 SET o.due_topic = o.topic, o.due_at = UTC_TIMESTAMP(6);
 
+-- name: end_waits
+UPDATE (SELECT id FROM {table_received} FORCE INDEX ({name}_received_due) WHERE consumer = {consumer:key} AND due_at > UTC_TIMESTAMP(6)
+     LIMIT 1000000000 FOR UPDATE SKIP LOCKED) c
+    STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
+SET o.due_at = UTC_TIMESTAMP(6);
+
 -- name: claim
 INSERT INTO {table_consumer_relays} (consumer, id, shards, expires_at)
 VALUES ({consumer:key}, {relay:key}, {shards:int}, UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND)

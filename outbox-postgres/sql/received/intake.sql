@@ -41,17 +41,21 @@ ON CONFLICT (event_id, consumer) DO NOTHING;
 -- name: after_arrivals
 
 -- name: load
-SELECT coalesce(sum(total), 0)::bigint AS all_rows, coalesce(sum(bytes), 0)::bigint AS all_bytes,
+-- A row counts under the topic that it waits for: that of its key's first held row, or else its own.
+SELECT topic, sum(total)::bigint AS all_rows, sum(bytes)::bigint AS all_bytes,
        coalesce(sum(total) FILTER (WHERE can_run), 0)::bigint AS runnable_rows, coalesce(sum(bytes) FILTER (WHERE can_run), 0)::bigint AS runnable_bytes
-FROM (SELECT count(*) AS total, sum(bytes) AS bytes,
-             NOT failed AND topic <> ALL(ARRAY(SELECT topic FROM {table_consumer_pauses} WHERE consumer = {consumer:text}))
-             AND (SELECT h.last_error FROM {table_received} h WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN name AND name
-                  ORDER BY h.held_key, h.id LIMIT 1) IS NULL AS can_run
-      FROM (SELECT topic, bytes, last_error IS NOT NULL AS failed,
+FROM (SELECT coalesce(head.topic, g.topic) AS topic, g.total, g.bytes,
+             NOT g.failed AND head.last_error IS NULL
+             AND NOT ARRAY[g.topic, head.topic] && ARRAY(SELECT topic FROM {table_consumer_pauses} WHERE consumer = {consumer:text}) AS can_run
+      FROM (SELECT topic, last_error IS NOT NULL AS failed,
                    CASE WHEN (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} AND held_key IS NOT NULL ORDER BY held_key LIMIT 1) = 1
-                        THEN order_key END AS name
-            FROM {table_received} WHERE consumer = {consumer:text}) r
-      GROUP BY topic, name, failed) g;
+                        THEN order_key END AS name,
+                   count(*) AS total, sum(bytes) AS bytes
+            FROM {table_received} WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
+      LEFT JOIN LATERAL (SELECT h.topic, h.last_error FROM {table_received} h
+                         WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN g.name AND g.name
+                         ORDER BY h.held_key, h.id LIMIT 1) head ON true) judged
+GROUP BY topic;
 
 -- name: begin_work
 -- A transaction that was kept begins again, or its now() could be before the commit of its key's last event.

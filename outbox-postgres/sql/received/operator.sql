@@ -42,9 +42,6 @@ WHERE {if event_names}o.event_id = ANY({event_names:texts}) AND (o.consumer = {c
   {if states}AND s.standing = ANY({states:texts}){end}
 {if limit}ORDER BY {if event_names}o.id + 0{else}o.state {if newest_first}DESC{end}, o.id{end} {if newest_first}DESC{end} LIMIT {limit:int}{end};
 
--- name: newest_id
-SELECT max(id) FROM {table_received};
-
 -- name: event
 -- An operator sees what there is of an unreadable message too.
 SELECT o.event_id, o.topic, o.message_key, o.event_type, NULL AS fault, octet_length(o.headers) AS headers_bytes, octet_length(o.payload) AS payload_bytes,
@@ -102,10 +99,6 @@ HAVING count(*) > 0;
 -- name: check_durability
 SELECT oid::regclass || ' is UNLOGGED, so a crash empties it; run ALTER TABLE ' || oid::regclass || ' SET LOGGED'
 FROM pg_class WHERE oid IN ('{table_received}'::regclass, '{table_inbox}'::regclass) AND relpersistence <> 'p';
-
--- name: check_sequence
-SELECT 'it caches ids, which breaks key order; run ALTER SEQUENCE ' || seqrelid::regclass || ' CACHE 1'
-FROM pg_sequence WHERE seqrelid = pg_get_serial_sequence('{table_received}', 'id')::regclass AND seqcache > 1;
 
 -- name: check_scan_floor
 SELECT 'polling will slow down under an old snapshot; run GRANT SELECT ON SEQUENCE ' || s || ' TO ' || current_user

@@ -138,6 +138,10 @@ UPDATE {table_received} SET due_at = statement_timestamp()
 WHERE id = ANY(ARRAY(SELECT id FROM {table_received} WHERE id = ANY((SELECT {id:ints})::bigint[]) AND (state = 1 AND due_at IS NULL) IS TRUE
                      FOR NO KEY UPDATE SKIP LOCKED));
 
+-- name: end_waits
+UPDATE {table_received} SET due_at = statement_timestamp()
+WHERE id = ANY(ARRAY(SELECT id FROM {table_received} WHERE consumer = {consumer:text} AND due_at > statement_timestamp() FOR NO KEY UPDATE SKIP LOCKED));
+
 -- name: claim
 INSERT INTO {table_consumer_relays} (consumer, id, shards, expires_at)
 VALUES ({consumer:text}, {relay:text}, {shards:int}, statement_timestamp() + {ttl:int} * interval '1 microsecond')

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use txoutbox_core::Result;
 use txoutbox_core::admin::Progress;
+use txoutbox_core::{ErrorKind, Result, tracing};
 
 use super::BATCH;
 use crate::backend::Backend;
@@ -54,15 +54,38 @@ pub(super) async fn markers<D: Backend>(
     let (cutoff, mut done) = (cutoff(database, retention).await?, 0);
     // A row that is handled and not yet deleted would be handled again without its marker.
     let spares = schema::check(database).await? >= schema::WITH_CONSUMERS;
+    // Each batch starts where the last ended, or it would read again the old markers that other consumers keep.
+    let mut from = None;
+    while from < Some(cutoff) {
+        let began = Instant::now();
+        let next = database.marker_time(from, BATCH, spares).await?.map(|time| time + 2000);
+        let before = next.filter(|&time| Some(time) > from).map_or(cutoff, |time| time.min(cutoff));
+        done += database.delete_markers(from, before, spares).await?;
+        from = Some(before);
+        progress(done);
+        rest_after(began).await;
+    }
+    if spares {
+        discards(database).await?;
+    }
+    Ok(done)
+}
+
+/// A discard's note only explains its marker, and goes with it.
+async fn discards<D: Backend>(database: &Database<D>) -> Result<()> {
     loop {
         let began = Instant::now();
-        let before =
-            database.marker_time(BATCH, spares).await?.map_or(cutoff, |time| (time + 2000).min(cutoff));
-        match database.delete_markers(before, spares).await? {
-            0 => return Ok(done),
-            deleted => done += deleted,
+        match database.delete_discards(10 * BATCH).await {
+            Ok(0) => return Ok(()),
+            Ok(_) => {}
+            // The markers have gone, which is what the caller asked for.
+            Err(error) if error.kind() == ErrorKind::Config => {
+                let table = database.name("_discards");
+                tracing::warn!(table, "this table keeps growing; grant SELECT and DELETE on it");
+                return Ok(());
+            }
+            Err(error) => return Err(error),
         }
-        progress(done);
         rest_after(began).await;
     }
 }

@@ -131,7 +131,9 @@ impl<D: Backend> Admin for SqlStore<D> {
     async fn event_named(&self, event_id: &str) -> Result<Option<Event>> {
         let Some(event) = self.read_event(event_id).await? else { return Ok(None) };
         match self.record_reveal(&Actor::default(), &event).await {
-            Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Unavailable) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema | ErrorKind::Unavailable) =>
+            {
                 tracing::warn!(error = format!("{error:#}"), "this reading of a payload is not recorded");
             }
             recorded => recorded?,
@@ -154,12 +156,9 @@ impl<D: Backend> Admin for SqlStore<D> {
     }
 
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
-        let (database, mut count) = (self.checked().await?, 0);
+        let database = self.checked().await?;
         self.check_can(repair)?;
-        for scan in scans(database, filter, repair.states(filter)) {
-            count += database.count(&scan).await?;
-        }
-        Ok(count)
+        repair::preview(database, repair, filter).await
     }
 
     async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {

@@ -1,16 +1,41 @@
 //! Retry, discard and replay.
+//!
+//! A repair changes what its filter matches: discarding a dead row releases the next, which may die too. So it first
+//! notes which rows match, in one snapshot, and then takes only those of them that still do.
+
+use std::time::{Duration, SystemTime};
 
 use txoutbox_core::admin::{Filter, Progress, Repair, State};
 use txoutbox_core::store::Scope;
-use txoutbox_core::{Error, ErrorKind, Result, Store};
+use txoutbox_core::{Error, ErrorKind, Result, Store, tracing};
 
 use super::{BATCH, scans};
 use crate::SqlStore;
 use crate::backend::Backend;
-use crate::operations::{References, Trail};
+use crate::database::Database;
+use crate::operations::{IdSet, Listed, References, Scan, Trail};
 
 /// A row can dodge one pass by changing. One that is still there after this many cannot be deleted.
 const FRUITLESS_PASSES: u32 = 5;
+/// A running relay drops discarded rows from its memory within this time.
+const RELAYS_NOTICE: Duration = Duration::from_millis(750);
+/// Rows per statement that reads headers, of which each can have 64 KiB.
+const HEADERS_BATCH: usize = 250;
+
+pub(super) async fn preview<D: Backend>(
+    database: &Database<D>,
+    repair: Repair,
+    filter: &Filter,
+) -> Result<u64> {
+    let mut count = 0;
+    for scan in scans(database, filter, repair.states(filter)) {
+        count += database.count(&scan).await?;
+        if repair == Repair::Replay {
+            count = count.saturating_sub(each_expired(database, scan, |_| ()).await?);
+        }
+    }
+    Ok(count)
+}
 
 pub(super) async fn run<D: Backend>(
     store: &SqlStore<D>,
@@ -21,48 +46,121 @@ pub(super) async fn run<D: Backend>(
 ) -> Result<u64> {
     let (database, discarding) = (&store.database, repair == Repair::Discard);
     if discarding && database.consumer.is_none() {
-        D::before_discard(
-            database,
-            if filter.states.is_empty() { repair.states(filter) } else { &filter.states },
-        )
-        .await?;
+        let states = if filter.states.is_empty() { repair.states(filter) } else { &filter.states };
+        D::before_discard(database, states).await?;
     }
-    // Rows that arrive meanwhile are left alone, so that the run ends.
-    let published = scans(database, filter, repair.states(filter))
-        .iter()
-        .any(|scan| scan.states.contains(&State::Published));
-    let Some(newest) = database.newest_id(published).await? else { return Ok(0) };
-    let (mut done, mut fruitless) = (0, 0);
+    let chosen = choose(database, repair, filter).await?;
+    let mut run =
+        Run { store, repair, filter, progress, trail, chosen, done: 0, relays_may_hold_rows: false };
+    let mut fruitless = 0;
     loop {
-        let (before, mut found) = (done, 0);
-        for mut scan in scans(database, filter, repair.states(filter)) {
-            scan.ids = *scan.ids.start()..=newest;
-            // Backwards, because discarding a key's first row would release the later ones.
-            while let listed = database.list(&scan, BATCH, discarding).await?
-                && let Some(rows) = References::new(listed.iter().map(|row| (row.reference, ())))
-                && let Some(last) = listed.last().map(|row| row.entry.id)
-            {
-                scan.ids =
-                    if discarding { *scan.ids.start()..=last - 1 } else { last.saturating_add(1)..=newest };
-                (found, done) =
-                    (found + listed.len(), done + D::repair(database, repair, &rows, trail).await?);
-                let mut keys: Vec<_> = listed.into_iter().filter_map(|row| row.order_key).collect();
-                keys.sort_unstable();
-                keys.dedup();
-                store.unblock(&Scope::Keys(keys)).await?;
-                progress(done);
-            }
-        }
+        let before = run.done;
+        let found = run.pass().await?;
         // An erasure ends only when a whole pass finds nothing.
         if !discarding || found == 0 {
-            return Ok(done);
+            break;
         }
-        fruitless = if done == before { fruitless + 1 } else { 0 };
+        fruitless = if run.done == before { fruitless + 1 } else { 0 };
         if fruitless == FRUITLESS_PASSES {
             let message = format!(
-                "{done} rows are discarded, and {found} stay; look for a trigger, rule or policy that keeps them"
+                "{before} rows are discarded, and {found} stay; look for a trigger, rule or policy that keeps them"
             );
             return Err(Error::new(ErrorKind::Other, message));
         }
+    }
+    // A consumer needs no such wait, because its discard leaves a marker.
+    let may_still_send = discarding && run.relays_may_hold_rows && database.consumer.is_none();
+    if may_still_send && !store.lease(None).await?.live.is_empty() {
+        tokio::time::sleep(RELAYS_NOTICE).await;
+    }
+    Ok(run.done)
+}
+
+async fn choose<D: Backend>(database: &Database<D>, repair: Repair, filter: &Filter) -> Result<IdSet> {
+    let scans = scans(database, filter, repair.states(filter));
+    let mut chosen = database.matching(&scans).await?;
+    for scan in scans.into_iter().filter(|_| repair == Repair::Replay) {
+        let rows = each_expired(database, scan, |id| chosen.remove(id)).await?;
+        if rows > 0 {
+            tracing::info!(rows, "messages that have expired are not replayed, and stay published");
+        }
+    }
+    Ok(chosen)
+}
+
+/// Gives `visit` the id of each row of the scan that is past its expiry, and returns how many there are.
+async fn each_expired<D: Backend>(
+    database: &Database<D>,
+    mut scan: Scan<'_>,
+    mut visit: impl FnMut(i64),
+) -> Result<u64> {
+    let mut count = 0;
+    loop {
+        let expiries = database.expiries(&scan, HEADERS_BATCH).await?;
+        let Some(&(last, _)) = expiries.last() else { return Ok(count) };
+        for (id, expiry) in expiries {
+            if expiry.is_some_and(|time| time <= SystemTime::now()) {
+                visit(id);
+                count += 1;
+            }
+        }
+        scan.ids = last.saturating_add(1)..=*scan.ids.end();
+    }
+}
+
+/// A repair under way.
+struct Run<'a, D: Backend> {
+    store: &'a SqlStore<D>,
+    repair: Repair,
+    filter: &'a Filter,
+    progress: Progress<'a>,
+    trail: &'a mut Trail,
+    /// The rows that it may still take.
+    chosen: IdSet,
+    done: u64,
+    relays_may_hold_rows: bool,
+}
+
+impl<D: Backend> Run<'_, D> {
+    /// Repairs the chosen rows that still match, and returns how many it found.
+    async fn pass(&mut self) -> Result<usize> {
+        let database = &self.store.database;
+        // A discard goes backwards, because deleting a key's first row would release the later ones.
+        let backwards = self.repair == Repair::Discard;
+        let mut found = 0;
+        for mut scan in scans(database, self.filter, self.repair.states(self.filter)) {
+            while let Some(ids) = self.chosen.span_within(&scan.ids) {
+                scan.ids = ids;
+                let mut page = database.list(&scan, BATCH, backwards).await?;
+                let Some(last) = page.last().map(|row| row.entry.id) else { break };
+                scan.ids = match backwards {
+                    true => *scan.ids.start()..=last - 1,
+                    false => last.saturating_add(1)..=*scan.ids.end(),
+                };
+                page.retain(|row| self.chosen.contains(row.entry.id));
+                found += page.len();
+                self.repair_page(page).await?;
+            }
+        }
+        Ok(found)
+    }
+
+    async fn repair_page(&mut self, page: Vec<Listed>) -> Result<()> {
+        let Some(rows) = References::new(page.iter().map(|row| (row.reference, ()))) else { return Ok(()) };
+        self.done += D::repair(&self.store.database, self.repair, &rows, self.trail).await?;
+        let mut keys = Vec::new();
+        for row in page {
+            // A row that is retried may die again before the scan of dead rows comes to it.
+            if self.repair != Repair::Discard {
+                self.chosen.remove(row.entry.id);
+            }
+            self.relays_may_hold_rows |= !matches!(row.entry.state, State::Dead | State::Published);
+            keys.extend(row.order_key);
+        }
+        keys.sort_unstable();
+        keys.dedup();
+        self.store.unblock(&Scope::Keys(keys)).await?;
+        (self.progress)(self.done);
+        Ok(())
     }
 }

@@ -58,6 +58,11 @@ pub(super) fn diagnose<D: Dialect>(error: &sqlx::Error) -> Diagnosis {
 pub fn refusal<'a>(
     cause: &'a (dyn std::error::Error + 'static),
 ) -> Option<&'a dyn sqlx::error::DatabaseError> {
+    // SeaORM keeps sqlx's error, and does not give it as its source.
+    #[cfg(feature = "sea-orm")]
+    if let Some(sea_orm::RuntimeErr::SqlxError(error)) = cause.downcast_ref() {
+        return error.as_database_error();
+    }
     cause.downcast_ref::<Box<dyn sqlx::error::DatabaseError>>().map(|error| &**error)
 }
 

@@ -1,5 +1,6 @@
 //! A batch of arrivals as a statement's parameters. Drivers and servers log a statement's text.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use txoutbox_core::consumer::{Arrival, Batch};
 use txoutbox_core::{Error, ErrorKind, Event, Result};
@@ -11,7 +12,7 @@ use crate::statement::{Hole, Statement};
 
 /// A row as `stage_arrivals` reads it. MariaDB has read a JSON null as text, so those are left out.
 #[derive(Serialize)]
-struct Staged<'a> {
+struct Staged<'a, T> {
     event_id: &'a str,
     stamp: i64,
     shard: u8,
@@ -26,12 +27,16 @@ struct Staged<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     fault: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    headers: Option<String>,
+    headers: Option<T>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    payload: Option<String>,
+    payload: Option<T>,
 }
 
-fn staged<D: Dialect>(arrival: &Arrival) -> Staged<'_> {
+fn staged<T>(
+    arrival: &Arrival,
+    headers: impl FnOnce(&[u8]) -> T,
+    payload: impl FnOnce(&[u8]) -> T,
+) -> Staged<'_, T> {
     let event = arrival.event();
     Staged {
         event_id: event.id(),
@@ -43,9 +48,21 @@ fn staged<D: Dialect>(arrival: &Arrival) -> Staged<'_> {
         order_key: arrival.order_key(),
         event_type: event.event_type(),
         fault: arrival.fault(),
-        headers: stored_headers(event).map(|json| D::encode(&json)),
-        payload: event.payload().map(|payload| D::encode(payload)),
+        headers: stored_headers(event).map(|json| headers(&json)),
+        payload: event.payload().map(|bytes| payload(bytes)),
     }
+}
+
+/// The batch as a JSON array of rows. The two functions say what stands there for the contents.
+pub fn rows_as_json<T: Serialize>(
+    batch: &Batch,
+    mut headers: impl FnMut(&[u8]) -> T,
+    mut payload: impl FnMut(&[u8]) -> T,
+) -> Result<String> {
+    let rows =
+        Vec::from_iter(batch.arrivals().iter().map(|arrival| staged(arrival, &mut headers, &mut payload)));
+    serde_json::to_string(&rows)
+        .map_err(|cause| Error::new(ErrorKind::Other, "cannot write a batch as JSON").with_source(cause))
 }
 
 /// Tells a row from a later one that gets its id.
@@ -68,9 +85,8 @@ impl<D: Dialect> Database<D> {
     }
 
     pub(crate) fn stage_as_json(&self, batch: &Batch) -> Result<Statement> {
-        let rows = serde_json::to_string(&Vec::from_iter(batch.arrivals().iter().map(staged::<D>))).map_err(
-            |cause| Error::new(ErrorKind::Other, "cannot write a batch as JSON").with_source(cause),
-        )?;
+        let encode = |bytes: &[u8]| BASE64_STANDARD.encode(bytes);
+        let rows = rows_as_json(batch, encode, encode)?;
         self.stage_arrivals(&holes![rows = rows.as_str()])
     }
 }

@@ -1,14 +1,14 @@
 //! The operator's reads.
 
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use txoutbox_core::admin::{Backlog, Entry, Failure, Filter, State};
 use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Event, Result, Uuid};
 
-use super::rows::{self, Id, LARGEST_CONTENTS, id_and_stamp};
-use super::{epoch_micros, spelling};
+use super::rows::{self, Id, LARGEST_CONTENTS, id_and_stamp, parse_headers};
+use super::{IdSet, epoch_micros, spelling};
 use crate::database::Database;
 use crate::dialect::Dialect;
 use crate::holes;
@@ -41,7 +41,8 @@ impl<'a> Scan<'a> {
         Self { filter, states, stored_state, ids: i64::MIN + 1..=i64::MAX, spellings }
     }
 
-    fn holes(&self, limit: Option<usize>, newest_first: bool) -> [Hole<'_>; 15] {
+    /// With `expiring`, only rows that may have an expiry are listed, with their headers.
+    fn holes(&self, limit: Option<usize>, newest_first: bool, expiring: bool) -> [Hole<'_>; 16] {
         let Filter { event_ids, topic, key, since, until, error, .. } = self.filter;
         let every_state = self.states.len() == State::ALL.len();
         holes![
@@ -60,6 +61,7 @@ impl<'a> Scan<'a> {
             last_id = *self.ids.end(),
             limit,
             newest_first,
+            expiring,
         ]
     }
 }
@@ -120,19 +122,40 @@ impl<D: Dialect> Database<D> {
         limit: usize,
         newest_first: bool,
     ) -> Result<Vec<Listed>> {
-        self.select("list", &scan.holes(Some(limit), newest_first), |record| {
+        self.select("list", &scan.holes(Some(limit), newest_first, false), |record| {
             listed(record, self.consumer.is_some())
         })
         .await
     }
 
     pub(crate) async fn count(&self, scan: &Scan<'_>) -> Result<u64> {
-        self.value("count", &holes![list = self.sql("list", &scan.holes(None, false))?]).await
+        self.value("count", &holes![list = self.sql("list", &scan.holes(None, false, false))?]).await
     }
 
-    /// With `published`, of such rows too that are kept outside the outbox table.
-    pub(crate) async fn newest_id(&self, published: bool) -> Result<Option<i64>> {
-        self.value("newest_id", &holes![published]).await
+    /// The rows that any of the scans finds, in one snapshot.
+    pub(crate) async fn matching(&self, scans: &[Scan<'_>]) -> Result<IdSet> {
+        if scans.is_empty() {
+            return Ok(IdSet::default());
+        }
+        let lists = scans.iter().map(|scan| self.sql("list", &scan.holes(None, false, false)));
+        let holes = holes![list = lists.collect::<Result<Vec<_>>>()?];
+        let decode = |record: &mut Record| Ok((record.get("first_id")?, record.get("bits")?));
+        self.select("matching", &holes, decode).await.map(IdSet::from_words)
+    }
+
+    /// The id and the expiry of the scan's first rows that may have one.
+    pub(crate) async fn expiries(
+        &self,
+        scan: &Scan<'_>,
+        limit: usize,
+    ) -> Result<Vec<(i64, Option<SystemTime>)>> {
+        self.select("list", &scan.holes(Some(limit), false, true), |record| {
+            let id = record.get("id")?;
+            // The relay makes a row dead if either cannot be read, and says why.
+            let headers = parse_headers(&record.get::<Vec<u8>>("headers")?).unwrap_or_default();
+            Ok((id, Event::new("", "").with_headers(headers).expires_at().unwrap_or_default()))
+        })
+        .await
     }
 
     /// The event, or why it cannot be read.
@@ -168,8 +191,13 @@ impl<D: Dialect> Database<D> {
         self.select("expired", &holes![from, cutoff, limit], decode).await
     }
 
-    /// The time of the marker that has `skip` older ones. With `spares`, those of received rows are left out.
-    pub(crate) async fn marker_time(&self, skip: usize, spares: bool) -> Result<Option<i64>> {
-        Ok(self.column("marker_time", &holes![skip, spares]).await?.pop())
+    /// The time of the marker that has `skip` older ones since `from`. With `spares`, those of received rows are left out.
+    pub(crate) async fn marker_time(
+        &self,
+        from: Option<i64>,
+        skip: usize,
+        spares: bool,
+    ) -> Result<Option<i64>> {
+        Ok(self.column("marker_time", &holes![from, skip, spares]).await?.pop())
     }
 }

@@ -7,6 +7,7 @@
 
 mod arrivals;
 mod catalog;
+mod id_set;
 mod inspect;
 mod look;
 mod read;
@@ -18,9 +19,10 @@ mod write;
 
 use std::time::{Duration, SystemTime};
 
-pub use self::arrivals::{new_stamp, stored_headers};
+pub use self::arrivals::{new_stamp, rows_as_json, stored_headers};
 pub use self::catalog::Column;
-pub(crate) use self::inspect::Scan;
+pub(crate) use self::id_set::IdSet;
+pub(crate) use self::inspect::{Listed, Scan};
 pub(crate) use self::read::SHELVES;
 pub(crate) use self::rows::{Found, LARGEST_CONTENTS};
 pub use self::rows::{References, UNREADABLE, id_and_stamp, parse_headers, reference};

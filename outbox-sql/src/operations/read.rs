@@ -1,7 +1,9 @@
 //! The relay's reads.
 
+use std::collections::HashSet;
+
 use txoutbox_core::Result;
-use txoutbox_core::store::{Key, Lease, Leases, Read, Shards};
+use txoutbox_core::store::{Key, Lease, Leases, Read, RowId, Shards};
 
 use super::rows::{Found, id_and_stamp};
 use crate::database::Database;
@@ -82,6 +84,18 @@ impl<D: Dialect> Database<D> {
     /// Those of these rows that no open transaction has cancelled.
     pub(crate) async fn uncancelled(&self, ids: Vec<i64>) -> Result<Vec<i64>> {
         self.column("uncancelled", &holes![count = ids.len(), id = ids]).await
+    }
+
+    /// Those of these rows that no longer exist.
+    pub(crate) async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
+        // A consumer's discard leaves a marker, which stops the handler.
+        if rows.is_empty() || self.consumer.is_some() {
+            return Ok(Vec::new());
+        }
+        let id_of = |row: &RowId| id_and_stamp(*row).0;
+        let holes = holes![count = rows.len(), id = Value::each(rows, id_of)];
+        let existing: HashSet<i64> = self.column("existing", &holes).await?.into_iter().collect();
+        Ok(rows.iter().filter(|row| !existing.contains(&id_of(row))).copied().collect())
     }
 
     /// The first `limit` held rows of each key.

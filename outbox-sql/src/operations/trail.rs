@@ -1,7 +1,7 @@
 //! The audit trail. A change and its record are one transaction.
 
 use txoutbox_core::admin::{Action, Actor, AuditRecord};
-use txoutbox_core::{Error, ErrorKind, Result, Uuid, tracing};
+use txoutbox_core::{Error, ErrorKind, Result, Uuid};
 
 use crate::database::Database;
 use crate::dialect::Dialect;
@@ -13,8 +13,8 @@ use crate::statement::Hole;
 #[derive(Debug)]
 pub struct Trail {
     record: AuditRecord,
-    /// How many of its parts are written, or `None` where no trail is kept.
-    parts: Option<usize>,
+    /// How many of its parts are written.
+    parts: usize,
 }
 
 impl<D: Dialect> Database<D> {
@@ -24,24 +24,17 @@ impl<D: Dialect> Database<D> {
             return Ok(());
         }
         let message = format!(
-            "actions are not recorded, because the table {}_audit does not exist or this role cannot see it; run \
+            "actions cannot be recorded, so they are refused: the table {}_audit does not exist or this role cannot see it; run \
              `outbox migrate`, and grant SELECT and INSERT on it",
             self.table
         );
         Err(Error::new(ErrorKind::Schema, message))
     }
 
-    /// An outbox of schema version 1 has no trail, and must still be repairable.
     pub(crate) async fn begin_trail(&self, by: &Actor, action: Action, target: String) -> Result<Trail> {
         by.check()?;
-        let parts = match self.require_trail().await {
-            Err(error) if error.kind() == ErrorKind::Schema && self.consumer.is_none() => {
-                tracing::warn!(user = by.name, %action, "{error}");
-                None
-            }
-            required => required.map(|()| Some(0))?,
-        };
-        Ok(Trail { record: AuditRecord::new(by.clone(), action, target), parts })
+        self.require_trail().await?;
+        Ok(Trail { record: AuditRecord::new(by.clone(), action, target), parts: 0 })
     }
 
     /// `changed` is SQL. Only the first part repeats the texts that can be long.
@@ -67,19 +60,19 @@ impl<D: Dialect> Database<D> {
 
     /// Runs a statement as a part of the action, and returns how many rows it changed.
     pub async fn change_on_record(&self, name: &str, holes: &[Hole<'_>], trail: &mut Trail) -> Result<u64> {
-        let Some(part) = trail.parts else { return self.change(name, holes).await };
+        let part = trail.parts;
         let record = self.record(&trail.record, part, &self.sql("rows_changed", &[])?)?;
         let discards = trail.record.action == Action::Discard;
         let script = self.sql("audited", &holes![change = self.sql(name, holes)?, record, discards])?;
         self.pool.script(&script).await?;
-        trail.parts = Some(part + 1);
+        trail.parts += 1;
         // Not every driver can count a script's rows.
         self.value("recorded", &holes![id = trail.record.id.to_string(), part]).await
     }
 
     /// Records an action that has run no statement.
     pub(crate) async fn end_trail(&self, trail: Trail, count: u64) -> Result<()> {
-        if trail.parts != Some(0) {
+        if trail.parts > 0 {
             return Ok(());
         }
         self.pool.execute(&self.record(&trail.record, 0, &count.to_string())?).await

@@ -16,6 +16,9 @@ use crate::dialect::Dialect;
 use crate::holes;
 use crate::statement::Value;
 
+/// A clock that is set back by less delays nothing much.
+const LEAST_SETBACK: Duration = Duration::from_secs(1);
+
 pub(crate) struct Failure<'a> {
     /// `None` for a dead row.
     pub after: Option<Duration>,
@@ -64,11 +67,23 @@ impl<D: Dialect> Database<D> {
         }
     }
 
-    /// Each relay writes only its own row, so relays never wait for each other.
+    /// A live relay's row is written only by that relay, so relays never wait for each other.
     pub(crate) async fn claim(&self, claim: &Lease) -> Result<()> {
+        if !claim.ttl.is_zero() && self.would_shorten(claim).await? {
+            self.execute("end_waits", &[]).await?;
+        }
         let holes =
             holes![relay = &*claim.relay, shards = claim.shards.bits() as i64, ttl = micros(claim.ttl)];
         self.execute("claim", &holes).await
+    }
+
+    /// That shows that the clock has been set back, so that parked rows would wait that much longer than they should.
+    async fn would_shorten(&self, claim: &Lease) -> Result<bool> {
+        let (leases, _) = self.leases().await?;
+        Ok(leases
+            .live
+            .iter()
+            .any(|lease| lease.relay == claim.relay && lease.ttl > claim.ttl + LEAST_SETBACK))
     }
 
     pub(crate) async fn forget_old_relays(&self) -> Result<()> {
@@ -85,8 +100,13 @@ impl<D: Dialect> Database<D> {
         self.change("delete_expired", &holes![count = ids.len(), id = ids, cutoff]).await
     }
 
-    pub(crate) async fn delete_markers(&self, before: i64, spares: bool) -> Result<u64> {
-        self.change("delete_markers", &holes![before, spares]).await
+    pub(crate) async fn delete_markers(&self, from: Option<i64>, before: i64, spares: bool) -> Result<u64> {
+        self.change("delete_markers", &holes![from, before, spares]).await
+    }
+
+    /// Deletes notes of a discard whose markers have gone.
+    pub(crate) async fn delete_discards(&self, limit: usize) -> Result<u64> {
+        self.change("delete_discards", &holes![limit]).await
     }
 
     pub(crate) async fn delete_versions(&self, before: i64, limit: usize) -> Result<u64> {

@@ -11,28 +11,34 @@ SELECT 1000000000;
 ON CONFLICT DO UPDATE SET position = excluded.position WHERE excluded.position IS NOT NULL{end};
 
 -- name: stage_arrivals
+-- The rows have only the start and length of their headers and payloads, because SQLite copies a row's JSON for each column.
 INSERT INTO {table_received} (consumer, event_id, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
 SELECT {consumer:text}, value ->> 'event_id', value ->> 'shard', value ->> 'bytes', CAST(value ->> 'topic' AS BLOB),
        CAST(value ->> 'message_key' AS BLOB), CAST(value ->> 'order_key' AS BLOB), value ->> 'event_type', value ->> 'fault',
-       unhex(value ->> 'headers'), unhex(value ->> 'payload')
-FROM json_each({rows:text})
+       substr({headers:bytes}, value ->> '$.headers[0]', value ->> '$.headers[1]'),
+       substr({payloads:bytes}, value ->> '$.payload[0]', value ->> '$.payload[1]')
+FROM json_each({rows:text}) arrival
 WHERE NOT EXISTS (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = value ->> 'event_id')
-ORDER BY key
+-- This is the order in which it reads them. By `key` it would sort, and so copy the payloads.
+ORDER BY arrival.rowid
 ON CONFLICT DO NOTHING;
 
 -- name: after_arrivals
 
 -- name: load
-SELECT coalesce(sum(total), 0) AS all_rows, coalesce(sum(bytes), 0) AS all_bytes,
-       coalesce(sum(total * can_run), 0) AS runnable_rows, coalesce(sum(bytes * can_run), 0) AS runnable_bytes
-FROM (SELECT total, bytes,
-             NOT failed AND topic NOT IN (SELECT topic FROM {table_consumer_pauses} WHERE consumer = {consumer:text})
-             AND (SELECT h.last_error FROM {table_received} h INDEXED BY {name}_received_held
-                  WHERE h.consumer = {consumer:text} AND h.held_key = +g.name ORDER BY h.held_key, h.id LIMIT 1) IS NULL AS can_run
+-- A row counts under the topic that it waits for: that of its key's first held row, or else its own.
+SELECT topic, sum(total) AS all_rows, sum(bytes) AS all_bytes, sum(total * can_run) AS runnable_rows, sum(bytes * can_run) AS runnable_bytes
+FROM (SELECT coalesce(head.topic, g.topic) AS topic, g.total, g.bytes,
+             NOT g.failed AND head.last_error IS NULL
+             AND NOT EXISTS (SELECT 1 FROM {table_consumer_pauses} p WHERE p.consumer = {consumer:text} AND p.topic IN (g.topic, head.topic)) AS can_run
       FROM (SELECT topic, last_error IS NOT NULL AS failed,
                    iif(EXISTS (SELECT 1 FROM {table_received} INDEXED BY {name}_received_held WHERE consumer = {consumer:text} AND held_key >= X''), order_key, NULL) AS name,
                    count(*) AS total, sum(bytes) AS bytes
-            FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g);
+            FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
+      LEFT JOIN {table_received} head NOT INDEXED
+             ON head.id = (SELECT h.id FROM {table_received} h INDEXED BY {name}_received_held
+                           WHERE h.consumer = {consumer:text} AND h.held_key = +g.name ORDER BY h.held_key, h.id LIMIT 1))
+GROUP BY topic;
 
 -- name: begin_work
 INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end};

@@ -41,9 +41,6 @@ WHERE {if event_names}o.event_id IN {event_names:texts} AND +o.consumer = {consu
   {if states}AND standing IN {states:texts}{end}
 {if limit}ORDER BY {if event_names}+{end}o.id {if newest_first}DESC{end} LIMIT {limit:int}{end};
 
--- name: newest_id
-SELECT max(id) FROM {table_received};
-
 -- name: event
 -- An operator sees what there is of an unreadable message too.
 SELECT o.event_id, o.topic, o.message_key, o.event_type, NULL AS fault, length(o.headers) AS headers_bytes, length(o.payload) AS payload_bytes,

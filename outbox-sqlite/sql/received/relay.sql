@@ -101,6 +101,10 @@ WHERE id IN (SELECT id FROM {table_received} INDEXED BY {name}_received_due
 -- name: unblock
 UPDATE {table_received} NOT INDEXED SET due_at = strftime('%Y-%m-%d %H:%M:%f', 'now') WHERE id IN {id:ints} AND state = 1 AND due_at IS NULL;
 
+-- name: end_waits
+UPDATE {table_received} SET due_at = strftime('%Y-%m-%d %H:%M:%f', 'now')
+WHERE consumer = {consumer:text} AND due_at > strftime('%Y-%m-%d %H:%M:%f', 'now');
+
 -- name: claim
 INSERT INTO {table_consumer_relays} (consumer, id, shards, expires_at)
 VALUES ({consumer:text}, {relay:key}, {shards:int}, strftime('%Y-%m-%d %H:%M:%f', julianday('now') + {ttl:int} / 86400e6))

@@ -59,7 +59,7 @@ impl Meter {
             Pools::Postgres(_, pool) => {
                 sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(pool).await.unwrap();
                 let sql = "SELECT sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::bigint
-                           FROM pg_stat_user_tables t WHERE relname IN ('outbox', 'outbox_received')";
+                           FROM pg_stat_user_tables t WHERE relname IN ('outbox', 'outbox_received', 'outbox_inbox')";
                 sqlx::query_scalar(sql).fetch_one(pool).await.unwrap()
             }
             Pools::MySql(_, pool) => {
@@ -249,5 +249,30 @@ async fn retrying_costs_the_same_for_each_row(db: Db) {
     assert!(costs[1] * 2 <= costs[0] * 3, "{costs:?}");
 }
 
+async fn expiring_markers_costs_the_same_for_each_while_another_consumer_keeps_its_own(db: Db) {
+    let (db, mut costs) = (db.migrated().await, Vec::new());
+    let meter = Meter::new(&db, Some("c")).await;
+    let time = db.pick([
+        "timestamptz '2020-01-01' + n * interval '1 second'",
+        "TIMESTAMP '2020-01-01 00:00:00' + INTERVAL n SECOND",
+        "strftime('%Y-%m-%d %H:%M:%f', 1577836800 + n, 'unixepoch')",
+    ]);
+    for markers in [4000, 40_000] {
+        let numbers = Db::numbers(0..markers);
+        db.sql(db.pick(["TRUNCATE outbox_inbox", "TRUNCATE outbox_inbox", "DELETE FROM outbox_inbox"])).await;
+        db.sql(&format!(
+            "INSERT INTO outbox_inbox (consumer, event_id, applied_at)
+             SELECT CASE WHEN n % 2 = 0 THEN 'c' ELSE 'keeps' END, concat(n, ''), {time} FROM {numbers}"
+        ))
+        .await;
+        let (deleted, cost) =
+            meter.cost(meter.store.admin().unwrap().cleanup_inbox(3600 * SECOND, &|_| ())).await;
+        assert_eq!([deleted as i64, db.count("outbox_inbox").await], [markers / 2; 2]);
+        costs.push(cost * 10 / markers);
+    }
+    assert!(costs[1] * 2 <= costs[0] * 3, "{costs:?}");
+}
+
+on!([postgres, mysql, mariadb, sqlite]: expiring_markers_costs_the_same_for_each_while_another_consumer_keeps_its_own);
 on!([postgres, mysql, mariadb, sqlite]: the_relay_reads_only_what_it_needs, a_consumer_reads_only_what_it_needs, retrying_costs_the_same_for_each_row);
 on!([postgres]: the_relay_does_not_scan_a_table_that_passes_for_empty, a_consumer_does_not_scan_a_table_that_passes_for_empty);

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 
 use super::Scheduler;
 use crate::relay::HashMap;
-use crate::relay::agenda::Turn;
+use crate::relay::agenda::{RECHECK_INTERVAL, Turn};
 use crate::relay::budget::{PATIENCE, stuck_since};
 use crate::relay::unwritten::Changes;
 use crate::relay::window::{Front, Lane, Load};
-use crate::store::{Read, Readiness, Row, Scope};
+use crate::store::{Read, Readiness, Row, RowId, Scope};
 use crate::{Error, ErrorKind, Event, Result};
 
 /// While acknowledgements trickle in, they are written this often, or when enough have gathered.
@@ -28,6 +28,8 @@ pub(in crate::relay) enum Call {
     Unblock(Scope),
     Due(Read),
     Fresh(Read),
+    /// Asks which of these rows have been deleted since they were read.
+    Recheck(Vec<RowId>),
     CheckDrained,
 }
 
@@ -39,6 +41,7 @@ impl Call {
             Self::Unblock(Scope::Shards(_)) => Turn::Sweep,
             Self::Due(_) => Turn::Due,
             Self::Fresh(_) => Turn::Fresh,
+            Self::Recheck(_) => Turn::Recheck,
             Self::CheckDrained => Turn::CheckDrained,
         }
     }
@@ -52,6 +55,7 @@ impl Call {
 #[derive(Default)]
 pub(in crate::relay) struct Reply {
     pub rows: Vec<Row>,
+    pub deleted: Vec<RowId>,
     pub drained: bool,
 }
 
@@ -112,6 +116,11 @@ impl Scheduler<'_> {
                     .then_some(Call::CheckDrained)
             }
             _ if self.active.is_empty() => None,
+            Turn::Recheck => {
+                self.agenda.postpone(Turn::Recheck, now + RECHECK_INTERVAL);
+                let rows = self.window.waiting_since(now.checked_sub(RECHECK_INTERVAL)?);
+                (!rows.is_empty()).then_some(Call::Recheck(rows))
+            }
             Turn::Sweep => Some(Call::Unblock(Scope::Shards(self.active))),
             Turn::Due => {
                 let mut read = self.read_within(self.room_for_due()?);
@@ -156,7 +165,14 @@ impl Scheduler<'_> {
                 self.settle_failed = false;
                 self.write_pace.succeeded(took, 2 * changes.list.len() >= self.write_pace.rows());
                 self.echo.settled(&changes.list, now);
-                self.window.written(&changes);
+                for lane in self.window.written(&changes) {
+                    self.offer(lane, now);
+                }
+            }
+            Call::Recheck(_) => {
+                for lane in self.window.forget_rows(&reply.deleted.into_iter().collect()) {
+                    self.offer(lane, now);
+                }
             }
             Call::Unblock(_) => self.agenda.hurry(Turn::Due, now),
             Call::CheckDrained => self.drained = reply.drained,
@@ -188,7 +204,7 @@ impl Scheduler<'_> {
             Call::Fresh(read) | Call::Due(read) => self.read_pace.failed(read.rows),
             // The sweep covers these keys, and keeps their list from growing.
             Call::Unblock(Scope::Keys(_)) => self.agenda.hurry(Turn::Sweep, now),
-            Call::Unblock(Scope::Shards(_)) | Call::CheckDrained => {}
+            Call::Unblock(Scope::Shards(_)) | Call::Recheck(_) | Call::CheckDrained => {}
         }
     }
 

@@ -133,6 +133,10 @@ impl<'a> Scheduler<'a> {
         self.topics.unavailable()
     }
 
+    pub(super) fn failing_topics(&self) -> std::collections::HashSet<String> {
+        self.topics.failing().cloned().collect()
+    }
+
     pub(super) fn store_is_failing(&self) -> bool {
         self.agenda.is_failing() || (self.window.unwritten.has_set_aside() && self.room().is_none())
     }

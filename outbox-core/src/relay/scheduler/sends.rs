@@ -76,7 +76,7 @@ impl Scheduler<'_> {
                 self.retries_in_flight += usize::from(slot.is_doubtful());
                 // A message that has failed goes alone, so that the failure is known to be its own.
                 let mut run = Vec::new();
-                if topic.takes_runs() && lane.slots.len() >= hot {
+                if topic.takes_runs() && !lane.last_died && lane.slots.len() >= hot {
                     let share = self.budget.usual.fraction(4);
                     run = lane.run(name, Load { rows: share.rows.min(topic.limits.run), ..share });
                 }
@@ -132,7 +132,7 @@ impl Scheduler<'_> {
         self.offer(id, now);
     }
 
-    /// Records what became of the front of a lane. After a failure, the lane is empty.
+    /// Records what became of the front of a lane.
     fn conclude(&mut self, id: LaneId, outcome: Result<(), PublishError>, now: Instant) {
         let Some(slot) = self.window.pop(id) else { return };
         let event = slot.event.as_ref().ok().or(slot.remains.as_ref());
@@ -144,6 +144,6 @@ impl Scheduler<'_> {
             Ok(()) => self.telemetry.published(event, slot.age_when_read + (now - slot.read_at)),
             Err(error) => self.telemetry.failed(event, error, matches!(change, Change::Dead { .. }), now),
         }
-        self.window.finish(id, &slot, change);
+        self.window.finish(id, &slot, change, outcome.is_err_and(|error| error.is_expiry()));
     }
 }

@@ -101,13 +101,13 @@ impl RelaySet {
     /// Relays until `shutdown` resolves, and then stops each relay as [`Relay::run_until`] does. Each has a task of
     /// its own. Dropping the future is safe, and is like a crash. A relay's failure is logged, and does not end this.
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        self.run(shutdown, false).await.map(drop)
+        self.run(Box::pin(shutdown), false).await.map(drop)
     }
 
     /// Runs the relays that it has now as [`Relay::run_until_empty`] does, and says whether all were emptied. If
     /// some fail, the others finish, and the first error is returned.
     pub async fn run_until_empty(&self, shutdown: impl Future<Output = ()>) -> Result<bool> {
-        self.run(shutdown, true).await
+        self.run(Box::pin(shutdown), true).await
     }
 
     async fn run(&self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {

@@ -1,4 +1,5 @@
 mod behaviour;
 mod database;
+mod intake;
 mod simulation;
 mod world;
