@@ -9,6 +9,8 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/target/release/outbox /usr/local/bin/outbox
+# With an arena for each thread, glibc keeps twice the memory after large messages.
+ENV MALLOC_ARENA_MAX=2
 USER 65534:65534
 ENTRYPOINT ["outbox"]
 CMD ["relay"]

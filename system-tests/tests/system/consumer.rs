@@ -14,7 +14,7 @@ use txoutbox::{Admin, ErrorKind, Event, Inbox, Message, Relay};
 use txoutbox_sql::OwnedTransaction;
 use txoutbox_testkit::consume;
 
-use crate::support::{Db, Kind, Pools, Proxy, SECOND, address_of, eventually, with_address};
+use crate::support::{Db, Kind, Pools, Process, Proxy, SECOND, address_of, eventually, outbox, with_address};
 
 /// Runs the payload as SQL.
 async fn run_it<DB: sqlx::Database>(tx: &mut OwnedTransaction<DB>, event: Event) -> anyhow::Result<()>
@@ -320,7 +320,10 @@ async fn the_largest_messages_pass_the_intake_in_little_memory(db: Db) {
         None => Message::tombstone("t").key("k"),
     };
     db.enqueue(payloads.iter().map(message)).await;
-    let relay = db.spawn("relay --publish inbox:c");
+    // The Dockerfile sets this too.
+    let relay = Process::spawn(
+        outbox("relay --publish inbox:c").env("DATABASE_URL", &db.url).env("MALLOC_ARENA_MAX", "2"),
+    );
     eventually("they are stored", async || db.count("outbox_received").await == 4).await;
     assert!(relay.memory("VmHWM") < 256, "{} MiB", relay.memory("VmHWM"));
     let stored = txoutbox_testkit::drain(db.received("c").store()).await;

@@ -34,14 +34,20 @@ async fn each_death_is_logged_and_gets_a_dead_letter(db: Db) {
     ids.pop();
     db.sql(&format!("UPDATE outbox SET message_key = '{}' WHERE event_id = '{}'", "k".repeat(300), ids[50]))
         .await;
-    let output =
-        db.run(&format!("relay --publish {} --dead-letter-topic dead --until-empty", endpoint.url)).await;
+    let morgue = Endpoint::start().await;
+    let config =
+        db.file("outbox.toml", &format!("[[routes]]\ntopics = ['dead']\npublish = '{}'", morgue.url));
+    let output = db
+        .run(&format!(
+            "relay --publish {} --dead-letter-topic dead --until-empty --config {config}",
+            endpoint.url
+        ))
+        .await;
 
-    let (letters, sent): (Vec<_>, Vec<_>) =
-        endpoint.events().into_iter().partition(|event| event.topic() == "dead");
-    assert_eq!(texts(&sent), ["fresh"]);
+    assert_eq!(texts(&endpoint.events()), ["fresh"]);
+    let letters = morgue.events();
     for (place, id) in ids.iter().map(Uuid::to_string).enumerate() {
-        let letter = letters.iter().find(|letter| letter.id() == id).unwrap();
+        let letter = letters.iter().find(|letter| letter.header("outbox-dead-id") == Some(&id)).unwrap();
         assert_eq!(letter.header("outbox-dead-stripped").is_some(), place == 50);
         assert!(letter.header("outbox-dead-error").unwrap().contains(if place < 50 {
             "expired"

@@ -134,7 +134,7 @@ async fn a_row_with_any_event_id_can_be_shown_and_discarded(db: Db) {
 
 on!([mysql, mariadb, sqlite]: a_row_with_any_event_id_can_be_shown_and_discarded);
 
-async fn a_role_of_version_1_can_repair_before_and_after_the_migration(db: Db) {
+async fn an_action_is_refused_until_its_role_can_record_it(db: Db) {
     db.sql(db.pick([
         include_str!("../../versions/1/postgres.sql"),
         include_str!("../../versions/1/mysql.sql"),
@@ -156,8 +156,13 @@ async fn a_role_of_version_1_can_repair_before_and_after_the_migration(db: Db) {
     url.set_username(&name).and(url.set_password(Some("secret"))).unwrap();
     let is_recorded = async || {
         let output = db.run(&format!("pause t --database {url}")).await;
-        assert_eq!(output.code, Some(0), "{output:?}");
-        !output.stderr.contains("not recorded")
+        let is_paused = db.count("outbox_pauses WHERE topic = 't'").await == 1;
+        if is_paused {
+            drop(output.ok())
+        } else {
+            drop(output.fails(1, "cannot be recorded"))
+        }
+        is_paused
     };
     assert!(!is_recorded().await);
     db.run("audit").await.fails(1, "outbox migrate");
@@ -168,7 +173,7 @@ async fn a_role_of_version_1_can_repair_before_and_after_the_migration(db: Db) {
     assert!(is_recorded().await);
 }
 
-on!([postgres, mysql, mariadb]: a_role_of_version_1_can_repair_before_and_after_the_migration);
+on!([postgres, mysql, mariadb]: an_action_is_refused_until_its_role_can_record_it);
 
 async fn show_records_its_user_or_nobody(db: Db) {
     let db = db.migrated().await;
