@@ -16,6 +16,7 @@ WHERE o.consumer = {consumer:text} AND o.state BETWEEN 0 AND 0
                                                 pg_relation_filenode({sequence:int}::oid)) = {era:text}
                                     THEN {floor:int} ELSE 0 END::bigint){end}
   {if skip}AND coalesce(o.stamp <> ALL({skip:ints}), true){end}
+  {if rising}AND NOT EXISTS (SELECT FROM pg_sequence WHERE seqrelid = {rising:int}::oid AND (seqcache > 1 OR seqincrement < 0 OR seqcycle)){end}
   {if shards}AND (o.shard = ANY({shards:ints})) IS TRUE{end}
 ORDER BY o.state, o.id LIMIT {limit:int};
 
