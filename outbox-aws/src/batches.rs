@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
-use txoutbox_core::publisher::{FailureClass, Outcomes, Permits, SharedLimit};
+use txoutbox_core::publisher::{FailureClass, Limits, Outcomes, Permits};
 use txoutbox_core::{Event, PublishError, Publisher};
 
 use crate::Entry;
@@ -120,12 +120,8 @@ impl<S: Service> Publisher for Batches<S> {
         stream::iter(rejected).chain(sends.collect::<FuturesUnordered<_>>().flat_map(stream::iter)).boxed()
     }
 
-    fn max_in_flight(&self, _topic: &str) -> usize {
-        MAX_ENTRIES * self.requests.per_topic()
-    }
-
-    fn shared_limit(&self, _topic: &str) -> Option<SharedLimit> {
-        Some(self.requests.shared_limit(MAX_ENTRIES))
+    fn limits(&self, _topic: &str) -> Limits {
+        self.requests.limits(MAX_ENTRIES)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

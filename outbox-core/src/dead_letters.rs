@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use sha2::{Digest, Sha256};
 
 use crate::layer::CloudEvents;
-use crate::publisher::{FailureClass, Topics};
+use crate::publisher::{FailureClass, FailureKind, Topics};
 use crate::{BoxError, DeathHook, Error, ErrorKind, Event, PublishError, Publisher, Result, printable};
 
 const EVENT_TYPE: &str = "outbox.dead-letter";
@@ -108,7 +108,7 @@ impl<P: Publisher> DeathHook for DeadLetters<P> {
         if is_dead_letter(&event) && event.topic() == self.topic {
             return Ok(());
         }
-        let whole = event.fault().is_none().then(|| with_identity_set_aside(&event));
+        let whole = (error.kind != FailureKind::Unreadable).then(|| with_identity_set_aside(&event));
         let stripped =
             Event::new("", "").with_payload("").with_header(format!("{HEADER_PREFIX}stripped"), "true");
         for copy in whole.into_iter().chain([stripped]) {

@@ -116,14 +116,12 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
 }
 
 /// Whether a character can forge a log line, drive a terminal, hide, or reverse the text around it.
-#[doc(hidden)]
 pub fn is_unprintable(character: char) -> bool {
     character.is_control()
         || matches!(character, '\u{61c}' | '\u{200b}' | '\u{2060}' | '\u{feff}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Escapes those characters in a topic, key or error.
-#[doc(hidden)]
+/// Escapes [such characters](is_unprintable) in a topic, key or error, before it is logged or shown.
 pub fn printable(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {

@@ -6,8 +6,9 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::store::{Key, Row};
-use crate::{Error, Result, limits, trace};
+use crate::attempt::{Attempt, Diversion};
+use crate::key::Key;
+use crate::{Error, Result, limits};
 
 /// A message on its way: what a publisher sends, and what a consumer receives. Cheap to clone.
 ///
@@ -22,24 +23,17 @@ use crate::{Error, Result, limits, trace};
 /// assert_eq!(event.json::<Vec<u8>>()?, [4, 2]);
 /// # Ok::<(), txoutbox::Error>(())
 /// ```
-#[derive(Clone, Eq)]
-pub struct Event(Arc<Fields>, Option<Arc<Course>>);
-
-/// What the relay knows of an event's row, if that is anything unusual.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub(crate) struct Course {
-    pub order_key: Option<Key>,
-    pub attempts: u32,
-    /// It has failed in any way, or an operator has repaired it.
-    pub is_retry: bool,
-    pub unfinished_runs: u32,
-    /// Why it cannot be sent, if it only stands for a row that cannot be read.
-    pub fault: Option<String>,
+#[derive(Clone)]
+pub struct Event {
+    fields: Arc<Fields>,
+    attempt: Option<Arc<Attempt>>,
 }
+
+impl Eq for Event {}
 
 impl PartialEq for Event {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
+        self.fields == other.fields
     }
 }
 
@@ -85,7 +79,8 @@ impl Event {
     /// [`Message`](crate::Message).
     #[must_use]
     pub fn new(id: impl Into<String>, topic: impl Into<String>) -> Self {
-        Self(Arc::new(Fields { id: id.into(), topic: topic.into(), ..Fields::default() }), None)
+        let fields = Fields { id: id.into(), topic: topic.into(), ..Fields::default() };
+        Self { fields: Arc::new(fields), attempt: None }
     }
 
     /// Reverses [`wire_headers`](Self::wire_headers). `fallback_id` serves for a message from
@@ -117,108 +112,93 @@ impl Event {
                 "the message has no id; send an `event-id` header, or supply a fallback id",
             ));
         }
-        Ok(Self(Arc::new(fields), None))
+        Ok(Self { fields: Arc::new(fields), attempt: None })
     }
 
     /// The event id: a hyphenated UUID for our events, any text for another producer's.
     pub fn id(&self) -> &str {
-        &self.0.id
+        &self.fields.id
     }
 
     /// Where it goes, or where it came from.
     pub fn topic(&self) -> &str {
-        &self.0.topic
+        &self.fields.topic
     }
 
     /// The broker's key.
     pub fn key(&self) -> Option<&str> {
-        self.0.key.as_deref()
+        self.fields.key.as_deref()
     }
 
     /// When it was enqueued, by the database's clock. A received event knows only if it has the
     /// [`TIME_HEADER`](Self::TIME_HEADER).
     pub fn enqueued_at(&self) -> Option<SystemTime> {
-        self.0.enqueued_at.0.or_else(|| crate::time::read(self.header(Self::TIME_HEADER)?))
+        self.fields.enqueued_at.0.or_else(|| crate::time::read(self.header(Self::TIME_HEADER)?))
     }
 
     /// Which attempt this is, from 1. Outages and timeouts do not count.
     pub fn attempt(&self) -> u32 {
-        self.1.as_ref().map_or(0, |course| course.attempts).saturating_add(1)
+        self.attempt.as_ref().map_or(1, |attempt| attempt.number)
     }
 
     pub(crate) fn has_fallback_id(&self) -> bool {
-        self.0.has_fallback_id.0
+        self.fields.has_fallback_id.0
     }
 
     pub(crate) fn order_key(&self) -> Option<&[u8]> {
-        match &self.1 {
-            Some(course) => course.order_key.as_ref().map(Key::as_bytes),
+        match &self.attempt {
+            Some(attempt) => attempt.order_key.as_ref().map(Key::as_bytes),
             None => self.key().map(str::as_bytes),
         }
     }
 
-    pub(crate) fn is_retry(&self) -> bool {
-        self.1.as_ref().is_some_and(|course| course.is_retry)
+    pub(crate) fn in_attempt(self, attempt: Attempt) -> Self {
+        Self { attempt: Some(Arc::new(attempt)), ..self }
     }
 
-    pub(crate) fn unfinished_runs(&self) -> u32 {
-        self.1.as_ref().map_or(0, |course| course.unfinished_runs)
-    }
-
-    pub(crate) fn fault(&self) -> Option<&str> {
-        self.1.as_ref()?.fault.as_deref()
-    }
-
-    pub(crate) fn with_fault(mut self, fault: String) -> Self {
-        Arc::make_mut(self.1.get_or_insert_default()).fault = Some(fault);
-        self
-    }
-
-    pub(crate) fn with_course_of(self, original: &Self) -> Self {
-        let key_has_changed = || self.key() != original.key();
-        let usual =
-            || Arc::new(Course { order_key: original.order_key().map(Key::new), ..Course::default() });
-        let course = original.1.clone().or_else(|| key_has_changed().then(usual));
-        Self(self.0, course)
+    /// For what a layer has made of `original`. It keeps that one's order, even under another key.
+    pub(crate) fn in_place_of(self, original: &Self) -> Self {
+        match &original.attempt {
+            Some(attempt) => Self { attempt: Some(Arc::clone(attempt)), ..self },
+            None => self.in_attempt(Attempt::new(1, original.key().map(Key::new))),
+        }
     }
 
     /// Without what a broker would not carry.
     pub(crate) fn as_sent(&self) -> Self {
-        Self(Arc::clone(&self.0), None)
+        Self { fields: Arc::clone(&self.fields), attempt: None }
     }
 
-    pub(crate) fn of_row(self, row: &Row) -> Self {
-        let usual = row.order_key.as_ref().map(Key::as_bytes) == self.key().map(str::as_bytes)
-            && (row.attempts, row.reference.version, row.unfinished_runs) == (0, 0, 0);
-        let course = || Course {
-            order_key: row.order_key.clone(),
-            attempts: row.attempts,
-            is_retry: row.reference.version > 0,
-            unfinished_runs: row.unfinished_runs,
-            fault: None,
-        };
-        Self(self.0, (!usual).then(|| Arc::new(course())))
+    /// Tells the engine what a layer has done.
+    pub(crate) fn set_diversion(&self, diversion: Diversion) {
+        if let Some(attempt) = &self.attempt {
+            *attempt.diversion.lock() = Some(diversion);
+        }
+    }
+
+    pub(crate) fn take_diversion(&self) -> Option<Diversion> {
+        self.attempt.as_ref()?.diversion.lock().take()
     }
 
     /// What kind of event this is.
     pub fn event_type(&self) -> Option<&str> {
-        self.0.event_type.as_deref()
+        self.fields.event_type.as_deref()
     }
 
     /// The writer's headers, by name.
     pub fn headers(&self) -> &BTreeMap<String, String> {
-        &self.0.headers
+        &self.fields.headers
     }
 
     /// One header, in whatever letter case its name was written.
     pub fn header(&self, name: &str) -> Option<&str> {
-        let found = self.0.headers.iter().find(|(have, _)| have.eq_ignore_ascii_case(name));
+        let found = self.fields.headers.iter().find(|(have, _)| have.eq_ignore_ascii_case(name));
         found.map(|(_, value)| value.as_str())
     }
 
     /// The payload, or `None` for a tombstone.
     pub fn payload(&self) -> Option<&Bytes> {
-        self.0.payload.as_ref()
+        self.fields.payload.as_ref()
     }
 
     /// Parses the payload as JSON.
@@ -247,21 +227,21 @@ impl Event {
             name.eq_ignore_ascii_case(Self::ID_HEADER)
                 || (self.event_type().is_some() && name.eq_ignore_ascii_case(Self::TYPE_HEADER))
         };
-        let headers = self.0.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let headers = self.fields.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         headers.filter(move |(name, _)| !overridden(name))
     }
 
     /// The id for a broker's deduplication: the same for every retry, and new for each replay.
     pub fn deduplication_id(&self) -> String {
-        match self.0.replays {
-            0 => self.0.id.clone(),
-            replays => format!("{}:{replays}", self.0.id),
+        match self.fields.replays {
+            0 => self.fields.id.clone(),
+            replays => format!("{}:{replays}", self.fields.id),
         }
     }
 
     /// Whether it has been published before.
     pub(crate) fn is_replay(&self) -> bool {
-        self.0.replays > 0
+        self.fields.replays > 0
     }
 
     /// The time in its [`EXPIRY_HEADER`](Self::EXPIRY_HEADER). It fails if that is no time.
@@ -273,19 +253,6 @@ impl Event {
                 "the header {header} is not a time with an offset; write it like 2030-01-31T12:00:00Z"
             ))
         })
-    }
-
-    /// A span for the consumer's work. With the `opentelemetry` feature it joins the trace in which
-    /// the message was enqueued.
-    pub fn span(&self) -> tracing::Span {
-        let span = tracing::info_span!(
-            "outbox.consume",
-            otel.kind = "consumer",
-            topic = self.topic(),
-            event_id = self.id()
-        );
-        trace::join(&span, self);
-        span
     }
 
     /// Replaces the id.
@@ -353,13 +320,13 @@ impl Event {
     }
 
     fn edit(mut self, edit: impl FnOnce(&mut Fields)) -> Self {
-        edit(Arc::make_mut(&mut self.0));
+        edit(Arc::make_mut(&mut self.fields));
         self
     }
 
     /// The bytes of its payload and headers, which count against the relay's window.
     pub fn size(&self) -> usize {
-        let headers = self.0.headers.iter().map(|(name, value)| name.len() + value.len());
+        let headers = self.fields.headers.iter().map(|(name, value)| name.len() + value.len());
         self.payload().map_or(0, Bytes::len) + headers.sum::<usize>()
     }
 

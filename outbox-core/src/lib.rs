@@ -2,27 +2,30 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod admin;
+mod attempt;
+mod backoff;
 pub mod consumer;
 mod dead_letters;
 mod death;
+mod engine;
 mod enqueue;
 pub mod envelope;
 mod error;
 mod event;
 pub mod inbox;
+mod key;
 mod kind;
 pub mod layer;
 pub mod limits;
 pub mod memory;
 mod message;
-mod permits;
 pub mod publisher;
 mod relay;
 mod rotating;
 mod router;
 pub mod store;
-mod sync;
 mod time;
+mod timeout;
 mod trace;
 #[doc(hidden)]
 pub mod url_options;
@@ -31,6 +34,7 @@ pub use admin::Admin;
 pub use consumer::{Consumer, HandlerError, Intake, Source};
 pub use dead_letters::DeadLetters;
 pub use death::DeathHook;
+pub use engine::{Health, OnDead, RelayHandle};
 pub use enqueue::Enqueue;
 pub use error::{BoxError, Error, ErrorKind, Result, is_unprintable, printable};
 pub use event::Event;
@@ -39,10 +43,11 @@ pub use kind::Kind;
 pub use layer::{Layer, Layered};
 pub use message::Message;
 pub use publisher::{PublishError, Publisher};
-pub use relay::{Health, OnDead, Relay, RelayHandle, RelaySet};
+pub use relay::{Relay, RelaySet};
 pub use rotating::{Reading, Rotating};
 pub use router::Router;
 pub use store::Store;
+pub use timeout::within;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;

@@ -26,8 +26,8 @@ pub(crate) fn check_text(what: &str, text: &[u8]) -> Checked {
     }
 }
 
-#[doc(hidden)]
-pub fn check_name(what: &str, name: &str) -> Checked {
+/// Checks a topic, a consumer's name or an id. `what` says which, for the error.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
     if name.is_empty() {
         return Err(format!("the {what} is empty; give one"));
     }

@@ -45,7 +45,10 @@ impl Message {
     /// A typed event as JSON, with its topic, type and key.
     pub fn of<K: Kind + Serialize>(event: &K) -> Result<Self> {
         let message = Self::json(K::TOPIC, event)?.event_type(K::TYPE);
-        Ok(event.key().into_iter().fold(message, Self::key))
+        Ok(match event.key() {
+            Some(key) => message.key(key),
+            None => message,
+        })
     }
 
     /// A message with no payload, which on a compacted Kafka topic deletes its key.

@@ -10,12 +10,13 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::publisher::{Durability, Outcomes, SharedLimit, Topics};
-use crate::relay::{Throttle, doubled};
+use crate::backoff::Backoff;
+use crate::engine::Throttle;
+use crate::publisher::{Durability, Limits, Outcomes, Topics};
 use crate::{Event, PublishError, Publisher, printable};
 
 /// While refusals go on, the readings that they cause grow this far apart. A new client needs time to connect.
-const REFUSAL_BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const REFUSAL_BACKOFF: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(30) };
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Why a provider is asked for its secret.
@@ -123,7 +124,7 @@ impl<T: Send + Sync + 'static> Rotating<T> {
 
     fn note<O>(&self, outcome: &Result<O, PublishError>) {
         // Some clients report a refused login as no more than a timeout.
-        if outcome.as_ref().is_err_and(|error| error.refuses_credentials || error.is_outage()) {
+        if outcome.as_ref().is_err_and(|error| error.has_refused_credentials() || error.is_outage()) {
             self.refused();
         }
     }
@@ -145,8 +146,8 @@ impl Schedule {
             () = sleep(self.interval.max(Duration::from_millis(10))) => return Reading::Routine,
         }
         let now = Instant::now();
-        self.in_a_row = if now > self.not_before + REFUSAL_BACKOFF.1 { 0 } else { self.in_a_row };
-        self.not_before = now + doubled(REFUSAL_BACKOFF, self.in_a_row);
+        self.in_a_row = if now > self.not_before + REFUSAL_BACKOFF.longest { 0 } else { self.in_a_row };
+        self.not_before = now + REFUSAL_BACKOFF.after(self.in_a_row);
         self.in_a_row = self.in_a_row.saturating_add(1);
         Reading::AfterRefusal
     }
@@ -173,16 +174,8 @@ impl<P: Publisher + 'static> Publisher for Rotating<P> {
         outcomes.inspect(|(_, outcome)| self.note(outcome)).boxed()
     }
 
-    fn max_in_flight(&self, topic: &str) -> usize {
-        self.current().max_in_flight(topic)
-    }
-
-    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
-        self.current().shared_limit(topic)
-    }
-
-    fn max_run(&self, topic: &str) -> usize {
-        self.current().max_run(topic)
+    fn limits(&self, topic: &str) -> Limits {
+        self.current().limits(topic)
     }
 
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {

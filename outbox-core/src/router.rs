@@ -3,7 +3,7 @@ use std::fmt;
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 
-use crate::publisher::{Durability, Outcomes, SharedLimit, Topics};
+use crate::publisher::{Durability, Limits, Outcomes, Topics};
 use crate::{Event, PublishError, Publisher};
 
 /// Sends each topic to its own publisher, and keeps that publisher's batching.
@@ -82,16 +82,8 @@ impl Publisher for Router {
         stream::select_all(outcomes.chain([stream::iter(unrouted).boxed()])).boxed()
     }
 
-    fn max_in_flight(&self, topic: &str) -> usize {
-        self.find(topic).map_or(usize::MAX, |route| self.routes[route].1.max_in_flight(topic))
-    }
-
-    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
-        self.routes[self.find(topic).ok()?].1.shared_limit(topic)
-    }
-
-    fn max_run(&self, topic: &str) -> usize {
-        self.find(topic).map_or(1, |route| self.routes[route].1.max_run(topic))
+    fn limits(&self, topic: &str) -> Limits {
+        self.find(topic).map(|route| self.routes[route].1.limits(topic)).unwrap_or_default()
     }
 
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {

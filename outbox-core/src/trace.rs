@@ -1,10 +1,11 @@
 //! Carries the OpenTelemetry context in the W3C `traceparent` and `tracestate` headers.
 
 #[cfg(feature = "opentelemetry")]
-pub(crate) use enabled::{capture, join};
+pub(crate) use enabled::capture;
+#[cfg(feature = "opentelemetry")]
+use enabled::join;
 
 use crate::Event;
-use crate::relay::Settings;
 
 #[cfg(not(feature = "opentelemetry"))]
 pub(crate) fn capture(event: Event) -> Event {
@@ -12,12 +13,27 @@ pub(crate) fn capture(event: Event) -> Event {
 }
 
 #[cfg(not(feature = "opentelemetry"))]
-pub(crate) fn join(_: &tracing::Span, _: &Event) {}
+fn join(_: &tracing::Span, _: &Event) {}
 
-/// The span of one publish, for a message that belongs to a trace. A consumer's handler has a span of its own.
-pub(crate) fn publish_span(event: &Event, settings: &Settings) -> Option<tracing::Span> {
+impl Event {
+    /// A span for the consumer's work. With the `opentelemetry` feature it joins the trace in which
+    /// the message was enqueued.
+    pub fn span(&self) -> tracing::Span {
+        let span = tracing::info_span!(
+            "outbox.consume",
+            otel.kind = "consumer",
+            topic = self.topic(),
+            event_id = self.id()
+        );
+        join(&span, self);
+        span
+    }
+}
+
+/// The span of one publish, for a message that belongs to a trace.
+pub(crate) fn publish_span(event: &Event) -> Option<tracing::Span> {
     let is_traced = cfg!(feature = "opentelemetry") && event.header("traceparent").is_some();
-    (is_traced && settings.consumer.is_none()).then(|| {
+    is_traced.then(|| {
         let span = tracing::info_span!(
             parent: None,
             "outbox.publish",

@@ -24,7 +24,7 @@ fn time(text: &str) -> Result<SystemTime, Gap> {
 
 /// Tells one filter's lookups from another's. Its `Debug` leaves out the key.
 pub(crate) fn name_of(filter: &Filter) -> String {
-    format!("{:?}", (filter, filter.event_names(), &filter.key, &filter.error, filter.since, filter.until))
+    format!("{:?}", (filter, &filter.key, &filter.error, filter.since, filter.until))
 }
 
 impl Visit {

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use http::StatusCode;
 use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, Url, redirect};
-use txoutbox_core::publisher::{FailureClass, Permits, SharedLimit};
+use txoutbox_core::publisher::{FailureClass, Limits, Permits};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::signing::Signer;
@@ -141,12 +141,8 @@ impl Publisher for HttpPublisher {
         outcome
     }
 
-    fn max_in_flight(&self, _topic: &str) -> usize {
-        self.permits.per_topic()
-    }
-
-    fn shared_limit(&self, _topic: &str) -> Option<SharedLimit> {
-        Some(self.permits.shared_limit(1))
+    fn limits(&self, _topic: &str) -> Limits {
+        self.permits.limits(1)
     }
 
     /// Any answer to `HEAD` will do.

@@ -6,6 +6,7 @@ use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer;
 use txoutbox_core::publisher::Durability;
+use txoutbox_core::publisher::Limits;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result, Rotating};
 
 use crate::client::{Callbacks, Client, UNCONFIRMED, may_be_a_batch_mates};
@@ -127,8 +128,8 @@ impl Publisher for KafkaPublisher {
         outcome.map_err(|error| self.classify(error, event))
     }
 
-    fn max_run(&self, _topic: &str) -> usize {
-        if self.transactions.is_some() { usize::MAX } else { 1 }
+    fn limits(&self, _topic: &str) -> Limits {
+        Limits::default().with_run(if self.transactions.is_some() { usize::MAX } else { 1 })
     }
 
     /// If Kafka refuses a message, it halves the run until that one is left out. Only a message that

@@ -9,6 +9,7 @@ use async_nats::jetstream::{self, Context, ErrorCode};
 use async_trait::async_trait;
 use tokio::sync::watch;
 use tokio::time::Instant;
+use txoutbox_core::publisher::Limits;
 use txoutbox_core::publisher::{Durability, FailureClass};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
@@ -158,8 +159,8 @@ impl Publisher for NatsPublisher {
         Ok(())
     }
 
-    fn max_in_flight(&self, _topic: &str) -> usize {
-        MAX_IN_FLIGHT
+    fn limits(&self, _topic: &str) -> Limits {
+        Limits::default().with_in_flight(MAX_IN_FLIGHT)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

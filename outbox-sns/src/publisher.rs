@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use aws_sdk_sns::Client;
 use aws_sdk_sns::config::retry::RetryConfig;
 use txoutbox_aws::Batches;
-use txoutbox_core::publisher::{Outcomes, SharedLimit};
+use txoutbox_core::publisher::{Limits, Outcomes};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::subscribers::Subscribers;
@@ -86,12 +86,8 @@ impl Publisher for SnsPublisher {
         self.0.publish_batch(events)
     }
 
-    fn max_in_flight(&self, topic: &str) -> usize {
-        self.0.max_in_flight(topic)
-    }
-
-    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
-        self.0.shared_limit(topic)
+    fn limits(&self, topic: &str) -> Limits {
+        self.0.limits(topic)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

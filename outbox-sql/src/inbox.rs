@@ -3,7 +3,7 @@ use std::marker::PhantomData;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use txoutbox_core::inbox::{Capacity, Isolation, Marker, Work};
+use txoutbox_core::inbox::{Capacity, Isolation, Marker, Transactions, Work};
 use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result};
 
 use crate::dialect::Dialect;
@@ -133,34 +133,8 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
         self.try_begin(marker).await
     }
 
-    fn has_batches(&self) -> bool {
-        true
-    }
-
-    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<P::Transaction>> {
-        self.mark(self.pool.begin_writing().await?, false, work).await
-    }
-
-    async fn commit_work(&self, mut transaction: P::Transaction) -> Result<Option<P::Transaction>> {
-        let keeping = D::received_statements().fill::<D>("commit_and_keep", &self.table, &[])?;
-        match transaction.run_unprepared(if keeping.is_empty() { RELEASE } else { &keeping }).await {
-            Ok(()) if keeping.is_empty() => P::commit(transaction).await.map(|()| None),
-            Ok(()) => Ok(Some(transaction)),
-            Err(cause) if lacks_the_savepoint(&cause) => {
-                Err(Error::new(ErrorKind::InvalidInput, "the transaction ended inside the handler")
-                    .with_source(cause))
-            }
-            Err(cause) => Err(cannot_commit(cause)),
-        }
-    }
-
-    async fn continue_work(&self, empty: P::Transaction, work: &Work<'_>) -> Result<Option<P::Transaction>> {
-        self.mark(empty, true, work).await
-    }
-
-    async fn commit_empty(&self, empty: P::Transaction) {
-        // Nothing depends on it.
-        let _ = P::commit(empty).await;
+    fn transactions(&self) -> Option<&dyn Transactions<P::Transaction>> {
+        Some(self)
     }
 
     /// The database is blamed on the word of the driver or the server, and never on that of a handler's own text.
@@ -192,19 +166,51 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
         })
     }
 
+    /// PostgreSQL's `COMMIT` of a failed transaction raises no error, and MySQL ends a transaction at
+    /// a deadlock. The savepoint exists only while the transaction that has the marker is healthy.
+    async fn commit(&self, mut transaction: P::Transaction) -> Result<()> {
+        transaction.run_unprepared(RELEASE).await.map_err(cannot_commit)?;
+        P::commit(transaction).await
+    }
+}
+
+#[async_trait]
+impl<D: Dialect, P: Begin<D>> Transactions<P::Transaction> for SqlInbox<D, P> {
+    async fn begin_work(
+        &self,
+        work: &Work<'_>,
+        kept: Option<P::Transaction>,
+    ) -> Result<Option<P::Transaction>> {
+        match kept {
+            Some(empty) => self.mark(empty, true, work).await,
+            None => self.mark(self.pool.begin_writing().await?, false, work).await,
+        }
+    }
+
+    async fn commit_work(&self, mut transaction: P::Transaction) -> Result<Option<P::Transaction>> {
+        let keeping = D::received_statements().fill::<D>("commit_and_keep", &self.table, &[])?;
+        match transaction.run_unprepared(if keeping.is_empty() { RELEASE } else { &keeping }).await {
+            Ok(()) if keeping.is_empty() => P::commit(transaction).await.map(|()| None),
+            Ok(()) => Ok(Some(transaction)),
+            Err(cause) if lacks_the_savepoint(&cause) => {
+                Err(Error::new(ErrorKind::InvalidInput, "the transaction ended inside the handler")
+                    .with_source(cause))
+            }
+            Err(cause) => Err(cannot_commit(cause)),
+        }
+    }
+
+    async fn release(&self, empty: P::Transaction) {
+        // Nothing depends on it.
+        let _ = P::commit(empty).await;
+    }
+
     fn capacity(&self) -> Capacity {
         if D::ONE_WRITER {
             Capacity::OneWriter
         } else {
             self.pool.size().map_or(Capacity::Unknown, Capacity::Connections)
         }
-    }
-
-    /// PostgreSQL's `COMMIT` of a failed transaction raises no error, and MySQL ends a transaction at
-    /// a deadlock. The savepoint exists only while the transaction that has the marker is healthy.
-    async fn commit(&self, mut transaction: P::Transaction) -> Result<()> {
-        transaction.run_unprepared(RELEASE).await.map_err(cannot_commit)?;
-        P::commit(transaction).await
     }
 }
 

@@ -3,7 +3,7 @@ use std::fmt;
 use async_trait::async_trait;
 use aws_sdk_sqs::Client;
 use txoutbox_aws::Batches;
-use txoutbox_core::publisher::{Outcomes, SharedLimit};
+use txoutbox_core::publisher::{Limits, Outcomes};
 use txoutbox_core::{Event, PublishError, Publisher, Result};
 
 use crate::queues::Queues;
@@ -36,12 +36,8 @@ impl Publisher for SqsPublisher {
         self.0.publish_batch(events)
     }
 
-    fn max_in_flight(&self, topic: &str) -> usize {
-        self.0.max_in_flight(topic)
-    }
-
-    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
-        self.0.shared_limit(topic)
+    fn limits(&self, topic: &str) -> Limits {
+        self.0.limits(topic)
     }
 
     async fn ping(&self) -> Option<Result<(), PublishError>> {

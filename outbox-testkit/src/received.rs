@@ -85,14 +85,11 @@ async fn rows_come_back_intact(received: &impl Received) {
 
 async fn repeats_are_left_out<I: Inbox>(received: &impl Received, other: &impl Received, inbox: &I) {
     let work = |ids| Work::new(received.consumer(), ids, PATIENCE);
-    inbox
-        .commit(inbox.begin_work(&work(&["done", "too"])).await.unwrap().expect("both are new"))
-        .await
-        .unwrap();
-    assert!(
-        inbox.begin_work(&work(&["new", "too"])).await.unwrap().is_none(),
-        "a batch with a repeat does not begin"
-    );
+    let transactions = inbox.transactions().expect("the inbox has batches");
+    let both = transactions.begin_work(&work(&["done", "too"]), None).await.unwrap().expect("both are new");
+    inbox.commit(both).await.unwrap();
+    let repeat = transactions.begin_work(&work(&["new", "too"]), None).await.unwrap();
+    assert!(repeat.is_none(), "a batch with a repeat does not begin");
     assert!(inbox.once(received.consumer(), "once", async |_| Ok::<_, &str>(())).await.unwrap().is_applied());
     let mut applied = received.applied(&["done", "DONE", "done ", "new", "once"]).await.unwrap();
     applied.sort();

@@ -20,7 +20,7 @@ pub async fn check_publisher_runs(
     spoil: impl Fn(Event) -> Event,
     mut receive: impl AsyncFnMut() -> Vec<Event>,
 ) {
-    let length = publisher.max_run(topic).min(20);
+    let length = publisher.limits(topic).run.min(20);
     assert!(length > 1, "the publisher takes no runs");
     let event = || Event::new(Uuid::now_v7().to_string(), topic).with_key("busy").with_payload("x");
     let whole = [None, Some(0), Some(1), Some(length / 2), None].map(|spoilt| (spoilt, Duration::MAX));

@@ -147,14 +147,7 @@ pub(super) async fn show(admin: &dyn Admin, by: &Actor, event_id: &str, json: bo
     let mut fields = entry_json(&entry.with_context(|| {
         format!("there is no event {event_id}; it may have been handled, or deleted by cleanup")
     })?);
-    let event = match admin.reveal(by, event_id).await {
-        // This role can write no record, and can select the payload anyway. After a passing failure the second reading
-        // would be recorded, and under the program's name.
-        Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema) => {
-            admin.event_named(event_id).await
-        }
-        revealed => revealed,
-    };
+    let event = admin.reveal(&by.clone().with_database_access(), event_id).await;
     let mut result = Ok(());
     let content = match event {
         Ok(event) => event.as_ref().map(event_json).unwrap_or_default(),

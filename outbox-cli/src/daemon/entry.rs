@@ -276,9 +276,9 @@ mod tests {
             Ok(())
         }
 
-        fn max_in_flight(&self, _topic: &str) -> usize {
+        fn limits(&self, _topic: &str) -> txoutbox::publisher::Limits {
             assert!(self.0.swap(true, Relaxed), "an injected bug");
-            1
+            Default::default()
         }
     }
 

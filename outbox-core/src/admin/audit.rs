@@ -32,12 +32,15 @@ pub struct Actor {
     pub via: String,
     /// Up to 1,000 bytes. It is kept for good, so it should not name anyone who may ask to be erased.
     pub reason: Option<String>,
+    /// They have the database's credentials, and so could select a payload anyway. It is then revealed to them even
+    /// where that cannot be recorded.
+    pub has_database_access: bool,
 }
 
 impl Actor {
     /// Someone who acts through the library.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), via: "library".to_owned(), reason: None }
+        Self { name: name.into(), via: "library".to_owned(), reason: None, has_database_access: false }
     }
 
     /// Names the tool.
@@ -49,6 +52,11 @@ impl Actor {
     pub fn reason(self, reason: impl AsRef<str>) -> Self {
         let reason = Some(reason.as_ref().trim()).filter(|reason| !reason.is_empty());
         Self { reason: reason.map(str::to_owned), ..self }
+    }
+
+    /// Sets [`has_database_access`](Self::has_database_access).
+    pub fn with_database_access(self) -> Self {
+        Self { has_database_access: true, ..self }
     }
 
     /// Fails if it is past a limit.
@@ -69,6 +77,7 @@ impl Default for Actor {
     fn default() -> Self {
         let path = std::env::current_exe().unwrap_or_default();
         Self::new(path.file_name().map_or("unknown".into(), |name| name.to_string_lossy()))
+            .with_database_access()
     }
 }
 
@@ -163,8 +172,7 @@ impl Filter {
     /// The filter in words, for a record that outlives an erasure. So it leaves out the key and the error, and has no
     /// hash of them either, from which a name could be guessed.
     pub fn summary(&self) -> String {
-        let uuids = || Some(Vec::from_iter(self.event_ids.as_ref()?.iter().map(Uuid::to_string)));
-        let events = self.event_names.clone().or_else(uuids).map(|ids| {
+        let events = self.event_ids.as_ref().map(|ids| {
             let named =
                 ids.iter().take(IDS_IN_A_RECORD).map(|id| &id[..id.floor_char_boundary(limits::TEXT_BYTES)]);
             let named = Vec::from_iter(named).join(" ");

@@ -84,8 +84,7 @@ impl FromStr for State {
 #[must_use]
 pub struct Filter {
     /// Any of these events. An empty list selects no row.
-    pub event_ids: Option<Vec<Uuid>>,
-    pub(super) event_names: Option<Vec<String>>,
+    pub event_ids: Option<Vec<String>>,
     /// Any of these states, if there are any.
     pub states: Vec<State>,
     /// This topic.
@@ -108,20 +107,12 @@ impl Filter {
 
     /// Selects these events.
     pub fn events(event_ids: impl IntoIterator<Item = Uuid>) -> Self {
-        Self { event_ids: Some(event_ids.into_iter().collect()), ..Self::default() }
+        Self::events_named(event_ids)
     }
 
     /// Selects these events of a consumer, whose ids may be any text.
     pub fn events_named(event_ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let names: Vec<String> = event_ids.into_iter().map(Into::into).collect();
-        let uuids = Self::events(names.iter().filter_map(|name| name.parse().ok()));
-        Self { event_names: Some(names), ..uuids }
-    }
-
-    /// The ids as [`events_named`](Self::events_named) got them. A store whose event ids are any text uses these in
-    /// place of `event_ids`.
-    pub fn event_names(&self) -> Option<&[String]> {
-        self.event_names.as_deref()
+        Self { event_ids: Some(event_ids.into_iter().map(Into::into).collect()), ..Self::default() }
     }
 
     /// Narrows it to rows with this last error.

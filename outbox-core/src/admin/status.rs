@@ -1,6 +1,6 @@
 //! How an outbox is doing.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// The state of an outbox.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -41,6 +41,17 @@ pub struct Backlog {
     pub oldest_pending_seconds: f64,
 }
 
+/// Counts add up, and the age is the greater.
+impl std::ops::AddAssign for Backlog {
+    fn add_assign(&mut self, more: Self) {
+        self.pending += more.pending;
+        self.held += more.held;
+        self.scheduled += more.scheduled;
+        self.dead += more.dead;
+        self.oldest_pending_seconds = self.oldest_pending_seconds.max(more.oldest_pending_seconds);
+    }
+}
+
 /// The state of one topic.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -78,42 +89,4 @@ pub struct SlotStatus {
     pub lag_bytes: u64,
     /// How much log the server keeps for the slot.
     pub retained_bytes: u64,
-}
-
-/// What a relay tells operators in other processes, since no row shows it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Report {
-    /// The relay's id.
-    pub relay: String,
-    /// When it started, in seconds since 1970 by its own clock.
-    #[serde(rename = "started")]
-    pub started_unix_seconds: u64,
-    /// How many messages it has published since.
-    pub published: u64,
-    /// The sum of their times from enqueue to acknowledgement.
-    #[serde(rename = "latency_millis")]
-    pub latency_sum_millis: u64,
-    /// A topic that it cannot send to.
-    pub stall: Option<Stall>,
-    /// Its calls to the database fail, though it may keep its lease.
-    pub store_fails: bool,
-    /// The database or the broker refuses its credentials.
-    pub refused: bool,
-    /// How many of a consumer's sources cannot be received from, or stored.
-    pub unavailable_sources: usize,
-}
-
-/// A topic whose broker or handler is unavailable, or does not answer.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Stall {
-    /// The first such topic, by name.
-    pub topic: String,
-    /// How many there are.
-    pub topics: usize,
-    /// What its last send said, or `None` if that has not ended.
-    pub error: Option<String>,
 }

@@ -25,7 +25,7 @@ impl From<Event> for Arrival {
     fn from(event: Event) -> Self {
         let order_key =
             (event.order_key() != event.key().map(str::as_bytes)).then(|| event.order_key().map(storable));
-        let mut arrival = Self { event, order_key, fault: None };
+        let mut arrival = Self { event: event.as_sent(), order_key, fault: None };
         if let Some(key) = arrival.event.key().filter(|key| !is_storable(key)).map(str::to_owned) {
             arrival = arrival.with_key(key.as_bytes());
         }
@@ -91,8 +91,10 @@ impl Arrival {
     /// Takes the id, the type and the key of a CloudEvent from its attributes.
     pub(super) fn read_as_cloud_event(&mut self) {
         if CloudEvents::is_one(&self.event) || CloudEvents::is_structured(&self.event) {
-            let event = CloudEvents::with_type_and_key(self.event.clone());
-            let event = CloudEvents::foreign_id(&event).into_iter().fold(event, Event::with_id);
+            let mut event = CloudEvents::with_type_and_key(self.event.clone());
+            if let Some(id) = CloudEvents::foreign_id(&event) {
+                event = event.with_id(id);
+            }
             *self = Self { fault: self.fault.take(), ..event.into() };
         }
     }

@@ -1,9 +1,10 @@
 //! Handlers and their markers, in one transaction.
 
+use parking_lot::Mutex;
 use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -13,18 +14,20 @@ use metrics::Counter;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Received;
+use super::calls::{CALL_TIMEOUT, call, outage};
+use super::effect::{Effect, Waiters};
 use super::handler::{Erased, HandlerError};
-use super::outage;
-use super::runner::{Effect, Late};
-use crate::inbox::{Capacity, Isolation, Work};
-use crate::relay::doubled;
-use crate::sync::lock;
-use crate::{BoxError, Error, ErrorKind, Event, Inbox, PublishError};
+use crate::backoff::Backoff;
+use crate::engine::Delivery;
+use crate::inbox::{Capacity, Isolation, Marker, Work};
+use crate::{BoxError, Error, ErrorKind, Event, Inbox, PublishError, within};
 
 const CONFLICT_RETRIES: u32 = 5;
-const CONFLICT_BACKOFF: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(50));
-/// SQLite's other writers look for the lock every 100 ms, and would never find it free.
-const WRITER_TURN: (Duration, Duration) = (Duration::from_millis(500), Duration::from_millis(110));
+const CONFLICT_BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(2), longest: Duration::from_millis(50) };
+/// SQLite's other writers look for the lock every 100 ms. They would never find it free if we did not rest.
+const WRITER_TURN: Duration = Duration::from_millis(500);
+const WRITER_REST: Duration = Duration::from_millis(110);
 
 pub(super) type Handlers<Tx> = Vec<(Option<&'static str>, Erased<Tx>)>;
 
@@ -38,11 +41,38 @@ pub(super) struct Dispatch<I: Inbox> {
     pub unhandled: Counter,
     pub has_skipped: AtomicBool,
     pub duplicates: Counter,
-    /// When the only writer's turn began, and when its last transaction ended.
-    pub turn: Mutex<(Instant, Instant)>,
+    pub turn: Mutex<WriterTurn>,
 }
 
-enum Miss {
+/// Our turn at a database that has one write lock.
+#[derive(Clone, Copy)]
+pub(super) struct WriterTurn {
+    began: Instant,
+    last_transaction_ended: Instant,
+}
+
+impl WriterTurn {
+    pub(super) fn new() -> Self {
+        Self { began: Instant::now(), last_transaction_ended: Instant::now() }
+    }
+}
+
+pub(super) fn capacity(inbox: &impl Inbox) -> Capacity {
+    inbox.transactions().map_or(Capacity::Unknown, |transactions| transactions.capacity())
+}
+
+/// An event, and the place of its handler among the consumer's.
+struct Routed<'a> {
+    handler: usize,
+    event: &'a Event,
+}
+
+fn ids<'a>(routed: &[Routed<'a>]) -> Vec<&'a str> {
+    routed.iter().map(|routed| routed.event.id()).collect()
+}
+
+/// Why a transaction did not commit.
+enum Aborted {
     /// Some of the events have markers.
     Repeats,
     Conflict(BoxError),
@@ -52,13 +82,13 @@ enum Miss {
 }
 
 impl<I: Inbox> Dispatch<I> {
-    /// The events that have a handler, each with its place in `handlers`.
-    fn route<'a>(&self, events: &'a [Event]) -> Result<Vec<(usize, &'a Event)>, PublishError> {
+    /// The events that have a handler.
+    fn route<'a>(&self, deliveries: &'a [Delivery]) -> Result<Vec<Routed<'a>>, PublishError> {
         let find = |wanted| self.handlers.iter().position(|(event_type, _)| *event_type == wanted);
-        let mut routed = Vec::with_capacity(events.len());
-        for event in events {
+        let mut routed = Vec::with_capacity(deliveries.len());
+        for Delivery { event, .. } in deliveries {
             match find(event.event_type()).or_else(|| find(None)) {
-                Some(handler) => routed.push((handler, event)),
+                Some(handler) => routed.push(Routed { handler, event }),
                 None if self.reject_unhandled => {
                     let which =
                         event.event_type().map_or("no type".to_owned(), |name| format!("the type {name:?}"));
@@ -71,53 +101,69 @@ impl<I: Inbox> Dispatch<I> {
                 None => {}
             }
         }
-        // Then a handler of batches gets all of its events in one call.
+        // If no key is there twice, a handler of batches can get all of its events in one call.
         let mut keys = HashSet::new();
         if self.handlers.len() > 1
-            && routed.iter().filter_map(|(_, event)| event.order_key()).all(|key| keys.insert(key))
+            && deliveries.iter().filter_map(|delivery| delivery.key.as_ref()).all(|key| keys.insert(key))
         {
-            routed.sort_by_key(|&(handler, _)| handler);
+            routed.sort_by_key(|routed| routed.handler);
         }
         Ok(routed)
     }
 
+    async fn begin(
+        &self,
+        work: &Work<'_>,
+        kept: Option<I::Transaction>,
+    ) -> crate::Result<Option<I::Transaction>> {
+        match (self.inbox.transactions(), work.event_ids) {
+            (Some(transactions), _) => transactions.begin_work(work, kept).await,
+            (None, [event_id]) => self.inbox.begin(&Marker::new(work.consumer, event_id)).await,
+            (None, _) => Err(Error::new(ErrorKind::Config, "this inbox has no batches")),
+        }
+    }
+
+    /// Returns the connection, if the inbox keeps it for the next transaction.
+    async fn commit(&self, transaction: I::Transaction) -> crate::Result<Option<I::Transaction>> {
+        match self.inbox.transactions() {
+            Some(transactions) => transactions.commit_work(transaction).await,
+            None => self.inbox.commit(transaction).await.map(|()| None),
+        }
+    }
+
     async fn transact(
         &self,
-        routed: &[(usize, &Event)],
+        routed: &[Routed<'_>],
         kept: Option<I::Transaction>,
-        late: &Late<'_>,
-    ) -> Result<Option<I::Transaction>, Miss> {
-        let ids: Vec<_> = routed.iter().map(|(_, event)| event.id()).collect();
+        waiters: &Waiters<'_>,
+    ) -> Result<Option<I::Transaction>, Aborted> {
+        let ids = ids(routed);
         let work =
             Work { isolation: self.isolation, ..Work::new(self.received.consumer(), &ids, self.timeout) };
-        let patience = self.timeout.max(super::CALL_TIMEOUT);
-        let beginning = match kept {
-            Some(empty) => self.inbox.continue_work(empty, &work),
-            None => self.inbox.begin_work(&work),
-        };
-        let mut transaction = match super::within(patience, beginning).await {
-            Ok(transaction) => transaction.ok_or(Miss::Repeats)?,
+        let patience = self.timeout.max(CALL_TIMEOUT);
+        let mut transaction = match within(patience, "the database", self.begin(&work, kept)).await {
+            Ok(transaction) => transaction.ok_or(Aborted::Repeats)?,
             // Another process has the marker, and may be frozen. Trying again at once would not help.
             Err(error) if error.kind() == ErrorKind::Conflict => {
-                return Err(Miss::Failure(PublishError::interrupted(error)));
+                return Err(Aborted::Failure(PublishError::interrupted(error)));
             }
-            Err(error) => return Err(Miss::Failure(outage(error))),
+            Err(error) => return Err(Aborted::Failure(outage(error))),
         };
         let deadline = Instant::now() + self.timeout;
         let handling = AssertUnwindSafe(self.handle(&mut transaction, routed)).catch_unwind();
         let handled = tokio::select! {
             biased;
             handled = timeout_at(deadline, handling) => handled.ok(),
-            () = late.forsaken() => return Err(Miss::Failure(PublishError::interrupted("the consumer has stopped"))),
+            () = waiters.all_cancelled() => return Err(Aborted::Failure(PublishError::interrupted("the consumer has stopped"))),
         };
         let timed_out =
             || PublishError::interrupted(format!("the handler did not finish within {:?}", self.timeout));
         let cause = match handled {
             Some(Ok(Ok(()))) => {
-                return super::within(patience, self.inbox.commit_work(transaction)).await.map_err(|error| {
+                return within(patience, "the database", self.commit(transaction)).await.map_err(|error| {
                     match error.kind() {
-                        ErrorKind::InvalidInput => Miss::Ended(None),
-                        _ if Instant::now() >= deadline => Miss::Failure(timed_out()),
+                        ErrorKind::InvalidInput => Aborted::Ended(None),
+                        _ if Instant::now() >= deadline => Aborted::Failure(timed_out()),
                         kind => blame(kind, error.into()),
                     }
                 });
@@ -127,16 +173,19 @@ impl<I: Inbox> Dispatch<I> {
             // The server may have cut it short first.
             _ => {
                 // Its statement can keep the connection busy for long, so the worker stays taken meanwhile.
-                late.answer(timed_out());
-                let _ =
-                    super::within(10 * patience, self.inbox.roll_back(transaction, &"late".into()).map(Ok))
-                        .await;
-                return Err(Miss::Failure(timed_out()));
+                waiters.answer(timed_out());
+                let _ = within(
+                    10 * patience,
+                    "the database",
+                    self.inbox.roll_back(transaction, &"late".into()).map(Ok),
+                )
+                .await;
+                return Err(Aborted::Failure(timed_out()));
             }
         };
-        let kind = super::within(patience, self.inbox.roll_back(transaction, &cause).map(Ok)).await;
+        let kind = within(patience, "the database", self.inbox.roll_back(transaction, &cause).map(Ok)).await;
         match kind.unwrap_or(ErrorKind::Unavailable) {
-            ErrorKind::InvalidInput => Err(Miss::Ended(Some(cause))),
+            ErrorKind::InvalidInput => Err(Aborted::Ended(Some(cause))),
             kind => Err(judge(kind, cause)),
         }
     }
@@ -147,9 +196,9 @@ impl<I: Inbox> Dispatch<I> {
         &self,
         ids: &[&str],
         cause: Option<BoxError>,
-        late: &Late<'_>,
+        waiters: &Waiters<'_>,
     ) -> PublishError {
-        let marked = match super::call(self.received.applied(ids)).await {
+        let marked = match call(self.received.applied(ids)).await {
             Ok(applied) => !applied.is_empty(),
             Err(error) => {
                 tracing::error!(
@@ -176,44 +225,45 @@ impl<I: Inbox> Dispatch<I> {
             ids.len()
         ));
         // Splitting the batch would run them again.
-        late.answer(error.clone());
+        waiters.answer(error.clone());
         error
     }
 
     fn handle<'a>(
         &'a self,
         transaction: &'a mut I::Transaction,
-        routed: &'a [(usize, &Event)],
+        routed: &'a [Routed<'_>],
     ) -> BoxFuture<'a, Result<(), BoxError>> {
-        let groups = routed.chunk_by(|a, b| a.0 == b.0);
-        let groups: Vec<_> =
-            groups.map(|same| (same[0].0, Vec::from_iter(same.iter().map(|&(_, event)| event)))).collect();
+        let groups: Vec<_> = routed.chunk_by(|a, b| a.handler == b.handler).collect();
         Box::pin(async move {
-            for (handler, events) in groups {
-                (self.handlers[handler].1)(transaction, &events).await?;
+            for group in groups {
+                let (_, handler) = &self.handlers[group[0].handler];
+                let events: Vec<_> = group.iter().map(|routed| routed.event).collect();
+                handler(transaction, &events).await?;
             }
             Ok(())
         })
     }
 
     async fn let_others_write(&self) {
-        let ((began, ended), now) = (*lock(&self.turn), Instant::now());
-        if now >= began + WRITER_TURN.0 || now >= ended + WRITER_TURN.1 {
-            sleep_until(ended + WRITER_TURN.1).await;
-            lock(&self.turn).0 = Instant::now();
+        let turn = *self.turn.lock();
+        let rest_ends = turn.last_transaction_ended + WRITER_REST;
+        if Instant::now() >= rest_ends.min(turn.began + WRITER_TURN) {
+            sleep_until(rest_ends).await;
+            self.turn.lock().began = Instant::now();
         }
     }
 }
 
-fn judge(kind: ErrorKind, cause: BoxError) -> Miss {
-    HandlerError::verdict(cause).map_or_else(|cause| blame(kind, cause), Miss::Failure)
+fn judge(kind: ErrorKind, cause: BoxError) -> Aborted {
+    HandlerError::verdict(cause).map_or_else(|cause| blame(kind, cause), Aborted::Failure)
 }
 
-fn blame(kind: ErrorKind, cause: BoxError) -> Miss {
+fn blame(kind: ErrorKind, cause: BoxError) -> Aborted {
     match kind {
-        ErrorKind::Conflict => Miss::Conflict(cause),
-        ErrorKind::Unavailable => Miss::Failure(PublishError::unavailable(cause)),
-        _ => Miss::Failure(PublishError::failed(cause)),
+        ErrorKind::Conflict => Aborted::Conflict(cause),
+        ErrorKind::Unavailable => Aborted::Failure(PublishError::unavailable(cause)),
+        _ => Aborted::Failure(PublishError::failed(cause)),
     }
 }
 
@@ -222,39 +272,35 @@ impl<I: Inbox + 'static> Effect for Dispatch<I> {
     type Kept = I::Transaction;
 
     async fn release(&self, kept: Option<I::Transaction>) {
-        if let Some(empty) = kept {
-            let _ = super::call(self.inbox.commit_empty(empty).map(Ok)).await;
+        if let (Some(empty), Some(transactions)) = (kept, self.inbox.transactions()) {
+            let _ = call(transactions.release(empty).map(Ok)).await;
         }
     }
 
     async fn apply(
         &self,
-        events: &[Event],
+        deliveries: &[Delivery],
         kept: &mut Option<I::Transaction>,
-        late: &Late<'_>,
+        waiters: &Waiters<'_>,
     ) -> Result<(), PublishError> {
-        let mut routed = self.route(events)?;
-        let (unhandled, mut conflicts) = (events.len() - routed.len(), 0);
+        let mut routed = self.route(deliveries)?;
+        let (unhandled, mut conflicts) = (deliveries.len() - routed.len(), 0);
         while !routed.is_empty() {
-            if self.inbox.capacity() == Capacity::OneWriter {
+            if capacity(&self.inbox) == Capacity::OneWriter {
                 self.let_others_write().await;
             }
-            let result = self.transact(&routed, kept.take(), late).await;
-            lock(&self.turn).1 = Instant::now();
+            let result = self.transact(&routed, kept.take(), waiters).await;
+            self.turn.lock().last_transaction_ended = Instant::now();
             match result {
                 Ok(empty) => {
                     *kept = empty;
                     break;
                 }
-                Err(Miss::Repeats) => {
-                    let ids: Vec<_> = routed.iter().map(|(_, event)| event.id()).collect();
+                Err(Aborted::Repeats) => {
+                    let ids = ids(&routed);
                     let applied: HashSet<_> = match ids[..] {
                         [only] => [only.to_owned()].into(),
-                        _ => super::call(self.received.applied(&ids))
-                            .await
-                            .map_err(outage)?
-                            .into_iter()
-                            .collect(),
+                        _ => call(self.received.applied(&ids)).await.map_err(outage)?.into_iter().collect(),
                     };
                     if applied.is_empty() {
                         return Err(PublishError::interrupted(Error::new(
@@ -263,20 +309,20 @@ impl<I: Inbox + 'static> Effect for Dispatch<I> {
                         )));
                     }
                     self.duplicates.increment(applied.len() as u64);
-                    routed.retain(|(_, event)| !applied.contains(event.id()));
+                    routed.retain(|routed| !applied.contains(routed.event.id()));
                 }
-                Err(Miss::Conflict(_)) if conflicts < CONFLICT_RETRIES && routed.len() == 1 => {
-                    sleep(doubled(CONFLICT_BACKOFF, conflicts).mul_f64(fastrand::f64())).await;
+                Err(Aborted::Conflict(_)) if conflicts < CONFLICT_RETRIES && routed.len() == 1 => {
+                    sleep(CONFLICT_BACKOFF.after(conflicts).mul_f64(fastrand::f64())).await;
                     conflicts += 1;
                 }
                 // A smaller batch takes fewer locks.
-                Err(Miss::Conflict(cause)) if routed.len() > 1 => return Err(PublishError::failed(cause)),
-                Err(Miss::Conflict(cause)) => return Err(PublishError::interrupted(cause)),
-                Err(Miss::Ended(cause)) => {
-                    let ids: Vec<_> = routed.iter().map(|(_, event)| event.id()).collect();
-                    return Err(self.after_an_early_end(&ids, cause, late).await);
+                Err(Aborted::Conflict(cause)) if routed.len() > 1 => return Err(PublishError::failed(cause)),
+                Err(Aborted::Conflict(cause)) => return Err(PublishError::interrupted(cause)),
+                Err(Aborted::Ended(cause)) => {
+                    let ids = ids(&routed);
+                    return Err(self.after_an_early_end(&ids, cause, waiters).await);
                 }
-                Err(Miss::Failure(error)) => return Err(error),
+                Err(Aborted::Failure(error)) => return Err(error),
             }
         }
         self.unhandled.increment(unhandled as u64);

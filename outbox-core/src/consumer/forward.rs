@@ -8,10 +8,11 @@ use metrics::Counter;
 use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
-use super::gather::Gather;
-use super::outage;
-use super::runner::{Effect, Late};
-use super::{Batch, Received, call};
+use super::batcher::Batcher;
+use super::calls::{call, outage};
+use super::effect::{Effect, Waiters};
+use super::{Batch, Received};
+use crate::engine::Delivery;
 use crate::{Event, PublishError, Publisher};
 
 const MARK_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,8 +23,8 @@ pub(super) struct Forward {
     publisher: Arc<dyn Publisher>,
     timeout: Duration,
     duplicates: Counter,
-    applied: Arc<Gather<Event, Answer<Arc<[String]>>>>,
-    mark: Arc<Gather<Event, Answer<()>>>,
+    applied: Arc<Batcher<Event, Answer<Arc<[String]>>>>,
+    mark: Arc<Batcher<Event, Answer<()>>>,
 }
 
 impl Forward {
@@ -34,11 +35,11 @@ impl Forward {
         duplicates: Counter,
     ) -> Self {
         let [reader, writer] = [received, received].map(Arc::clone);
-        let applied = Gather::shared(Batch::ROWS, move |events: Vec<Event>| {
+        let applied = Batcher::shared(Batch::ROWS, move |events: Vec<Event>| {
             let received = Arc::clone(&reader);
             async move { call(received.applied(&ids(&events))).await.map(Arc::from).map_err(outage) }
         });
-        let mark = Gather::shared(Batch::ROWS, move |events: Vec<Event>| {
+        let mark = Batcher::shared(Batch::ROWS, move |events: Vec<Event>| {
             let received = Arc::clone(&writer);
             async move { call(received.mark(&ids(&events))).await.map_err(outage) }
         });
@@ -76,12 +77,12 @@ fn ids(events: &[Event]) -> Vec<&str> {
 impl Effect for Forward {
     type Kept = ();
 
-    async fn apply(&self, events: &[Event], _: &mut Option<()>, late: &Late<'_>) -> Answer<()> {
-        for event in events {
+    async fn apply(&self, deliveries: &[Delivery], _: &mut Option<()>, waiters: &Waiters<'_>) -> Answer<()> {
+        for Delivery { event, .. } in deliveries {
             tokio::select! {
                 biased;
                 delivered = self.deliver(event) => delivered?,
-                () = late.forsaken() => return Err(PublishError::interrupted("the consumer has stopped")),
+                () = waiters.all_cancelled() => return Err(PublishError::interrupted("the consumer has stopped")),
             }
         }
         Ok(())

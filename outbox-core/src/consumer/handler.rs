@@ -175,7 +175,11 @@ impl HandlerError {
             .find_map(|cause| cause.downcast_ref::<Verdict>())
             .map(|said| (said.0.class(), said.0.retry_after()));
         let Some((class, wait)) = said else { return Err(error) };
-        Ok(wait.into_iter().fold(PublishError::new(class, error), PublishError::with_retry_after))
+        let verdict = PublishError::new(class, error);
+        Ok(match wait {
+            Some(wait) => verdict.with_retry_after(wait),
+            None => verdict,
+        })
     }
 }
 

@@ -6,36 +6,21 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::join_all;
-use metrics::Counter;
 
-use super::gate::Gate;
-use super::gather::Gather;
+use super::backpressure::Backpressure;
+use super::batcher::Batcher;
+use super::calls::outage;
 use super::refused::store;
-use super::{Batch, Received, outage};
-use crate::publisher::Topics;
-use crate::{Event, PublishError, Publisher, RelayHandle, Result};
+use super::{Batch, Received};
+use crate::publisher::{Limits, Topics};
+use crate::{Event, PublishError, Publisher, Result};
 
 /// The stream of all that comes through an [`Intake`].
 const STREAM: &str = "";
 /// An event of this many bytes takes the place of two in a batch.
 const BYTES_PER_PLACE: usize = 2048;
 
-/// What a running consumer adds to its intake.
-pub(super) struct Door {
-    pub gate: Gate,
-    pub handle: RelayHandle,
-    pub received: Counter,
-}
-
-impl Door {
-    pub(super) fn entered(&self, rows: usize, bytes: usize) {
-        self.gate.spend(rows, bytes);
-        self.received.increment(rows as u64);
-        self.handle.wake();
-    }
-}
-
-type Queue = Gather<Vec<Event>, Result<(), PublishError>>;
+type Queue = Batcher<Vec<Event>, Result<(), PublishError>>;
 
 /// A [`Publisher`] that stores each event for consumers, and whose acknowledgement is its commit.
 ///
@@ -60,7 +45,7 @@ type Queue = Gather<Vec<Event>, Result<(), PublishError>>;
 #[derive(Clone)]
 pub struct Intake {
     consumers: Vec<(String, Arc<Queue>)>,
-    pub(super) door: Option<Arc<Door>>,
+    pub(super) backpressure: Option<Arc<Backpressure>>,
 }
 
 impl Intake {
@@ -68,14 +53,14 @@ impl Intake {
     pub fn new(consumers: impl IntoIterator<Item = impl Received + 'static>) -> Self {
         let consumers = consumers.into_iter().map(|received| {
             let (name, received) = (received.consumer().to_owned(), Arc::new(received));
-            let queue = Gather::shared(Batch::ROWS, move |runs: Vec<Vec<Event>>| {
+            let queue = Batcher::shared(Batch::ROWS, move |runs: Vec<Vec<Event>>| {
                 let (received, mut batch) = (Arc::clone(&received), Batch::new());
                 runs.into_iter().flatten().for_each(|event| batch.push(STREAM, event));
                 async move { store(&*received, &mut vec![batch]).await.map_err(outage) }
             });
             (name, queue)
         });
-        Self { consumers: consumers.collect(), door: None }
+        Self { consumers: consumers.collect(), backpressure: None }
     }
 }
 
@@ -85,15 +70,15 @@ impl Publisher for Intake {
         self.publish_run(std::slice::from_ref(event)).await.map(drop)
     }
 
-    fn max_run(&self, _topic: &str) -> usize {
-        Batch::ROWS
+    fn limits(&self, _topic: &str) -> Limits {
+        Limits::default().with_run(Batch::ROWS)
     }
 
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
         if self.consumers.is_empty() {
             return Err(PublishError::failed("the intake has no consumer; name one"));
-        } else if let Some(door) = &self.door
-            && !door.gate.is_open().await.map_err(outage)?
+        } else if let Some(backpressure) = &self.backpressure
+            && !backpressure.has_room().await.map_err(outage)?
         {
             return Err(PublishError::unavailable("the consumer's backlog is full")
                 .with_retry_after(Duration::from_secs(1)));
@@ -105,7 +90,9 @@ impl Publisher for Intake {
         {
             stored.unwrap_or_else(|| Err(PublishError::unavailable("the store panicked")))?;
         }
-        self.door.iter().for_each(|door| door.entered(events.len(), bytes));
+        if let Some(backpressure) = &self.backpressure {
+            backpressure.note_stored(events.len(), bytes);
+        }
         Ok(events.len())
     }
 

@@ -6,38 +6,44 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use metrics::Gauge;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::intake::Door;
+use super::backpressure::Backpressure;
+use super::calls::call;
 use super::refused::store;
-use super::{Batch, Identify, Received, Source, Subscription, call, within};
+use super::{Batch, Received, Source, Subscription};
+use crate::backoff::Backoff;
 use crate::dead_letters::is_dead_letter;
-use crate::relay::{Outage, Throttle, doubled};
-use crate::{Error, ErrorKind, Result};
+use crate::engine::{Outage, Throttle};
+use crate::{Error, ErrorKind, Event, RelayHandle, Result, within};
 
 /// A source that takes longer over one call is closed, and starts afresh.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
-const ERROR_BACKOFF: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
+const ERROR_BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
 /// After a wait it takes this many before it stops again. A broker has sent them ahead, and may count each
 /// time that it has to send them anew.
 const LEAST_AFTER_A_WAIT: usize = 256;
+
+/// Gives a message its id, where it can.
+pub(super) type Identify = Arc<dyn Fn(&Event) -> Option<String> + Send + Sync>;
 
 pub(super) struct Receiver {
     pub source: Box<dyn Source>,
     pub received: Arc<dyn Received>,
     pub subscription: Subscription,
-    pub door: Arc<Door>,
+    pub backpressure: Arc<Backpressure>,
+    pub handle: RelayHandle,
     pub identify: Option<Identify>,
     pub unavailable: Gauge,
     pub until_empty: bool,
 }
 
 #[derive(Default)]
-struct State {
+struct Connection {
     can_write: bool,
     has_received: bool,
     is_open: bool,
@@ -50,33 +56,33 @@ struct State {
 
 impl Receiver {
     /// Runs until `stop`, or with `until_empty` until the broker has no more.
-    pub(super) async fn run(mut self, mut stop: watch::Receiver<bool>) -> Result<()> {
-        let mut state = State::default();
+    pub(super) async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let mut connection = Connection::default();
         let result = tokio::select! {
             biased;
-            _ = stop.wait_for(|&stop| stop) => Ok(()),
-            result = self.receive_all(&mut state) => result,
+            () = stop.cancelled() => Ok(()),
+            result = self.receive_all(&mut connection) => result,
         };
-        self.recovered(&mut state);
+        self.recovered(&mut connection);
         let _ = timeout(CLOSE_TIMEOUT, self.source.close()).await;
         result
     }
 
-    async fn receive_all(&mut self, state: &mut State) -> Result<()> {
+    async fn receive_all(&mut self, connection: &mut Connection) -> Result<()> {
         loop {
             tokio::task::coop::consume_budget().await;
-            self.wait_for_room(state).await?;
+            self.wait_for_room(connection).await?;
             let began = Instant::now();
-            match self.turn(state).await {
+            match self.turn(connection).await {
                 Ok(true) => return Ok(()),
-                Ok(false) => self.recovered(state),
-                Err(error) if is_fatal(&error, state.has_received) => return Err(error),
+                Ok(false) => self.recovered(connection),
+                Err(error) if is_fatal(&error, connection.has_received) => return Err(error),
                 Err(error) => {
                     if is_a_refused_login(&error) {
-                        state.is_refused = true;
-                        self.door.handle.note_source(true);
+                        connection.is_refused = true;
+                        self.handle.note_source(true);
                     }
-                    if let Some(suppressed) = state.broker.pass(Instant::now()) {
+                    if let Some(suppressed) = connection.broker.pass(Instant::now()) {
                         tracing::warn!(
                             error = format!("{error:#}"),
                             suppressed,
@@ -84,34 +90,34 @@ impl Receiver {
                         );
                     }
                     // The database may be down too, and subscribing would then cost redeliveries for nothing.
-                    state.can_write = false;
-                    self.back_off(state, began).await;
+                    connection.can_write = false;
+                    self.back_off(connection, began).await;
                 }
             }
         }
     }
 
     /// Returns whether it is done.
-    async fn turn(&mut self, state: &mut State) -> Result<bool> {
-        if self.source.is_exclusive() && !self.door.handle.health().leads {
-            if std::mem::take(&mut state.is_open) {
+    async fn turn(&mut self, connection: &mut Connection) -> Result<bool> {
+        if self.source.is_exclusive() && !self.handle.health().leads {
+            if std::mem::take(&mut connection.is_open) {
                 let _ = timeout(CLOSE_TIMEOUT, self.source.close()).await;
             }
-            let mut health = self.door.handle.health.subscribe();
+            let mut health = self.handle.health.subscribe();
             if timeout(KEEP_ALIVE_INTERVAL, health.wait_for(|health| health.leads)).await.is_ok() {
                 return Ok(false);
             }
         } else {
-            (state.is_open, self.subscription.room) = (true, self.door.gate.rows_left());
+            (connection.is_open, self.subscription.room) = (true, self.backpressure.rows_left());
             let batch = match timeout(SOURCE_TIMEOUT, self.source.receive(&self.subscription)).await {
                 Ok(batch) => batch?,
                 Err(_) => return Err(self.silent().await),
             };
-            state.has_received = true;
+            connection.has_received = true;
             let rows = batch.arrivals.len();
-            state.owed = if rows == 0 { 0 } else { state.owed.saturating_sub(rows) };
+            connection.owed = if rows == 0 { 0 } else { connection.owed.saturating_sub(rows) };
             if !batch.streams.is_empty() {
-                self.store(batch, state).await?;
+                self.store(batch, connection).await?;
                 return match timeout(SOURCE_TIMEOUT, self.source.acknowledge()).await {
                     Ok(acknowledged) => acknowledged.map(|()| false),
                     Err(_) => Err(self.silent().await),
@@ -122,8 +128,8 @@ impl Receiver {
             return Ok(false);
         }
         // A source that cannot tell ends the run, whatever it has received.
-        state.has_received = false;
-        within(SOURCE_TIMEOUT, self.source.is_drained(&self.subscription)).await
+        connection.has_received = false;
+        within(SOURCE_TIMEOUT, "the broker", self.source.is_drained(&self.subscription)).await
     }
 
     async fn silent(&mut self) -> Error {
@@ -132,33 +138,33 @@ impl Receiver {
     }
 
     /// Nothing is asked of the broker until a write has succeeded, and the backlog has room.
-    async fn wait_for_room(&mut self, state: &mut State) -> Result<()> {
+    async fn wait_for_room(&mut self, connection: &mut Connection) -> Result<()> {
         let mut kept_alive = Instant::now();
-        while state.owed == 0 || !state.can_write {
+        while connection.owed == 0 || !connection.can_write {
             let asking = async {
-                if !state.can_write {
+                if !connection.can_write {
                     call(self.received.insert(&Batch::new())).await?;
                 }
-                self.door.gate.is_open().await
+                self.backpressure.has_room().await
             };
             match beside(&mut self.source, &mut kept_alive, asking).await {
                 Ok(is_open) => {
-                    state.database.end();
-                    state.can_write = true;
+                    connection.database.end();
+                    connection.can_write = true;
                     if is_open {
                         break;
                     }
                     beside(&mut self.source, &mut kept_alive, sleep(LOOK_INTERVAL)).await;
                     if self.source.is_exclusive()
-                        && self.door.gate.is_open().await.is_ok_and(|is_open| is_open)
+                        && self.backpressure.has_room().await.is_ok_and(|is_open| is_open)
                     {
-                        state.owed = LEAST_AFTER_A_WAIT;
+                        connection.owed = LEAST_AFTER_A_WAIT;
                     }
                 }
-                Err(error) if is_fatal(&error, state.has_received) => return Err(error),
+                Err(error) if is_fatal(&error, connection.has_received) => return Err(error),
                 Err(error) => {
-                    state.database.note(&error, Instant::now());
-                    self.back_off(state, Instant::now()).await;
+                    connection.database.note(&error, Instant::now());
+                    self.back_off(connection, Instant::now()).await;
                 }
             }
         }
@@ -166,7 +172,7 @@ impl Receiver {
     }
 
     /// The batch stays in memory until it is stored, however long that takes.
-    async fn store(&mut self, mut batch: Batch, state: &mut State) -> Result<()> {
+    async fn store(&mut self, mut batch: Batch, connection: &mut Connection) -> Result<()> {
         // The id that a dead letter's headers or payload give is its original's.
         for arrival in batch.arrivals.iter_mut().filter(|arrival| !is_dead_letter(arrival.event())) {
             arrival.read_as_cloud_event();
@@ -183,31 +189,31 @@ impl Receiver {
             if error.kind() == ErrorKind::Schema {
                 return Err(error);
             }
-            state.database.note(&error, Instant::now());
-            self.back_off(state, Instant::now()).await;
+            connection.database.note(&error, Instant::now());
+            self.back_off(connection, Instant::now()).await;
         }
-        state.database.end();
-        self.door.entered(rows, bytes);
+        connection.database.end();
+        self.backpressure.note_stored(rows, bytes);
         Ok(())
     }
 
     /// Counts from `since`, as a source that has waited for its timeout has waited enough.
-    async fn back_off(&mut self, state: &mut State, since: Instant) {
-        if state.errors == 0 {
-            self.door.handle.unavailable_sources.fetch_add(1, Relaxed);
+    async fn back_off(&mut self, connection: &mut Connection, since: Instant) {
+        if connection.errors == 0 {
+            self.handle.unavailable_sources.fetch_add(1, Relaxed);
             self.unavailable.increment(1);
         }
-        let wait = sleep_until(since + doubled(ERROR_BACKOFF, state.errors));
-        state.errors = state.errors.saturating_add(1);
+        let wait = sleep_until(since + ERROR_BACKOFF.after(connection.errors));
+        connection.errors = connection.errors.saturating_add(1);
         beside(&mut self.source, &mut Instant::now(), wait).await;
     }
 
-    fn recovered(&self, state: &mut State) {
-        if std::mem::take(&mut state.is_refused) {
-            self.door.handle.note_source(false);
+    fn recovered(&self, connection: &mut Connection) {
+        if std::mem::take(&mut connection.is_refused) {
+            self.handle.note_source(false);
         }
-        if std::mem::take(&mut state.errors) > 0 {
-            self.door.handle.unavailable_sources.fetch_sub(1, Relaxed);
+        if std::mem::take(&mut connection.errors) > 0 {
+            self.handle.unavailable_sources.fetch_sub(1, Relaxed);
             self.unavailable.decrement(1);
         }
     }

@@ -6,16 +6,16 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::arrival::storable;
-use super::{Arrival, Batch, Received, call};
-use crate::relay::doubled;
+use super::calls::call;
+use super::{Arrival, Batch, Received};
+use crate::backoff::Backoff;
 use crate::{Error, ErrorKind, Event, Result, limits};
 
 /// The header of a stand-in, which has its [`Original`].
 const HEADER: &str = "outbox-refused";
 /// An error of unknown cause may pass, so the message is blamed only after this many tries, which take about 5 s.
 const TRIES: u32 = 9;
-const FIRST_WAIT: Duration = Duration::from_millis(50);
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
 
 /// The texts that a stand-in's columns lack. Headers are stored as bytes, so any database can hold them there.
 #[derive(Serialize, Deserialize)]
@@ -75,7 +75,7 @@ async fn store_alone(received: &dyn Received, batch: &Batch, mut refusal: Error)
         if refusal.kind() != ErrorKind::Other {
             break;
         }
-        sleep(doubled((FIRST_WAIT, LONGEST_WAIT), tries)).await;
+        sleep(BACKOFF.after(tries)).await;
         // A database that refuses everything has an outage.
         call(received.insert(&Batch::new())).await?;
         match call(received.insert(batch)).await {

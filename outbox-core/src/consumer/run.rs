@@ -1,26 +1,26 @@
 //! Puts a consumer's parts together, and runs them.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures::FutureExt;
 use metrics::{counter, gauge};
 use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::dispatch::Dispatch;
+use super::calls::call;
+use super::dispatch::{Dispatch, WriterTurn, capacity};
 use super::forward::Forward;
-use super::layered::BehindLayers;
 use super::receiver::Receiver;
-use super::runner::{Options, Runner};
+use super::sink::{HandlerSink, Workers};
 use super::suspects::Suspects;
-use super::{Consumer, Intake, Subscription, call};
+use super::{Consumer, Intake, Subscription};
+use crate::engine::{DEFAULT_TIMEOUT, Engine, Until, check_timeout, drive, with_housekeeping};
 use crate::inbox::Capacity;
-use crate::relay::{DAY, Settings};
-use crate::{Error, ErrorKind, Inbox, Relay, Result, Store, limits};
+use crate::{Error, ErrorKind, Inbox, Result, Store, limits};
 
 /// The lease, the reads and the intake each need one now and then.
 const SPARE_CONNECTIONS: usize = 3;
@@ -29,12 +29,27 @@ const MOST_CONCURRENCY: usize = 10_000;
 const DRAINED_INTERVAL: Duration = Duration::from_millis(50);
 
 impl<I: Inbox + 'static> Consumer<I> {
+    /// Consumes until `shutdown` resolves, then lets the running handlers finish and releases its shards.
+    ///
+    /// It fails, and waits out outages and refused logins, as [`Relay::run_until`](crate::Relay::run_until) does.
+    /// Dropping the future is safe, and is like a crash.
+    pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
+        Box::pin(self.run(Box::pin(shutdown), false)).await.map(drop)
+    }
+
+    /// Like [`run_until`](Self::run_until), but also stops, with `true`, once its sources have had no more
+    /// and only dead rows and rows held behind them remain.
+    pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
+        Box::pin(self.run(Box::pin(shutdown), true)).await
+    }
+
     /// Checks the settings now. Running the consumer does so too.
     pub fn check(&self) -> Result<()> {
-        Settings { publish_timeout: self.timeout(), ..self.settings.clone() }.check()?;
-        self.settings.check_hooks(&Intake::new([Arc::clone(&self.received)]))?;
+        self.engine.options.check()?;
+        check_timeout(self.timeout())?;
+        self.engine.options.check_hooks(&Intake::new([Arc::clone(&self.received)]))?;
         if let Some(publisher) = &self.forward {
-            self.settings.check_hooks(publisher)?;
+            self.engine.options.check_hooks(publisher)?;
         }
         let wrong = |message: &str| Err(Error::new(ErrorKind::Config, message));
         limits::check_name("consumer name", self.received.consumer()).map_err(Error::invalid)?;
@@ -44,7 +59,7 @@ impl<I: Inbox + 'static> Consumer<I> {
             return wrong(&format!("two handlers take {}; keep one", twice.unwrap_or("raw events")));
         }
         let (concurrency, transacts) = (self.workers(), self.forward.is_none());
-        match self.inbox.capacity() {
+        match capacity(&self.inbox) {
             _ if transacts && types.is_empty() => wrong("the consumer has no handler; add one with `on`"),
             _ if !transacts && (!types.is_empty() || self.batch > 1) => {
                 wrong("a consumer that forwards has no handlers and no batches")
@@ -55,7 +70,10 @@ impl<I: Inbox + 'static> Consumer<I> {
             _ if !(1..=super::Batch::ROWS).contains(&self.batch) => {
                 wrong("a batch must have 1 to 1,000 events")
             }
-            _ if transacts && (self.batch > 1 || self.isolation.is_some()) && !self.inbox.has_batches() => {
+            _ if transacts
+                && (self.batch > 1 || self.isolation.is_some())
+                && self.inbox.transactions().is_none() =>
+            {
                 wrong("this inbox has no batches and no isolation levels")
             }
             _ if [self.bounds.runnable_rows, self.bounds.rows, self.bounds.bytes].contains(&0) => {
@@ -67,7 +85,7 @@ impl<I: Inbox + 'static> Consumer<I> {
             Capacity::OneWriter if transacts && concurrency > 1 => {
                 wrong("this database runs one handler at a time")
             }
-            Capacity::OneWriter if transacts && self.timeout() > self.settings.lease / 2 => wrong(
+            Capacity::OneWriter if transacts && self.timeout() > self.engine.options.lease / 2 => wrong(
                 "a handler here keeps the lease from being renewed, so its timeout can be half the lease at most",
             ),
             _ => Ok(()),
@@ -75,8 +93,8 @@ impl<I: Inbox + 'static> Consumer<I> {
     }
 
     fn workers(&self) -> usize {
-        self.concurrency.unwrap_or_else(|| match (&self.forward, self.inbox.capacity()) {
-            (Some(publisher), _) => match publisher.max_in_flight("") {
+        self.concurrency.unwrap_or_else(|| match (&self.forward, capacity(&self.inbox)) {
+            (Some(publisher), _) => match publisher.limits("").in_flight {
                 usize::MAX => 8 * USUAL_CONCURRENCY,
                 of_one_topic => of_one_topic.saturating_mul(4).div_ceil(3).min(MOST_CONCURRENCY),
             },
@@ -89,85 +107,89 @@ impl<I: Inbox + 'static> Consumer<I> {
     }
 
     fn timeout(&self) -> Duration {
-        let holds_the_lock = self.forward.is_none() && self.inbox.capacity() == Capacity::OneWriter;
-        self.timeout.unwrap_or(if holds_the_lock {
-            self.settings.lease / 4
-        } else {
-            self.settings.publish_timeout
-        })
+        let holds_the_lock = self.forward.is_none() && capacity(&self.inbox) == Capacity::OneWriter;
+        self.timeout.unwrap_or(if holds_the_lock { self.engine.options.lease / 4 } else { DEFAULT_TIMEOUT })
     }
 
-    pub(super) async fn run(mut self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
+    async fn run(mut self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
         self.check()?;
         let _heartbeat = keep_the_runtime_awake();
-        let (door, stop, store) = (self.door(), watch::Sender::new(false), self.received.store());
+        let stop = CancellationToken::new();
+        let mut receivers = self.start_receivers(&stop, until_empty);
+        let (engine, sink) = self.into_engine_and_sink();
+        let mut ended = Ok(false);
+        let stopping = async {
+            ended = tokio::select! {
+                biased;
+                () = shutdown => Ok(false),
+                drained = drain(&mut receivers, &*engine.store, until_empty) => drained,
+            };
+            stop.cancel();
+        };
+        let driving = drive(&engine, &sink, stopping, Until::Stopped);
+        let driven = Box::pin(with_housekeeping(&engine, driving)).instrument(engine.span()).await;
+        drop(sink);
+        stop.cancel();
+        while receivers.join_next().await.is_some() {}
+        driven.and(ended)
+    }
+
+    fn start_receivers(&mut self, stop: &CancellationToken, until_empty: bool) -> JoinSet<Result<()>> {
+        let backpressure = self.backpressure();
         let span = tracing::info_span!("receiver", consumer = self.received.consumer());
         let mut receivers = JoinSet::new();
         for source in self.sources.drain(..) {
             let receiver = Receiver {
                 source,
                 received: Arc::clone(&self.received),
-                subscription: Subscription::new(Arc::clone(&self.received), self.settings.lease),
-                door: Arc::clone(&door),
+                subscription: Subscription::new(Arc::clone(&self.received), self.engine.options.lease),
+                backpressure: Arc::clone(&backpressure),
+                handle: self.engine.handle.clone(),
                 identify: self.identify.clone(),
-                unavailable: gauge!("outbox_sources_unavailable", self.settings.labels([])),
+                unavailable: gauge!("outbox_sources_unavailable", self.engine.labels([])),
                 until_empty,
             };
-            receivers.spawn(receiver.run(stop.subscribe()).instrument(span.clone()));
+            receivers.spawn(receiver.run(stop.clone()).instrument(span.clone()));
         }
-        let mut ended = Ok(false);
-        let stopping = async {
-            ended = tokio::select! {
-                biased;
-                () = shutdown => Ok(false),
-                drained = drain(&mut receivers, &*store, until_empty) => drained,
-            };
-            stop.send_replace(true);
-        };
-        let relayed = self.into_relay().run_until(stopping).await;
-        stop.send_replace(true);
-        while receivers.join_next().await.is_some() {}
-        relayed.and(ended)
+        receivers
     }
 
-    fn into_relay(self) -> Relay {
-        let (concurrency, timeout, labels) = (self.workers(), self.timeout(), self.settings.labels([]));
-        let duplicates = counter!("outbox_inbox_duplicates_total", labels.clone());
-        let limited_by = self.forward.clone().filter(|_| self.concurrency.is_none());
-        let options = Options { concurrency, batch: self.batch, limited_by };
-        let (received, layers) = (Arc::clone(&self.received), self.layers);
-        let suspects = Suspects::new(Arc::clone(&received), self.handle.clone(), self.settings.lease);
-        let runner = match self.forward {
+    fn into_engine_and_sink(self) -> (Engine, HandlerSink) {
+        let timeout = self.timeout();
+        let workers = Workers {
+            concurrency: self.workers(),
+            batch: self.batch,
+            limited_by: self.forward.clone().filter(|_| self.concurrency.is_none()),
+            layers: self.layers,
+            timeout,
+            suspects: Suspects::new(
+                Arc::clone(&self.received),
+                self.engine.handle.clone(),
+                self.engine.options.lease,
+            ),
+        };
+        let duplicates = counter!("outbox_inbox_duplicates_total", self.engine.labels([]));
+        let sink = match self.forward {
             Some(publisher) => {
-                let effect = Forward::new(publisher, &received, timeout, duplicates);
-                Runner::new(BehindLayers { effect, layers, timeout }, suspects, options)
+                HandlerSink::new(Forward::new(publisher, &self.received, timeout, duplicates), workers)
             }
             None => {
                 let dispatch = Dispatch {
                     inbox: self.inbox,
-                    received,
+                    received: self.received,
                     handlers: self.handlers,
                     reject_unhandled: self.reject_unhandled,
                     isolation: self.isolation,
                     timeout,
-                    unhandled: counter!("outbox_unhandled_total", labels),
+                    unhandled: counter!("outbox_unhandled_total", self.engine.labels([])),
                     has_skipped: false.into(),
                     duplicates,
-                    turn: Mutex::new((Instant::now(), Instant::now())),
+                    turn: WriterTurn::new().into(),
                 };
-                Runner::new(BehindLayers { effect: dispatch, layers, timeout }, suspects, options)
+                HandlerSink::new(dispatch, workers)
             }
         };
-        let mut relay = Relay::new(self.received.store(), runner);
-        // Each transaction has its own deadline.
-        relay.settings = Settings {
-            publish_timeout: DAY,
-            retries_in_flight: Some((concurrency / 2).max(1)),
-            shortest_run: Some(2),
-            ..self.settings
-        };
-        relay.handle = self.handle;
-        relay
+        (self.engine, sink)
     }
 }
 
@@ -181,7 +203,7 @@ async fn drain(receivers: &mut JoinSet<Result<()>>, store: &dyn Store, until_emp
     if !until_empty {
         std::future::pending::<()>().await;
     }
-    // The relay reports the store's errors.
+    // The engine reports the store's errors.
     while !call(store.is_drained()).map(|drained| drained.unwrap_or(false)).await {
         sleep(DRAINED_INTERVAL).await;
     }

@@ -11,8 +11,10 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::{Received, call, outage};
-use crate::{ErrorKind, Event, PublishError, RelayHandle};
+use super::Received;
+use super::calls::{call, outage};
+use crate::engine::Delivery;
+use crate::{ErrorKind, PublishError, RelayHandle};
 
 /// A suspect has the process to itself among suspects for this long. One that hangs must not stop the rest.
 const TURN: Duration = Duration::from_secs(2);
@@ -37,45 +39,45 @@ impl Suspects {
     /// For an event that was running when a process ended. It gets `run`, unless that has happened too often.
     pub(super) async fn judge(
         &self,
-        event: &Event,
+        delivery: &Delivery,
         run: impl Future<Output = Result<usize, PublishError>>,
     ) -> Result<usize, PublishError> {
-        if event.unfinished_runs() <= RUNS_ALONE {
+        if delivery.unfinished_runs <= RUNS_ALONE {
             let (turn, mut run) = (self.turn.acquire().await, pin!(run));
             if let Ok(outcome) = timeout(TURN, &mut run).await {
                 return outcome;
             }
             drop(turn);
             run.await
-        } else if call(self.received.applied(&[event.id()])).await.map_err(outage)?.is_empty() {
+        } else if call(self.received.applied(&[delivery.event.id()])).await.map_err(outage)?.is_empty() {
             let error = PublishError::failed(
                 "the process ended each time that it handled this event; look for an abort, or a lack of memory",
             );
-            Err(error.with_retry_after(self.lease.saturating_mul(event.attempt().saturating_add(1))))
+            Err(error.with_retry_after(self.lease.saturating_mul(delivery.attempts.saturating_add(2))))
         } else {
             Ok(1)
         }
     }
 
     /// Whether a run of these events must be written down. Asking uses up their part of the inherited runs.
-    pub(super) fn watch(&self, events: &[Event]) -> bool {
-        let less = |left: usize| (left > 0).then(|| left.saturating_sub(events.len()));
-        self.handle.inherited.try_update(Relaxed, Relaxed, less).is_ok() || unfinished_runs(events) > 0
+    pub(super) fn watch(&self, deliveries: &[Delivery]) -> bool {
+        let less = |left: usize| (left > 0).then(|| left.saturating_sub(deliveries.len()));
+        self.handle.inherited.try_update(Relaxed, Relaxed, less).is_ok() || unfinished_runs(deliveries) > 0
     }
 
-    pub(super) async fn record(&self, events: &[Event]) -> Result<(), PublishError> {
-        call(self.received.record_runs(&ids(events), unfinished_runs(events) + 1)).await.map_err(|error| {
-            match error.kind() {
+    pub(super) async fn record(&self, deliveries: &[Delivery]) -> Result<(), PublishError> {
+        call(self.received.record_runs(&ids(deliveries), unfinished_runs(deliveries) + 1)).await.map_err(
+            |error| match error.kind() {
                 ErrorKind::Conflict => PublishError::interrupted(error),
                 _ => outage(error),
-            }
-        })
+            },
+        )
     }
 
     /// For a run that failed, and did not end this process. If the lease has lapsed, nothing else says so.
-    pub(super) async fn clear(&self, events: &[Event]) {
+    pub(super) async fn clear(&self, deliveries: &[Delivery]) {
         while !self.turn.is_closed()
-            && call(self.received.record_runs(&ids(events), 0))
+            && call(self.received.record_runs(&ids(deliveries), 0))
                 .await
                 .is_err_and(|error| error.kind() == ErrorKind::Unavailable)
         {
@@ -88,10 +90,10 @@ impl Suspects {
     }
 }
 
-fn unfinished_runs(events: &[Event]) -> u32 {
-    events.iter().map(Event::unfinished_runs).max().unwrap_or(0)
+fn unfinished_runs(deliveries: &[Delivery]) -> u32 {
+    deliveries.iter().map(|delivery| delivery.unfinished_runs).max().unwrap_or(0)
 }
 
-fn ids(events: &[Event]) -> Vec<&str> {
-    events.iter().map(Event::id).collect()
+fn ids(deliveries: &[Delivery]) -> Vec<&str> {
+    deliveries.iter().map(|delivery| delivery.event.id()).collect()
 }

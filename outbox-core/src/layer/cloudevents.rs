@@ -73,14 +73,17 @@ impl CloudEvents {
     }
 
     /// Gives a received CloudEvent its type and its key, where it lacks ours.
-    #[doc(hidden)]
-    pub fn with_type_and_key(event: Event) -> Event {
+    pub fn with_type_and_key(mut event: Event) -> Event {
         if !Self::is_one(&event) {
             return event;
         }
-        let event_type = Self::attribute(&event, "type").filter(|_| event.event_type().is_none());
-        let key = Self::attribute(&event, "partitionkey").filter(|_| event.key().is_none());
-        key.into_iter().fold(event_type.into_iter().fold(event, Event::with_event_type), Event::with_key)
+        if let Some(event_type) = Self::attribute(&event, "type").filter(|_| event.event_type().is_none()) {
+            event = event.with_event_type(event_type);
+        }
+        if let Some(key) = Self::attribute(&event, "partitionkey").filter(|_| event.key().is_none()) {
+            event = event.with_key(key);
+        }
+        event
     }
 
     /// A layer that gives a CloudEvent from Kafka or RabbitMQ the headers of HTTP's binding, for a consumer that

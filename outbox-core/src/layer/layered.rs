@@ -1,5 +1,4 @@
 use std::fmt;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::join_all;
@@ -7,7 +6,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
 use super::{Layer, Layers};
-use crate::publisher::{Durability, Outcomes, SharedLimit, Topics, publish_the_ready};
+use crate::publisher::{Durability, Limits, Outcomes, Topics, publish_the_ready};
 use crate::{Event, PublishError, Publisher};
 
 /// A publisher behind [`Layer`]s. It keeps that publisher's batches, runs and limits, and so the order.
@@ -41,7 +40,7 @@ impl<P: Publisher> Layered<P> {
 
     /// Adds a layer, which runs after those before it.
     pub fn layer(mut self, layer: impl Layer + 'static) -> Self {
-        self.layers.0.push(Arc::new(layer));
+        self.layers.push(layer);
         self
     }
 }
@@ -66,16 +65,8 @@ impl<P: Publisher> Publisher for Layered<P> {
             .boxed()
     }
 
-    fn max_in_flight(&self, topic: &str) -> usize {
-        self.publisher.max_in_flight(topic)
-    }
-
-    fn shared_limit(&self, topic: &str) -> Option<SharedLimit> {
-        self.publisher.shared_limit(topic)
-    }
-
-    fn max_run(&self, topic: &str) -> usize {
-        self.publisher.max_run(topic)
+    fn limits(&self, topic: &str) -> Limits {
+        self.publisher.limits(topic)
     }
 
     /// The run ends before an event that a layer fails, or sends to another topic.
@@ -83,7 +74,7 @@ impl<P: Publisher> Publisher for Layered<P> {
         let (mut run, mut places, mut end) = (Vec::<Event>::new(), Vec::new(), 0);
         for applied in join_all(events.iter().map(|event| self.layers.apply(event))).await {
             let joins = |first: &Event, next: &Event| {
-                first.topic() == next.topic() && run.len() < self.publisher.max_run(first.topic())
+                first.topic() == next.topic() && run.len() < self.publisher.limits(first.topic()).run
             };
             match applied {
                 Ok(None) => {}
@@ -123,6 +114,6 @@ impl<P: Publisher> Publisher for Layered<P> {
 
 impl<P> fmt::Debug for Layered<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Layered").field("layers", &self.layers.0.len()).finish_non_exhaustive()
+        f.debug_struct("Layered").finish_non_exhaustive()
     }
 }

@@ -7,16 +7,16 @@ use async_trait::async_trait;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::MemoryReceived;
-use crate::inbox::{Marker, Work};
-use crate::sync::lock;
+use crate::inbox::{Marker, Transactions, Work};
 use crate::{Consumer, Inbox, Result};
 
-type Pair = (String, String);
+/// A consumer and a key.
+type Gate = (String, String);
 
 #[derive(Default)]
 struct Contents<S> {
     state: S,
-    versions: HashMap<Pair, i64>,
+    versions: HashMap<Gate, i64>,
 }
 
 /// An inbox whose database is a value of type `S`. A handler works on a copy, which replaces the
@@ -24,10 +24,10 @@ struct Contents<S> {
 ///
 /// The examples of [`Inbox`] and [`Consumer`] use one.
 #[derive(Clone, Default)]
-pub struct MemoryInbox<S = ()>(
-    Arc<Mutex<Contents<S>>>,
-    Arc<std::sync::Mutex<HashMap<String, MemoryReceived>>>,
-);
+pub struct MemoryInbox<S = ()> {
+    contents: Arc<Mutex<Contents<S>>>,
+    consumers: Arc<parking_lot::Mutex<HashMap<String, MemoryReceived>>>,
+}
 
 impl<S: Clone + Default> MemoryInbox<S> {
     /// An empty one.
@@ -37,7 +37,7 @@ impl<S: Clone + Default> MemoryInbox<S> {
 
     /// The committed value.
     pub async fn state(&self) -> S {
-        self.0.lock().await.state.clone()
+        self.contents.lock().await.state.clone()
     }
 }
 
@@ -52,7 +52,11 @@ impl<S: Clone + Send> MemoryInbox<S> {
 
     /// The events that this consumer has not handled yet.
     pub fn received(&self, consumer: &str) -> MemoryReceived {
-        lock(&self.1).entry(consumer.to_owned()).or_insert_with(|| MemoryReceived::new(consumer)).clone()
+        self.consumers
+            .lock()
+            .entry(consumer.to_owned())
+            .or_insert_with(|| MemoryReceived::new(consumer))
+            .clone()
     }
 
     async fn open(
@@ -61,11 +65,11 @@ impl<S: Clone + Send> MemoryInbox<S> {
         event_ids: &[&str],
         gate: Option<(&str, i64)>,
     ) -> Option<MemoryTransaction<S>> {
-        let (contents, received) = (Arc::clone(&self.0).lock_owned().await, self.received(consumer));
+        let (contents, received) = (Arc::clone(&self.contents).lock_owned().await, self.received(consumer));
         let version = gate.map(|(key, version)| ((consumer.to_owned(), key.to_owned()), version));
         let stale =
             version.as_ref().is_some_and(|(key, version)| contents.versions.get(key) >= Some(version));
-        let new = !stale && !event_ids.iter().any(|&id| lock(&received.markers).contains(id));
+        let new = !stale && !event_ids.iter().any(|&id| received.markers.lock().contains(id));
         let event_ids = event_ids.iter().map(|&id| id.to_owned()).collect();
         new.then(|| MemoryTransaction {
             state: contents.state.clone(),
@@ -83,7 +87,7 @@ pub struct MemoryTransaction<S> {
     state: S,
     received: MemoryReceived,
     event_ids: Vec<String>,
-    version: Option<(Pair, i64)>,
+    version: Option<(Gate, i64)>,
 }
 
 #[async_trait]
@@ -94,20 +98,33 @@ impl<S: Clone + Send> Inbox for MemoryInbox<S> {
         Ok(self.open(marker.consumer, &[marker.event_id], marker.gate).await)
     }
 
-    fn has_batches(&self) -> bool {
-        true
-    }
-
-    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<Self::Transaction>> {
-        Ok(self.open(work.consumer, work.event_ids, None).await)
+    fn transactions(&self) -> Option<&dyn Transactions<Self::Transaction>> {
+        Some(self)
     }
 
     async fn commit(&self, mut transaction: Self::Transaction) -> Result<()> {
         transaction.contents.state = transaction.state;
-        lock(&transaction.received.markers).extend(transaction.event_ids);
+        transaction.received.markers.lock().extend(transaction.event_ids);
         transaction.contents.versions.extend(transaction.version);
         Ok(())
     }
+}
+
+#[async_trait]
+impl<S: Clone + Send> Transactions<MemoryTransaction<S>> for MemoryInbox<S> {
+    async fn begin_work(
+        &self,
+        work: &Work<'_>,
+        _: Option<MemoryTransaction<S>>,
+    ) -> Result<Option<MemoryTransaction<S>>> {
+        Ok(self.open(work.consumer, work.event_ids, None).await)
+    }
+
+    async fn commit_work(&self, transaction: MemoryTransaction<S>) -> Result<Option<MemoryTransaction<S>>> {
+        self.commit(transaction).await.map(|()| None)
+    }
+
+    async fn release(&self, _: MemoryTransaction<S>) {}
 }
 
 impl<S> Deref for MemoryTransaction<S> {

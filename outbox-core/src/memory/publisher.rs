@@ -1,8 +1,8 @@
-use std::sync::{Arc, Mutex};
+use parking_lot::Mutex;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::sync::lock;
 use crate::{Event, PublishError, Publisher};
 
 /// A publisher that keeps every event that it is given.
@@ -19,14 +19,14 @@ impl MemoryPublisher {
 
     /// The events so far, in the order of their arrival.
     pub fn events(&self) -> Vec<Event> {
-        lock(&self.0).clone()
+        self.0.lock().clone()
     }
 }
 
 #[async_trait]
 impl Publisher for MemoryPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        lock(&self.0).push(event.clone());
+        self.0.lock().push(event.clone());
         Ok(())
     }
 }

@@ -1,11 +1,11 @@
+use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::MemoryStore;
 use crate::consumer::{Batch, Load, Received};
-use crate::sync::lock;
 use crate::{Event, Result, Store};
 
 /// One consumer's events in memory. [`MemoryInbox::received`](super::MemoryInbox::received) makes it.
@@ -20,7 +20,7 @@ pub struct MemoryReceived {
 impl MemoryReceived {
     pub(super) fn new(consumer: &str) -> Self {
         let (store, markers, positions): (MemoryStore, _, _) = Default::default();
-        lock(&store.0).deletes_published = true;
+        store.0.lock().deletes_published = true;
         Self { consumer: consumer.into(), store, markers, positions }
     }
 
@@ -41,8 +41,8 @@ impl MemoryReceived {
 
     /// Deletes an event, and marks it so that a copy is passed over. Returns whether there was one.
     pub fn discard(&self, event_id: &str) -> bool {
-        let mut markers = lock(&self.markers);
-        let found = lock(&self.store.0).remove(event_id);
+        let mut markers = self.markers.lock();
+        let found = self.store.0.lock().remove(event_id);
         markers.extend(found.then(|| event_id.to_owned()));
         found
     }
@@ -59,35 +59,35 @@ impl Received for MemoryReceived {
     }
 
     async fn insert(&self, batch: &Batch) -> Result<()> {
-        let (markers, mut contents) = (lock(&self.markers), lock(&self.store.0));
+        let (markers, mut contents) = (self.markers.lock(), self.store.0.lock());
         let new = batch.arrivals().iter().filter(|arrival| !markers.contains(arrival.event().id()));
         new.for_each(|arrival| contents.receive(arrival));
         let positions =
             batch.streams().filter_map(|(stream, position)| Some((stream.to_owned(), position?.to_owned())));
-        lock(&self.positions).extend(positions);
+        self.positions.lock().extend(positions);
         Ok(())
     }
 
     async fn position(&self, stream: &str) -> Result<Option<String>> {
-        Ok(lock(&self.positions).get(stream).cloned())
+        Ok(self.positions.lock().get(stream).cloned())
     }
 
     async fn load(&self) -> Result<Load> {
-        Ok(lock(&self.store.0).load())
+        Ok(self.store.0.lock().load())
     }
 
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {
-        let markers = lock(&self.markers);
+        let markers = self.markers.lock();
         Ok(event_ids.iter().filter_map(|&id| markers.get(id).cloned()).collect())
     }
 
     async fn mark(&self, event_ids: &[&str]) -> Result<()> {
-        lock(&self.markers).extend(event_ids.iter().map(|&id| id.to_owned()));
+        self.markers.lock().extend(event_ids.iter().map(|&id| id.to_owned()));
         Ok(())
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
-        let mut contents = lock(&self.store.0);
+        let mut contents = self.store.0.lock();
         event_ids.iter().for_each(|id| contents.record_runs(id, runs));
         Ok(())
     }

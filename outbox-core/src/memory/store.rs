@@ -1,6 +1,7 @@
+use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -11,7 +12,6 @@ use crate::consumer::{Arrival, Load, TopicLoad};
 use crate::store::{
     Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards,
 };
-use crate::sync::lock;
 use crate::{Enqueue, Error, ErrorKind, Event, Message, Result, Store};
 
 /// An outbox in memory. It follows Tokio's clock, so a test can pause time.
@@ -80,7 +80,7 @@ pub struct Uncommitted {
 impl Uncommitted {
     /// Makes the messages visible, or none of them if an event id is repeated.
     pub fn commit(self) -> Result<Vec<Uuid>> {
-        let mut contents = lock(&self.store.0);
+        let mut contents = self.store.0.lock();
         let ids = contents.new_ids(&self.rows)?;
         for (id, row) in self.rows {
             contents.insert(id, row);
@@ -104,7 +104,7 @@ impl MemoryStore {
     pub fn begin(&self, messages: impl IntoIterator<Item = Message>) -> Result<Uncommitted> {
         let rows = messages.into_iter().map(|message| {
             let row = message.into_row()?;
-            let mut contents = lock(&self.0);
+            let mut contents = self.0.lock();
             contents.last_id += 1;
             Ok((contents.last_id, row))
         });
@@ -128,7 +128,7 @@ impl MemoryStore {
     }
 
     pub(super) fn send_again_by_text(&self, event_id: &str) -> bool {
-        let mut contents = lock(&self.0);
+        let mut contents = self.0.lock();
         let Some(&id) = contents.ids.get(event_id) else { return false };
         let Some(row) = contents.rows.get_mut(&id) else { return false };
         if row.version == 0 && row.stage != Stage::Published {
@@ -142,11 +142,11 @@ impl MemoryStore {
 
     /// Deletes an event, as SQL would. Returns whether there was one.
     pub fn discard(&self, event_id: Uuid) -> bool {
-        lock(&self.0).remove(&event_id.to_string())
+        self.0.lock().remove(&event_id.to_string())
     }
 
     fn events(&self, wanted: impl Fn(Stage) -> bool) -> Vec<Event> {
-        lock(&self.0).rows.values().filter(|row| wanted(row.stage)).map(|row| row.event.clone()).collect()
+        self.0.lock().rows.values().filter(|row| wanted(row.stage)).map(|row| row.event.clone()).collect()
     }
 }
 
@@ -159,7 +159,7 @@ impl Enqueue<Uncommitted> for MemoryStore {
         let before = transaction.rows.len();
         let added = transaction.store.begin(messages).and_then(|more| {
             transaction.rows.extend(more.rows);
-            lock(&transaction.store.0).new_ids(&transaction.rows)
+            transaction.store.0.lock().new_ids(&transaction.rows)
         });
         std::future::ready(
             added.map(|ids| ids[before..].to_vec()).inspect_err(|_| transaction.rows.truncate(before)),
@@ -304,7 +304,7 @@ impl Contents {
 #[async_trait]
 impl Store for MemoryStore {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
-        let (leases, now) = (&mut lock(&self.0).leases, Instant::now());
+        let (leases, now) = (&mut self.0.lock().leases, Instant::now());
         if let Some(claim) = claim {
             leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl));
         }
@@ -323,13 +323,13 @@ impl Store for MemoryStore {
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-        let (contents, skip) = (lock(&self.0), read.skip.iter().collect::<HashSet<_>>());
+        let (contents, skip) = (self.0.lock(), read.skip.iter().collect::<HashSet<_>>());
         let wanted = |id: &u128| read.shards.contains(contents.rows[id].shard) && !skip.contains(&RowId(*id));
         Ok(contents.read(contents.fresh.iter().copied().filter(wanted), read))
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
-        let (contents, skip, now) = (lock(&self.0), read.skip.iter().collect::<HashSet<_>>(), Instant::now());
+        let (contents, skip, now) = (self.0.lock(), read.skip.iter().collect::<HashSet<_>>(), Instant::now());
         let due = contents.heads().filter_map(|(id, row)| {
             let Stage::Parked(Some(due)) = row.stage else { return None };
             let skipped =
@@ -342,7 +342,7 @@ impl Store for MemoryStore {
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
-        let (mut contents, now) = (lock(&self.0), Instant::now());
+        let (mut contents, now) = (self.0.lock(), Instant::now());
         for (reference, change) in changes {
             let current =
                 |row: &&mut Stored| row.version == reference.version && row.stage != Stage::Published;
@@ -369,7 +369,7 @@ impl Store for MemoryStore {
     }
 
     async fn unblock(&self, scope: &Scope) -> Result<()> {
-        let mut contents = lock(&self.0);
+        let mut contents = self.0.lock();
         let heads: Vec<_> = match scope {
             Scope::Keys(keys) => {
                 keys.iter().filter_map(|key| contents.held_rows(&Ok(key.clone())).next()).collect()
@@ -387,12 +387,12 @@ impl Store for MemoryStore {
     }
 
     async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
-        let contents = lock(&self.0);
+        let contents = self.0.lock();
         Ok(rows.iter().copied().filter(|row| !contents.rows.contains_key(&row.0)).collect())
     }
 
     async fn is_drained(&self) -> Result<bool> {
-        let (contents, now) = (lock(&self.0), Instant::now());
+        let (contents, now) = (self.0.lock(), Instant::now());
         let fresh = contents.fresh.iter().map(|id| &contents.rows[id]);
         let mut next = fresh.chain(contents.heads().map(|(_, row)| row));
         Ok(next.all(|row| row.not_before > now || matches!(row.stage, Stage::Dead { .. })))

@@ -1,9 +1,9 @@
 use std::fmt;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use uuid::Uuid;
 
+use crate::key::Key;
 use crate::{Error, Event, Result};
 
 /// Names a row. The relay only compares it and hands it back.
@@ -20,29 +20,6 @@ pub struct RowRef {
     pub id: RowId,
     /// Starts at 0, and rises with each recorded failure and each operator's repair.
     pub version: u32,
-}
-
-/// The key that orders a row, compared as bytes.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(Arc<[u8]>);
-
-impl Key {
-    /// A key of these bytes.
-    pub fn new(bytes: impl AsRef<[u8]>) -> Self {
-        Self(bytes.as_ref().into())
-    }
-
-    /// The key's bytes.
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-// Keys often name a person.
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Key({} bytes)", self.0.len())
-    }
 }
 
 /// Whether a row that was read may be sent.

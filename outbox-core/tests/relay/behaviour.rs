@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::memory::MemoryStore;
-use txoutbox_core::publisher::{Permits, SharedLimit};
+use txoutbox_core::publisher::{Limits, Permits};
 use txoutbox_core::{
     ErrorKind, Event, Message, OnDead, PublishError, Publisher, Relay, RelayHandle, async_trait,
 };
@@ -162,12 +162,8 @@ impl Publisher for Bounded {
         self.1.publish(event).await
     }
 
-    fn max_in_flight(&self, _: &str) -> usize {
-        self.0.per_topic()
-    }
-
-    fn shared_limit(&self, _: &str) -> Option<SharedLimit> {
-        Some(self.0.shared_limit(1))
+    fn limits(&self, _topic: &str) -> Limits {
+        self.0.limits(1)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::sleep;
+use txoutbox_core::publisher::Limits;
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox_core::{
     Error, ErrorKind, Event, Message, PublishError, Publisher, Result, Store, Uuid, async_trait,
@@ -226,12 +227,8 @@ impl Publisher for Link {
         }
     }
 
-    fn max_in_flight(&self, _: &str) -> usize {
-        self.world.max_in_flight
-    }
-
-    fn max_run(&self, _: &str) -> usize {
-        self.world.max_run
+    fn limits(&self, _topic: &str) -> Limits {
+        Limits::default().with_in_flight(self.world.max_in_flight).with_run(self.world.max_run)
     }
 
     /// It stops at the first failure, so the broker has a prefix.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokio::time::sleep;
 use txoutbox_core::layer::{CloudEvents, time_header};
 use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryPublisher, MemoryStore, MemoryTransaction};
+use txoutbox_core::publisher::Limits;
 use txoutbox_core::publisher::Outcomes;
 use txoutbox_core::{BoxError, Event, Layered, Message, PublishError, Publisher, Relay, async_trait};
 
@@ -33,8 +34,8 @@ impl Publisher for Sizes {
         self.accepted.publish_batch(events)
     }
 
-    fn max_run(&self, _: &str) -> usize {
-        100
+    fn limits(&self, _topic: &str) -> Limits {
+        Limits::default().with_run(100)
     }
 
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {

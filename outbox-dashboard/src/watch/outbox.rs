@@ -123,7 +123,10 @@ impl Watched {
     async fn ask(&self) -> Result<(Reading, Vec<(String, Arc<Self>)>)> {
         let (at, admin) = (Instant::now(), self.admin()?);
         let status = admin.status().await?;
-        let mut reports = if_there(admin.reports().await)?;
+        let mut reports = match admin.reports() {
+            Some(reports) => if_there(reports.latest().await)?,
+            None => Vec::new(),
+        };
         let has_rows = status.backlog.pending + status.backlog.dead > 0;
         let failures = if has_rows { admin.failures(FAILURE_GROUPS).await? } else { Vec::new() };
         let found = if_there(admin.local_consumers().await)?;

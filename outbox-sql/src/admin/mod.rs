@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use txoutbox_core::admin::{
     Action, Actor, AuditRecord, Entry, Failure, Filter, Progress, Receipt, RelayStatus, Repair, Report,
-    State, Status, TopicStatus,
+    Reports, State, Status, TopicStatus,
 };
 use txoutbox_core::store::Key;
 use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits, tracing};
@@ -42,8 +42,7 @@ fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -
             _ => stored < 2,
         })
     };
-    let named = filter.event_names().map(<[_]>::len);
-    let stored_states = match named.or(filter.event_ids.as_ref().map(Vec::len)) {
+    let stored_states = match filter.event_ids.as_ref().map(Vec::len) {
         Some(ids) if ids == 0 || states.is_empty() => Vec::new(),
         None if is_received || !states.contains(&State::Published) => {
             (0..3).filter(|&stored| stored_as(stored)).map(Some).collect()
@@ -69,6 +68,15 @@ impl<D: Backend> SqlStore<D> {
         event.transpose().map_err(|reason| Error::new(ErrorKind::InvalidInput, reason))
     }
 
+    /// Whether the record failed for a role that may only read, or on a standby, and not by a passing fault.
+    async fn can_never_record(&self, error: &Error) -> Result<bool> {
+        match error.kind() {
+            ErrorKind::Config | ErrorKind::Schema => Ok(true),
+            ErrorKind::Unavailable if !D::ONE_WRITER => self.database.exists("check_primary", &[]).await,
+            _ => Ok(false),
+        }
+    }
+
     async fn record_reveal(&self, by: &Actor, event: &Event) -> Result<()> {
         let target = Filter::events_named([event.id()]).topic(event.topic()).summary();
         self.database.end_trail(self.database.begin_trail(by, Action::Reveal, target).await?, 1).await
@@ -84,11 +92,7 @@ impl<D: Backend> Admin for SqlStore<D> {
         self.describe(&mut status).await?;
         for (topic, more) in self.database.backlog().await? {
             for backlog in [&mut topics.entry(topic).or_default().backlog, &mut status.backlog] {
-                (backlog.pending, backlog.held) = (backlog.pending + more.pending, backlog.held + more.held);
-                (backlog.scheduled, backlog.dead) =
-                    (backlog.scheduled + more.scheduled, backlog.dead + more.dead);
-                backlog.oldest_pending_seconds =
-                    backlog.oldest_pending_seconds.max(more.oldest_pending_seconds);
+                *backlog += more;
             }
         }
         for topic in leases.paused_topics {
@@ -123,27 +127,15 @@ impl<D: Backend> Admin for SqlStore<D> {
         Ok(entries)
     }
 
-    async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
-        self.event_named(&event_id.to_string()).await
-    }
-
-    /// A role that may only read can select the payload anyway, so it is not refused.
-    async fn event_named(&self, event_id: &str) -> Result<Option<Event>> {
-        let Some(event) = self.read_event(event_id).await? else { return Ok(None) };
-        match self.record_reveal(&Actor::default(), &event).await {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema | ErrorKind::Unavailable) =>
-            {
-                tracing::warn!(error = format!("{error:#}"), "this reading of a payload is not recorded");
-            }
-            recorded => recorded?,
-        }
-        Ok(Some(event))
-    }
-
     async fn reveal(&self, by: &Actor, event_id: &str) -> Result<Option<Event>> {
         let Some(event) = self.read_event(event_id).await? else { return Ok(None) };
-        self.record_reveal(by, &event).await.map(|()| Some(event))
+        if let Err(error) = self.record_reveal(by, &event).await {
+            if !by.has_database_access || !self.can_never_record(&error).await? {
+                return Err(error);
+            }
+            tracing::warn!(error = format!("{error:#}"), "this reading of a payload is not recorded");
+        }
+        Ok(Some(event))
     }
 
     async fn header_names(&self, event_id: &str) -> Result<Vec<String>> {
@@ -161,10 +153,6 @@ impl<D: Backend> Admin for SqlStore<D> {
         repair::preview(database, repair, filter).await
     }
 
-    async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
-        self.repair_as(&Actor::default(), repair, filter, progress).await
-    }
-
     async fn repair_as(
         &self,
         by: &Actor,
@@ -177,10 +165,6 @@ impl<D: Backend> Admin for SqlStore<D> {
         let mut trail = database.begin_trail(by, repair.into(), filter.summary()).await?;
         let done = repair::run(self, repair, filter, progress, &mut trail).await?;
         database.end_trail(trail, done).await.map(|()| done)
-    }
-
-    async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
-        self.set_paused_as(&Actor::default(), topic, paused).await
     }
 
     async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()> {
@@ -232,13 +216,8 @@ impl<D: Backend> Admin for SqlStore<D> {
         if event_ids.is_empty() { Ok(Vec::new()) } else { self.checked().await?.receipts(event_ids).await }
     }
 
-    async fn record_report(&self, report: &Report) -> Result<()> {
-        self.checked().await?.report(report).await?;
-        self.forget_old_reports_once().await
-    }
-
-    async fn reports(&self) -> Result<Vec<Report>> {
-        self.checked().await?.reports().await
+    fn reports(&self) -> Option<&dyn Reports> {
+        Some(self)
     }
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
@@ -256,5 +235,17 @@ impl<D: Backend> Admin for SqlStore<D> {
 
     async fn cleanup_versions(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
         cleanup::versions(self.checked().await?, retention, progress).await
+    }
+}
+
+#[async_trait]
+impl<D: Backend> Reports for SqlStore<D> {
+    async fn record(&self, report: &Report) -> Result<()> {
+        self.checked().await?.report(report).await?;
+        self.forget_old_reports_once().await
+    }
+
+    async fn latest(&self) -> Result<Vec<Report>> {
+        self.checked().await?.reports().await
     }
 }

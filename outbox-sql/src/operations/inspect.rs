@@ -27,17 +27,12 @@ pub(crate) struct Scan<'a> {
     spellings: Option<Vec<Vec<u8>>>,
 }
 
-fn event_names(filter: &Filter) -> Option<Vec<String>> {
-    filter
-        .event_names()
-        .map(<[_]>::to_vec)
-        .or_else(|| Some(filter.event_ids.as_ref()?.iter().map(Uuid::to_string).collect()))
-}
-
 impl<'a> Scan<'a> {
     pub(crate) fn new(filter: &'a Filter, states: Vec<State>, stored_state: Option<i64>) -> Self {
-        let spellings =
-            event_names(filter).map(|names| names.iter().flat_map(|name| spelling::stored(name)).collect());
+        let spellings = filter
+            .event_ids
+            .as_ref()
+            .map(|names| names.iter().flat_map(|name| spelling::stored(name)).collect());
         Self { filter, states, stored_state, ids: i64::MIN + 1..=i64::MAX, spellings }
     }
 
@@ -49,8 +44,10 @@ impl<'a> Scan<'a> {
             states = (!every_state).then(|| Value::each(&self.states, |state| state.as_str())),
             stored_state = self.stored_state,
             published = self.states.contains(&State::Published),
-            event_ids = event_ids.as_ref().map(|ids| Value::each(ids, Uuid::to_string)),
-            event_names = event_names(self.filter),
+            event_ids = event_ids
+                .as_ref()
+                .map(|ids| Value::each(ids.iter().flat_map(|id| id.parse()), |id: Uuid| id.to_string())),
+            event_names = event_ids.clone(),
             spellings = self.spellings.as_ref().map(|all| Value::each(all, Vec::as_slice)),
             error = error.as_deref(),
             topic = topic.as_deref(),

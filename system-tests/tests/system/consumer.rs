@@ -8,7 +8,7 @@ use sqlx::AssertSqlSafe;
 use tokio::time::sleep;
 use txoutbox::admin::{Filter, Repair};
 use txoutbox::consumer::{Batch, Received};
-use txoutbox::inbox::{Isolation, Work};
+use txoutbox::inbox::{Isolation, Transactions, Work};
 use txoutbox::memory::MemoryBroker;
 use txoutbox::{Admin, ErrorKind, Event, Inbox, Message, Relay};
 use txoutbox_sql::OwnedTransaction;
@@ -201,7 +201,7 @@ async fn a_locked_marker_holds_only_its_key_and_the_intake_does_not_wait_for_it(
     let db = with_jobs(db).await;
     with_pool!(db, |outbox, pool| {
         let inbox = outbox.inbox(pool.clone());
-        let frozen = inbox.begin_work(&Work::new("c", &["a1"], 3600 * SECOND)).await.unwrap();
+        let frozen = inbox.begin_work(&Work::new("c", &["a1"], 3600 * SECOND), None).await.unwrap();
         db.receive("c", [job("a1", "a"), job("a2", "a"), job("b1", "b")]).await;
         let consumer = outbox
             .consumer(pool.clone(), "c")
@@ -255,7 +255,7 @@ on!([postgres, mysql, mariadb]:
 async fn the_server_ends_the_transaction_of_a_frozen_handler(db: Db) {
     let db = with_jobs(db).await;
     let inbox = txoutbox::postgres::PgOutbox::default().inbox(db.pg().clone());
-    let frozen = inbox.begin_work(&Work::new("c", &["a"], SECOND / 2)).await.unwrap().unwrap();
+    let frozen = inbox.begin_work(&Work::new("c", &["a"], SECOND / 2), None).await.unwrap().unwrap();
     drain(&db, [job("a", "a")]).await;
     assert!(inbox.commit(frozen).await.is_err() && db.count("jobs").await == 1);
 }
@@ -272,7 +272,7 @@ async fn markers_go_to_the_consumers_own_schema_under_its_timeouts(db: Db) {
     let outbox = txoutbox::postgres::PgOutbox::new("other.outbox").unwrap();
     let inbox = outbox.inbox(sqlx::PgPool::connect(&url).await.unwrap());
 
-    let mut work = inbox.begin_work(&Work::new("c", &["a", "b"], 60 * SECOND)).await.unwrap().unwrap();
+    let mut work = inbox.begin_work(&Work::new("c", &["a", "b"], 60 * SECOND), None).await.unwrap().unwrap();
     let timeouts =
         "SELECT concat_ws(' ', current_setting('statement_timeout'), current_setting('lock_timeout'))";
     let timeouts: String = sqlx::query_scalar(timeouts).fetch_one(&mut *work).await.unwrap();

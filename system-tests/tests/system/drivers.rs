@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use txoutbox::Enqueue;
 use txoutbox::consumer::{Batch, Received};
-use txoutbox::inbox::{Marker, Outcome, Work};
+use txoutbox::inbox::{Marker, Outcome, Transactions, Work};
 use txoutbox::mysql::{MySql, MySqlOutbox};
 use txoutbox::postgres::diesel_async::pooled_connection::{
     AsyncDieselConnectionManager as Manager, bb8, deadpool,
@@ -60,7 +60,7 @@ async fn check_leaves_read_only_connections<D: Backend, P: Pool<D> + Begin<D> + 
         let (ids, mut failures) = ([way], 0);
         let attempt = async || match way {
             "once" => inbox.begin(&Marker::new("stale", way)).await.map(drop),
-            "work" => inbox.begin_work(&Work::new("stale", &ids, SECOND)).await.map(drop),
+            "work" => inbox.begin_work(&Work::new("stale", &ids, SECOND), None).await.map(drop),
             _ => received.insert(&Batch::new()).await,
         };
         while let Err(error) = attempt().await {

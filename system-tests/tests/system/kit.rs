@@ -3,10 +3,11 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use txoutbox::admin::{Entry, Filter, Progress, Repair, Status};
+use txoutbox::admin::{Actor, Entry, Filter, Progress, Repair, Status};
 use txoutbox::memory::{MemoryPublisher, MemoryStore};
+use txoutbox::publisher::Limits;
 use txoutbox::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
-use txoutbox::{Admin, Event, PublishError, Publisher, Result, Store, Uuid, async_trait};
+use txoutbox::{Admin, Event, PublishError, Publisher, Result, Store, async_trait};
 use txoutbox_testkit::{check_admin, check_late_commit, check_publisher_runs};
 
 use crate::support::{Db, Kind};
@@ -87,22 +88,28 @@ impl<S: Store> Admin for Broken<S> {
         self.real().list(&filter, before, limit).await
     }
 
-    async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
-        self.real().event(event_id).await
+    async fn reveal(&self, by: &Actor, event_id: &str) -> Result<Option<Event>> {
+        self.real().reveal(by, event_id).await
     }
 
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
         self.real().preview(repair, filter).await
     }
 
-    async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
+    async fn repair_as(
+        &self,
+        by: &Actor,
+        repair: Repair,
+        filter: &Filter,
+        progress: Progress<'_>,
+    ) -> Result<u64> {
         let mut filter = filter.clone();
         filter.topic.take_if(|_| self.fault == Fault::RepairsWithoutTheFilter);
-        self.real().repair(repair, &filter, progress).await
+        self.real().repair_as(by, repair, &filter, progress).await
     }
 
-    async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
-        self.real().set_paused(topic, paused).await
+    async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()> {
+        self.real().set_paused_as(by, topic, paused).await
     }
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
@@ -118,6 +125,10 @@ impl<S: Store> Admin for Broken<S> {
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
         self.real().cleanup_inbox(retention, progress).await
     }
+
+    async fn cleanup_versions(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+        self.real().cleanup_versions(retention, progress).await
+    }
 }
 
 #[async_trait]
@@ -129,8 +140,8 @@ impl Publisher for Broken<MemoryPublisher> {
         self.inner.publish(event).await
     }
 
-    fn max_run(&self, _: &str) -> usize {
-        10
+    fn limits(&self, _topic: &str) -> Limits {
+        Limits::default().with_run(10)
     }
 
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {

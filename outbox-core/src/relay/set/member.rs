@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::Group;
-use crate::relay::driver::{self, Until};
-use crate::relay::refusals::Access;
-use crate::relay::{Health, Relay, doubled, housekeeping};
+use crate::backoff::Backoff;
+use crate::engine::{Access, Engine, Group, Throttle, Until, drive, with_housekeeping};
 use crate::store::{Lookout, Prospect, Scope, Shards};
-use crate::sync::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Health, Relay, Result};
 
-const RESTART_BACKOFF: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
+/// Each relay that is awake polls and renews a lease. Many more would starve each other of connections.
+const MOST_AWAKE: usize = 64;
+const RESTART_BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(5) };
 /// A failure after a run of this length is a new one.
 const SOUND_RUN: Duration = Duration::from_secs(60);
 /// An outbox that has just been dropped fails until its owner removes it, and that is not worth a line in the log.
@@ -26,14 +28,34 @@ const SILENT_LOOKS: u32 = 12;
 /// A key that a crash left with no due time waits this long in an outbox that sleeps.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
+/// What the members of a set have in common.
+pub(super) struct Shared {
+    pub group: Arc<Group>,
+    /// One for each relay that is awake, and could sleep.
+    places: Semaphore,
+    /// An outage would otherwise be logged for every outbox.
+    complaints: Mutex<Throttle>,
+}
+
+impl Shared {
+    pub(super) fn new(name: String) -> Self {
+        Self {
+            group: Arc::new(Group::new(name)),
+            places: Semaphore::new(MOST_AWAKE),
+            complaints: Mutex::default(),
+        }
+    }
+}
+
 pub(super) struct Member {
     pub relay: Relay,
-    /// Its task has the only receiver.
-    dismissed: watch::Sender<bool>,
+    dismissed: CancellationToken,
+    /// Its task has the only receiver, so this is closed while none runs.
+    running: watch::Sender<()>,
 }
 
 /// Keeps the health true, even when the task is aborted.
-struct NotRunningAfterwards<'a>(&'a Relay);
+struct NotRunningAfterwards<'a>(&'a Engine);
 
 impl Drop for NotRunningAfterwards<'_> {
     fn drop(&mut self) {
@@ -43,69 +65,65 @@ impl Drop for NotRunningAfterwards<'_> {
 
 struct Task {
     member: Arc<Member>,
-    group: Arc<Group>,
-    stop: watch::Receiver<bool>,
-    dismissed: watch::Receiver<bool>,
+    shared: Arc<Shared>,
+    stop: CancellationToken,
+    _running: watch::Receiver<()>,
     until_empty: bool,
 }
 
 impl Member {
     pub(super) fn new(relay: Relay) -> Self {
-        Self { relay, dismissed: watch::Sender::new(false) }
+        Self { relay, dismissed: CancellationToken::new(), running: watch::Sender::new(()) }
     }
 
     pub(super) fn is_running(&self) -> bool {
-        !self.dismissed.is_closed()
+        !self.running.is_closed()
     }
 
     pub(super) fn dismiss(&self) {
-        self.dismissed.send_replace(true);
-        self.relay.handle.hand_over();
+        self.dismissed.cancel();
+        self.relay.engine.handle.hand_over();
     }
 
     pub(super) async fn stopped(&self) {
-        self.dismissed.closed().await;
+        self.running.closed().await;
     }
 
     /// It counts as running from this call on.
     pub(super) fn run(
         self: Arc<Self>,
-        group: Arc<Group>,
-        stop: watch::Receiver<bool>,
+        shared: Arc<Shared>,
+        stop: CancellationToken,
         until_empty: bool,
     ) -> impl Future<Output = Result<bool>> + Send + use<> {
-        let (span, dismissed) = (self.relay.span(), self.dismissed.subscribe());
-        let task = Task { member: self, group, stop, dismissed, until_empty };
+        let span = self.relay.engine.span();
+        let task = Task { _running: self.running.subscribe(), member: self, shared, stop, until_empty };
         async move { task.keep_running().await }.instrument(span)
     }
 }
 
-async fn is_set(flag: &watch::Receiver<bool>) {
-    let _ = flag.clone().wait_for(|&set| set).await;
-}
-
 impl Task {
     fn is_over(&self) -> bool {
-        *self.stop.borrow() || *self.dismissed.borrow()
+        self.stop.is_cancelled() || self.member.dismissed.is_cancelled()
     }
 
     /// `None` if it is told to end first.
     async fn unless_over<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            () = is_set(&self.stop) => None,
-            () = is_set(&self.dismissed) => None,
+            () = self.stop.cancelled() => None,
+            () = self.member.dismissed.cancelled() => None,
             done = work => Some(done),
         }
     }
 
     async fn keep_running(&self) -> Result<bool> {
-        let (relay, mut logged, mut failures) = (&self.member.relay, String::new(), 0);
+        let (engine, mut logged, mut failures) = (&self.member.relay.engine, String::new(), 0);
         loop {
             let began = Instant::now();
             let running = async {
-                let _guard = NotRunningAfterwards(relay);
-                housekeeping::beside(relay, self.run_once()).await
+                let _guard = NotRunningAfterwards(engine);
+                with_housekeeping(engine, self.run_once()).await
             };
             let error = match AssertUnwindSafe(running).catch_unwind().await {
                 Ok(Ok(emptied)) => return Ok(emptied),
@@ -121,9 +139,9 @@ impl Task {
                 logged = text;
             }
             if self.until_empty {
-                return Err(Error::new(error.kind(), format!("cannot relay {}", relay.settings.name))
+                return Err(Error::new(error.kind(), format!("cannot relay {}", engine.options.name))
                     .with_source(error));
-            } else if self.unless_over(sleep(doubled(RESTART_BACKOFF, failures))).await.is_none() {
+            } else if self.unless_over(sleep(RESTART_BACKOFF.after(failures))).await.is_none() {
                 return Ok(false);
             }
             failures = failures.saturating_add(1);
@@ -131,9 +149,11 @@ impl Task {
     }
 
     async fn run_once(&self) -> Result<bool> {
-        let relay = &self.member.relay;
-        let drive = |until| driver::drive(relay, is_set(&self.stop), until);
-        let Some(lookout) = relay.store.lookout() else {
+        let engine = &self.member.relay.engine;
+        let sink = self.member.relay.sink();
+        let others_wait = || self.shared.places.available_permits() == 0;
+        let drive = |until| drive(engine, &sink, self.stop.cancelled(), until);
+        let Some(lookout) = engine.store.lookout() else {
             return drive(if self.until_empty { Until::Empty } else { Until::Stopped }).await;
         };
         while !self.is_over() {
@@ -142,18 +162,18 @@ impl Task {
                 Some(_) => {}
                 None => break,
             }
-            let Some(_place) = self.unless_over(self.group.places.acquire()).await else { break };
+            let Some(_place) = self.unless_over(self.shared.places.acquire()).await else { break };
             if self.until_empty {
                 return drive(Until::Empty).await;
             }
-            drive(Until::Idle).await?;
+            drive(Until::Idle { others_wait: &others_wait }).await?;
         }
         Ok(false)
     }
 
     /// Returns when there is work, or with `until_empty` as soon as it knows.
     async fn sleep(&self, lookout: &dyn Lookout) -> Result<Prospect> {
-        let (Relay { store, handle, .. }, mut swept) = (&self.member.relay, Instant::now());
+        let (Engine { store, handle, .. }, mut swept) = (&self.member.relay.engine, Instant::now());
         let mut failed_looks = 0;
         loop {
             let seen = tokio::select! {
@@ -178,7 +198,7 @@ impl Task {
                 Err(error) if error.kind() == ErrorKind::Config && self.until_empty => return Err(error),
                 Err(_) if failed_looks < SILENT_LOOKS => {}
                 Err(error) => {
-                    if let Some(suppressed) = lock(&self.group.complaints).pass(Instant::now()) {
+                    if let Some(suppressed) = self.shared.complaints.lock().pass(Instant::now()) {
                         tracing::warn!(
                             error = format!("{error:#}"),
                             suppressed,

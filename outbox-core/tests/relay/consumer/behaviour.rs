@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::consumer::{Arrival, Received};
-use txoutbox_core::inbox::{Capacity, Marker, Work};
+use txoutbox_core::inbox::{Capacity, Marker, Transactions, Work};
 use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryReceived, MemoryStore};
 use txoutbox_core::{
     BoxError, Consumer, Event, HandlerError, Inbox, Intake, Kind, Message, Publisher, Relay, Result,
@@ -33,22 +33,31 @@ impl Inbox for Db {
     type Transaction = Tx;
 
     async fn begin(&self, marker: &Marker<'_>) -> Result<Option<Tx>> {
-        self.begin_work(&Work::new(marker.consumer, &[marker.event_id], NEVER)).await
+        self.begin_work(&Work::new(marker.consumer, &[marker.event_id], NEVER), None).await
     }
 
-    fn has_batches(&self) -> bool {
-        true
-    }
-
-    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<Tx>> {
-        let is_new = self.received.applied(work.event_ids).await?.is_empty();
-        Ok(is_new.then(|| Tx(Vec::new(), work.event_ids.iter().map(|&id| id.to_owned()).collect())))
+    fn transactions(&self) -> Option<&dyn Transactions<Tx>> {
+        Some(self)
     }
 
     async fn commit(&self, Tx(effects, markers): Tx) -> Result<()> {
         self.commits.lock().unwrap().push(effects);
         self.received.mark(&Vec::from_iter(markers.iter().map(String::as_str))).await
     }
+}
+
+#[async_trait]
+impl Transactions<Tx> for Db {
+    async fn begin_work(&self, work: &Work<'_>, _: Option<Tx>) -> Result<Option<Tx>> {
+        let is_new = self.received.applied(work.event_ids).await?.is_empty();
+        Ok(is_new.then(|| Tx(Vec::new(), work.event_ids.iter().map(|&id| id.to_owned()).collect())))
+    }
+
+    async fn commit_work(&self, transaction: Tx) -> Result<Option<Tx>> {
+        self.commit(transaction).await.map(|()| None)
+    }
+
+    async fn release(&self, _: Tx) {}
 
     fn capacity(&self) -> Capacity {
         Capacity::Connections(11)

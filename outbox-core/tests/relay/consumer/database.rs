@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::consumer::{Batch, Load, Received};
-use txoutbox_core::inbox::{Marker, Work};
+use txoutbox_core::inbox::{Marker, Transactions, Work};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result, Store, async_trait};
 
@@ -193,11 +193,37 @@ impl Inbox for Process {
         unreachable!("a consumer begins work")
     }
 
-    fn has_batches(&self) -> bool {
-        true
+    fn transactions(&self) -> Option<&dyn Transactions<Transaction>> {
+        Some(self)
     }
 
-    async fn begin_work(&self, work: &Work<'_>) -> Result<Option<Transaction>> {
+    async fn commit(&self, transaction: Transaction) -> Result<()> {
+        self.call(|world| async move {
+            let is_ours = |id: &String| {
+                world.state().locks.get(&id.parse().unwrap()).is_some_and(|lock| lock.0 == transaction.id)
+            };
+            if !transaction.markers.iter().all(is_ours) {
+                return Err(injected());
+            } else if world.state().fault("serialization failure") {
+                return Err(Error::new(ErrorKind::Conflict, "injected"));
+            } else if world.defect != Some(Defect::InboxForgetsMarkers) {
+                world.received.mark(&borrowed(&transaction.markers)).await?;
+            }
+            transaction.effects.iter().for_each(|&number| world.state().take_effect(number));
+            Ok(())
+        })
+        .await
+    }
+
+    fn roll_back<'a>(&'a self, _: Transaction, cause: &'a BoxError) -> BoxFuture<'a, ErrorKind> {
+        let ours = cause.downcast_ref::<Error>().filter(|_| !self.has(Defect::InboxBlamesHandlersForOutages));
+        Box::pin(std::future::ready(ours.map_or(ErrorKind::Handler, Error::kind)))
+    }
+}
+
+#[async_trait]
+impl Transactions<Transaction> for Process {
+    async fn begin_work(&self, work: &Work<'_>, _: Option<Transaction>) -> Result<Option<Transaction>> {
         let (markers, timeout) = (owned(work.event_ids), work.timeout);
         self.call(|world| async move {
             let (is_new, id) =
@@ -228,26 +254,9 @@ impl Inbox for Process {
         .await
     }
 
-    async fn commit(&self, transaction: Transaction) -> Result<()> {
-        self.call(|world| async move {
-            let is_ours = |id: &String| {
-                world.state().locks.get(&id.parse().unwrap()).is_some_and(|lock| lock.0 == transaction.id)
-            };
-            if !transaction.markers.iter().all(is_ours) {
-                return Err(injected());
-            } else if world.state().fault("serialization failure") {
-                return Err(Error::new(ErrorKind::Conflict, "injected"));
-            } else if world.defect != Some(Defect::InboxForgetsMarkers) {
-                world.received.mark(&borrowed(&transaction.markers)).await?;
-            }
-            transaction.effects.iter().for_each(|&number| world.state().take_effect(number));
-            Ok(())
-        })
-        .await
+    async fn commit_work(&self, transaction: Transaction) -> Result<Option<Transaction>> {
+        self.commit(transaction).await.map(|()| None)
     }
 
-    fn roll_back<'a>(&'a self, _: Transaction, cause: &'a BoxError) -> BoxFuture<'a, ErrorKind> {
-        let ours = cause.downcast_ref::<Error>().filter(|_| !self.has(Defect::InboxBlamesHandlersForOutages));
-        Box::pin(std::future::ready(ours.map_or(ErrorKind::Handler, Error::kind)))
-    }
+    async fn release(&self, _: Transaction) {}
 }

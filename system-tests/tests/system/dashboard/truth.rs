@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use txoutbox::admin::{Entry, Filter, Progress, Repair, Status};
+use txoutbox::admin::{Actor, Entry, Filter, Progress, Repair, Status};
 use txoutbox::dashboard::{Dashboard, Listing};
-use txoutbox::{Admin, Event, Result, Uuid, async_trait};
+use txoutbox::{Admin, Event, Result, async_trait};
 
 use super::get;
 use crate::support::{Db, Endpoint, Kind, Proxy, address_of, eventually, http_client, serve};
@@ -64,23 +64,32 @@ impl Admin for Plain {
             self.0.list(filter, before, limit).await
         }
     }
-    async fn event(&self, event_id: Uuid) -> Result<Option<Event>> {
-        self.0.event(event_id).await
+    async fn reveal(&self, by: &Actor, event_id: &str) -> Result<Option<Event>> {
+        self.0.reveal(by, event_id).await
     }
     async fn preview(&self, repair: Repair, filter: &Filter) -> Result<u64> {
         self.0.preview(repair, filter).await
     }
-    async fn repair(&self, repair: Repair, filter: &Filter, progress: Progress<'_>) -> Result<u64> {
-        self.0.repair(repair, filter, progress).await
+    async fn repair_as(
+        &self,
+        by: &Actor,
+        repair: Repair,
+        filter: &Filter,
+        progress: Progress<'_>,
+    ) -> Result<u64> {
+        self.0.repair_as(by, repair, filter, progress).await
     }
-    async fn set_paused(&self, topic: &str, paused: bool) -> Result<()> {
-        self.0.set_paused(topic, paused).await
+    async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()> {
+        self.0.set_paused_as(by, topic, paused).await
     }
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
         self.0.cleanup(retention, progress).await
     }
     async fn cleanup_inbox(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
         self.0.cleanup_inbox(retention, progress).await
+    }
+    async fn cleanup_versions(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
+        self.0.cleanup_versions(retention, progress).await
     }
 }
 

@@ -1,0 +1,212 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backpressure::{Backpressure, Bounds};
+use super::dispatch::Handlers;
+use super::handler::{self, Handler, Input};
+use super::receiver::Identify;
+use super::{Intake, Received, Source};
+use crate::engine::{Engine, option_setters};
+use crate::inbox::Isolation;
+use crate::layer::{Layer, Layers};
+use crate::{Event, Inbox, Publisher, RelayHandle};
+
+/// Receives events, and runs their handlers: each once, and each key's in order. Run as many as you like
+/// under one name: they share its keys.
+///
+/// ```
+/// # use txoutbox_core as txoutbox;
+/// use txoutbox::memory::{MemoryBroker, MemoryInbox, MemoryTransaction};
+/// use txoutbox::{BoxError, Event, Publisher};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+/// async fn count(total: &mut MemoryTransaction<u32>, _: Event) -> Result<(), BoxError> {
+///     **total += 1;
+///     Ok(())
+/// }
+///
+/// let (broker, inbox) = (MemoryBroker::new(), MemoryInbox::new());
+/// for _ in 0..2 {
+///     broker.publish(&Event::new("the same id", "orders")).await?;
+/// }
+/// inbox.consumer("counting").from(broker.source()).on(count).run_until_empty(std::future::pending()).await?;
+/// assert_eq!(inbox.state().await, 1);
+/// # Ok(()) }
+/// ```
+#[must_use = "a consumer does nothing until it is run"]
+pub struct Consumer<I: Inbox> {
+    pub(super) engine: Engine,
+    pub(super) received: Arc<dyn Received>,
+    pub(super) inbox: I,
+    pub(super) sources: Vec<Box<dyn Source>>,
+    pub(super) handlers: Handlers<I::Transaction>,
+    pub(super) forward: Option<Arc<dyn Publisher>>,
+    pub(super) identify: Option<Identify>,
+    pub(super) layers: Layers,
+    pub(super) reject_unhandled: bool,
+    pub(super) isolation: Option<Isolation>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) concurrency: Option<usize>,
+    pub(super) batch: usize,
+    pub(super) bounds: Bounds,
+}
+
+impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
+    /// A consumer of any adapters. Ours are put together by the outbox's `consumer` method.
+    pub fn new(received: impl Received + 'static, inbox: I) -> Self {
+        Self {
+            engine: Engine::new(Box::new(received.store()), Some(received.consumer().into())),
+            received: Arc::new(received),
+            inbox,
+            sources: Vec::new(),
+            handlers: Vec::new(),
+            forward: None,
+            identify: None,
+            layers: Layers::default(),
+            reject_unhandled: false,
+            isolation: None,
+            timeout: None,
+            concurrency: None,
+            batch: 1,
+            bounds: Bounds::default(),
+        }
+    }
+
+    /// Adds a source. With none, it handles what an [`Intake`] stores.
+    pub fn from(mut self, source: impl Source + 'static) -> Self {
+        self.sources.push(Box::new(source));
+        self
+    }
+
+    /// Adds the handler for one type of event. [`Input`] lists what it can take.
+    ///
+    /// Its work commits together with the event's marker. An error or a panic rolls both back, and counts
+    /// an attempt; a [`HandlerError`](super::HandlerError) can say otherwise.
+    pub fn on<K: Input>(
+        mut self,
+        handler: impl for<'a> Handler<'a, I::Transaction, K> + Clone + Send + Sync + 'static,
+    ) -> Self {
+        self.handlers.push((K::TYPE, handler::each(handler)));
+        self
+    }
+
+    /// Like [`on`](Self::on), for a handler that takes a `Vec` of a [`batch`](Self::batch)'s events. Those of
+    /// one key are in order.
+    pub fn on_batch<K: Input>(
+        mut self,
+        handler: impl for<'a> Handler<'a, I::Transaction, Vec<K>> + Clone + Send + Sync + 'static,
+    ) -> Self {
+        self.handlers.push((K::TYPE, handler::together(handler)));
+        self
+    }
+
+    /// Adds a layer before the handlers, and before their transaction. It gets as long as they do.
+    pub fn layer(mut self, layer: impl Layer + 'static) -> Self {
+        self.layers.push(layer);
+        self
+    }
+
+    /// Hands every event to a publisher instead of handlers, with no transaction open. The marker is written
+    /// after the answer, so a crash can repeat a request.
+    pub fn forward(self, publisher: impl Publisher + 'static) -> Self {
+        Self { forward: Some(Arc::new(publisher)), ..self }
+    }
+
+    /// Takes the ids of its sources' messages from this header, where they have it.
+    pub fn id_header(self, name: impl Into<String>) -> Self {
+        let name = name.into();
+        self.id_from(move |event| event.header(&name).map(str::to_owned))
+    }
+
+    /// Takes the ids of its sources' messages from this function, where it gives one. Messages with the same
+    /// id take effect once, whatever their topics.
+    pub fn id_from(self, id: impl Fn(&Event) -> Option<String> + Send + Sync + 'static) -> Self {
+        Self { identify: Some(Arc::new(id)), ..self }
+    }
+
+    /// A publisher that stores events for this consumer, as an HTTP intake needs. It is unavailable while the
+    /// backlog is at a bound, so set those first.
+    pub fn intake(&self) -> Intake {
+        let mut intake = Intake::new([Arc::clone(&self.received)]);
+        intake.backpressure = Some(self.backpressure());
+        intake
+    }
+
+    /// A handle to ask for its health and to wake it.
+    pub fn handle(&self) -> RelayHandle {
+        self.engine.handle.clone()
+    }
+
+    pub(super) fn backpressure(&self) -> Arc<Backpressure> {
+        Arc::new(Backpressure::new(Arc::clone(&self.received), self.bounds, &self.engine))
+    }
+}
+
+impl<I: Inbox> Consumer<I> {
+    /// Puts up to `events` in one transaction, from 1 to 1,000. Default: 1. A batch is what has gathered, and
+    /// never waits to fill. One that fails is halved until an event fails alone, and only that counts.
+    pub fn batch(mut self, events: usize) -> Self {
+        self.batch = events;
+        self
+    }
+
+    /// The most transactions at once. Default: the pool's size less 3. Retries get half of them.
+    pub fn concurrency(mut self, transactions: usize) -> Self {
+        self.concurrency = Some(transactions);
+        self
+    }
+
+    /// The handlers' isolation level. Default: the database's own. A conflict is retried, and never counts.
+    pub fn isolation(mut self, level: Isolation) -> Self {
+        self.isolation = Some(level);
+        self
+    }
+
+    /// Makes an event dead if no handler takes its type. By default it is skipped, and counted.
+    pub fn reject_unhandled(mut self) -> Self {
+        self.reject_unhandled = true;
+        self
+    }
+
+    /// The soft bound: it stops receiving when this many rows can run. Default: 20,000.
+    pub fn backlog(mut self, rows: u64) -> Self {
+        self.bounds.runnable_rows = rows;
+        self
+    }
+
+    /// The hard bound, which counts held and dead rows too. Default: a million rows.
+    pub fn hard_backlog(mut self, rows: u64) -> Self {
+        self.bounds.rows = rows;
+        self
+    }
+
+    /// The hard bound in bytes. Default: 2 GiB. Rows that can run get an eighth of it.
+    pub fn hard_backlog_bytes(mut self, bytes: u64) -> Self {
+        self.bounds.bytes = bytes;
+        self
+    }
+
+    /// How long the handlers of one transaction may take. Default: 30 s, and on SQLite a quarter of the
+    /// lease. A timeout backs off like a failure, and counts no attempt.
+    pub fn publish_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The `outbox` label of its metrics, as [`Relay::name`](crate::Relay::name) sets it. The consumer's own name is
+    /// the label `consumer`.
+    pub fn outbox_name(mut self, name: impl Into<String>) -> Self {
+        self.engine.options.name = name.into();
+        self
+    }
+
+    option_setters!();
+}
+
+impl<I: Inbox> fmt::Debug for Consumer<I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Engine { consumer, options, .. } = &self.engine;
+        f.debug_struct("Consumer").field("name", consumer).field("options", options).finish_non_exhaustive()
+    }
+}

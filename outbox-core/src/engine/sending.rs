@@ -1,0 +1,149 @@
+//! Gives every send exactly one outcome, in time, whatever the sink does.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::{BoxStream, FuturesUnordered};
+use futures::{FutureExt, Stream, StreamExt, stream};
+use tokio::time::{Sleep, sleep};
+
+use super::parts::Engine;
+use super::sink::{Delivery, Sink};
+use super::window::LaneId;
+use crate::{Event, PublishError};
+
+/// How many of a lane's events are acknowledged, or why the first is not.
+pub(super) type Outcome = Result<usize, PublishError>;
+type Finished = Vec<(LaneId, Outcome)>;
+
+/// What the scheduler has decided to send together.
+pub(super) enum Dispatch {
+    /// The fronts of different lanes.
+    Batch(Vec<(LaneId, Delivery)>),
+    /// The first rows of one lane.
+    Run(LaneId, Vec<Delivery>),
+    /// A row that cannot be read, so that only the hooks hear of it.
+    Unreadable(LaneId, Event, PublishError),
+}
+
+/// A [`Dispatch`] under way, which yields the outcomes as they come.
+pub(super) struct InFlight<'a> {
+    engine: &'a Engine,
+    outcomes: BoxStream<'a, (usize, Outcome)>,
+    /// By position in the dispatch. `None` once it has its outcome.
+    open: Vec<Option<(LaneId, Event)>>,
+    open_count: usize,
+    /// The deaths that hooks are hearing of. The timeout is the sink's, and does not apply to them.
+    reporting: FuturesUnordered<BoxFuture<'a, (LaneId, Outcome)>>,
+    timeout: Option<(Duration, Pin<Box<Sleep>>)>,
+}
+
+impl<'a> InFlight<'a> {
+    pub(super) fn start(
+        engine: &'a Engine,
+        sink: &'a dyn Sink,
+        dispatch: Dispatch,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let open = match &dispatch {
+            Dispatch::Batch(batch) => {
+                batch.iter().map(|(lane, delivery)| Some((*lane, delivery.event.clone()))).collect()
+            }
+            Dispatch::Run(lane, run) => {
+                Vec::from_iter(run.first().map(|first| Some((*lane, first.event.clone()))))
+            }
+            Dispatch::Unreadable(lane, event, _) => vec![Some((*lane, event.clone()))],
+        };
+        let outcomes = catch_unwind(AssertUnwindSafe(|| hand_to(sink, dispatch)))
+            .unwrap_or_else(|_| stream::empty().boxed());
+        Self {
+            engine,
+            outcomes,
+            open_count: open.len(),
+            open,
+            reporting: FuturesUnordered::new(),
+            timeout: timeout.map(|timeout| (timeout, Box::pin(sleep(timeout)))),
+        }
+    }
+
+    fn finish(&mut self, position: usize, outcome: Outcome, finished: &mut Finished) {
+        let Some((lane, event)) = self.open.get_mut(position).and_then(Option::take) else { return };
+        let options = &self.engine.options;
+        self.open_count -= 1;
+        match outcome {
+            Err(error)
+                if !options.death_hooks.is_empty() && options.is_fatal(&error, event.attempt() - 1) =>
+            {
+                let reported = self.engine.report_death(event, error).map(move |error| (lane, Err(error)));
+                self.reporting.push(reported.boxed());
+            }
+            outcome => finished.push((lane, outcome)),
+        }
+    }
+
+    fn give_up(&mut self, reason: String, finished: &mut Finished) {
+        let error = PublishError::unavailable(reason);
+        for position in 0..self.open.len() {
+            self.finish(position, Err(error.clone()), finished);
+        }
+        // The sends are cancelled now, before any of them can be retried.
+        self.outcomes = stream::empty().boxed();
+    }
+
+    /// The timeout, if it has passed.
+    fn poll_timeout(&mut self, context: &mut Context<'_>) -> Option<Duration> {
+        let (timeout, timer) = self.timeout.as_mut()?;
+        timer.as_mut().poll(context).is_ready().then_some(*timeout)
+    }
+}
+
+fn hand_to(sink: &dyn Sink, dispatch: Dispatch) -> BoxStream<'_, (usize, Outcome)> {
+    match dispatch {
+        Dispatch::Batch(batch) => {
+            let outcomes = sink.send_batch(batch.into_iter().map(|(_, delivery)| delivery).collect());
+            outcomes.map(|(position, outcome)| (position, outcome.map(|()| 1))).boxed()
+        }
+        Dispatch::Run(_, run) => {
+            let outcome = sink.send_run(run).map(|outcome| match outcome {
+                Ok(0) => (0, Err(PublishError::unavailable("the publisher acknowledged none of a run"))),
+                outcome => (0, outcome),
+            });
+            outcome.into_stream().boxed()
+        }
+        Dispatch::Unreadable(.., error) => stream::iter([(0, Err(error))]).boxed(),
+    }
+}
+
+impl Stream for InFlight<'_> {
+    type Item = Finished;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Finished>> {
+        let mut finished = Vec::new();
+        while self.open_count > 0 {
+            match catch_unwind(AssertUnwindSafe(|| self.outcomes.poll_next_unpin(context))) {
+                Ok(Poll::Ready(Some((position, outcome)))) => self.finish(position, outcome, &mut finished),
+                Ok(Poll::Ready(None)) | Err(_) => {
+                    self.give_up("the publisher panicked, or reported no outcome".to_owned(), &mut finished);
+                }
+                Ok(Poll::Pending) if !finished.is_empty() => break,
+                Ok(Poll::Pending) => {
+                    let Some(timeout) = self.poll_timeout(context) else { break };
+                    self.give_up(format!("the broker did not acknowledge within {timeout:?}"), &mut finished);
+                }
+            }
+        }
+        while let Poll::Ready(Some(reported)) = self.reporting.poll_next_unpin(context) {
+            finished.push(reported);
+        }
+        if !finished.is_empty() {
+            Poll::Ready(Some(finished))
+        } else if self.open_count == 0 && self.reporting.is_empty() {
+            Poll::Ready(None)
+        } else {
+            Poll::Pending
+        }
+    }
+}
