@@ -10,7 +10,7 @@ use futures::future::join_all;
 use super::backpressure::Backpressure;
 use super::batcher::Batcher;
 use super::calls::outage;
-use super::refused::store;
+use super::store::store;
 use super::{Batch, Received};
 use crate::publisher::{Limits, Topics};
 use crate::{Event, PublishError, Publisher, Result};

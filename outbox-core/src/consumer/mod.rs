@@ -22,10 +22,10 @@ mod handler;
 mod intake;
 mod received;
 mod receiver;
-mod refused;
 mod run;
 mod sink;
 mod source;
+mod store;
 mod suspects;
 mod worker;
 

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::backpressure::Backpressure;
 use super::calls::call;
-use super::refused::store;
+use super::store::store;
 use super::{Batch, Received, Source, Subscription};
 use crate::backoff::Backoff;
 use crate::dead_letters::is_dead_letter;

@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt};
 use super::arrival::lacks_an_id;
 use super::batcher::Batcher;
 use super::effect::{Effect, RunOutcome};
-use super::refused::Original;
+use super::store::Original;
 use super::suspects::Suspects;
 use super::worker::{Queue, Worker};
 use crate::engine::{Delivery, Profile, Sink};

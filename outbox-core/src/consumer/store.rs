@@ -1,4 +1,4 @@
-//! Storing a batch of which the database refuses a message.
+//! Storing a batch, even if the database refuses one of its messages.
 
 use std::time::Duration;
 
