@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::HashMap;
+use super::hash_map::HashMap;
 use crate::store::{Lease, Shards};
 
 /// How soon a relay notices that another has come or gone.

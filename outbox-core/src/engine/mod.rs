@@ -10,6 +10,7 @@ mod driver;
 mod gauges;
 mod group;
 mod handle;
+mod hash_map;
 mod hooks;
 mod housekeeping;
 mod load;
@@ -39,5 +40,3 @@ pub(crate) use self::parts::{Engine, labels};
 pub(crate) use self::refusals::Access;
 pub(crate) use self::sink::{Delivery, Profile, Sink};
 pub(crate) use self::telemetry::{Outage, Throttle};
-
-type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use metrics::{Counter, Histogram, counter, histogram};
 use tokio::time::Instant;
 
-use super::HashMap;
+use super::hash_map::HashMap;
 use super::parts::Engine;
 use super::sink::Profile;
 use crate::attempt::Diversion;

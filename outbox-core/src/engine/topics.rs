@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::HashMap;
+use super::hash_map::HashMap;
 use super::load::Load;
 use super::window::LaneId;
 use crate::PublishError;

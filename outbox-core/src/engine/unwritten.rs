@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::HashMap;
+use super::hash_map::HashMap;
 use crate::store::{Change, RowId, RowRef};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);

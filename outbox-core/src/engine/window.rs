@@ -7,7 +7,7 @@ use std::collections::{HashSet, VecDeque};
 
 use tokio::time::Instant;
 
-use super::HashMap;
+use super::hash_map::HashMap;
 use super::load::Load;
 use super::sink::Delivery;
 use super::unwritten::{Changes, Origin, Unwritten};

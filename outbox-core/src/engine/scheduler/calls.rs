@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::state::Scheduler;
-use crate::engine::HashMap;
 use crate::engine::agenda::{RECHECK_INTERVAL, Turn};
 use crate::engine::budget::{PATIENCE, stuck_since};
+use crate::engine::hash_map::HashMap;
 use crate::engine::load::Load;
 use crate::engine::unwritten::Changes;
 use crate::engine::window::{Front, Lane};
