@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use http::StatusCode;
 use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, Url, redirect};
-use txoutbox_core::publisher::{FailureClass, Permits, SharedLimit};
+use txoutbox_core::publisher::{FailureClass, Permits, SharedLimit, Topics};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
 use crate::signing::Signer;
@@ -147,6 +147,11 @@ impl Publisher for HttpPublisher {
 
     fn shared_limit(&self, _topic: &str) -> Option<SharedLimit> {
         Some(self.permits.shared_limit(1))
+    }
+
+    fn endpoints(&self, _topics: Topics<'_>) -> Vec<String> {
+        let query = self.url.query().unwrap_or_default();
+        vec![format!("{}{}?{query}", self.url.origin().ascii_serialization(), self.url.path())]
     }
 
     /// Any answer to `HEAD` will do.

@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ const SILENCES_TO_DOUBLE: u32 = 6;
 
 /// Connects to the node at this place, with this many seconds between heartbeats unless it has been told otherwise.
 /// A connection that will receive messages is given flow control.
-type Dial = Box<
+type Dial = Arc<
     dyn Fn(usize, u16, Option<FlowControl>) -> BoxFuture<'static, lapin::Result<Connection>> + Send + Sync,
 >;
 
@@ -60,18 +61,23 @@ impl Connector {
             }
             .boxed()
         };
-        Ok(Self { has_flow_control: true, ..Self::new(Box::new(dial), nodes) })
+        Ok(Self { has_flow_control: true, ..Self::new(Arc::new(dial), nodes) })
     }
 
     pub(crate) fn by_calling<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Self::new(Box::new(move |_, _, _| connect().boxed()), 1)
+        Self::new(Arc::new(move |_, _, _| connect().boxed()), 1)
     }
 
     fn new(dial: Dial, nodes: usize) -> Self {
         Self { dial, nodes, has_flow_control: false, next: AtomicUsize::new(0), silences: AtomicU32::new(0) }
+    }
+
+    /// One for another connection, which may be to another node.
+    pub(crate) fn fork(&self) -> Self {
+        Self { has_flow_control: self.has_flow_control, ..Self::new(Arc::clone(&self.dial), self.nodes) }
     }
 
     pub(crate) fn has_flow_control(&self) -> bool {

@@ -2,6 +2,8 @@
 //!
 //! A lease in the database cannot do that: a process that has lost its lease still holds what it was sent.
 
+use futures::StreamExt;
+use futures::stream::Peekable;
 use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
 use lapin::protocol::AMQPSoftError;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
@@ -29,7 +31,7 @@ pub(crate) async fn has_messages(connection: &Connection, queue: &str) -> bool {
 
 pub(crate) struct Subscribed {
     pub channel: Channel,
-    pub consumer: Consumer,
+    pub consumer: Peekable<Consumer>,
 }
 
 pub(crate) async fn subscribe(
@@ -44,7 +46,7 @@ pub(crate) async fn subscribe(
         let options = BasicConsumeOptions { exclusive, ..Default::default() };
         let consumer =
             channel.basic_consume(queue.clone(), "".into(), options, FieldTable::default()).await?;
-        Ok::<_, lapin::Error>(Subscribed { channel, consumer })
+        Ok::<_, lapin::Error>(Subscribed { channel, consumer: consumer.peekable() })
     };
     let Some(arguments) = arguments(connection, &queue).await? else {
         tracing::warn!(queue = ?queue.as_str(), "cannot tell whether the queue has {SINGLE}, which key order needs unless it is a classic queue");

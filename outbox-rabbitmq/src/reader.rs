@@ -1,5 +1,6 @@
 //! Reads one queue, on a connection of its own, so that one queue's trouble returns no message of another.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
@@ -55,10 +56,10 @@ struct Failure {
 }
 
 impl Reader {
-    pub(crate) fn new(name: ShortString, connector: Arc<Connector>) -> Self {
+    pub(crate) fn new(name: ShortString, connector: Connector) -> Self {
         Self {
             name,
-            connector,
+            connector: Arc::new(connector),
             connection: None,
             flow: FlowControl::default(),
             subscribing: None,
@@ -172,7 +173,7 @@ impl Reader {
         self.error().map_or(Ok(()), Err)
     }
 
-    /// Whether the broker has no message ready.
+    /// Whether the broker has no message ready, and none has been on its way to us.
     pub(crate) async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool, Error> {
         let counted = async {
             let connection = self.connection(subscription).await?;
@@ -186,7 +187,10 @@ impl Reader {
         if counted.is_err() {
             self.leave().await;
         }
-        counted.map_err(|cause| unavailable(&self.name, outage(cause)))
+        let has_none_ready = counted.map_err(|cause| unavailable(&self.name, outage(cause)))?;
+        let has_one =
+            |subscribed: &mut Subscribed| Pin::new(&mut subscribed.consumer).peek().now_or_never().is_some();
+        Ok(has_none_ready && !self.subscribed.as_mut().is_some_and(has_one))
     }
 
     /// Closes the connection. `wasted` is how long the try kept the source from its other queues.

@@ -1,6 +1,5 @@
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -53,7 +52,7 @@ const IDLE: Duration = Duration::from_millis(500);
 /// ```
 #[must_use]
 pub struct RabbitMqSource {
-    connector: Arc<Connector>,
+    connector: Connector,
     queues: Vec<String>,
     /// One for each queue, from the first use on.
     readers: Vec<Reader>,
@@ -82,7 +81,7 @@ impl RabbitMqSource {
     }
 
     fn with(connector: Connector) -> Self {
-        Self { connector: connector.into(), queues: Vec::new(), readers: Vec::new() }
+        Self { connector, queues: Vec::new(), readers: Vec::new() }
     }
 
     /// Adds a queue, which must exist. An event's topic is its routing key.
@@ -103,7 +102,7 @@ impl RabbitMqSource {
         }
         let reader = |name: &String| {
             let name = ShortString::try_new(&**name).ok().filter(|_| !name.is_empty()).ok_or_else(wrong)?;
-            Ok(Reader::new(name, Arc::clone(&self.connector)))
+            Ok(Reader::new(name, self.connector.fork()))
         };
         self.readers = self.queues.iter().map(reader).collect::<Result<_>>()?;
         Ok(())

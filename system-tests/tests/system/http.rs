@@ -182,3 +182,16 @@ async fn https_verifies_the_server_and_presents_a_certificate() {
     db.run(&format!("relay --config {config} --until-empty --max-runtime 60s")).await.ok();
     assert_eq!(endpoint.events().len(), 3);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn dead_letters_need_another_endpoint() {
+    let (db, endpoint) = (Db::new(Kind::Sqlite).await, Endpoint::start().await);
+    let relay = format!("relay --publish {} --dead-letter-topic dead --until-empty", endpoint.url);
+    db.run(&relay).await.fails(2, "a route of its own");
+    let with_a_route = async |url: String| {
+        let config = db.file("outbox.toml", &format!("[[routes]]\ntopics = ['dead']\npublish = '{url}'"));
+        db.run(&format!("{relay} --config {config}")).await
+    };
+    with_a_route(endpoint.url.replace("://", "://user:password@")).await.fails(2, "a route of its own");
+    with_a_route(format!("{}/dead", endpoint.url)).await.ok();
+}

@@ -19,8 +19,8 @@ use crate::brokers::event;
 use crate::nats::create_stream;
 use crate::support::brokers::{KafkaTopic, RabbitQueue, Topic, rabbit_channel, table};
 use crate::support::{
-    Kind, PrivateServer, SECOND, address_of, assert_complete_and_ordered, eventually, texts, unique,
-    variable, with_address,
+    Kind, PrivateServer, SECOND, address_of, assert_complete_and_ordered, eventually, slow_link, texts,
+    unique, variable, with_address,
 };
 
 /// What [`garbling_proxy`] turns into bytes that are not UTF-8, with a digit after it.
@@ -273,6 +273,22 @@ async fn rabbitmq_keeps_order_through_subscriptions_that_end_with_nothing_stored
     }
     events.extend(receive_all(&mut source, 100 - events.len()).await);
     assert_complete_and_ordered(&events, 100, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn rabbitmq_is_not_empty_while_a_large_message_is_on_its_way() {
+    let url = variable("TEST_AMQP_URL");
+    let queue = RabbitQueue::new(&url).await;
+    RabbitMqPublisher::connect(&url)
+        .unwrap()
+        .publish(&event(queue.name(), vec![b'x'; 1 << 20]))
+        .await
+        .unwrap();
+    let slow = with_address(&url, slow_link(address_of(&url), 500_000).await);
+    let scene = Scene::new(Kind::Sqlite, slow, queue.name()).await;
+    scene.drain("").await;
+    assert_eq!(scene.endpoint.events().len(), 1);
 }
 
 /// The database stalls, so the messages have to wait somewhere.
