@@ -14,6 +14,7 @@ mod source;
 mod standbys;
 mod table;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -21,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use tokio::sync::{Mutex, Notify};
-use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope, Shards};
+use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowId, RowRef, Scope, Shards};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Rotating, Store};
 use txoutbox_sql::adopt::Adoption;
 use txoutbox_sql::drivers::{Begin, Pool};
@@ -291,6 +292,15 @@ impl Store for CdcStore {
             Some(error) => Err(error),
             None => self.table.is_drained().await,
         }
+    }
+
+    async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
+        let session = self.session.lock().await;
+        let by_row: HashMap<_, _> =
+            rows.iter().filter_map(|&id| Some((session.only_in_table(id)?, id))).collect();
+        drop(session);
+        let deleted = self.table.deleted(&Vec::from_iter(by_row.keys().copied())).await?;
+        Ok(deleted.iter().filter_map(|row| by_row.get(row).copied()).collect())
     }
 
     fn shard_count(&self) -> u8 {

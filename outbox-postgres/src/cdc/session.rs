@@ -226,6 +226,12 @@ impl Session {
         self.unsettled.get(&id).map_or_else(|| self.parked.get(&id).copied(), |taken| taken.row)
     }
 
+    /// The row of a message that is no longer taken from the log. Until then, a writer may delete the row and still
+    /// have the message sent.
+    pub(super) fn only_in_table(&self, id: RowId) -> Option<RowId> {
+        if is_from_log(id) { self.parked.get(&id.0).map(|row| row.id) } else { Some(id) }
+    }
+
     /// Gives a parked row to each message that is to be parked, retried or dead, unless they all have their rows.
     pub(super) async fn park_in_table(
         &mut self,

@@ -71,3 +71,23 @@ async fn a_delayed_message_that_is_cancelled_while_unread_is_not_stored_again() 
     assert!(db.payloads("--source cdc").await.is_empty());
     assert_eq!(db.count("outbox").await, 0);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_message_in_the_relays_memory_counts_as_deleted_only_once_it_was_parked() {
+    let (db, _, _server) = database().await;
+    db.run("create-slot").await.ok();
+    db.fill("t", 0..3, 3).await;
+    let store = CdcStore::new(&PgOutbox::default(), db.pg().clone(), &db.url).unwrap();
+    let mut rows = Vec::new();
+    eventually("all are read", async || {
+        rows = store.fresh(&Read::new(Shards::ALL, 10)).await.unwrap();
+        rows.len() == 3
+    })
+    .await;
+    let park = Change::Park { due: false };
+    store.settle(&[(rows[0].reference, park.clone()), (rows[1].reference, park)]).await.unwrap();
+    db.sql("DELETE FROM outbox WHERE message_key <> 'k0'").await;
+    let ids = Vec::from_iter(rows.iter().map(|row| row.reference.id));
+    assert_eq!(store.deleted(&ids).await.unwrap(), [ids[1]]);
+}
