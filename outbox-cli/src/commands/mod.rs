@@ -64,8 +64,11 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
     let flags = Settings { database: cli.database, table: cli.table, consumer, ..flags };
     // In the config file, these may be meant for `adopt`.
     let shapes_a_table = flags.skip_existing == Some(true) || flags.map.is_some();
+    let uses_brokers =
+        matches!(cli.command, Relay(_) | Command::Consume(_) | Command::Run(_) | Command::Doctor { .. });
     let load = || {
-        let mut all = flags.clone().resolve(cli.config.as_deref(), cli.outbox.as_deref(), entries)?;
+        let mut all =
+            flags.clone().resolve(cli.config.as_deref(), cli.outbox.as_deref(), entries, uses_brokers)?;
         // One file can serve a relay and a consumer.
         all.iter_mut().filter(|_| is_the_outboxs).for_each(|settings| settings.consumer = None);
         match cli.command {

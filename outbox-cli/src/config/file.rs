@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::Settings;
+use super::credentials::{self, Written};
 use crate::secrets::Secret;
 use crate::usage;
 
@@ -25,11 +26,13 @@ impl Settings {
         file: Option<&Path>,
         only: Option<&str>,
         entries: Entries,
+        uses_brokers: bool,
     ) -> Result<Vec<Self>> {
         let mut file = file.map(Self::read).transpose()?.unwrap_or_default();
         if entries == Entries::Consumers && only.is_none() && self.publish.is_none() {
             file.check_has_consumer(self.consumer.as_deref())?;
         }
+        let listed = [file.outboxes.clone(), file.consumers.clone()].concat();
         let outboxes = file.take_entries(entries, only.or(self.consumer.as_deref()))?;
         let several = outboxes.len() > 1 && only.is_none();
         let has_own = |given: fn(&Self) -> bool| several && given(&self) && outboxes.iter().any(given);
@@ -47,13 +50,23 @@ impl Settings {
         }
         let fallback =
             Self { database: std::env::var("DATABASE_URL").ok().map(Secret::Text), ..Self::default() };
-        let merged = outboxes.into_iter().map(|own| {
+        let complete = |own: Self| {
             // A topic that a consumer's routes miss must not go back to the relays' broker.
             let is_listed = own.consumer.is_some() && own.routes.is_some();
             let top = Self { publish: file.publish.clone().filter(|_| !is_listed), ..file.clone() };
-            self.clone().or(own).or(top).or(fallback.clone())
-        });
-        let chosen: Vec<_> = merged.filter(|outbox| only.is_none_or(|name| outbox.name() == name)).collect();
+            Written { completed: own.clone().or(top), own }
+        };
+        let all = Vec::from_iter(listed.into_iter().map(complete));
+        let mut chosen = Vec::new();
+        for entry in outboxes.into_iter().map(complete) {
+            let settings = self.clone().or(entry.completed.clone()).or(fallback.clone());
+            if only.is_none_or(|name| settings.name() == name) {
+                if uses_brokers {
+                    credentials::check(&settings, &entry, &file, &all)?;
+                }
+                chosen.push(settings);
+            }
+        }
         if chosen.is_empty() {
             return Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default())));
         }

@@ -8,6 +8,7 @@ use clap::builder::BoolishValueParser;
 use serde::Deserialize;
 use txoutbox_sql::Adoption;
 
+mod credentials;
 mod file;
 
 pub(crate) use self::file::Entries;

@@ -1,5 +1,6 @@
 //! Many outboxes, and a process whose secrets and config change under it.
 
+mod credentials;
 mod pools;
 mod reload;
 mod secrets;
