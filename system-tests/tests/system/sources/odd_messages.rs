@@ -12,6 +12,7 @@ use txoutbox::rabbitmq::lapin::options::{BasicRejectOptions, ConfirmSelectOption
 use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldArray, FieldTable};
 use txoutbox::rabbitmq::lapin::{BasicProperties, Channel, Connection};
 use txoutbox::rabbitmq::{RabbitMqPublisher, RabbitMqSource};
+use txoutbox::redis::{RedisPublisher, redis};
 use txoutbox::{Event, Publisher, Source};
 
 use super::Scene;
@@ -427,9 +428,16 @@ async fn large_messages_wait_in_the_other_brokers() {
     .await;
 
     let url = variable("TEST_REDIS_URL");
-    let publisher = txoutbox::redis::RedisPublisher::connect(&url).unwrap();
-    large_messages_wait_in_the_broker(Scene::new(Kind::Postgres, url, &name).await, publisher, 4 << 20, 64)
-        .await;
+    let publisher = RedisPublisher::connect(&url).unwrap();
+    large_messages_wait_in_the_broker(
+        Scene::new(Kind::Postgres, url.clone(), &name).await,
+        publisher,
+        4 << 20,
+        64,
+    )
+    .await;
+    // The shared server would keep it in memory.
+    redis::cmd("DEL").arg(&name).exec(&mut redis::Client::open(url).unwrap()).unwrap();
 
     let brokers = variable("TEST_KAFKA_BROKERS");
     KafkaTopic::named(&brokers, &name, &[("max.message.bytes", "5000000")]).await;
