@@ -53,14 +53,17 @@ fn identifier(text: &str) -> String {
 }
 
 impl Entry {
-    pub(crate) fn new<S: crate::Service>(position: usize, event: &Event) -> Result<Self, PublishError> {
+    pub(crate) fn new(
+        position: usize,
+        event: &Event,
+        service: &str,
+        longest_name: usize,
+    ) -> Result<Self, PublishError> {
         let (name, fifo) =
             event.topic().strip_suffix(".fifo").map_or((event.topic(), false), |name| (name, true));
-        if name.is_empty() || event.topic().len() > S::LONGEST_NAME || !name.bytes().all(is_name_byte) {
+        if name.is_empty() || event.topic().len() > longest_name || !name.bytes().all(is_name_byte) {
             return Err(PublishError::rejected(format!(
-                "a name in {} has 1 to {} letters, digits, '_' and '-', and maybe .fifo",
-                S::NAME,
-                S::LONGEST_NAME
+                "a name in {service} has 1 to {longest_name} letters, digits, '_' and '-', and maybe .fifo"
             )));
         }
         let payload = event.payload().map_or(&[][..], |payload| payload);
@@ -75,8 +78,7 @@ impl Entry {
             + attributes.iter().map(|(name, value)| name.len() + "String".len() + value.len()).sum::<usize>();
         if bytes > MAX_BYTES {
             return Err(PublishError::rejected(format!(
-                "the message takes {bytes} bytes, over {}'s limit of {MAX_BYTES}",
-                S::NAME
+                "the message takes {bytes} bytes, over {service}'s limit of {MAX_BYTES}"
             )));
         }
         let group_id = fifo.then(|| identifier(event.key().unwrap_or(event.id())));

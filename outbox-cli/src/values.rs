@@ -82,7 +82,7 @@ pub(crate) fn file_retention<'de, D: Deserializer<'de>>(from: D) -> Result<Optio
 
 pub(crate) fn time(text: &str) -> Result<SystemTime, String> {
     let ago = || SystemTime::now().checked_sub(duration(text).ok()?);
-    let time = text.trim().parse::<jiff::Timestamp>().ok().map(SystemTime::from).or_else(ago);
+    let time = text.trim().parse::<jiff::Timestamp>().and_then(SystemTime::try_from).ok().or_else(ago);
     time.ok_or_else(|| {
         "write a time with its offset, like 2030-01-31T12:00:00Z, or how long ago, like 2h".to_owned()
     })

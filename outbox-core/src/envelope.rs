@@ -123,9 +123,11 @@ pub fn salvage(
     fault: Error,
 ) -> Arrival {
     let (extra, others): (Vec<_>, Vec<_>) = headers.into_iter().partition(|(name, _)| name == EXTRA);
-    let event =
+    let mut event =
         open(topic, others, Some(fallback_id)).map_or_else(|_| Event::new("", topic), |(event, _)| event);
-    let event = extra.into_iter().fold(event, |event, (name, value)| event.with_header(name, value));
+    for (name, value) in extra {
+        event = event.with_header(name, value);
+    }
     Arrival::from(event.with_payload(body)).unreadable(fault)
 }
 

@@ -11,7 +11,7 @@ pub(crate) fn write(time: SystemTime) -> String {
 
 /// ISO 8601 with an offset, as PostgreSQL writes it too.
 pub(crate) fn read(text: &str) -> Option<SystemTime> {
-    text.trim().parse::<Timestamp>().ok().map(Into::into)
+    text.trim().parse::<Timestamp>().ok()?.try_into().ok()
 }
 
 #[cfg(test)]

@@ -15,11 +15,10 @@ const TROUBLED: &[State] = &[State::Dead, State::Failing];
 
 /// With an offset, or else in UTC.
 fn time(text: &str) -> Result<SystemTime, Gap> {
-    let in_utc = || {
-        text.parse::<jiff::civil::DateTime>()?.to_zoned(jiff::tz::TimeZone::UTC).map(|time| time.timestamp())
-    };
+    let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse()?);
     let time = text.parse::<jiff::Timestamp>().or_else(|_| in_utc());
-    time.map(Into::into).map_err(|_| Gap::Refused("Write a time like 2030-01-31T12:00, in UTC.".to_owned()))
+    time.and_then(SystemTime::try_from)
+        .map_err(|_| Gap::Refused("Write a time like 2030-01-31T12:00, in UTC.".to_owned()))
 }
 
 /// Tells one filter's lookups from another's. Its `Debug` leaves out the key.

@@ -131,7 +131,10 @@ impl HttpIntake {
         let in_payload =
             || serde_json::from_str::<String>(event.json::<Members<'_>>().ok()?.get("type")?.get()).ok();
         let event_type = if event.event_type().is_none() { in_payload() } else { None };
-        Ok(event_type.into_iter().fold(event, Event::with_event_type))
+        Ok(match event_type {
+            Some(event_type) => event.with_event_type(event_type),
+            None => event,
+        })
     }
 }
 

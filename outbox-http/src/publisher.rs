@@ -13,7 +13,8 @@ use crate::wire;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A response is read only so that its connection can be used again.
-const DRAIN: (usize, Duration) = (64 << 10, Duration::from_millis(100));
+const MOST_RESPONSE_BYTES: usize = 64 << 10;
+const RESPONSE_BODY_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Publishes each event as one `POST`. Redirects are not followed.
 ///
@@ -137,7 +138,7 @@ impl Publisher for HttpPublisher {
         let response =
             request.send().await.map_err(|error| PublishError::unavailable(error.without_url()))?;
         let outcome = outcome(response.status(), response.headers(), &self.rejecting);
-        let _ = tokio::time::timeout(DRAIN.1, drain(response)).await;
+        let _ = tokio::time::timeout(RESPONSE_BODY_TIMEOUT, drain(response)).await;
         outcome
     }
 
@@ -160,7 +161,7 @@ impl Publisher for HttpPublisher {
 
 async fn drain(mut response: Response) {
     let mut read = 0;
-    while read < DRAIN.0
+    while read < MOST_RESPONSE_BYTES
         && let Ok(Some(chunk)) = response.chunk().await
     {
         read += chunk.len();
@@ -183,7 +184,10 @@ fn outcome(status: StatusCode, headers: &HeaderMap, rejecting: &[u16]) -> Result
         let until = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
         value.parse().ok().map(Duration::from_secs).or_else(until)
     });
-    Err(wait.into_iter().fold(error, PublishError::with_retry_after))
+    Err(match wait {
+        Some(wait) => error.with_retry_after(wait),
+        None => error,
+    })
 }
 
 impl fmt::Debug for HttpPublisher {

@@ -1,8 +1,9 @@
 //! The life of one librdkafka producer.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
@@ -55,10 +56,6 @@ pub(crate) fn may_be_a_batch_mates(error: &KafkaError) -> bool {
     )
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// A producer that is made when it is first needed, and again when it has stopped working.
 pub(crate) struct Client {
     pub config: ClientConfig,
@@ -75,7 +72,7 @@ impl Client {
     }
 
     pub(crate) fn producer(&self, context: &Callbacks) -> Result<Arc<FutureProducer<Callbacks>>, KafkaError> {
-        let mut current = lock(&self.current);
+        let mut current = self.current.lock();
         match &*current {
             Some(producer) => Ok(Arc::clone(producer)),
             None => {
@@ -88,12 +85,12 @@ impl Client {
         self.replace_if_silent();
         let producer = self.producer(context)?;
         let Err(error) = async { produce(&producer, event)?.await }.await else {
-            *lock(&self.unanswered_since) = None;
+            *self.unanswered_since.lock() = None;
             context.clear();
             return Ok(());
         };
         if producer.client().fatal_error().is_some() {
-            close(lock(&self.current).take_if(|current| Arc::ptr_eq(current, &producer)));
+            close(self.current.lock().take_if(|current| Arc::ptr_eq(current, &producer)));
             return Err(KafkaError::MessageProduction(Code::Fatal));
         }
         Err(error)
@@ -103,17 +100,17 @@ impl Client {
     /// not always go back to the ones that it was given. This is checked before a send, because the
     /// caller may never wait for one to end.
     fn replace_if_silent(&self) {
-        let (mut since, now) = (lock(&self.unanswered_since), Instant::now());
+        let (mut since, now) = (self.unanswered_since.lock(), Instant::now());
         if now - *since.get_or_insert(now) >= self.message_timeout {
             *since = Some(now);
-            close(lock(&self.current).take());
+            close(self.current.lock().take());
         }
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
-        close(lock(&self.current).take());
+        close(self.current.lock().take());
     }
 }
 
@@ -148,16 +145,16 @@ impl Callbacks {
     }
 
     pub(crate) fn last_error(&self) -> Option<String> {
-        lock(&self.complaint).as_ref().map(|complaint| complaint.reason.clone())
+        self.complaint.lock().as_ref().map(|complaint| complaint.reason.clone())
     }
 
     pub(crate) fn refuses_credentials(&self) -> bool {
-        lock(&self.complaint).as_ref().is_some_and(|complaint| complaint.refuses_credentials)
+        self.complaint.lock().as_ref().is_some_and(|complaint| complaint.refuses_credentials)
     }
 
     /// The broker has answered, so the complaint does not explain the next failure.
     pub(crate) fn clear(&self) {
-        *lock(&self.complaint) = None;
+        *self.complaint.lock() = None;
     }
 }
 
@@ -179,7 +176,7 @@ impl ClientContext for Callbacks {
         let code = error.rdkafka_error_code();
         let complaint =
             Complaint { reason: reason.to_owned(), refuses_credentials: code == Some(Code::Authentication) };
-        if code != Some(Code::AllBrokersDown) && lock(&self.complaint).replace(complaint).is_none() {
+        if code != Some(Code::AllBrokersDown) && self.complaint.lock().replace(complaint).is_none() {
             tracing::warn!(reason, "Kafka is unavailable; waiting for it");
         }
     }

@@ -34,8 +34,8 @@ fn token(region: &str, credentials: Credentials, now: SystemTime) -> Result<Toke
         url::Url::parse(&format!("https://kafka.{region}.amazonaws.com/?Action=kafka-cluster%3AConnect"))?;
     let mut settings = SigningSettings::default();
     (settings.signature_location, settings.expires_in) = (SignatureLocation::QueryParams, Some(LIFETIME));
-    let (expires_at, identity) =
-        (credentials.expiry().into_iter().fold(now + LIFETIME, Ord::min), credentials.into());
+    let expires_at = credentials.expiry().unwrap_or(now + LIFETIME).min(now + LIFETIME);
+    let identity = credentials.into();
     let params = SigningParams::builder()
         .identity(&identity)
         .region(region)

@@ -84,8 +84,18 @@ impl KafkaSource {
             }
         };
         config.set("auto.offset.reset", "earliest");
-        let (topics, tokens, member, polled, ahead, ends, paused, failing) = Default::default();
-        Ok(Self { config, topics, from_latest, tokens, member, polled, ahead, ends, paused, failing })
+        Ok(Self {
+            config,
+            topics: Default::default(),
+            from_latest,
+            tokens: None,
+            member: None,
+            polled: Polled::default(),
+            ahead: None,
+            ends: Ends::default(),
+            paused: None,
+            failing: None,
+        })
     }
 
     /// The same for `sasl.mechanism=OAUTHBEARER`, with tokens of your own.
@@ -217,7 +227,11 @@ impl KafkaSource {
 
     /// Dropping the client commits its offsets and leaves the group, and blocks meanwhile.
     fn leave(&mut self) -> tokio::sync::oneshot::Receiver<()> {
-        (self.polled, self.ahead, self.ends, self.paused, self.failing) = Default::default();
+        self.polled = Polled::default();
+        self.ahead = None;
+        self.ends = Ends::default();
+        self.paused = None;
+        self.failing = None;
         let (left, waiting) = tokio::sync::oneshot::channel();
         if let Some(mut member) = self.member.take() {
             let _ = std::thread::Builder::new().spawn(move || {

@@ -24,9 +24,9 @@ const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// After a failure that was not a message's, keys go one message at a time for this long.
 const REST: Duration = Duration::from_secs(5);
 
-pub(crate) struct Transactions(Arc<Mutex<State>>);
+pub(crate) struct Transactions(Arc<Mutex<Producers>>);
 
-struct State {
+struct Producers {
     config: ClientConfig,
     callbacks: Callbacks,
     /// Initialised, with no transaction open.
@@ -44,7 +44,7 @@ impl Transactions {
         config.set("transaction.timeout.ms", millis);
         // A transaction that follows another at once is asked to try again, and waits this long.
         config.set("retry.backoff.ms", "2");
-        Self(Arc::new(Mutex::new(State { config, callbacks, idle: None, resting_until: Instant::now() })))
+        Self(Arc::new(Mutex::new(Producers { config, callbacks, idle: None, resting_until: Instant::now() })))
     }
 
     /// In a task, so that a caller who gives up leaves no transaction open.
@@ -67,7 +67,7 @@ impl Transactions {
     }
 }
 
-impl State {
+impl Producers {
     async fn transact(&mut self, run: &[Event]) -> Result<(), KafkaError> {
         let client = match self.idle.take() {
             Some(client) => client,

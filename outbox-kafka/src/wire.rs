@@ -12,7 +12,11 @@ pub fn event_from(message: &impl Message, fallback_id: Option<&str>) -> Result<E
     let headers = headers(message);
     let debezium_id = headers.iter().find(|(name, _)| name == "id").map(|(_, id)| id.clone());
     let event = Event::from_wire(message.topic(), headers, fallback_id.or(debezium_id.as_deref()))?;
-    Ok(with_payload(message.key().map(text).into_iter().fold(event, Event::with_key), message))
+    let event = with_payload(event, message);
+    Ok(match message.key() {
+        Some(key) => event.with_key(text(key)),
+        None => event,
+    })
 }
 
 /// A header named `id` is not taken for the id here. It may name an entity, and its later events would be lost.
@@ -32,7 +36,11 @@ pub(crate) fn arrival(message: &impl Message) -> Arrival {
         .then(derived_id);
     let event = Event::from_wire(message.topic(), headers, derived_id.as_deref());
     let event = event.unwrap_or_else(|_| Event::new("", message.topic()));
-    message.key().into_iter().fold(with_payload(event, message).into(), Arrival::with_key)
+    let arrival = Arrival::from(with_payload(event, message));
+    match message.key() {
+        Some(key) => arrival.with_key(key),
+        None => arrival,
+    }
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -40,7 +48,10 @@ fn text(bytes: &[u8]) -> String {
 }
 
 fn with_payload(event: Event, message: &impl Message) -> Event {
-    message.payload().map(Bytes::copy_from_slice).into_iter().fold(event, Event::with_payload)
+    match message.payload() {
+        Some(payload) => event.with_payload(Bytes::copy_from_slice(payload)),
+        None => event,
+    }
 }
 
 fn headers(message: &impl Message) -> Vec<(String, String)> {

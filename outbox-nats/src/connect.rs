@@ -13,7 +13,7 @@ fn wrong(message: &str, cause: impl Into<BoxError>) -> Error {
 }
 
 impl NatsPublisher {
-    #[doc(hidden)]
+    /// How long one try to connect may take. Give options of your own the same, so that a frozen node is soon passed over.
     pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
     /// A publisher for `nats://host:port` or `tls://host:port`, or several with commas between them.

@@ -5,17 +5,18 @@
 
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_nats::connection::State;
 use async_nats::{Client, ConnectOptions, ReconnectToServer, Server, ServerAddr};
 use futures::FutureExt;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 /// Longer than a frozen node may hold up the connection.
 const CONNECT_WAIT: Duration = Duration::from_secs(3);
-const PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(4));
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+const MOST_PATIENCE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Nodes {
     pub client: Client,
@@ -35,12 +36,12 @@ struct Heard {
 
 impl Nodes {
     pub(crate) fn new(client: Client) -> Self {
-        let heard = Mutex::new(Heard { at: Instant::now(), patience: PATIENCE.0, left: None });
+        let heard = Mutex::new(Heard { at: Instant::now(), patience: LEAST_PATIENCE, left: None });
         Self { client, is_ours: false, heard }
     }
 
     fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+        self.heard.lock()
     }
 
     /// Its number, which grows at each reconnection.
@@ -82,19 +83,19 @@ impl Nodes {
 
     pub(crate) fn note_an_answer(&self, asked: Instant) {
         let (mut heard, now) = (self.heard(), Instant::now());
-        (heard.at, heard.patience) = (now, (4 * (now - asked)).clamp(PATIENCE.0, PATIENCE.1));
+        (heard.at, heard.patience) = (now, (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE));
     }
 
     /// Moves to another node, unless this one is new or answers others. Returns whether it did.
     pub(crate) fn leave_if_silent(&self) -> bool {
         let mut heard = self.heard();
         let leaves = self.is_ours
-            && heard.at.elapsed() >= PATIENCE.0
+            && heard.at.elapsed() >= LEAST_PATIENCE
             && self.client.connection_state() == State::Connected
             && self.is_cluster()
             && matches!(self.client.force_reconnect().now_or_never(), Some(Ok(())));
         if leaves {
-            let patience = heard.patience.mul_f32(1.03).min(PATIENCE.1);
+            let patience = heard.patience.mul_f32(1.03).min(MOST_PATIENCE);
             *heard = Heard { at: Instant::now(), patience, left: Some(self.connection()) };
         }
         leaves
@@ -110,7 +111,7 @@ impl Nodes {
 pub(crate) fn in_turn(options: ConnectOptions) -> ConnectOptions {
     let last = Mutex::new(None::<ServerAddr>);
     options.reconnect_to_server_callback(move |mut servers: Vec<Server>, _| {
-        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = last.lock();
         let was = servers.iter().position(|server| Some(&server.addr) == last.as_ref());
         match was {
             Some(place) => servers.rotate_left(place + 1),

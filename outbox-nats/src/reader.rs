@@ -17,7 +17,8 @@ use txoutbox_core::consumer::{Arrival, Batch, Subscription};
 use crate::wire::{self, Parts};
 use crate::{durable, stored};
 
-const PULL: (usize, usize) = (1000, 4 << 20);
+const PULL_MESSAGES: usize = 1000;
+const PULL_BYTES: usize = 4 << 20;
 /// How much of one stream is fetched at a time.
 const FETCH_BYTES: usize = 2 << 20;
 const FETCH_TIME: Duration = Duration::from_millis(500);
@@ -102,9 +103,10 @@ impl Reader {
     }
 
     pub(crate) async fn messages(&self, largest: usize) -> Result<pull::Stream, BoxError> {
-        let pulls = self.consumer.stream().max_messages_per_batch(if self.is_durable { 1 } else { PULL.0 });
+        let pulls =
+            self.consumer.stream().max_messages_per_batch(if self.is_durable { 1 } else { PULL_MESSAGES });
         Ok(pulls
-            .max_bytes_per_batch(PULL.1.max(4 * largest))
+            .max_bytes_per_batch(PULL_BYTES.max(4 * largest))
             .heartbeat(HEARTBEAT)
             .expires(10 * HEARTBEAT)
             .messages()
@@ -152,7 +154,7 @@ impl Reader {
         }
         let began = Instant::now();
         let mut bytes = 0;
-        for _ in 0..PULL.0 {
+        for _ in 0..PULL_MESSAGES {
             heads.sort_unstable_by_key(|(_, head)| std::cmp::Reverse(head.sequence));
             let Some((filter, head)) = heads.pop_if(|(_, head)| head.sequence <= self.end) else { break };
             self.add(&head.parts, head.sequence, batch);

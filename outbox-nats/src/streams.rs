@@ -1,10 +1,11 @@
 //! What a publisher knows of the streams that it sends to.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::Context;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 use tokio::time::Instant;
 use txoutbox_core::PublishError;
@@ -80,7 +81,7 @@ impl Streams {
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.0.known.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.known.lock()
     }
 
     /// The facts of the stream that has this subject, if the server says. It fails if that would not keep a message.

@@ -23,13 +23,13 @@ const MAX_KNOWN_QUEUES: usize = 10_000;
 
 pub(crate) struct Channels {
     connector: Connector,
-    state: Mutex<State>,
+    state: Mutex<Connected>,
     permits: Permits,
     confirms: AtomicU64,
 }
 
 #[derive(Default)]
-struct State {
+struct Connected {
     connection: Option<Arc<Connection>>,
     idle: Vec<Channel>,
     /// Asking leaves an error in the broker's log, so the answer is kept for as long as the connection.
@@ -54,7 +54,7 @@ impl Lent<'_> {
     }
 }
 
-impl State {
+impl Connected {
     fn uses(&self, connection: &Arc<Connection>) -> bool {
         self.connection.as_ref().is_some_and(|current| Arc::ptr_eq(current, connection))
     }
@@ -62,8 +62,12 @@ impl State {
 
 impl Channels {
     pub(crate) fn new(connector: Connector) -> Self {
-        let (state, confirms) = Default::default();
-        Self { connector, state, permits: Permits::new(MAX_CHANNELS), confirms }
+        Self {
+            connector,
+            state: Default::default(),
+            permits: Permits::new(MAX_CHANNELS),
+            confirms: Default::default(),
+        }
     }
 
     pub(crate) async fn lend(&self, topic: &str) -> Result<Lent<'_>, PublishError> {
@@ -78,13 +82,14 @@ impl Channels {
             Ok((channel, connection)) => Ok(Lent { channel, connection, _permit }),
             Err(cause) => {
                 let error = outage(cause);
-                *state = State { last_failure: Some((Instant::now(), error.clone())), ..State::default() };
+                *state =
+                    Connected { last_failure: Some((Instant::now(), error.clone())), ..Connected::default() };
                 Err(error)
             }
         }
     }
 
-    async fn open(&self, state: &mut State) -> Result<(Channel, Arc<Connection>), BoxError> {
+    async fn open(&self, state: &mut Connected) -> Result<(Channel, Arc<Connection>), BoxError> {
         let connection = match state.connection.clone().filter(|connection| connection.status().connected()) {
             Some(connection) => connection,
             None => {
@@ -150,7 +155,7 @@ impl Channels {
                 return;
             } else if self.confirms.load(Relaxed) == confirms && !lent.connection.status().blocked() {
                 self.connector.note_a_silence();
-                *state = State::default();
+                *state = Connected::default();
                 return;
             }
         }

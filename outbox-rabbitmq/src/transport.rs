@@ -6,7 +6,7 @@
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use futures::{AsyncRead, AsyncWrite, Stream};
 use lapin::tcp::{AMQPUriTcpExt, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::frames::{self, Frame};
 
@@ -49,7 +50,7 @@ impl Flow {
 
 impl FlowControl {
     fn lock(&self) -> MutexGuard<'_, Flow> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// Resolves once reading has stopped. No reply to a request gets through then.

@@ -1,10 +1,10 @@
 //! One connection, which is made when it is needed and dropped when it fails.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
+use parking_lot::{Mutex, MutexGuard};
 use redis::aio::MultiplexedConnection;
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, Pipeline, RedisError, RedisResult,
@@ -61,7 +61,7 @@ impl Link {
     }
 
     fn current(&self) -> MutexGuard<'_, Option<Connecting>> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+        self.current.lock()
     }
 
     fn connect(&self) -> Connecting {

@@ -1,7 +1,8 @@
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use redis::{Client, cmd};
 use tokio::sync::{mpsc, oneshot};
 use txoutbox_core::publisher::{Durability, FailureClass};
@@ -45,7 +46,7 @@ impl RedisPublisher {
     }
 
     fn writer(&self) -> mpsc::Sender<Write> {
-        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut writer = self.writer.lock();
         // Its runtime may have ended.
         writer.take_if(|writer| writer.is_closed());
         writer.get_or_insert_with(|| writer::spawn(Arc::clone(&self.link), self.accepts_loss)).clone()

@@ -1,10 +1,11 @@
 //! SNS acknowledges a message that has no subscriber, and drops it. So a topic is looked at first.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_sns::Client;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use txoutbox_aws::request_error;
 use txoutbox_core::{PublishError, tracing};
@@ -27,7 +28,7 @@ impl Subscribers {
     /// Fails if the topic has no confirmed subscription.
     pub(crate) async fn check(&self, client: &Client, arn: &str) -> Result<(), PublishError> {
         let slot = {
-            let mut topics = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut topics = self.0.lock();
             if topics.len() >= KNOWN_TOPICS {
                 topics.clear();
             }

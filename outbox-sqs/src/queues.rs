@@ -1,12 +1,13 @@
 //! A publisher's requests to SQS.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use aws_sdk_sqs::Client;
 use aws_sdk_sqs::error::BuildError;
 use aws_sdk_sqs::types::{MessageAttributeValue, SendMessageBatchRequestEntry};
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use txoutbox_aws::{Entry, MAX_BYTES, Reply, Service, refusal};
 use txoutbox_core::PublishError;
@@ -47,7 +48,7 @@ impl Service for Queues {
 
     async fn address(&self, queue: &str) -> Result<String, PublishError> {
         let cell = {
-            let mut urls = self.urls.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut urls = self.urls.lock();
             if urls.len() >= KNOWN_QUEUES {
                 urls.clear();
             }

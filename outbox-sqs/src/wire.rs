@@ -44,5 +44,8 @@ pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
     );
     let group = message.attributes().and_then(|all| all.get(&MessageSystemAttributeName::MessageGroupId));
     let group = group.filter(|_| is_fifo && arrival.order_key().is_none());
-    group.map(String::as_bytes).into_iter().fold(arrival, Arrival::with_key)
+    match group {
+        Some(group) => arrival.with_key(group.as_bytes()),
+        None => arrival,
+    }
 }

@@ -13,20 +13,22 @@ use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 use crate::verifier::Verifier;
 
 /// How much of a server's certificate is checked.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Verify {
+    /// Any certificate will do.
     Nothing,
+    /// A trusted authority must have signed it.
     Authority,
+    /// It must also be for the host that was asked for.
     #[default]
     AuthorityAndName,
 }
 
 /// A client's TLS, in PEM. The default trusts the system's authorities.
-#[doc(hidden)]
 #[derive(Default)]
 #[expect(missing_debug_implementations, reason = "it holds a key")]
 pub struct Tls {
+    /// What is checked.
     pub verify: Verify,
     /// These replace the system's.
     pub authorities: Option<String>,

@@ -16,14 +16,27 @@ pub(crate) enum Access {
     Source,
 }
 
-/// By [`Access`], the first and the last refusal since a success.
+/// By [`Access`], the refusals since a success.
 #[derive(Debug, Default)]
-pub(crate) struct Refusals([Option<(Instant, Instant)>; 4]);
+pub(crate) struct Refusals([Option<Streak>; 4]);
+
+#[derive(Clone, Copy, Debug)]
+struct Streak {
+    first: Instant,
+    last: Instant,
+}
+
+impl Streak {
+    fn goes_on(&self, now: Instant) -> bool {
+        now < self.last + MEMORY
+    }
+}
 
 impl Refusals {
     pub(super) fn refused(&mut self, access: Access, now: Instant) {
-        let run = &mut self.0[access as usize];
-        *run = Some((run.filter(|&(_, last)| now < last + MEMORY).map_or(now, |(first, _)| first), now));
+        let streak = &mut self.0[access as usize];
+        let first = streak.filter(|streak| streak.goes_on(now)).map_or(now, |streak| streak.first);
+        *streak = Some(Streak { first, last: now });
     }
 
     pub(super) fn admitted(&mut self, access: Access) {
@@ -31,6 +44,6 @@ impl Refusals {
     }
 
     pub(super) fn longest(&self, now: Instant) -> Option<Duration> {
-        self.0.iter().flatten().filter(|&&(_, last)| now < last + MEMORY).map(|&(first, _)| now - first).max()
+        self.0.iter().flatten().filter(|streak| streak.goes_on(now)).map(|streak| now - streak.first).max()
     }
 }

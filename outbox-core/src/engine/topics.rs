@@ -38,9 +38,16 @@ pub(super) struct Topic {
     failures_in_a_row: usize,
     /// What the last send that found it unavailable said.
     outage: Option<String>,
-    /// While it is paused: when the next message may go, and how many have.
-    probe: Option<(Instant, u32)>,
+    /// It has one while its circuit breaker is open.
+    probe: Option<Probe>,
     pub limits: Limits,
+}
+
+/// Single messages try a topic that is paused.
+#[derive(Clone, Copy)]
+struct Probe {
+    next_at: Instant,
+    sent: u32,
 }
 
 /// How many messages are in flight under each shared limit.
@@ -60,7 +67,7 @@ impl Topic {
 
     /// Whether it is paused, and it is not yet time to probe it.
     pub(super) fn is_closed(&self, now: Instant) -> bool {
-        self.probe.is_some_and(|(at, _)| now < at)
+        self.probe.is_some_and(|probe| now < probe.next_at)
     }
 
     /// A probe goes alone.
@@ -81,9 +88,9 @@ impl Topic {
         }
         self.in_flight.add(bytes);
         self.last_used = now;
-        if let Some((at, probes)) = &mut self.probe {
-            *probes = probes.saturating_add(1);
-            *at = now + PROBE_BACKOFF.after(*probes);
+        if let Some(probe) = &mut self.probe {
+            probe.sent = probe.sent.saturating_add(1);
+            probe.next_at = now + PROBE_BACKOFF.after(probe.sent);
         }
     }
 
@@ -116,7 +123,7 @@ impl Topic {
         }
         self.unavailable.push(event_id.to_owned());
         if self.unavailable.len() >= KEYS_TO_PAUSE {
-            self.probe = Some((now + PROBE_BACKOFF.first, 0));
+            self.probe = Some(Probe { next_at: now + PROBE_BACKOFF.first, sent: 0 });
         }
         self.probe.is_some()
     }

@@ -19,9 +19,9 @@ pub struct MemoryReceived {
 
 impl MemoryReceived {
     pub(super) fn new(consumer: &str) -> Self {
-        let (store, markers, positions): (MemoryStore, _, _) = Default::default();
+        let store = MemoryStore::new();
         store.0.lock().deletes_published = true;
-        Self { consumer: consumer.into(), store, markers, positions }
+        Self { consumer: consumer.into(), store, markers: Arc::default(), positions: Arc::default() }
     }
 
     /// The events that are neither handled nor dead, in their order.

@@ -192,8 +192,6 @@ impl Contents {
         let shard = (foldhash::quality::FixedState::default().hash_one(&lane) % 64) as u8;
         self.ids.insert(event.id().to_owned(), id);
         self.fresh.insert(id);
-        let [version, attempts, replays, unfinished_runs] = [0; _];
-        let stage = Stage::Fresh;
         self.rows.insert(
             id,
             Stored {
@@ -201,12 +199,12 @@ impl Contents {
                 lane,
                 shard,
                 not_before,
-                stage,
-                version,
-                attempts,
-                replays,
+                stage: Stage::Fresh,
+                version: 0,
+                attempts: 0,
+                replays: 0,
                 fault,
-                unfinished_runs,
+                unfinished_runs: 0,
             },
         );
     }

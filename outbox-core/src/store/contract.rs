@@ -116,8 +116,14 @@ pub struct Read {
 impl Read {
     /// Up to `rows` rows of `shards`, with no other bound.
     pub fn new(shards: Shards, rows: usize) -> Self {
-        let (skip, skip_topics) = Default::default();
-        Self { shards, skip, skip_topics, rows, rows_per_key: rows, bytes: usize::MAX }
+        Self {
+            shards,
+            skip: Vec::new(),
+            skip_topics: Vec::new(),
+            rows,
+            rows_per_key: rows,
+            bytes: usize::MAX,
+        }
     }
 }
 

@@ -182,7 +182,8 @@ async fn a_stranger_can_neither_forge_one_nor_stop_the_stream() {
 async fn a_relay_that_began_before_the_migration_reads_them() {
     let (db, endpoint, _server) = database().await;
     db.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
-    db.sql(&format!("{}; DELETE FROM outbox", include_str!("../versions/1/postgres.sql"))).await;
+    db.restore_version(1).await;
+    db.sql("DELETE FROM outbox").await;
     let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
     db.run("migrate").await.ok();
     eventually("the relay has reported", async || db.try_sql("SELECT outbox_emit('t', 'x')").await.is_ok())
@@ -195,8 +196,8 @@ async fn a_relay_that_began_before_the_migration_reads_them() {
 async fn writers_emit_on_through_the_migration_to_version_3() {
     let (db, endpoint, _server) = database().await;
     db.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
-    let dumps = [include_str!("../versions/1/postgres.sql"), include_str!("../versions/2/postgres.sql")];
-    db.sql(&format!("{}; DELETE FROM outbox", dumps.concat())).await;
+    db.restore_version(2).await;
+    db.sql("DELETE FROM outbox").await;
     txoutbox::postgres::create_slot(&PgOutbox::default(), db.pg(), None).await.unwrap();
     db.sql("SELECT outbox_emit('t', '0', 'k0')").await;
     let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;

@@ -80,30 +80,8 @@ async fn a_newer_schema_that_allows_this_release_is_used(db: Db) {
     assert_eq!(db.count("outbox_schema WHERE version = 99").await, 1);
 }
 
-/// Each file adds to the one before it what its schema version made, and is never edited once it is released.
-fn dumps(db: &Db) -> [&'static str; 3] {
-    macro_rules! of {
-        ($file:literal) => {
-            [
-                include_str!(concat!("../versions/1/", $file)),
-                include_str!(concat!("../versions/2/", $file)),
-                include_str!(concat!("../versions/3/", $file)),
-            ]
-        };
-    }
-    db.pick([of!("postgres.sql"), of!("mysql.sql"), of!("sqlite.sql")])
-}
-
 async fn a_consumers_rows_of_version_2_open_and_drain(db: Db) {
-    a_consumers_rows_open_and_drain(db, 2).await
-}
-
-async fn a_consumers_rows_of_version_3_open_and_drain(db: Db) {
-    a_consumers_rows_open_and_drain(db, 3).await
-}
-
-async fn a_consumers_rows_open_and_drain(db: Db, version: usize) {
-    db.sql(&dumps(&db)[..version].concat()).await;
+    db.restore_version(2).await;
     db.run("migrate").await.ok();
     let consumed = async || {
         let lines = db.run("consume --consumer c --publish stdout: --until-empty").await.ok();
@@ -121,7 +99,7 @@ async fn a_consumers_rows_open_and_drain(db: Db, version: usize) {
 }
 
 async fn relays_and_writers_run_on_through_the_migrations(db: Db) {
-    db.sql(dumps(&db)[0]).await;
+    db.restore_version(1).await;
     db.sql("DELETE FROM outbox").await;
     db.run("consume --consumer c --publish stdout:").await.fails(1, "outbox migrate");
     db.run("status").await.ok();
@@ -138,7 +116,16 @@ async fn relays_and_writers_run_on_through_the_migrations(db: Db) {
 }
 
 async fn a_database_of_version_1_opens_and_drains(db: Db) {
-    db.sql(dumps(&db)[0]).await;
+    db.restore_version(1).await;
+    its_outbox_opens_and_drains(db).await;
+}
+
+async fn a_database_of_version_2_opens_and_drains(db: Db) {
+    db.restore_version(2).await;
+    its_outbox_opens_and_drains(db).await;
+}
+
+async fn its_outbox_opens_and_drains(db: Db) {
     db.run("migrate").await.ok();
     db.sql("INSERT INTO outbox_relays VALUES ('long gone', 0, '2001-01-01 00:00:00')").await;
     let status = db.status().await;
@@ -182,8 +169,8 @@ on_every_database!(
     a_missing_foreign_or_newer_table_is_refused,
     a_newer_schema_that_allows_this_release_is_used,
     a_database_of_version_1_opens_and_drains,
+    a_database_of_version_2_opens_and_drains,
     a_consumers_rows_of_version_2_open_and_drain,
-    a_consumers_rows_of_version_3_open_and_drain,
     relays_and_writers_run_on_through_the_migrations,
 );
 

@@ -46,10 +46,17 @@ impl From<&Event> for Written {
 
 impl From<Written> for Event {
     fn from(written: Written) -> Self {
-        let event = Event::new(written.id, written.topic).with_headers(written.headers);
-        let event = written.key.into_iter().fold(event, Event::with_key);
-        let event = written.event_type.into_iter().fold(event, Event::with_event_type);
-        written.payload.into_iter().fold(event, Event::with_payload)
+        let mut event = Event::new(written.id, written.topic).with_headers(written.headers);
+        if let Some(key) = written.key {
+            event = event.with_key(key);
+        }
+        if let Some(event_type) = written.event_type {
+            event = event.with_event_type(event_type);
+        }
+        if let Some(payload) = written.payload {
+            event = event.with_payload(payload);
+        }
+        event
     }
 }
 

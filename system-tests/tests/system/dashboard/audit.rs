@@ -135,12 +135,7 @@ async fn a_row_with_any_event_id_can_be_shown_and_discarded(db: Db) {
 on!([mysql, mariadb, sqlite]: a_row_with_any_event_id_can_be_shown_and_discarded);
 
 async fn an_action_is_refused_until_its_role_can_record_it(db: Db) {
-    db.sql(db.pick([
-        include_str!("../../versions/1/postgres.sql"),
-        include_str!("../../versions/1/mysql.sql"),
-        "",
-    ]))
-    .await;
+    db.restore_version(1).await;
     let (name, mut url) = (unique("role"), url::Url::parse(&db.url).unwrap());
     let role = db.pick([name.clone(), format!("{name}@'127.0.0.1'"), String::new()]);
     db.sql(&format!("CREATE USER {role} {} 'secret'", db.pick(["PASSWORD", "IDENTIFIED BY", ""]))).await;

@@ -7,6 +7,7 @@ mod database;
 mod endpoint;
 mod kafka_proxy;
 mod servers;
+mod versions;
 mod writers;
 
 use std::collections::{BTreeMap, HashSet};
