@@ -5,28 +5,24 @@ use std::time::{Duration, SystemTime};
 
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde::Serialize;
 use txoutbox::admin::{Actor, Filter, State};
 use txoutbox::{Admin, Uuid};
 
 use crate::config::Settings;
+use crate::config::groups::{
+    Capture, Cleanup, Delivery, GLOBAL, Lifetime, Publishing, Receiving, Serving, Shape, Target,
+};
+use crate::error::usage;
 use crate::secrets::Secret;
-use crate::values::{self, Masked, Preset, Start};
-
-const GLOBAL: &str = "Options of every command";
+use crate::values;
 
 /// Relays a transactional outbox to a broker, consumes from one, and inspects and repairs both.
 #[derive(Parser)]
 #[command(name = "outbox", version)]
 pub(crate) struct Cli {
-    /// postgres://, mysql:// or sqlite:// [default: DATABASE_URL]
-    #[arg(long, global = true, help_heading = GLOBAL, value_name = "URL", env = "OUTBOX_DATABASE", hide_env_values = true)]
-    pub database: Option<Secret>,
-    /// The outbox table, as name or schema.name; each * matches any text [default: outbox]
-    #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_TABLE")]
-    pub table: Option<String>,
-    /// The consumer to run, or whose events to work on instead of the outbox's
-    #[arg(long, global = true, help_heading = GLOBAL, value_name = "NAME", env = "OUTBOX_CONSUMER")]
-    pub consumer: Option<String>,
+    #[command(flatten)]
+    pub target: Target,
     /// A TOML file with options, routes and broker settings
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "FILE", env = "OUTBOX_CONFIG")]
     pub config: Option<PathBuf>,
@@ -75,11 +71,11 @@ pub(crate) enum Command {
         format: Option<MigrationFormat>,
     },
     /// Publish messages until SIGTERM
-    Relay(Box<Settings>),
+    Relay(Box<RelayArgs>),
     /// Receive events, and deliver each key's in order to an endpoint, until SIGTERM
     Consume(Box<ConsumeArgs>),
     /// Run the config file's relays and consumers together, until SIGTERM
-    Run(Box<Settings>),
+    Run(Box<RelayArgs>),
     /// Show the backlog, the live relays and the consumers
     Status(StatusArgs),
     /// List rows, newest first
@@ -130,28 +126,11 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Serve only the dashboard, for relays and consumers that run elsewhere, until SIGTERM
-    Dashboard {
-        /// Where, as host:port
-        #[arg(long, value_name = "ADDR", env = "OUTBOX_LISTEN")]
-        listen: Option<String>,
-        /// Lets whoever gives it reveal payloads and repair rows; prefer the variable to the flag
-        #[arg(long, value_name = "TOKEN", env = "OUTBOX_DASHBOARD_TOKEN", hide_env_values = true)]
-        dashboard_token: Option<Secret>,
-        /// Hide keys or errors from the dashboard's users too; visitors never see them
-        #[arg(long, value_name = "WHAT", env = "OUTBOX_MASK", value_delimiter = ',', ignore_case = true)]
-        mask: Option<Vec<Masked>>,
-    },
+    Dashboard(Serving),
     /// Delete published rows that have expired
     Cleanup {
-        /// How long published rows are kept [default: 7d]
-        #[arg(long, value_name = "D", env = "OUTBOX_RETENTION", value_parser = values::retention)]
-        retention: Option<Duration>,
-        /// Also forget inbox markers this old; their events would be applied again
-        #[arg(long, value_name = "D", env = "OUTBOX_INBOX_RETENTION", value_parser = values::retention)]
-        inbox_retention: Option<Duration>,
-        /// Also forget version gates that have not moved for this long
-        #[arg(long, value_name = "D", env = "OUTBOX_VERSION_RETENTION", value_parser = values::retention)]
-        version_retention: Option<Duration>,
+        #[command(flatten)]
+        cleanup: Cleanup,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -159,31 +138,14 @@ pub(crate) enum Command {
     /// Feed an outbox table of another shape into ours
     Adopt(AdoptArgs),
     /// Check the set-up, and name each fix
-    Doctor {
-        /// Check this broker too
-        #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
-        publish: Option<Secret>,
-        /// Take it that ids rise in commit order, as a relay with this option does
-        #[arg(long, env = "OUTBOX_TRUST_ID_ORDER", value_parser = BoolishValueParser::new())]
-        #[arg(num_args = 0, default_missing_value = "true")]
-        trust_id_order: Option<bool>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(DoctorArgs),
     /// Add or remove the trigger that `relay --notify` listens to (PostgreSQL)
     Notify {
         #[arg(value_parser = BoolishValueParser::new(), value_name = "on|off", action = clap::ArgAction::Set)]
         on: bool,
     },
     /// Start capturing for `--source cdc` without sending anything, as a cutover needs
-    CreateSlot {
-        /// Also capture this table of another shape
-        #[arg(long, value_name = "NAME", env = "OUTBOX_SOURCE_TABLE")]
-        source_table: Option<String>,
-        #[command(flatten)]
-        shape: ShapeArgs,
-    },
+    CreateSlot(CreateSlotArgs),
     /// Drop the replication slot and publication of `--source cdc`
     RemoveSlot {
         /// Even if messages that exist only in the log would be lost
@@ -194,52 +156,64 @@ pub(crate) enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Args)]
-pub(crate) struct ConsumeArgs {
-    /// kafka://, nats://, amqp://, redis:// or sqs://; leave it out to serve `relay --publish inbox:NAME`
-    #[arg(long, value_name = "URL", env = "OUTBOX_FROM", hide_env_values = true)]
-    from: Option<Secret>,
-    /// A Kafka topic, NATS subject, RabbitMQ queue, Redis stream or SQS queue; it may repeat
-    #[arg(long = "topic", value_name = "NAME", env = "OUTBOX_TOPIC", value_delimiter = ',')]
-    topics: Option<Vec<String>>,
-    /// Where a new consumer starts, on Kafka and NATS [default: earliest]
-    #[arg(long, env = "OUTBOX_START", ignore_case = true)]
-    start: Option<Start>,
-    /// Take event ids from this header, where a message has it
-    #[arg(long, value_name = "NAME", env = "OUTBOX_ID_HEADER")]
-    id_header: Option<String>,
-    /// The most requests at once [default: 64]
-    #[arg(long, value_name = "N", env = "OUTBOX_CONCURRENCY")]
-    concurrency: Option<usize>,
-    /// Stop receiving when this many events can run [default: 20000]
-    #[arg(long, value_name = "N", env = "OUTBOX_BACKLOG")]
-    backlog: Option<u64>,
-    /// Stop receiving at this many events, with held and dead ones [default: 1000000]
-    #[arg(long, value_name = "N", env = "OUTBOX_HARD_BACKLOG")]
-    hard_backlog: Option<u64>,
-    /// The same in bytes [default: 2147483648]
-    #[arg(long, value_name = "N", env = "OUTBOX_HARD_BACKLOG_BYTES")]
-    hard_backlog_bytes: Option<u64>,
-    #[command(flatten)]
-    relay: Settings,
+#[derive(Args, Serialize)]
+pub(crate) struct RelayArgs {
+    #[command(flatten, next_help_heading = "Publishing")]
+    #[serde(flatten)]
+    pub publishing: Publishing,
+    #[command(flatten, next_help_heading = "Delivery")]
+    #[serde(flatten)]
+    pub delivery: Delivery,
+    #[command(flatten, next_help_heading = "Reading the outbox")]
+    #[serde(flatten)]
+    pub capture: Capture,
+    #[command(flatten, next_help_heading = "With --source-table")]
+    #[serde(flatten)]
+    pub shape: Shape,
+    #[command(flatten, next_help_heading = "Cleanup")]
+    #[serde(flatten)]
+    pub cleanup: Cleanup,
+    #[command(flatten, next_help_heading = "Running until empty")]
+    #[serde(flatten)]
+    pub lifetime: Lifetime,
+    #[command(flatten, next_help_heading = "Metrics and the dashboard")]
+    #[serde(flatten)]
+    pub serving: Serving,
 }
 
-impl ConsumeArgs {
-    pub(crate) fn settings(&self) -> Settings {
-        let &Self { start, concurrency, backlog, hard_backlog, hard_backlog_bytes, .. } = self;
-        let (from, topics, id_header) = (self.from.clone(), self.topics.clone(), self.id_header.clone());
-        Settings {
-            from,
-            topics,
-            start,
-            id_header,
-            concurrency,
-            backlog,
-            hard_backlog,
-            hard_backlog_bytes,
-            ..self.relay.clone()
-        }
-    }
+#[derive(Args, Serialize)]
+pub(crate) struct ConsumeArgs {
+    #[command(flatten, next_help_heading = "Receiving")]
+    #[serde(flatten)]
+    receiving: Receiving,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub relay: RelayArgs,
+}
+
+#[derive(Args, Serialize)]
+pub(crate) struct DoctorArgs {
+    /// Check this broker too
+    #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
+    publish: Option<Secret>,
+    /// Take it that ids rise in commit order, as a relay with this option does
+    #[arg(long, env = "OUTBOX_TRUST_ID_ORDER", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
+    trust_id_order: Option<bool>,
+    /// Print JSON
+    #[arg(long)]
+    #[serde(skip)]
+    pub json: bool,
+}
+
+#[derive(Args, Serialize)]
+pub(crate) struct CreateSlotArgs {
+    /// Also capture this table of another shape
+    #[arg(long, value_name = "NAME", env = "OUTBOX_SOURCE_TABLE")]
+    source_table: Option<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    shape: Shape,
 }
 
 #[derive(Args)]
@@ -284,8 +258,10 @@ impl Selection {
             ids.push(event_id(typed, admin, settings).await?);
         }
         let mut filter = if ids.is_empty() { Filter::default() } else { Filter::events_named(ids) };
-        (filter.topic, filter.key, filter.since, filter.until) =
-            (self.topic, self.key, self.since, self.until);
+        filter.topic = self.topic;
+        filter.key = self.key;
+        filter.since = self.since;
+        filter.until = self.until;
         Ok(filter.states(&self.state.concat()))
     }
 }
@@ -294,11 +270,11 @@ impl Selection {
 pub(crate) async fn event_id(typed: &str, admin: &dyn Admin, settings: &Settings) -> anyhow::Result<String> {
     let is_there =
         async || admin.list(&Filter::events_named([typed]), None, 1).await.map(|rows| !rows.is_empty());
-    match (typed.trim().parse::<Uuid>(), &settings.consumer) {
+    match (typed.trim().parse::<Uuid>(), settings.consumer()) {
         (Err(_), Some(_)) => Ok(typed.to_owned()),
         _ if is_there().await? => Ok(typed.to_owned()),
         (Ok(id), _) => Ok(id.to_string()),
-        (Err(_), None) => Err(crate::usage(
+        (Err(_), None) => Err(usage(
             "an event id is a UUID, as in the first column of `outbox list`; for a consumer's event, add --consumer",
         )),
     }
@@ -319,7 +295,7 @@ impl Who {
         let name =
             self.user.clone().or_else(|| whoami::username().ok()).unwrap_or_else(|| "unknown".to_owned());
         let actor = Actor::new(name.trim()).via("command").reason(self.reason.as_deref().unwrap_or_default());
-        actor.check().map(|()| actor).map_err(crate::usage)
+        actor.check().map(|()| actor).map_err(usage)
     }
 }
 
@@ -341,37 +317,10 @@ pub(crate) struct RepairArgs {
 }
 
 #[derive(Args)]
-pub(crate) struct ShapeArgs {
-    /// Take a field from a column: topic, message_key, order_key, event_id, event_type, headers,
-    /// payload, id, created_at, published_at, waiting or deliver_at. For COLUMN, 'TEXT' is a constant,
-    /// COLUMN.MEMBER reads JSON, and nothing means that there is none. waiting=COLUMN=A|B names values
-    #[arg(long, value_name = "FIELD=COLUMN", env = "OUTBOX_MAP", value_delimiter = ',')]
-    map: Option<Vec<String>>,
-    /// Route as this tool did
-    #[arg(long, env = "OUTBOX_PRESET", ignore_case = true)]
-    preset: Option<Preset>,
-    /// Feed only new rows, because the existing ones have been sent
-    #[arg(long, env = "OUTBOX_SKIP_EXISTING", value_parser = BoolishValueParser::new())]
-    #[arg(num_args = 0, default_missing_value = "true")]
-    skip_existing: Option<bool>,
-}
-
-impl ShapeArgs {
-    pub(crate) fn settings(&self) -> Settings {
-        Settings {
-            map: self.map.clone(),
-            preset: self.preset,
-            skip_existing: self.skip_existing,
-            ..Settings::default()
-        }
-    }
-}
-
-#[derive(Args)]
 pub(crate) struct AdoptArgs {
     pub old_table: String,
     #[command(flatten)]
-    pub shape: ShapeArgs,
+    pub shape: Shape,
     /// Print the SQL, and change nothing
     #[arg(long)]
     pub print: bool,

@@ -6,9 +6,9 @@ mod commands;
 mod config;
 mod daemon;
 mod database;
+mod error;
 mod logs;
 mod output;
-mod pools;
 mod publishers;
 mod secrets;
 mod sources;
@@ -16,8 +16,8 @@ mod sources;
 mod spans;
 mod stdout;
 mod values;
+mod worker;
 
-use std::fmt;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -26,24 +26,7 @@ use txoutbox::ErrorKind;
 
 use crate::args::Cli;
 
-/// Wrong usage, which exits with 2.
-#[derive(Debug)]
-struct Usage(String);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
-
-fn usage(message: impl fmt::Display) -> anyhow::Error {
-    Usage(format!("{message:#}")).into()
-}
-
 /// Runs the command with the arguments of this process.
-#[doc(hidden)]
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -66,22 +49,20 @@ pub fn main() -> ExitCode {
 }
 
 fn report(error: anyhow::Error) -> ExitCode {
-    let described = txoutbox::Error::new(ErrorKind::Other, "error");
-    let wrong_usage = error.chain().any(|cause| {
-        cause.is::<Usage>()
-            || cause
-                .downcast_ref::<txoutbox::Error>()
-                .is_some_and(|ours| ours.kind() == ErrorKind::InvalidInput)
-    });
-    let _ = logs::Stderr.write(format!("{:#}\n", described.with_source(error)).as_bytes());
-    ExitCode::from(if wrong_usage { 2 } else { 1 })
+    let code = if error::is_usage(&error) { 2 } else { 1 };
+    let described = txoutbox::Error::new(ErrorKind::Other, "error").with_source(error);
+    let _ = logs::Stderr.write(format!("{described:#}\n").as_bytes());
+    ExitCode::from(code)
 }
 
 /// clap quotes an argument that it did not expect, and a URL may hold a password.
-fn without_urls(message: String) -> String {
-    let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    arguments.fold(message, |message, argument| match argument.split_once("://") {
-        Some((_, rest)) if !rest.is_empty() => message.replace(&format!("://{rest}"), "://…"),
-        _ => message,
-    })
+fn without_urls(mut message: String) -> String {
+    for argument in std::env::args_os() {
+        if let Some((_, rest)) = argument.to_string_lossy().split_once("://")
+            && !rest.is_empty()
+        {
+            message = message.replace(&format!("://{rest}"), "://…");
+        }
+    }
+    message
 }

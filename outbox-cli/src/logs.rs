@@ -52,8 +52,10 @@ pub(crate) fn start(format: LogFormat) -> Logging {
     let export = crate::spans::Export::from_env();
     // A layer that is `None` would turn the logs off.
     #[cfg(feature = "otlp")]
-    let layers =
-        export.iter().flatten().fold(layers, |layers, export| layers.and_then(export.layer()).boxed());
+    let layers = match &export {
+        Ok(Some(export)) => layers.and_then(export.layer()).boxed(),
+        _ => layers,
+    };
     tracing_subscriber::registry().with(layers).init();
     std::panic::set_hook(Box::new(|panic| tracing::error!(panic = panic.to_string(), "this is a bug")));
     Logging {

@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use base64::Engine;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use txoutbox::Event;
 use txoutbox::admin::Entry;
@@ -114,9 +114,8 @@ pub(crate) fn entry_json(entry: &Entry) -> Value {
 pub(crate) fn progress() -> impl Fn(u64) + Sync {
     let last = Mutex::new(Instant::now());
     move |rows| {
-        if let Ok(mut last) = last.lock()
-            && last.elapsed() >= Duration::from_secs(1)
-        {
+        let mut last = last.lock();
+        if last.elapsed() >= Duration::from_secs(1) {
             *last = Instant::now();
             tracing::info!(rows, "in progress");
         }

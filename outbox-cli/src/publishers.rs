@@ -10,24 +10,33 @@ use txoutbox::{Layered, Publisher, Router};
 
 use crate::brokers::{self, reveal, rustls_config};
 use crate::config::{Http, Route, Settings};
-use crate::database::{Database, on};
+use crate::database::Database;
+use crate::error::usage;
 use crate::secrets::Watched;
 use crate::stdout::StdoutPublisher;
-use crate::usage;
 
-/// Each with the broker sections that apply to it. `--publish` takes the topics that no route does.
+/// The routes, each with the broker sections that apply to it. `--publish` takes the topics that no route does.
 fn listed(settings: &Settings) -> Vec<Route> {
     let completed = settings.routes.iter().flatten().cloned().map(|own| {
         let top = settings.route_to(&own.publish);
-        let (kafka, http) = (own.kafka.or(top.kafka), own.http.or(top.http));
-        let (nats, rabbitmq) = (own.nats.or(top.nats), own.rabbitmq.or(top.rabbitmq));
-        Route { topics: own.topics, publish: own.publish, kafka, http, nats, rabbitmq }
+        Route {
+            kafka: own.kafka.or(top.kafka),
+            http: own.http.or(top.http),
+            nats: own.nats.or(top.nats),
+            rabbitmq: own.rabbitmq.or(top.rabbitmq),
+            ..own
+        }
     });
-    completed.chain(settings.publish.iter().map(|url| settings.route_to(url))).collect()
+    completed.chain(settings.publishing.publish.iter().map(|url| settings.route_to(url))).collect()
 }
 
-/// Each route's topics and publisher, which follows its secrets.
-pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<dyn Publisher>)>> {
+/// A route's topics, and its publisher, which follows its secrets.
+pub(crate) struct Routed {
+    pub topics: Vec<String>,
+    pub publisher: Box<dyn Publisher>,
+}
+
+pub(crate) async fn routes(settings: &Settings) -> Result<Vec<Routed>> {
     let (mut routes, mut has_kafka) = (Vec::new(), false);
     for route in listed(settings) {
         if route.topics.is_empty()
@@ -42,9 +51,11 @@ pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<
         let build = move || connect(route.clone(), settings.clone()).map_err(usage);
         let publisher =
             if watched.can_change() { Box::new(watched.follow(build).await?) } else { build().await? };
-        routes.push((topics, publisher));
+        routes.push(Routed { topics, publisher });
     }
-    if !has_kafka && (settings.hot_key_transactions == Some(true) || settings.converter.is_some()) {
+    if !has_kafka
+        && (settings.publishing.hot_key_transactions == Some(true) || settings.publishing.converter.is_some())
+    {
         return Err(usage("--hot-key-transactions and --converter apply only to kafka://"));
     }
     Ok(routes)
@@ -52,15 +63,21 @@ pub(crate) async fn routes(settings: &Settings) -> Result<Vec<(Vec<String>, Box<
 
 pub(crate) async fn build(settings: &Settings) -> Result<Arc<dyn Publisher>> {
     let mut routes = routes(settings).await?;
-    if let Some((_, only)) = routes.pop_if(|_| settings.routes.as_ref().is_none_or(Vec::is_empty)) {
-        return Ok(only.into());
+    if let Some(only) = routes.pop_if(|_| settings.routes.as_ref().is_none_or(Vec::is_empty)) {
+        return Ok(only.publisher.into());
     }
     if routes.is_empty() {
         return Err(usage("no broker is named; give --publish URL, or [[routes]] in the config file"));
     }
-    Ok(Arc::new(
-        routes.into_iter().fold(Router::new(), |router, (topics, publisher)| router.route(topics, publisher)),
-    ))
+    Ok(Arc::new(router(routes)))
+}
+
+pub(crate) fn router(routes: Vec<Routed>) -> Router {
+    let mut router = Router::new();
+    for route in routes {
+        router = router.route(route.topics, route.publisher);
+    }
+    router
 }
 
 async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>> {
@@ -70,7 +87,7 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
         "inbox" => Box::new(intake(&url, &settings).await?),
         "http" | "https" => {
             let publisher = http(&url, route.http.unwrap_or_default())?;
-            Box::new(match (&settings.consumer, settings.concurrency) {
+            Box::new(match (settings.consumer(), settings.receiving.concurrency) {
                 // The consumer keeps to the number. One topic gets only three quarters of the publisher's.
                 (Some(_), Some(requests)) => {
                     publisher.escape_headers().concurrency(requests.saturating_mul(2))
@@ -113,7 +130,7 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
              sns://ACCOUNT_ID, inbox:NAME, or just sqs:// or stdout:, and its feature must be in this build"
         ),
     };
-    if let Some(source) = settings.cloudevents.as_deref().map(str::trim) {
+    if let Some(source) = settings.publishing.cloudevents.as_deref().map(str::trim) {
         publisher = Box::new(Layered::new(publisher).layer(match scheme.as_str() {
             "kafka" => CloudEvents::kafka(source)?,
             "nats" | "tls" => CloudEvents::nats(source)?,
@@ -122,33 +139,36 @@ async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>>
             _ => anyhow::bail!("CloudEvents has no binding for {scheme}://; leave out --cloudevents"),
         }));
     }
-    if settings.consumer.is_some() && scheme.starts_with("http") {
+    if settings.consumer().is_some() && scheme.starts_with("http") {
         publisher = Box::new(Layered::new(publisher).layer(CloudEvents::rebind_to_http));
     }
-    if settings.time_header == Some(true) {
+    if settings.publishing.time_header == Some(true) {
         publisher = Box::new(Layered::new(publisher).layer(time_header));
     }
     Ok(publisher)
 }
 
-fn http(url: &str, settings: Http) -> Result<HttpPublisher> {
+fn http(url: &str, section: Http) -> Result<HttpPublisher> {
     let mut publisher = HttpPublisher::connect(url)?;
-    for (name, value) in &settings.headers {
+    for (name, value) in &section.headers {
         publisher = publisher.header(name, &value.reveal()?)?;
     }
-    if let Some(token) = reveal(settings.bearer_token.as_ref())? {
+    if let Some(token) = reveal(section.bearer_token.as_ref())? {
         publisher = publisher.bearer_token(&token)?;
     }
-    if let Some(secret) = reveal(settings.signing_secret.as_ref())? {
+    if let Some(secret) = reveal(section.signing_secret.as_ref())? {
         publisher = publisher.signing_secret(&secret)?;
     }
-    if let Some(statuses) = settings.rejecting {
+    if let Some(statuses) = section.rejecting {
         publisher = publisher.rejecting(statuses)?;
     }
-    if let Some(tls) = &settings.tls {
+    if let Some(tls) = &section.tls {
         publisher = publisher.tls(rustls_config(tls)?)?;
     }
-    Ok(settings.concurrency.into_iter().fold(publisher, HttpPublisher::concurrency))
+    if let Some(requests) = section.concurrency {
+        publisher = publisher.concurrency(requests);
+    }
+    Ok(publisher)
 }
 
 /// `inbox:billing,shipping`.
@@ -160,9 +180,9 @@ async fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
         txoutbox::limits::check_name("consumer name", name)
             .map_err(|fault| anyhow!("{fault}, as in inbox:billing,shipping"))?;
         ensure!(!name.contains('?'), "inbox: takes no options");
-        ensure!(settings.consumer.as_deref() != Some(name), "a consumer cannot deliver to itself");
+        ensure!(settings.consumer() != Some(name), "a consumer cannot deliver to itself");
     }
-    Ok(on!(Database::open(settings, false).await?, |outbox, pool| outbox.intake(pool, &names)))
+    Ok(Database::open(settings, false).await?.table.intake(&Vec::from_iter(names)))
 }
 
 #[cfg(feature = "kafka")]
@@ -179,10 +199,10 @@ async fn kafka(
         Some(tokens) => KafkaPublisher::with_tokens(&config, tokens)?,
         None => KafkaPublisher::new(&config)?,
     };
-    if settings.hot_key_transactions == Some(true) {
+    if settings.publishing.hot_key_transactions == Some(true) {
         publisher = publisher.hot_key_transactions();
     }
-    Ok(match (settings.preset, settings.converter) {
+    Ok(match (settings.shape.preset, settings.publishing.converter) {
         (None, _) => publisher,
         (_, Some(Converter::Json)) => publisher.debezium(kafka::Converter::Json),
         (_, Some(Converter::JsonWithSchemas)) => publisher.debezium(kafka::Converter::JsonWithSchemas),

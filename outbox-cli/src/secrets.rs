@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::process::Stdio;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
 use txoutbox::{Reading, Rotating};
 
-use crate::{usage, values};
+use crate::error::usage;
+use crate::values::Period;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A third of the life of an RDS token.
@@ -22,22 +24,24 @@ const COMMAND_INTERVAL: Duration = Duration::from_secs(300);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_OUTPUT: u64 = 1 << 20;
 
-/// What each command last printed, and when unless that is out of date.
-type Printed = BTreeMap<Vec<String>, (String, Option<Instant>)>;
-
-static PRINTED: Mutex<Printed> = Mutex::new(BTreeMap::new());
-
-fn printed() -> std::sync::MutexGuard<'static, Printed> {
-    PRINTED.lock().unwrap_or_else(PoisonError::into_inner)
+/// What a secret's command last printed.
+struct Output {
+    text: String,
+    /// `None` once it has expired.
+    printed_at: Option<Instant>,
 }
+
+static OUTPUTS: Mutex<BTreeMap<Vec<String>, Output>> = Mutex::new(BTreeMap::new());
 
 /// Has every command run again at its next reading.
 pub(crate) fn expire() {
-    printed().values_mut().for_each(|(_, at)| *at = None);
+    for output in OUTPUTS.lock().values_mut() {
+        output.printed_at = None;
+    }
 }
 
 /// A text that is never shown, and that the config file may take from elsewhere.
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(
     untagged,
     deny_unknown_fields,
@@ -45,17 +49,9 @@ pub(crate) fn expire() {
 )]
 pub(crate) enum Secret {
     Text(String),
-    Env {
-        env: String,
-    },
-    File {
-        file: String,
-    },
-    Command {
-        command: Vec<String>,
-        #[serde(default, deserialize_with = "values::file_duration")]
-        every: Option<Duration>,
-    },
+    Env { env: String },
+    File { file: String },
+    Command { command: Vec<String>, every: Option<Period> },
 }
 
 /// For a token or a key, which unlike a URL or a property cannot be checked by its form, or be meant to be empty.
@@ -102,7 +98,7 @@ impl Secret {
             Self::File { file } => std::fs::read_to_string(file)
                 .map_err(|cause| usage(format!("cannot read {file}: {cause}")))?,
             Self::Command { command, .. } => {
-                printed().get(command).context("a secret's command has not run")?.0.clone()
+                OUTPUTS.lock().get(command).context("a secret's command has not run")?.text.clone()
             }
         };
         Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
@@ -112,14 +108,14 @@ impl Secret {
         match self {
             Self::Command { command, every } => {
                 let lasts = if reading == Reading::Routine {
-                    every.unwrap_or(COMMAND_INTERVAL)
+                    every.map_or(COMMAND_INTERVAL, |every| every.0)
                 } else {
                     Duration::ZERO
                 };
-                let last_run = printed().get(command).and_then(|(_, at)| *at);
+                let last_run = OUTPUTS.lock().get(command).and_then(|output| output.printed_at);
                 if last_run.is_none_or(|at| at.elapsed() >= lasts) {
-                    let output = run(command).await?;
-                    printed().insert(command.clone(), (output, Some(Instant::now())));
+                    let text = run(command).await?;
+                    OUTPUTS.lock().insert(command.clone(), Output { text, printed_at: Some(Instant::now()) });
                 }
                 self.text()
             }
@@ -234,7 +230,7 @@ impl Watched {
             let watched = Arc::clone(&watched);
             async move {
                 let texts = watched.read(reading).await?;
-                // As a file is for a moment, while it is written.
+                // A file is empty for a moment while it is written.
                 ensure!(
                     count_empty(&texts) <= empty_at_first,
                     "a file that a setting names has become empty"

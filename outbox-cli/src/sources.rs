@@ -13,15 +13,15 @@ use crate::values::Start;
 )]
 pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>> {
     let topics: std::collections::BTreeSet<_> =
-        settings.topics.iter().flatten().map(|topic| topic.trim()).collect();
-    let Some(from) = &settings.from else {
+        settings.receiving.topics.iter().flatten().map(|topic| topic.trim()).collect();
+    let Some(from) = &settings.receiving.from else {
         ensure!(
-            topics.is_empty() && settings.start.is_none() && settings.id_header.is_none(),
+            topics.is_empty() && settings.receiving.start.is_none() && settings.receiving.id_header.is_none(),
             "--topic, --start and --id-header need --from"
         );
         return Ok(Vec::new());
     };
-    let ((url, scheme), is_latest) = (brokers::url(from)?, settings.start == Some(Start::Latest));
+    let ((url, scheme), is_latest) = (brokers::url(from)?, settings.receiving.start == Some(Start::Latest));
     ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
     ensure!(
         !is_latest || matches!(&*scheme, "kafka" | "nats" | "tls"),

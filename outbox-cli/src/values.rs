@@ -1,34 +1,35 @@
 //! The values of options, read in the same way from flags, variables and the config file.
 
+use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use clap::ValueEnum;
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use txoutbox::admin::State;
-use txoutbox_sql::Field;
+use txoutbox::postgres::Field;
 
-macro_rules! choices {
-    ($($name:ident { $($choice:ident),* })*) => {$(
-        #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-        pub(crate) enum $name { $($choice),* }
+/// Declares an enum whose values the config file spells as the flags do, in any letter case.
+macro_rules! choice {
+    ($name:ident { $($value:ident),* }) => {
+        #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub(crate) enum $name { $($value),* }
 
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 choice(&String::deserialize(deserializer)?).map_err(D::Error::custom)
             }
         }
-    )*};
+    };
 }
-choices! {
-    OnDead { Hold, Skip }
-    AfterPublish { Mark, Delete, Archive }
-    Source { Poll, Cdc }
-    Start { Earliest, Latest }
-    Masked { Key, Error }
-    Preset { Debezium }
-    Converter { String, Json, JsonWithSchemas }
-}
+choice!(OnDead { Hold, Skip });
+choice!(AfterPublish { Mark, Delete, Archive });
+choice!(Source { Poll, Cdc });
+choice!(Start { Earliest, Latest });
+choice!(Masked { Key, Error });
+choice!(Preset { Debezium });
+choice!(Converter { String, Json, JsonWithSchemas });
 
 fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
     T::from_str(text.trim(), true).map_err(|_| {
@@ -47,37 +48,76 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
         .map_err(|cause| format!("{cause}; write it like 500ms, 60s or 7d"))
 }
 
-pub(crate) const FOREVER: Duration = Duration::MAX;
+/// A duration, written like `60s`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Period(pub Duration);
 
-pub(crate) fn finite(retention: Option<Duration>) -> Option<Duration> {
-    retention.filter(|&retention| retention != FOREVER)
-}
+impl FromStr for Period {
+    type Err = String;
 
-pub(crate) fn retention(text: &str) -> Result<Duration, String> {
-    match text.trim() {
-        "0" => {
-            Err("`0` is ambiguous; write `forever` to keep everything, or `0s` to keep nothing".to_owned())
-        }
-        word if word.eq_ignore_ascii_case("forever") => Ok(FOREVER),
-        _ => duration(text),
+    fn from_str(text: &str) -> Result<Self, String> {
+        duration(text).map(Self)
     }
 }
 
-fn parsed<'de, D: Deserializer<'de>>(
-    from: D,
-    parse: fn(&str) -> Result<Duration, String>,
-) -> Result<Option<Duration>, D::Error> {
+impl Serialize for Period {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{}s {}ns", self.0.as_secs(), self.0.subsec_nanos()))
+    }
+}
+
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parse_with_unit(deserializer)
+    }
+}
+
+/// How long something is kept: a duration, or `forever`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Retention(pub Duration);
+
+impl Retention {
+    const FOREVER: Self = Self(Duration::MAX);
+
+    pub(crate) fn finite(self) -> Option<Duration> {
+        (self != Self::FOREVER).then_some(self.0)
+    }
+}
+
+impl FromStr for Retention {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "0" => {
+                Err("`0` is ambiguous; write `forever` to keep everything, or `0s` to keep nothing"
+                    .to_owned())
+            }
+            word if word.eq_ignore_ascii_case("forever") => Ok(Self::FOREVER),
+            _ => duration(text).map(Self),
+        }
+    }
+}
+
+impl Serialize for Retention {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.finite() {
+            Some(duration) => Period(duration).serialize(serializer),
+            None => serializer.serialize_str("forever"),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Retention {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parse_with_unit(deserializer)
+    }
+}
+
+fn parse_with_unit<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
     let text = String::deserialize(from)
         .map_err(|_| D::Error::custom("a duration is a string with a unit, like \"60s\""))?;
-    parse(&text).map(Some).map_err(D::Error::custom)
-}
-
-pub(crate) fn file_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
-    parsed(from, duration)
-}
-
-pub(crate) fn file_retention<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
-    parsed(from, retention)
+    text.parse().map_err(D::Error::custom)
 }
 
 pub(crate) fn time(text: &str) -> Result<SystemTime, String> {

@@ -7,31 +7,28 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use txoutbox::admin::Filter;
 use txoutbox::futures::{StreamExt, stream};
+use txoutbox::postgres::{Finding, Severity};
 use txoutbox::publisher::Durability;
-use txoutbox::{PublishError, Publisher, Router};
-use txoutbox_sql::{Finding, Severity};
+use txoutbox::{PublishError, Publisher};
 
 use crate::config::Settings;
-use crate::database::{Database, on};
+use crate::database::Database;
 use crate::output::{self, table};
-use crate::publishers;
+use crate::publishers::{self, Routed};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 const NEWEST_ROWS: usize = 1000;
 const TOPICS_AT_ONCE: usize = 8;
 
 pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
-    let mut findings = on!(database, |outbox, pool| match &settings.consumer {
-        Some(name) => outbox.received(pool, name).doctor().await,
-        None => outbox.doctor(&pool).await,
-    })?;
+    let mut findings = database.table.doctor(settings.consumer()).await?;
     findings.extend(check_brokers(std::slice::from_ref(database), settings).await?);
     report(&findings, json)
 }
 
 pub(super) async fn check_brokers(outboxes: &[Database], settings: &Settings) -> Result<Vec<Finding>> {
     let (routes, mut reachable, mut findings) = (publishers::routes(settings).await?, true, Vec::new());
-    for (topics, publisher) in &routes {
+    for Routed { topics, publisher } in &routes {
         let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
         let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))
         else {
@@ -73,28 +70,19 @@ pub(super) fn report(findings: &[Finding], json: bool) -> Result<()> {
 }
 
 /// The topics that a route names, and those of the newest rows.
-async fn check_topics(
-    outboxes: &[Database],
-    settings: &Settings,
-    routes: Vec<(Vec<String>, Box<dyn Publisher>)>,
-) -> Vec<Finding> {
+async fn check_topics(outboxes: &[Database], settings: &Settings, routes: Vec<Routed>) -> Vec<Finding> {
     let unchecked =
         |why: String| Finding::new("topic", Severity::Warning, Some(format!("not checked: {why}")), "");
     let mut newest = BTreeSet::new();
     for database in outboxes {
-        match database
-            .admin_of(settings.consumer.as_deref())
-            .list(&Filter::default(), None, NEWEST_ROWS)
-            .await
-        {
+        match database.table.admin(settings.consumer()).list(&Filter::default(), None, NEWEST_ROWS).await {
             Ok(entries) => newest.extend(entries.into_iter().map(|entry| entry.topic)),
             Err(error) => return vec![unchecked(format!("{error:#}"))],
         }
     }
-    let named = routes.iter().flat_map(|(topics, _)| topics).filter(|topic| !topic.ends_with('*'));
+    let named = routes.iter().flat_map(|route| &route.topics).filter(|topic| !topic.ends_with('*'));
     let topics: BTreeSet<_> = named.cloned().chain(newest).collect();
-    let router =
-        routes.into_iter().fold(Router::new(), |router, (topics, publisher)| router.route(topics, publisher));
+    let router = publishers::router(routes);
     let check = async |topic: String| {
         let finding =
             |severity, fault| Finding::new("topic", severity, Some(format!("{topic}: {fault}")), "");

@@ -3,19 +3,19 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use txoutbox::admin::Status;
-use txoutbox_sql::{Finding, Severity};
+use txoutbox::postgres::{Finding, Severity};
 
 use super::{doctor, inspect, repair};
 use crate::args::{Command, StatusArgs};
 use crate::config::Settings;
-use crate::database::{Database, on};
+use crate::database::{Database, Matching};
+use crate::error::usage;
 use crate::output::{self, table};
-use crate::usage;
 
-/// A relay wakes well within this.
+/// A sleeping relay wakes well within this time.
 const SECONDS_TO_WAKE: f64 = 5.0;
 
-/// By name.
+/// What a command came to on each outbox, by its name.
 pub(super) struct Outcomes<T> {
     done: Vec<(String, T)>,
     failed: Vec<(String, String)>,
@@ -32,16 +32,16 @@ impl<T> Outcomes<T> {
     }
 }
 
-/// One that fails does not keep the others from their turn.
+/// An outbox that fails does not keep the others from their turn.
 pub(super) async fn each<T>(
     database: &Database,
     pattern: &str,
-    to_migrate: bool,
+    matching: Matching,
     mut work: impl AsyncFnMut(&str, Database) -> Result<T>,
 ) -> Result<Outcomes<T>> {
-    let (names, mut outcomes) =
-        (database.find(pattern, to_migrate).await?, Outcomes { done: Vec::new(), failed: Vec::new() });
-    let hint = if to_migrate { "create a schema first" } else { "run `outbox migrate`" };
+    let names = database.find(pattern, matching).await?;
+    let mut outcomes = Outcomes { done: Vec::new(), failed: Vec::new() };
+    let hint = if matching == Matching::ToMigrate { "create a schema first" } else { "run `outbox migrate`" };
     ensure!(!names.is_empty(), "nothing matches {pattern}; check its letter case and the grants, or {hint}");
     for name in names {
         match async { work(&name, database.with_table(&name)?).await }.await {
@@ -58,42 +58,19 @@ pub(super) async fn operate(
     settings: &Settings,
     database: &Database,
 ) -> Result<()> {
-    ensure!(settings.consumer.is_none(), usage("a consumer works on one table, and takes no pattern"));
+    ensure!(settings.consumer().is_none(), usage("a consumer works on one table, and takes no pattern"));
     match command {
-        Command::Status(args) => status(
-            each(database, pattern, false, async |_, one| Ok(one.admin().status().await?)).await?,
-            &args,
-        ),
+        Command::Status(args) => {
+            let read = async |_: &str, one: Database| Ok(one.table.admin(None).status().await?);
+            status(each(database, pattern, Matching::Existing, read).await?, &args)
+        }
         Command::Cleanup { json, .. } => {
             let mut cleaned = repair::Cleaned::default();
-            let outcomes =
-                each(database, pattern, false, async |_, one| cleaned.add(&*one.admin(), settings).await)
-                    .await?;
+            let clean = async |_: &str, one: Database| cleaned.add(&*one.table.admin(None), settings).await;
+            let outcomes = each(database, pattern, Matching::Existing, clean).await?;
             cleaned.print(settings, json).and(outcomes.verdict())
         }
-        Command::Doctor { json, .. } => {
-            let Outcomes { done, failed } =
-                each(database, pattern, false, async |_, one| diagnose(one).await).await?;
-            let outboxes = Vec::from_iter(done.iter().map(|(_, (one, _))| one.clone()));
-            let mut findings = summary(done.into_iter().map(|(name, (_, findings))| (name, findings)));
-            findings.extend(failed.iter().map(|(name, error)| {
-                Finding::new("outbox", Severity::Problem, Some(format!("{name}: {error}")), "")
-            }));
-            let (found, wanted) = (database.find(pattern, false).await?, database.find(pattern, true).await?);
-            let lacking =
-                Vec::from_iter(wanted.into_iter().filter(|name| found.binary_search(name).is_err()))
-                    .join(", ");
-            let fault = (!lacking.is_empty())
-                .then(|| format!("{lacking} would match, and is not there; run `outbox migrate`"));
-            findings.push(Finding::new(
-                "schemas",
-                Severity::Warning,
-                fault,
-                "each that matches has an outbox",
-            ));
-            findings.extend(doctor::check_brokers(&outboxes, settings).await?);
-            doctor::report(&findings, json)
-        }
+        Command::Doctor(args) => doctor::report(&diagnose_all(database, pattern, settings).await?, args.json),
         _ => Err(usage(
             "only relay, dashboard, migrate, status, cleanup and doctor take a pattern; name one outbox with --table",
         )),
@@ -132,11 +109,34 @@ fn status(mut outcomes: Outcomes<Status>, args: &StatusArgs) -> Result<()> {
     outcomes.verdict()
 }
 
+async fn diagnose_all(database: &Database, pattern: &str, settings: &Settings) -> Result<Vec<Finding>> {
+    let mut outboxes = Vec::new();
+    let outcomes = each(database, pattern, Matching::Existing, async |_, one| {
+        let findings = diagnose(&one).await?;
+        outboxes.push(one);
+        Ok(findings)
+    });
+    let Outcomes { done, failed } = outcomes.await?;
+    let mut findings = summary(done);
+    for (name, error) in failed {
+        findings.push(Finding::new("outbox", Severity::Problem, Some(format!("{name}: {error}")), ""));
+    }
+
+    let found = database.find(pattern, Matching::Existing).await?;
+    let mut lacking = database.find(pattern, Matching::ToMigrate).await?;
+    lacking.retain(|name| found.binary_search(name).is_err());
+    let fault = (!lacking.is_empty())
+        .then(|| format!("{} would match, and is not there; run `outbox migrate`", lacking.join(", ")));
+    findings.push(Finding::new("schemas", Severity::Warning, fault, "each that matches has an outbox"));
+    findings.extend(doctor::check_brokers(&outboxes, settings).await?);
+    Ok(findings)
+}
+
 /// A relay that sleeps has no lease, so a missing one shows only in rows that wait for it.
-async fn diagnose(database: Database) -> Result<(Database, Vec<Finding>)> {
-    let mut findings = on!(database, |outbox, pool| outbox.doctor(&pool).await)?;
+async fn diagnose(database: &Database) -> Result<Vec<Finding>> {
+    let mut findings = database.table.doctor(None).await?;
     if let Some(relays) = findings.iter_mut().find(|finding| finding.check == "relays") {
-        let Status { backlog, relays: awake, .. } = database.admin().status().await?;
+        let Status { backlog, relays: awake, .. } = database.table.admin(None).status().await?;
         let waits = backlog.pending > backlog.held && backlog.oldest_pending_seconds > SECONDS_TO_WAKE;
         let fault = (waits && awake.is_empty())
             .then(|| "rows wait, and no relay is awake; see that `outbox relay` runs".to_owned());
@@ -147,21 +147,19 @@ async fn diagnose(database: Database) -> Result<(Database, Vec<Finding>)> {
             "no row waits for one; those that sleep cannot be seen",
         );
     }
-    Ok((database, findings))
+    Ok(findings)
 }
 
 /// A finding that many outboxes have is given once.
-fn summary(all: impl Iterator<Item = (String, Vec<Finding>)>) -> Vec<Finding> {
+fn summary(all: Vec<(String, Vec<Finding>)>) -> Vec<Finding> {
     let mut distinct: Vec<(Finding, Vec<String>)> = Vec::new();
-    for (name, finding) in
-        all.flat_map(|(name, findings)| findings.into_iter().map(move |finding| (name.clone(), finding)))
-    {
-        match distinct
-            .iter_mut()
-            .find(|(have, _)| (have.check, &have.message) == (finding.check, &finding.message))
-        {
-            Some((_, names)) => names.push(name),
-            None => distinct.push((finding, vec![name])),
+    for (name, findings) in all {
+        for finding in findings {
+            let is_same = |other: &Finding| other.check == finding.check && other.message == finding.message;
+            match distinct.iter_mut().find(|(other, _)| is_same(other)) {
+                Some((_, names)) => names.push(name.clone()),
+                None => distinct.push((finding, vec![name.clone()])),
+            }
         }
     }
     let named = distinct.into_iter().map(|(mut finding, names)| {

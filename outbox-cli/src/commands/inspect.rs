@@ -16,8 +16,8 @@ const PAGE: usize = 1000;
 async fn consumers(database: &Database) -> Result<Vec<(String, Status)>> {
     let listed = async {
         let mut all = Vec::new();
-        for name in database.consumers().await? {
-            let status = database.admin_of(Some(&name)).status().await?;
+        for name in database.table.consumers().await? {
+            let status = database.table.admin(Some(&name)).status().await?;
             all.push((name, status));
         }
         Ok::<_, txoutbox::Error>(all)
@@ -32,8 +32,8 @@ async fn consumers(database: &Database) -> Result<Vec<(String, Status)>> {
 }
 
 pub(super) async fn status(database: &Database, settings: &Settings, args: &StatusArgs) -> Result<()> {
-    let status = database.admin_of(settings.consumer.as_deref()).status().await?;
-    let consumers = if settings.consumer.is_none() { consumers(database).await? } else { Vec::new() };
+    let status = database.table.admin(settings.consumer()).status().await?;
+    let consumers = if settings.consumer().is_none() { consumers(database).await? } else { Vec::new() };
     if args.json {
         let mut all = json!(status);
         if !consumers.is_empty() {
@@ -51,7 +51,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
         });
         let heading = ["TOPIC", "PENDING", "HELD", "SCHEDULED", "DEAD", "OLDEST"].map(str::to_owned);
         table([heading, row("(all)".to_owned(), &status.backlog)].into_iter().chain(topics))?;
-        let who = if settings.consumer.is_some() { "consumer" } else { "relay" };
+        let who = if settings.consumer().is_some() { "consumer" } else { "relay" };
         line(if status.relays.is_empty() { format!("\nno {who} is running") } else { String::new() })?;
         table(
             status

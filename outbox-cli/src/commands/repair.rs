@@ -39,7 +39,7 @@ pub(super) async fn run(
         rows > 0 || filter.event_ids.is_none(),
         "no such event is {}{unexpired}; see `outbox show`",
         if repair == Repair::Discard {
-            if settings.consumer.is_some() { "waiting" } else { "in the outbox" }.to_owned()
+            if settings.consumer().is_some() { "waiting" } else { "in the outbox" }.to_owned()
         } else {
             wanted
         }
@@ -74,13 +74,13 @@ pub(super) struct Cleaned {
 
 impl Cleaned {
     pub(super) async fn add(&mut self, admin: &dyn Admin, settings: &Settings) -> Result<()> {
-        self.rows +=
-            admin.cleanup(settings.retention.unwrap_or(Relay::DEFAULT_RETENTION), &progress()).await?;
-        if let Some(retention) = settings.inbox_retention {
-            self.markers += admin.cleanup_inbox(retention, &progress()).await?;
+        let retention = settings.cleanup.retention.map_or(Relay::DEFAULT_RETENTION, |retention| retention.0);
+        self.rows += admin.cleanup(retention, &progress()).await?;
+        if let Some(retention) = settings.cleanup.inbox_retention {
+            self.markers += admin.cleanup_inbox(retention.0, &progress()).await?;
         }
-        if let Some(retention) = settings.version_retention {
-            self.gates += admin.cleanup_versions(retention, &progress()).await?;
+        if let Some(retention) = settings.cleanup.version_retention {
+            self.gates += admin.cleanup_versions(retention.0, &progress()).await?;
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Cleaned {
     pub(super) fn print(self, settings: &Settings, json: bool) -> Result<()> {
         let Self { rows, markers, gates } = self;
         let (mut result, mut text) = (json!({ "rows": rows, "inbox_markers": markers }), String::new());
-        if settings.version_retention.is_some() {
+        if settings.cleanup.version_retention.is_some() {
             (result["version_gates"], text) = (gates.into(), format!(", and {gates} version gates"));
         }
         if json {

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Route, Settings, Tls};
+use super::sections::{Route, Tls};
+use super::settings::Settings;
+use crate::error::usage;
 use crate::secrets::Secret;
-use crate::usage;
 
 /// Kafka's properties that begin like this say who the client is.
 const KAFKA_LOGINS: [&str; 5] = ["sasl", "ssl.key", "ssl.certificate", "ssl_key", "ssl_certificate"];
 
 #[derive(Clone, Copy)]
-enum Section {
+pub(super) enum Section {
     Http,
     Kafka,
     Nats,
@@ -20,9 +21,9 @@ enum Section {
 }
 
 impl Section {
-    const ALL: [Self; 4] = [Self::Http, Self::Kafka, Self::Nats, Self::RabbitMq];
+    pub(super) const ALL: [Self; 4] = [Self::Http, Self::Kafka, Self::Nats, Self::RabbitMq];
 
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::Http => "http",
             Self::Kafka => "kafka",
@@ -60,10 +61,6 @@ impl Section {
             }
             Self::RabbitMq => has_identity(route.rabbitmq.as_ref()?.tls.as_ref()),
         })
-    }
-
-    fn has_credentials_in(self, settings: &Settings) -> Option<bool> {
-        self.has_credentials(&settings.route_to(&Secret::Text(String::new())))
     }
 }
 
@@ -111,8 +108,8 @@ fn servers(url: &str, scheme: &str) -> Option<BTreeSet<String>> {
 
 fn destinations<'a>(section: Section, settings: &'a Settings, owner: &str) -> Vec<Destination<'a>> {
     let mut urls = Vec::new();
-    urls.extend(settings.publish.iter().map(|url| (format!("`publish` {owner}"), url)));
-    urls.extend(settings.from.iter().map(|url| (format!("`from` {owner}"), url)));
+    urls.extend(settings.publishing.publish.iter().map(|url| (format!("`publish` {owner}"), url)));
+    urls.extend(settings.receiving.from.iter().map(|url| (format!("`from` {owner}"), url)));
     for (index, route) in settings.routes.iter().flatten().enumerate() {
         if section.has_credentials(route).is_none() {
             urls.push((format!("route {} {owner}", index + 1), &route.publish));
@@ -133,44 +130,24 @@ fn destinations<'a>(section: Section, settings: &'a Settings, owner: &str) -> Ve
     destinations
 }
 
-/// One of `[[outboxes]]` or `[[consumers]]`, or the top of a file that has none.
-pub(super) struct Written {
-    pub own: Settings,
-    /// With what it takes from the top.
-    pub completed: Settings,
-}
-
-/// Refuses to run `entry` with the `effective` settings, which include the flags, if it would use credentials that may
-/// be meant for another server. All the entries of the file count, since other processes may run them.
-pub(super) fn check(effective: &Settings, entry: &Written, top: &Settings, all: &[Written]) -> Result<()> {
-    let owner = |entry: &Written| match &entry.own.name {
-        Some(name) => format!("of {name}"),
-        None => "at the top".to_owned(),
-    };
-    for section in Section::ALL {
-        if section.has_credentials_in(effective) != Some(true) {
-            continue;
-        }
-        let used = destinations(section, effective, "on the command line or in a variable");
-        if used.is_empty() {
-            continue;
-        }
-        let inherits = |entry: &Written| section.has_credentials_in(&entry.own).is_none();
-        let mut sharing = Vec::new();
-        if inherits(entry) {
-            sharing.extend(destinations(section, top, "at the top"));
-            for other in all.iter().filter(|other| inherits(other)) {
-                sharing.extend(destinations(section, &other.own, &owner(other)));
-            }
-        } else {
-            sharing.extend(destinations(section, &entry.completed, &owner(entry)));
-        }
-        sharing.extend(used);
-        if let Some(other) = sharing.iter().find(|other| !other.is_same_as(&sharing[0])) {
-            return Err(ambiguous(section, &sharing[0], other));
-        }
+/// Refuses `settings`, which include the flags, if they use credentials that may be meant for another server.
+/// `sharing` is each part of the file that takes the same section.
+pub(super) fn check(section: Section, settings: &Settings, sharing: &[Settings]) -> Result<()> {
+    let used = destinations(section, settings, "on the command line or in a variable");
+    let Some(first) = used.first() else { return Ok(()) };
+    if section.has_credentials(&settings.route_to(first.url)) != Some(true) {
+        return Ok(());
     }
-    Ok(())
+    let mut all = Vec::new();
+    for part in sharing {
+        let owner = part.target.name.as_ref().map_or("at the top".to_owned(), |name| format!("of {name}"));
+        all.extend(destinations(section, part, &owner));
+    }
+    all.extend(used);
+    match all.iter().find(|other| !other.is_same_as(&all[0])) {
+        Some(other) => Err(ambiguous(section, &all[0], other)),
+        None => Ok(()),
+    }
 }
 
 fn ambiguous(section: Section, one: &Destination<'_>, other: &Destination<'_>) -> anyhow::Error {

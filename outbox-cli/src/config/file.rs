@@ -1,189 +1,136 @@
-//! Reads the config file, and works out the settings of each outbox and consumer in it.
+//! Reads the config file, and checks each key where its line is still known.
 
+use std::ops::Range;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
-use super::Settings;
-use super::credentials::{self, Written};
-use crate::secrets::Secret;
-use crate::usage;
+use super::layer::Layer;
+use super::settings::Settings;
+use crate::error::usage;
 
-/// Which of the file's `[[outboxes]]` and `[[consumers]]` a command is about.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Entries {
-    Outboxes,
-    Consumers,
-    All,
-    /// The one that `--outbox` or `--consumer` names, or else the outboxes.
-    Named,
+/// These belong to the process, so an entry cannot have its own.
+const PROCESS_WIDE: [&str; 4] = ["listen", "mask", "until_empty", "max_runtime"];
+const BELONGS_AT_THE_TOP: &str =
+    "listen, mask, until_empty, max_runtime, outboxes and consumers belong at the top of the config file";
+
+#[derive(Default)]
+pub(super) struct File {
+    pub top: Layer,
+    pub outboxes: Vec<Layer>,
+    /// Each has a `consumer` and `routes`, which may be empty.
+    pub consumers: Vec<Layer>,
 }
 
-impl Settings {
-    /// The settings of each entry: these, then the entry's own, then the file's.
-    pub(crate) fn resolve(
-        self,
-        file: Option<&Path>,
-        only: Option<&str>,
-        entries: Entries,
-        uses_brokers: bool,
-    ) -> Result<Vec<Self>> {
-        let mut file = file.map(Self::read).transpose()?.unwrap_or_default();
-        if entries == Entries::Consumers && only.is_none() && self.publish.is_none() {
-            file.check_has_consumer(self.consumer.as_deref())?;
-        }
-        let listed = [file.outboxes.clone(), file.consumers.clone()].concat();
-        let outboxes = file.take_entries(entries, only.or(self.consumer.as_deref()))?;
-        let several = outboxes.len() > 1 && only.is_none();
-        let has_own = |given: fn(&Self) -> bool| several && given(&self) && outboxes.iter().any(given);
-        for (option, clashes) in [
-            ("database", several && self.database.is_some()),
-            ("table", has_own(|settings| settings.table.is_some())),
-            ("consumer", has_own(|settings| settings.consumer.is_some())),
-            ("publish", has_own(|settings| settings.publish.is_some())),
-        ] {
-            if clashes {
-                return Err(usage(format!(
-                    "--{option}, or its variable, would replace several outboxes' own; add --outbox NAME"
-                )));
+/// What is wrong with the file, and at which bytes.
+struct Mistake {
+    span: Range<usize>,
+    message: String,
+}
+
+impl From<toml::de::Error> for Mistake {
+    /// The parser's full message shows the line, and a wrong value, and either may hold a password.
+    fn from(error: toml::de::Error) -> Self {
+        let message = match error.message().rsplit_once(", expected ") {
+            Some((_, "u16" | "u32" | "u64" | "usize")) => {
+                "expected a positive whole number, without quotes".to_owned()
             }
-        }
-        let fallback =
-            Self { database: std::env::var("DATABASE_URL").ok().map(Secret::Text), ..Self::default() };
-        let complete = |own: Self| {
-            // A topic that a consumer's routes miss must not go back to the relays' broker.
-            let is_listed = own.consumer.is_some() && own.routes.is_some();
-            let top = Self { publish: file.publish.clone().filter(|_| !is_listed), ..file.clone() };
-            Written { completed: own.clone().or(top), own }
+            Some((found, expected)) if found.starts_with("invalid ") => format!("expected {expected}"),
+            _ => error.message().to_owned(),
         };
-        let all = Vec::from_iter(listed.into_iter().map(complete));
-        let mut chosen = Vec::new();
-        for entry in outboxes.into_iter().map(complete) {
-            let settings = self.clone().or(entry.completed.clone()).or(fallback.clone());
-            if only.is_none_or(|name| settings.name() == name) {
-                if uses_brokers {
-                    credentials::check(&settings, &entry, &file, &all)?;
-                }
-                chosen.push(settings);
-            }
-        }
-        if chosen.is_empty() {
-            return Err(usage(format!("the config file has no outbox named {:?}", only.unwrap_or_default())));
-        }
-        // The flag and `inbox:` are trimmed, so they would name another consumer than this.
-        if let Some(name) = chosen.iter().flat_map(|one| &one.consumer).find(|name| name.trim() != *name) {
-            return Err(usage(format!(
-                "the consumer's name {name:?} has white space around it; remove that"
-            )));
-        }
-        Ok(chosen)
+        Self { span: error.span().unwrap_or_default(), message }
     }
+}
 
-    /// A misspelt name would start a new consumer, which sends to the relays' broker at the top of the file.
-    fn check_has_consumer(&self, named: Option<&str>) -> Result<()> {
-        let Some(named) = named.filter(|_| !self.consumers.is_empty()) else { return Ok(()) };
-        let listed = self.consumers.iter().flat_map(|entry| [&entry.name, &entry.consumer]);
-        if listed.chain([&self.consumer]).flatten().any(|name| name == named) {
-            return Ok(());
-        }
-        Err(usage(format!(
-            "the config file has no consumer named {named:?}; check its spelling, or give --publish"
-        )))
-    }
-
-    /// Never none, because the top of the file can be one too.
-    fn take_entries(&mut self, entries: Entries, named: Option<&str>) -> Result<Vec<Self>> {
-        let (mut outboxes, mut consumers) =
-            (std::mem::take(&mut self.outboxes), std::mem::take(&mut self.consumers));
-        check(&Vec::from_iter(outboxes.iter().chain(&consumers)))?;
-        for consumer in &mut consumers {
-            if consumer.publish.is_none() && consumer.routes.is_none() {
-                return Err(usage(
-                    "each of [[consumers]] needs its own `publish` or `routes`; those at the top are the relays'",
-                ));
-            }
-            consumer.consumer = consumer.consumer.take().or(consumer.name.clone());
-            consumer.routes.get_or_insert_default();
-        }
-        let is_named = |consumer: &Self| {
-            [&consumer.name, &consumer.consumer].iter().any(|name| name.as_deref() == named)
-        };
-        let only_consumes = !consumers.is_empty() && self.publish.is_none() && self.routes.is_none();
-        if outboxes.is_empty() && !(only_consumes && entries == Entries::All) {
-            outboxes.push(Self::default());
-        }
-        Ok(match entries {
-            Entries::Consumers | Entries::Named if consumers.iter().any(is_named) => {
-                consumers.into_iter().filter(is_named).collect()
-            }
-            Entries::Consumers if !consumers.is_empty() && named.is_none() => consumers,
-            Entries::All => outboxes.into_iter().chain(consumers).collect(),
-            _ => outboxes,
-        })
-    }
-
-    fn read(path: &Path) -> Result<Self> {
+impl File {
+    pub(super) fn read(path: &Path) -> Result<Self> {
         let text = std::fs::read_to_string(path)
             .map_err(|cause| usage(format!("cannot read {}: {cause}", path.display())))?;
-        // The parser's full message shows the line, which may hold a password.
-        toml::from_str(&text).map_err(|error: toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            // So does its message about a value of the wrong type.
-            let message = match error.message().rsplit_once(", expected ") {
-                Some((_, "u16" | "u32" | "u64" | "usize")) => {
-                    "expected a positive whole number, without quotes".to_owned()
-                }
-                Some((found, expected)) if found.starts_with("invalid ") => format!("expected {expected}"),
-                _ => error.message().to_owned(),
-            };
-            usage(format!("{}, line {}: {message}", path.display(), before.matches('\n').count() + 1))
-        })
+        let mut file = Self::parse(&text).map_err(|mistake| {
+            let line = text.get(..mistake.span.start).unwrap_or_default().matches('\n').count() + 1;
+            usage(format!("{}, line {line}: {}", path.display(), mistake.message))
+        })?;
+        file.check_entries()?;
+        file.consumers.iter_mut().try_for_each(complete_consumer)?;
+        Ok(file)
     }
 
-    fn or(self, mut other: Self) -> Self {
-        macro_rules! merge {
-            ($($field:ident)*) => {
-                Self {
-                    $($field: self.$field.or(other.$field),)*
-                    outboxes: Vec::new(),
-                    consumers: Vec::new(),
-                }
-            };
+    fn parse(text: &str) -> Result<Self, Mistake> {
+        let mut top = DeTable::parse(text)?.into_inner();
+        let outboxes = entries(top.remove("outboxes"))?;
+        let consumers = entries(top.remove("consumers"))?;
+        Ok(Self { top: layer(top)?, outboxes, consumers })
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Layer> {
+        self.outboxes.iter().chain(&self.consumers)
+    }
+
+    fn check_entries(&self) -> Result<()> {
+        let mut names = Vec::new();
+        for entry in self.entries() {
+            let name = entry.text("name").unwrap_or_default();
+            let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+            ensure!(
+                !name.is_empty() && is_plain && !names.contains(&name),
+                usage(
+                    "each of [[outboxes]] needs its own `name`, of letters, digits, `_` and `-`, and so does each of [[consumers]]"
+                )
+            );
+            names.push(name);
+            ensure!(!PROCESS_WIDE.iter().any(|key| entry.has(key)), usage(BELONGS_AT_THE_TOP));
         }
-        // A password goes only to the database that it was written for.
-        other.database_password.take_if(|_| self.database.is_some() && other.database.is_some());
-        merge!(
-            name database table publish lease publish_timeout max_attempts on_dead after_publish retention
-            inbox_retention source source_table preset converter poll_interval window window_bytes shutdown_grace
-            max_runtime listen dashboard_token kafka http nats rabbitmq routes hot_key_transactions notify skip_existing
-            until_empty map version_retention consumer from topics start id_header concurrency backlog hard_backlog
-            hard_backlog_bytes database_password outbox_header time_header cloudevents dead_letter_topic dashboard_tokens
-            mask trust_id_order
-        )
+        Ok(())
     }
 }
 
-fn check(entries: &[&Settings]) -> Result<()> {
-    for (position, entry) in entries.iter().enumerate() {
-        let plain = |name: &&String| {
-            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
-        };
-        if entry.name.as_ref().filter(plain).is_none()
-            || entries[..position].iter().any(|other| other.name == entry.name)
-        {
-            return Err(usage(
-                "each of [[outboxes]] needs its own `name`, of letters, digits, `_` and `-`, and so does each of [[consumers]]",
-            ));
-        }
-        let process_wide = entry.listen.is_some()
-            || entry.mask.is_some()
-            || entry.until_empty.is_some()
-            || entry.max_runtime.is_some();
-        if process_wide || !entry.outboxes.is_empty() || !entry.consumers.is_empty() {
-            return Err(usage(
-                "listen, mask, until_empty, max_runtime, outboxes and consumers belong at the top of the config file",
-            ));
-        }
-    }
+fn complete_consumer(entry: &mut Layer) -> Result<()> {
+    ensure!(
+        entry.has("publish") || entry.has("routes"),
+        usage("each of [[consumers]] needs its own `publish` or `routes`; those at the top are the relays'")
+    );
+    let mut defaults = Layer::default();
+    defaults.set("consumer", entry.text("name").unwrap_or_default());
+    defaults.set("routes", toml::value::Array::new());
+    *entry = entry.over(&defaults);
     Ok(())
+}
+
+fn entries(list: Option<Spanned<DeValue<'_>>>) -> Result<Vec<Layer>, Mistake> {
+    let Some(list) = list else { return Ok(Vec::new()) };
+    let not_tables = || Mistake { span: list.span(), message: "expected a list of tables".to_owned() };
+    let mut entries = Vec::new();
+    for entry in list.get_ref().as_array().ok_or_else(not_tables)?.iter() {
+        entries.push(layer(entry.get_ref().as_table().ok_or_else(not_tables)?.clone())?);
+    }
+    Ok(entries)
+}
+
+/// serde forgets where a key of a flattened group was, so each key is tried by itself.
+fn layer(table: DeTable<'_>) -> Result<Layer, Mistake> {
+    let mut layer = Layer::default();
+    for (written, value) in table {
+        let mistake = |message| Mistake { span: written.span(), message };
+        let key = written.get_ref().replace('-', "_");
+        if key == "outboxes" || key == "consumers" {
+            return Err(mistake(BELONGS_AT_THE_TOP.to_owned()));
+        }
+        if layer.has(&key) {
+            return Err(mistake(format!("duplicate field `{key}`")));
+        }
+        let mut alone = DeTable::new();
+        alone.insert(Spanned::new(written.span(), key.clone().into()), value.clone());
+        let settings = Settings::deserialize(Deserializer::from(Spanned::new(written.span(), alone)))?;
+        if !settings.unknown.is_empty() {
+            return Err(mistake(format!(
+                "unknown field `{}`; the file takes the options of `outbox consume --help`",
+                written.get_ref()
+            )));
+        }
+        layer.set(&key, toml::Value::deserialize(ValueDeserializer::from(value))?);
+    }
+    Ok(layer)
 }

@@ -4,52 +4,41 @@
 //! new work, so it is the last.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use txoutbox::{Event, Layered, Publisher};
+use tokio_util::sync::CancellationToken;
 
-use super::Entries;
-use super::entry::{Entry, Orders};
+use super::entry::Entry;
 
 /// While others are still busy, an entry that is empty looks again this often at most.
 const REST: Duration = Duration::from_secs(1);
 
-/// How many sends an entry has begun. One that fails counts too, since it may have had an effect.
-#[derive(Default)]
-pub(super) struct Sends(Arc<AtomicU64>);
-
-impl Sends {
-    pub(super) fn counting(&self, publisher: Arc<dyn Publisher>) -> Arc<dyn Publisher> {
-        let count = Arc::clone(&self.0);
-        Arc::new(Layered::new(publisher).layer(move |event: Event| {
-            count.fetch_add(1, SeqCst);
-            std::future::ready(Ok(Some(event)))
-        }))
-    }
+/// An entry that the supervisor can run, as often as the rounds ask.
+pub(super) trait Part: Clone + Send + Sync + 'static {
+    fn entry(&self) -> &Entry;
+    fn run_until_empty(&self) -> impl Future<Output = Result<()>> + Send;
 }
 
-struct Round {
-    entries: Entries,
-    orders: Arc<Orders>,
+struct Round<P> {
+    parts: Vec<P>,
     /// How many are running. Once that is 0, the round is over.
     busy: watch::Sender<usize>,
 }
 
-impl Round {
+impl<P: Part> Round<P> {
     fn sends(&self) -> u64 {
-        self.entries.iter().map(|entry| entry.sends.0.load(SeqCst)).sum()
+        self.parts.iter().map(|part| part.entry().sends.count()).sum()
     }
 
     /// A handler may fail until another entry has delivered something, so that one cannot wait for the next round.
-    async fn take_part(&self, entry: &Entry) -> Result<()> {
+    async fn take_part(&self, part: &P) -> Result<()> {
         loop {
             let sends = self.sends();
-            let emptied = entry.run(&self.orders).await;
+            let emptied = part.run_until_empty().await;
             self.busy.send_modify(|busy| *busy -= 1);
             emptied?;
             if !self.rejoins_after(sends).await {
@@ -76,36 +65,36 @@ impl Round {
 
 /// Whether it is found empty by one look at one table, after its last send.
 fn needs_one_run(entry: &Entry) -> bool {
-    entry.pattern.is_none() && entry.settings.from.is_none()
+    entry.pattern.is_none() && entry.settings.receiving.from.is_none()
 }
 
 /// An entry that fails is left out from then on. The others finish, and the first error is returned.
-pub(super) async fn run(mut entries: Entries, orders: Arc<Orders>) -> Result<()> {
-    if let [only] = &entries[..]
-        && needs_one_run(only)
+pub(super) async fn run(mut parts: Vec<impl Part>, stop: CancellationToken) -> Result<()> {
+    if let [only] = &parts[..]
+        && needs_one_run(only.entry())
     {
-        return only.run(&orders).await;
+        return only.run_until_empty().await;
     }
     // What one entry waits for in the first round may be sent by another process, to an entry that is done.
-    let mut needs_a_second_round = entries.len() > 1;
+    let mut needs_a_second_round = parts.len() > 1;
     let mut result = Ok(());
     loop {
-        let busy = watch::Sender::new(entries.len());
-        let round = Arc::new(Round { entries: entries.clone(), orders: Arc::clone(&orders), busy });
+        let busy = watch::Sender::new(parts.len());
+        let round = Arc::new(Round { parts: parts.clone(), busy });
         let sends = round.sends();
-        let mut parts = JoinSet::new();
-        for entry in entries.drain(..) {
+        let mut tasks = JoinSet::new();
+        for part in parts.drain(..) {
             let round = Arc::clone(&round);
-            parts.spawn(async move { round.take_part(&entry).await.map(|()| entry) });
+            tasks.spawn(async move { round.take_part(&part).await.map(|()| part) });
         }
-        while let Some(ended) = parts.join_next().await {
+        while let Some(ended) = tasks.join_next().await {
             match ended? {
-                Ok(entry) => entries.push(entry),
+                Ok(part) => parts.push(part),
                 Err(error) if result.is_ok() => result = Err(error),
                 Err(error) => tracing::error!(error = format!("{error:#}"), "another entry has failed too"),
             }
         }
-        if *orders.stop.borrow() || round.sends() == sends && !needs_a_second_round {
+        if stop.is_cancelled() || round.sends() == sends && !needs_a_second_round {
             return result;
         }
         needs_a_second_round = false;

@@ -3,302 +3,246 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::future::pending;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, ensure};
 use futures::FutureExt;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
-use txoutbox::consumer::Received;
-use txoutbox::{ErrorKind, Health, Publisher, RelayHandle, Rotating, Store};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use txoutbox::postgres::CdcStore;
+use txoutbox::{ErrorKind, Health, Publisher, RelayHandle, Rotating, Store, within};
 
-use super::drain::Sends;
 use super::pages::Pages;
 use super::pattern::Pattern;
-use super::work::{self, Work};
+use super::sends::Sends;
 use crate::config::Settings;
-use crate::database::{Database, Table, on};
-use crate::pools::{Pools, Purpose};
-use crate::secrets::{Secret, Watched};
-use crate::{brokers, publishers};
+use crate::database::{Database, Matching, Purpose};
+use crate::error::usage;
+use crate::secrets::Watched;
+use crate::values::Source;
+use crate::worker::{self, Worker};
+use crate::{brokers, publishers, sources};
 
-/// One of several that cannot start, or has failed, is tried again this often.
-const RESTART_INTERVAL: Duration = Duration::from_secs(10);
 const REFUSAL_INTERVAL: Duration = Duration::from_millis(500);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What the process asks of every entry.
-#[derive(Default)]
-pub(super) struct Orders {
-    pub stop: watch::Sender<bool>,
-    /// Whether an entry that fails starts again. Otherwise it ends, and the process with the last one.
-    pub keep_trying: AtomicBool,
-}
-
-pub(super) async fn is_set(flag: &watch::Sender<bool>) {
-    let _ = flag.subscribe().wait_for(|&set| set).await;
-}
+pub(super) type Entries = Vec<Arc<Entry>>;
 
 pub(super) struct Entry {
     pub settings: Settings,
     pub pages: Option<Arc<Pages>>,
     pub pattern: Option<Pattern>,
-    /// They are counted only with `until_empty`.
+    /// Sends are counted only with `until_empty`.
     pub sends: Sends,
-    /// As it read when the pool was made.
+    /// It changes with the secrets that a consumer's sources are built from.
+    pub source_secrets: Rotating<()>,
+    /// What the database's URL was when the pool was made.
     url: Option<String>,
     database: Database,
     publisher: Arc<dyn Publisher>,
-    /// A consumer's sources are built from these.
-    sources_secrets: Rotating<()>,
-    current: watch::Sender<Option<RelayHandle>>,
-    /// Tells it to hand over. Its task keeps a receiver until it has.
-    replaced: watch::Sender<bool>,
+    /// The handle of its relay or consumer, while that runs.
+    running: Mutex<Option<RelayHandle>>,
 }
 
-fn url_of(settings: &Settings) -> Option<String> {
-    settings.database.as_ref().map(Secret::reveal)?.ok()
+/// Takes the handle back when a run ends, even by a panic.
+struct Running<'a>(&'a Mutex<Option<RelayHandle>>);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.lock().take();
+    }
 }
 
 impl Entry {
     /// Checks all that can be checked without a server.
     pub(super) async fn new(settings: Settings) -> Result<Self> {
-        let purpose = if settings.consumer.is_some() { Purpose::General } else { Purpose::Relays };
+        let purpose = if settings.consumer().is_some() { Purpose::General } else { Purpose::Relays };
         let database = Database::open_for(purpose, &settings).await?;
         let publisher = publishers::build(&settings).await?;
         Self::with_publisher(settings, database, publisher).await
     }
 
-    async fn with_publisher(
+    pub(super) async fn with_publisher(
         settings: Settings,
         database: Database,
         mut publisher: Arc<dyn Publisher>,
     ) -> Result<Self> {
         let sends = Sends::default();
-        if settings.until_empty == Some(true) {
+        if settings.until_empty() {
             publisher = sends.counting(publisher);
         }
-        let mut watched = Watched::default();
-        if let Some(from) = settings.from.as_ref().filter(|_| settings.consumer.is_some()) {
-            brokers::watch(&settings.route_to(from), &mut watched).await?;
-        }
-        let checked = settings.clone();
-        let connect = move || {
-            let settings = checked.clone();
-            async move {
-                if settings.consumer.is_some() {
-                    crate::sources::connect(&settings).await.map_err(crate::usage)?;
-                }
-                Ok(())
-            }
-        };
-        let sources_secrets = watched.follow(connect).await?;
-        let pattern = Pattern::new(&settings, &database, &publisher)?;
-        work::build(&settings, &database, Arc::clone(&publisher)).await?;
-        let pages =
-            if settings.listen.is_some() { Some(Arc::new(Pages::new(&settings).await?)) } else { None };
-        Ok(Self {
-            url: url_of(&settings),
+        let mut entry = Self {
+            source_secrets: follow_source_secrets(&settings).await?,
+            pattern: Pattern::new(&settings, &database, &publisher)?,
+            url: database_url(&settings),
+            pages: None,
+            running: Mutex::default(),
             settings,
-            pages,
-            pattern,
             sends,
             database,
             publisher,
-            sources_secrets,
-            current: watch::Sender::default(),
-            replaced: watch::Sender::default(),
-        })
+        };
+        entry.worker().await?;
+        if entry.settings.serving.listen.is_some() {
+            entry.pages = Some(Arc::new(Pages::new(&entry.settings).await?));
+        }
+        Ok(entry)
     }
 
     pub(super) fn has(&self, settings: &Settings) -> bool {
-        self.settings == *settings && self.url == url_of(settings)
+        self.settings == *settings && self.url == database_url(settings)
     }
 
     /// Fails if the database says that this cannot work. An outage says nothing.
     pub(super) async fn try_out(&self) -> Result<()> {
-        self.database.check_file_exists()?;
+        self.database.server.check_exists()?;
         let trial = async {
-            on!(self.database, |outbox, pool| match (self.settings.pattern(), &self.settings.consumer) {
-                (Some(pattern), _) => self.database.find(pattern, false).await.map(drop),
-                (_, Some(name)) => outbox.received(pool, name).store().lease(None).await.map(drop),
-                _ => outbox.store(pool).lease(None).await.map(drop),
-            })
-        };
-        match timeout(TRIAL_TIMEOUT, trial).await {
-            Ok(Err(error)) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema) => {
-                Err(error.into())
+            match self.settings.pattern() {
+                Some(pattern) => self.database.find(pattern, Matching::Existing).await.map(drop),
+                None => self.database.table.try_leases(self.settings.consumer()).await,
             }
+        };
+        match within(TRIAL_TIMEOUT, "the database", trial).await {
+            Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema) => Err(error.into()),
             _ => Ok(()),
         }
     }
 
-    /// Of its relay or consumer, or of each outbox that its pattern has found.
+    /// The health of its relay or consumer, or of each outbox that its pattern has found.
     pub(super) fn health(&self) -> BTreeMap<String, Health> {
-        let own = || self.current.borrow().as_ref().map_or_else(Health::default, RelayHandle::health);
-        self.pattern
-            .as_ref()
-            .map_or_else(|| [(self.settings.name().to_owned(), own())].into(), Pattern::health)
-    }
-
-    /// Has it finish what is in flight, and stop.
-    pub(super) fn replace(&self) {
-        self.replaced.send_replace(true);
+        if let Some(pattern) = &self.pattern {
+            return pattern.health();
+        }
+        let health = self.running.lock().as_ref().map(RelayHandle::health).unwrap_or_default();
+        [(self.settings.name().to_owned(), health)].into()
     }
 
     /// Closes the pools that it shares with others, so it is for the end of the process.
     pub(super) async fn close(&self) {
-        self.database.pools.close().await;
+        self.database.close().await;
     }
 
-    /// Runs once the `former` entry of its name has stopped.
-    pub(super) fn run_after(
-        self: Arc<Self>,
-        former: Option<Arc<Self>>,
-        orders: &Arc<Orders>,
-    ) -> impl Future<Output = Result<()>> + use<> {
-        let orders = Arc::clone(orders);
-        let running = self.replaced.subscribe();
-        async move {
-            if let Some(former) = former {
-                former.replaced.closed().await;
-            }
-            let result = self.run(&orders).await;
-            drop(running);
-            result
-        }
-    }
-
-    /// Runs until it is stopped or replaced, or with `until_empty` until it is empty.
-    pub(super) async fn run(&self, orders: &Orders) -> Result<()> {
-        let result = tokio::select! {
-            result = self.keep_running(orders) => result,
-            never = self.pass_on_refusals() => match never {},
-        };
-        result.with_context(|| match &self.settings.consumer {
-            Some(consumer) => format!("cannot run the consumer {consumer:?}"),
-            None => format!("cannot relay {}", self.settings.name()),
-        })
-    }
-
-    async fn keep_running(&self, orders: &Orders) -> Result<()> {
-        let mut has_rotated = false;
-        while !*orders.stop.borrow() && !*self.replaced.borrow() {
-            tracing::info!(outbox = self.settings.name(), database = self.database.address(), "starting");
-            let rotated = self.sources_secrets.changed().shared();
-            let over = || async {
-                tokio::select! { () = is_set(&self.replaced) => {}, () = rotated.clone() => {} }
-            };
-            let ended = AssertUnwindSafe(self.run_once(&orders.stop, over())).catch_unwind().await;
-            self.current.send_replace(None);
-            has_rotated |= rotated.peek().is_some();
-            match ended.unwrap_or_else(|_| Err(anyhow!("the relay panicked"))) {
-                Ok(()) if rotated.peek().is_some() => continue,
-                Err(error) if has_rotated || orders.keep_trying.load(Relaxed) => {
-                    tracing::error!(
-                        outbox = self.settings.name(),
-                        error = format!("{error:#}"),
-                        "cannot relay; will try again"
-                    );
-                }
-                result => return result,
-            }
-            self.database.pools.refused();
-            self.sources_secrets.refused();
-            tokio::select! { () = sleep(RESTART_INTERVAL) => {}, () = is_set(&orders.stop) => {}, () = over() => {} }
-        }
-        Ok(())
-    }
-
-    async fn run_once(
+    /// Runs until it fails, is stopped or has handed over, or with `until_empty` until it is empty.
+    pub(super) async fn run_once(
         &self,
-        stop: &watch::Sender<bool>,
+        stop: &CancellationToken,
         hand_over: impl Future<Output = ()> + Send,
     ) -> Result<()> {
-        self.database.check_file_exists()?;
+        tracing::info!(outbox = self.settings.name(), database = self.database.server.address(), "starting");
+        self.database.server.check_exists()?;
         if let Some(pattern) = &self.pattern {
-            return pattern.run(is_set(stop), hand_over).await;
+            return pattern.run(stop, hand_over).await;
         }
         // Building a source can wait for a cloud's credentials.
-        let Work { handle, run } = tokio::select! {
-            built = work::build(&self.settings, &self.database, Arc::clone(&self.publisher)) => built?,
-            () = is_set(stop) => return Ok(()),
+        let Some(worker) = stop.run_until_cancelled(self.worker()).await.transpose()? else { return Ok(()) };
+        let handle = worker.handle();
+        *self.running.lock() = Some(handle.clone());
+        let _running = Running(&self.running);
+        let handing_over = async {
+            hand_over.await;
+            // The worker ends by itself once it has handed over.
+            handle.hand_over();
+            pending().await
         };
-        self.current.send_replace(Some(handle.clone()));
-        let waking = async {
-            match (&self.database.table, &*self.database.pools) {
-                (Table::Postgres(outbox, _), Pools::Postgres { target, .. })
-                    if self.settings.notify == Some(true) =>
-                {
-                    target.wake_on_notify(outbox, handle.clone()).await;
-                }
-                _ => pending().await,
+        let stopped = async {
+            tokio::select! {
+                () = stop.cancelled() => {}
+                () = self.wake_on_notify(&handle) => {}
+                () = handing_over => {}
             }
         };
-        let handing_over = hand_over.map(|()| handle.hand_over()).then(|()| pending::<()>());
-        let stopped = async {
-            tokio::select! { () = is_set(stop) => {}, () = waking => {}, () = handing_over => {} }
-        };
-        Ok(run(stopped.boxed()).await?)
+        Ok(worker.run(stopped.boxed(), self.settings.until_empty()).await?)
+    }
+
+    async fn wake_on_notify(&self, handle: &RelayHandle) {
+        if self.settings.capture.notify == Some(true)
+            && let Ok(table) = self.database.postgres("--notify")
+        {
+            table.target.wake_on_notify(&table.outbox, handle.clone()).await;
+        }
+        pending().await
+    }
+
+    async fn worker(&self) -> Result<Box<dyn Worker>> {
+        let publisher = Arc::clone(&self.publisher);
+        match self.settings.consumer() {
+            Some(name) => {
+                let sources = sources::connect(&self.settings).await.map_err(usage)?;
+                self.database.table.consumer(name, &self.settings, sources, publisher)
+            }
+            None => Ok(Box::new(worker::relay(&self.settings, self.store()?, publisher)?)),
+        }
+    }
+
+    fn store(&self) -> Result<Box<dyn Store>> {
+        let Self { settings, database, .. } = self;
+        if settings.capture.notify == Some(true) {
+            database.postgres("--notify")?;
+        }
+        ensure!(
+            settings.publishing.converter.is_none() || settings.shape.preset.is_some(),
+            usage("--converter needs --preset debezium")
+        );
+        let after_publish = database.after_publish(settings)?;
+        if settings.capture.source != Some(Source::Cdc) {
+            ensure!(
+                settings.capture.source_table.is_none(),
+                usage("--source-table needs --source cdc; to poll, use `outbox adopt`")
+            );
+            return Ok(database.table.store(after_publish));
+        }
+        let table = database.postgres("--source cdc")?;
+        let mut store = CdcStore::rotating(&table.outbox, table.pool, table.url).map_err(usage)?;
+        if let Some(name) = &settings.capture.source_table {
+            store = store.source_table(settings.adoption(name)?);
+        }
+        Ok(Box::new(store.after_publish(after_publish)))
+    }
+
+    /// After a failure, which a refused login may have caused.
+    pub(super) fn read_secrets_again(&self) {
+        self.database.server.refused();
+        self.source_secrets.refused();
     }
 
     /// sqlx's pool and the sources do not tell their secrets of a refusal themselves.
-    async fn pass_on_refusals(&self) -> Infallible {
+    pub(super) async fn pass_on_refusals(&self) -> Infallible {
         loop {
             sleep(REFUSAL_INTERVAL).await;
             let health = self.health();
             if health.values().any(|health| health.refused_for.is_some() && !health.store_available) {
-                self.database.pools.refused();
+                self.database.server.refused();
             }
             if health.values().any(|health| health.unavailable_sources > 0) {
-                self.sources_secrets.refused();
+                self.source_secrets.refused();
             }
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use txoutbox::{Event, PublishError, async_trait};
+fn database_url(settings: &Settings) -> Option<String> {
+    settings.target.database.as_ref()?.reveal().ok()
+}
 
-    use super::*;
-
-    /// A panic in `publish` would fail only its message. This one unwinds the relay.
-    #[derive(Default)]
-    struct PanicsOnce(AtomicBool);
-
-    #[async_trait]
-    impl Publisher for PanicsOnce {
-        async fn publish(&self, _: &Event) -> Result<(), PublishError> {
+/// A new secret counts as a change only once sources can be built from it.
+async fn follow_source_secrets(settings: &Settings) -> Result<Rotating<()>> {
+    let mut watched = Watched::default();
+    if let Some(from) = &settings.receiving.from
+        && settings.consumer().is_some()
+    {
+        brokers::watch(&settings.route_to(from), &mut watched).await?;
+    }
+    let settings = settings.clone();
+    let try_sources = move || {
+        let settings = settings.clone();
+        async move {
+            if settings.consumer().is_some() {
+                sources::connect(&settings).await.map_err(usage)?;
+            }
             Ok(())
         }
-
-        fn limits(&self, _topic: &str) -> txoutbox::publisher::Limits {
-            assert!(self.0.swap(true, Relaxed), "an injected bug");
-            Default::default()
-        }
-    }
-
-    /// Relays one message until the outbox is empty.
-    async fn relay_with_a_panic(keep_trying: bool) -> Result<()> {
-        let folder = tempfile::tempdir().unwrap();
-        let url = format!("sqlite://{}/outbox.db", folder.path().display());
-        let settings: Settings = toml::from_str(&format!("database = {url:?}\nuntil_empty = true")).unwrap();
-        let database = Database::open(&settings, true).await.unwrap();
-        let Table::Sqlite(table, pool) = &database.table else { unreachable!() };
-        table.migrate(pool).await.unwrap();
-        sqlx::raw_sql("INSERT INTO outbox (topic) VALUES ('t')").execute(pool).await.unwrap();
-        let entry = Entry::with_publisher(settings, database, Arc::new(PanicsOnce::default())).await.unwrap();
-        entry.run(&Orders { keep_trying: keep_trying.into(), ..Orders::default() }).await
-    }
-
-    #[tokio::test]
-    async fn a_relay_that_panics_ends_the_command_or_starts_again_beside_others() {
-        let error = relay_with_a_panic(false).await.unwrap_err();
-        assert!(format!("{error:#}").contains("the relay panicked"), "{error:#}");
-        relay_with_a_panic(true).await.unwrap();
-    }
+    };
+    watched.follow(try_sources).await
 }

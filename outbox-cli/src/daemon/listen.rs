@@ -13,10 +13,10 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use txoutbox::{Health, printable};
 
-use super::entry::Entry;
-use super::pattern::Pattern;
-use super::{Entries, pages};
+use super::entry::{Entries, Entry};
+use super::pages::{self, Shown};
 use crate::config::Settings;
+use crate::error::usage;
 
 /// A process whose every relay has been refused for this many leases is not healthy: two minutes, by default.
 const LEASES_OF_REFUSAL: u32 = 12;
@@ -31,7 +31,7 @@ pub(super) async fn bind(address: &str) -> Result<TcpListener> {
         if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.trim().to_owned() };
     let listener = match TcpListener::bind(&address).await {
         Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
-            Err(crate::usage("--listen takes host:port, like 127.0.0.1:9090"))
+            Err(usage("--listen takes host:port, like 127.0.0.1:9090"))
         }
         bound => bound.with_context(|| format!("cannot listen on {address}; give a free host:port")),
     }?;
@@ -56,7 +56,7 @@ pub(super) async fn start(
 
     let shown = entries.clone();
     let pages_of = |entry: &Arc<Entry>| {
-        Some((entry.pages.clone()?, entry.pattern.as_ref().map(Pattern::matches).unwrap_or_default()))
+        Some(Shown::new(entry.pages.as_ref()?, entry.pattern.as_ref().map(|pattern| &pattern.search)))
     };
     let router = Router::new()
         .route("/metrics", get(async move || metrics.render() + &dropped_lines()))
@@ -81,7 +81,7 @@ fn dropped_lines() -> String {
 async fn liveness(State(entries): Running) -> (StatusCode, &'static str) {
     let (entries, mut refused) = (entries.borrow().clone(), Vec::new());
     for entry in &entries {
-        let patience = entry.settings.lease.unwrap_or(USUAL_LEASE) * LEASES_OF_REFUSAL;
+        let patience = entry.settings.delivery.lease.map_or(USUAL_LEASE, |lease| lease.0) * LEASES_OF_REFUSAL;
         let running = entry.health().into_values().filter(|health| health.running);
         refused.extend(running.map(|health| health.refused_for >= Some(patience)));
     }

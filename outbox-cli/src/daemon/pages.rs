@@ -1,8 +1,8 @@
 //! What the dashboard shows of the config file's entries.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
 use axum::Router;
@@ -10,28 +10,34 @@ use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{any, get};
+use parking_lot::Mutex;
 use tower_service::Service;
 use txoutbox::admin::Actor;
 use txoutbox::dashboard::{Dashboard, Listing, Sensitive, Token, User};
 use txoutbox::{Admin, Reading};
 
+use super::search::{Matches, Search};
 use crate::config::Settings;
-use crate::database::Database;
-use crate::pools::{Purpose, shard_and_table};
-use crate::usage;
+use crate::database::{Database, Purpose, shard_and_table};
+use crate::error::usage;
 use crate::values::Masked;
 
-/// The outboxes that match a pattern, or why the last search failed.
-#[derive(Clone, Default)]
-pub(super) struct Matches {
-    pub tables: Vec<String>,
-    pub fault: Option<String>,
+/// An entry as it is at the time of a request.
+pub(super) struct Shown {
+    pages: Arc<Pages>,
+    matches: Matches,
+}
+
+impl Shown {
+    pub(super) fn new(pages: &Arc<Pages>, search: Option<&Search>) -> Self {
+        Self { pages: Arc::clone(pages), matches: search.map(Search::matches).unwrap_or_default() }
+    }
 }
 
 pub(super) struct Pages {
     pub settings: Settings,
     pub database: Database,
-    /// By table. The dashboard keeps its charts for as long as it is given the same.
+    /// The admin of each table. The dashboard keeps its charts for as long as it is given the same one.
     admins: Mutex<HashMap<String, Arc<dyn Admin>>>,
     has_logged: AtomicBool,
 }
@@ -39,19 +45,21 @@ pub(super) struct Pages {
 impl Pages {
     pub(super) async fn new(settings: &Settings) -> Result<Self> {
         let database = Database::open_for(Purpose::Pages, settings).await?;
-        let (admins, has_logged) = Default::default();
-        let pages = Self { settings: settings.clone(), database, admins, has_logged };
-        pages.tokens().await.map(|_| pages)
+        let pages = Self {
+            settings: settings.clone(),
+            database,
+            admins: Mutex::default(),
+            has_logged: AtomicBool::new(false),
+        };
+        pages.tokens().await?;
+        Ok(pages)
     }
 
     async fn tokens(&self) -> Result<Vec<Token>> {
-        let unnamed = self.settings.dashboard_token.iter().map(|token| (token, "token", false));
-        let named = self
-            .settings
-            .dashboard_tokens
-            .iter()
-            .flatten()
-            .map(|one| (&one.token, &*one.name, one.read_only));
+        let serving = &self.settings.serving;
+        let unnamed = serving.dashboard_token.iter().map(|token| (token, "token", false));
+        let named =
+            serving.dashboard_tokens.iter().flatten().map(|one| (&one.token, &*one.name, one.read_only));
         let mut read: Vec<(String, User)> = Vec::new();
         for (token, name, read_only) in unnamed.chain(named) {
             Actor::new(name).check().map_err(|error| usage(format!("in dashboard_tokens: {error}")))?;
@@ -65,84 +73,96 @@ impl Pages {
         Ok(read.into_iter().map(|(secret, user)| Token::new(secret, user)).collect())
     }
 
-    /// `others` are all the entries, this one too.
-    async fn listings(&self, matches: Matches, others: &[&Self]) -> Vec<Listing> {
+    /// Reads the tokens, and logs the first of a series of failures.
+    async fn tokens_if_readable(&self) -> Option<Vec<Token>> {
         let tokens = self.tokens().await;
-        if let (Err(error), false) = (&tokens, self.has_logged.swap(tokens.is_err(), Relaxed)) {
+        let has_logged = self.has_logged.swap(tokens.is_err(), Relaxed);
+        if let Err(error) = &tokens
+            && !has_logged
+        {
             tracing::error!(
                 error = format!("{error:#}"),
                 "cannot read the dashboard's tokens; it is read-only meanwhile"
             );
         }
-        let problem =
-            tokens.is_err().then(|| "the dashboard's tokens cannot be read; see the log".to_owned());
-        let (settings, tokens) = (&self.settings, tokens.unwrap_or_default());
-        let shares_the_tables = |other: &&&Self| {
-            (&other.settings.database, &other.settings.table) == (&settings.database, &settings.table)
-        };
-        let listed_apart = Vec::from_iter(
-            others.iter().filter(shares_the_tables).filter_map(|other| other.settings.consumer.clone()),
-        );
-        let listing = |name: String, admin, problem| {
-            Listing::new(&name, admin)
-                .link(format!("outboxes/{}", encoded(&name)))
-                .tokens(tokens.clone())
-                .without_consumers(listed_apart.clone())
-                .problem(problem)
-        };
+        tokens.ok()
+    }
 
-        let mut admins = self.admins.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut former = std::mem::take(&mut *admins);
-        let mut admin_of = |table: &str, database: &dyn Fn() -> Result<Database>| -> Result<_> {
-            let admin = former
-                .remove(table)
-                .map_or_else(|| database().map(|found| found.admin_of(settings.consumer.as_deref())), Ok)?;
-            admins.insert(table.to_owned(), Arc::clone(&admin));
-            Ok(admin)
+    /// The consumers in its tables that are entries themselves, and so have listings of their own.
+    fn consumers_listed_apart(&self, all: &[Shown]) -> Vec<String> {
+        let own = &self.settings.target;
+        let targets = all.iter().map(|other| &other.pages.settings.target);
+        let sharing = targets.filter(|other| other.database == own.database && other.table == own.table);
+        sharing.filter_map(|other| other.consumer.clone()).collect()
+    }
+
+    fn admin(&self, table: &str) -> Result<Arc<dyn Admin>> {
+        let mut admins = self.admins.lock();
+        if let Some(admin) = admins.get(table) {
+            return Ok(Arc::clone(admin));
+        }
+        let admin = match self.settings.pattern() {
+            Some(_) => self.database.with_table(table)?.table.admin(self.settings.consumer()),
+            None => self.database.table.admin(self.settings.consumer()),
         };
-        let Some(pattern) = settings.pattern() else {
-            return Vec::from_iter(
-                admin_of("", &|| Ok(self.database.clone()))
-                    .map(|admin| listing(settings.name().to_owned(), admin, problem)),
-            );
-        };
-        let prefix = settings
-            .name
-            .as_ref()
-            .filter(|_| others.len() > 1)
-            .map(|name| format!("{name}."))
-            .unwrap_or_default();
-        let mut all = Vec::from_iter(
-            matches.fault.map(|fault| Listing::unreadable(format!("{prefix}{pattern}"), fault)),
-        );
-        all.extend(matches.tables.iter().map(|table| {
-            let name = format!("{prefix}{table}");
-            match admin_of(table, &|| self.database.with_table(table)) {
-                Ok(admin) => listing(name, admin, problem.clone()).sleeps(shard_and_table(table).is_none()),
-                Err(error) => Listing::unreadable(name, error.to_string()),
+        admins.insert(table.to_owned(), Arc::clone(&admin));
+        Ok(admin)
+    }
+
+    /// `all` has every entry, this one too.
+    async fn listings(&self, matches: &Matches, all: &[Shown]) -> Vec<Listing> {
+        let tokens = self.tokens_if_readable().await;
+        let listed_apart = self.consumers_listed_apart(all);
+        let listing = |name: &str, table: &str| {
+            let listing = match self.admin(table) {
+                Ok(admin) => Listing::new(name, admin),
+                Err(error) => return Listing::unreadable(name, error.to_string()),
+            };
+            let listing =
+                listing.link(format!("outboxes/{}", encoded(name))).without_consumers(listed_apart.clone());
+            match &tokens {
+                Some(tokens) => listing.tokens(tokens.clone()),
+                None => listing.problem("the dashboard's tokens cannot be read; see the log"),
             }
-        }));
-        all
+        };
+        let Some(pattern) = self.settings.pattern() else { return vec![listing(self.settings.name(), "")] };
+
+        let prefix = match &self.settings.target.name {
+            Some(name) if all.len() > 1 => format!("{name}."),
+            _ => String::new(),
+        };
+        let mut listings = Vec::new();
+        // Visitors see the problem, so the server's own words go only to the log.
+        if matches.succeeded == Some(false) {
+            listings.push(Listing::unreadable(
+                format!("{prefix}{pattern}"),
+                "cannot search for outboxes; see the log",
+            ));
+        }
+        let found = HashSet::<&String>::from_iter(&matches.tables);
+        self.admins.lock().retain(|table, _| found.contains(table));
+        for table in &matches.tables {
+            listings
+                .push(listing(&format!("{prefix}{table}"), table).sleeps(shard_and_table(table).is_none()));
+        }
+        listings
     }
 }
 
 /// The dashboard at `/`, and each outbox's part of it at `/outboxes/NAME`.
-pub(super) fn routes(
-    process: &Settings,
-    entries: impl Fn() -> Vec<(Arc<Pages>, Matches)> + Send + Sync + 'static,
-) -> Router {
+pub(super) fn routes(process: &Settings, entries: impl Fn() -> Vec<Shown> + Send + Sync + 'static) -> Router {
     let list = move || {
-        let (pages, matches): (Vec<_>, Vec<_>) = entries().into_iter().unzip();
+        let all = entries();
         async move {
-            let (all, mut listings) = (Vec::from_iter(pages.iter().map(|pages| &**pages)), Vec::new());
-            for (pages, matches) in all.iter().zip(matches) {
-                listings.extend(pages.listings(matches, &all).await);
+            let mut listings = Vec::new();
+            for shown in &all {
+                listings.extend(shown.pages.listings(&shown.matches, &all).await);
             }
             listings
         }
     };
     let mut dashboard = Dashboard::of(list);
-    if let Some(masked) = process.mask.clone() {
+    if let Some(masked) = process.serving.mask.clone() {
         dashboard = dashboard.mask(move |kind, text| {
             let is_shown = match kind {
                 Sensitive::Key => !masked.contains(&Masked::Key),

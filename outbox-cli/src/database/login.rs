@@ -11,8 +11,8 @@ use txoutbox::Rotating;
 use txoutbox::postgres::Target;
 
 use super::mysql_url;
+use crate::error::usage;
 use crate::secrets::{Secret, Watched};
-use crate::usage;
 
 /// The connections that are open stay in use, so a pool would be split between two databases.
 const LEADS_ELSEWHERE: &str = "the database URL now leads elsewhere, which takes a restart or a reload";
@@ -20,7 +20,7 @@ const LEADS_ELSEWHERE: &str = "the database URL now leads elsewhere, which takes
 #[derive(Clone, PartialEq)]
 pub(super) struct Login {
     pub secret: Secret,
-    /// As the secret read when this was made.
+    /// What the secret held when this login was made.
     pub url: String,
     /// It takes the place of the one in the URL.
     pub password: Option<Secret>,
