@@ -68,8 +68,12 @@ pub(crate) async fn pages(report: &mut Report, rows: u64) -> Result<()> {
         let (began, mut times, mut whole_after) = (Instant::now(), Vec::new(), None);
         while times.len() < VISITS || whole_after.is_none() {
             let asked = Instant::now();
-            let page = visit(address, query).await?;
+            let mut page = visit(address, query).await?;
             times.push(asked.elapsed().as_secs_f64() * 1e3);
+            // The page's script asks again in this way.
+            if page.contains(AWAITED) {
+                page = visit(address, &format!("{query}&wait=true")).await?;
+            }
             let is_whole =
                 page.contains(wanted) && !page.contains(AWAITED) && !page.contains("still to be read");
             whole_after = whole_after.or(is_whole.then(|| began.elapsed()));

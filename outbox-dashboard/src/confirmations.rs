@@ -1,20 +1,19 @@
 //! The messages that an operator was asked to confirm. The action takes these, and none that has come to match since.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::admin::{Filter, Repair};
 use txoutbox_core::{Admin, Result, Uuid};
-
-use crate::lock;
 
 /// Their ids are kept in memory, so one confirmation has at most this many.
 pub(crate) const MOST_MESSAGES: usize = 250_000;
 const MOST_MESSAGES_IN_ALL: usize = 2 * MOST_MESSAGES;
 const MOST_KEPT: usize = 64;
-/// Counted from when its page was last shown.
+/// A confirmation lasts this long after its page was last shown.
 const MEMORY: Duration = Duration::from_secs(1800);
 const PAGE: usize = 1000;
 
@@ -23,7 +22,7 @@ pub(crate) struct Confirmation {
     pub id: String,
     pub repair: Repair,
     pub filter: Filter,
-    /// The newest first.
+    /// The newest message comes first.
     pub event_ids: Vec<String>,
 }
 
@@ -74,7 +73,7 @@ struct Kept {
     shown: Instant,
 }
 
-/// The oldest first.
+/// The confirmations, the oldest first.
 #[derive(Default)]
 pub(crate) struct Confirmations(Mutex<VecDeque<Kept>>);
 
@@ -97,7 +96,7 @@ impl Confirmations {
         }
     }
 
-    /// Each serves once, since a second replay would send its messages a third time.
+    /// A confirmation serves once, since a second replay would send its messages a third time.
     pub(crate) fn take(&self, outbox: &str, repair: Repair, id: &str) -> Option<Arc<Confirmation>> {
         let is_it = |kept: &Kept| {
             kept.outbox == outbox && kept.confirmation.repair == repair && kept.confirmation.id == id
@@ -108,8 +107,8 @@ impl Confirmations {
         Some(taken)
     }
 
-    fn current(&self) -> std::sync::MutexGuard<'_, VecDeque<Kept>> {
-        let mut all = lock(&self.0);
+    fn current(&self) -> parking_lot::MutexGuard<'_, VecDeque<Kept>> {
+        let mut all = self.0.lock();
         all.retain(|kept| kept.shown.elapsed() < MEMORY);
         all
     }

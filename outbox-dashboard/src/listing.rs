@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use txoutbox_core::Admin;
 
-use crate::Token;
+use crate::user::Token;
 
 /// An outbox or a consumer, as [`Dashboard::of`](crate::Dashboard::of) is told of it.
 #[derive(Clone)]
@@ -25,7 +25,7 @@ impl Listing {
         Self { admin: Some(admin), problem: None, ..Self::unreadable(name, "") }
     }
 
-    /// One that should be there and cannot be had, so that the overview does not pass over it.
+    /// An outbox that should be there and cannot be had, so that the overview does not pass over it.
     pub fn unreadable(name: impl Into<String>, why: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -44,8 +44,7 @@ impl Listing {
         self
     }
 
-    /// Has the overview lead to this address, where it is served too.
-    #[doc(hidden)]
+    /// Has the overview link to this address, for a service that serves its pages there too.
     pub fn link(self, address: impl Into<String>) -> Self {
         Self { link: Some(address.into()), ..self }
     }
@@ -56,15 +55,13 @@ impl Listing {
     }
 
     /// Leaves out these consumers of its database, which have listings of their own.
-    #[doc(hidden)]
     pub fn without_consumers(self, listed_apart: Vec<String>) -> Self {
         Self { listed_apart, ..self }
     }
 
-    /// Shows a trouble that only the caller knows of.
-    #[doc(hidden)]
-    pub fn problem(self, problem: Option<String>) -> Self {
-        Self { problem, ..self }
+    /// Shows a problem that only the caller knows of. Visitors see it too.
+    pub fn problem(self, problem: impl Into<String>) -> Self {
+        Self { problem: Some(problem.into()), ..self }
     }
 }
 

@@ -2,10 +2,20 @@
 
 use txoutbox_core::{Uuid, printable};
 
-use crate::{Mask, Sensitive};
-
 const HIDDEN: &str = "(hidden)";
 const HIDDEN_ERROR: &str = "(the error is shown only to users who are signed in)";
+
+/// A text that visitors never see, and that users see unless [`Dashboard::mask`](crate::Dashboard::mask) changes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sensitive {
+    /// A key or an order key.
+    Key,
+    /// The last error of a row.
+    Error,
+}
+
+pub(crate) type Mask = Box<dyn Fn(Sensitive, &str) -> String + Send + Sync>;
 
 /// What one request may see of one outbox.
 #[derive(Clone, Copy)]

@@ -2,18 +2,18 @@
 //! ended or forgotten cannot come back.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use axum::http::{HeaderMap, header};
 use hmac::{Hmac, KeyInit, Mac};
+use parking_lot::Mutex;
 use sha2::Sha256;
 use subtle::ConstantTimeEq;
 use tokio::time::Instant;
 use txoutbox_core::Uuid;
 
 use crate::headers::text;
-use crate::{Token, User, lock};
+use crate::user::{Token, User};
 
 const LIFE: Duration = Duration::from_secs(8 * 3600);
 /// Outboxes can have different tokens, so a cookie has a pass for each that was given.
@@ -74,7 +74,7 @@ impl Sessions {
     pub(crate) fn credentials(&self, headers: &HeaderMap) -> Credentials {
         let authorization = text(headers, "authorization").and_then(|value| value.split_once(' '));
         let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let mut open = lock(&self.open);
+        let mut open = self.open.lock();
         open.retain(|session| session.began.elapsed() < LIFE);
         let passes = self.passes(headers);
         let own = passes.iter().filter_map(|pass| open.iter().find(|session| same(pass, &session.pass)));
@@ -94,7 +94,7 @@ impl Sessions {
         passes.truncate(MOST_PASSES);
         let cookie = self.cookie(&passes.join("_"), LIFE, headers);
 
-        let mut open = lock(&self.open);
+        let mut open = self.open.lock();
         open.push_front(Session { pass, token: token.clone(), began: Instant::now() });
         open.truncate(MOST_SESSIONS);
         Some(cookie)
@@ -107,7 +107,7 @@ impl Sessions {
     }
 
     fn close(&self, passes: &[&str]) {
-        lock(&self.open).retain(|session| !passes.iter().any(|pass| same(pass, &session.pass)));
+        self.open.lock().retain(|session| !passes.iter().any(|pass| same(pass, &session.pass)));
     }
 
     /// The newest first.

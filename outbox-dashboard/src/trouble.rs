@@ -1,12 +1,11 @@
 //! What is wrong with an outbox, why, and what to do about it.
 
-use txoutbox_core::admin::{Failure, State as RowState};
+use txoutbox_core::admin::{Failure, State};
 use txoutbox_core::printable;
 
-use crate::Sensitive;
-use crate::masking::Masking;
+use crate::masking::{Masking, Sensitive};
 use crate::text::{count, counted, seconds};
-use crate::watch::{Member, Reading, State};
+use crate::watch::{Member, Reading, ReadingState};
 
 /// A message that has waited this long is not flowing, and then as the first alert rule has it, late.
 const SLOW_SECONDS: f64 = 5.0;
@@ -36,7 +35,7 @@ pub(crate) struct Trouble {
     pub cause: String,
     pub remedy: String,
     /// The state of the rows to look at.
-    pub rows: Option<RowState>,
+    pub rows: Option<State>,
 }
 
 impl Trouble {
@@ -49,13 +48,17 @@ impl Trouble {
         Self { level, title: title.into(), cause: cause.into(), remedy: remedy.into(), rows: None }
     }
 
-    fn of_rows(self, state: RowState) -> Self {
+    fn of_rows(self, state: State) -> Self {
         Self { rows: Some(state), ..self }
     }
 }
 
 /// The worst comes first. With no trouble, there is one entry that says how it is going.
-pub(crate) fn diagnose(masking: Masking<'_>, member: &Member, state: &State) -> (Trouble, Vec<Trouble>) {
+pub(crate) fn diagnose(
+    masking: Masking<'_>,
+    member: &Member,
+    state: &ReadingState,
+) -> (Trouble, Vec<Trouble>) {
     let problem = member.listing.problem.as_ref().filter(|_| member.is_listed());
     let problem =
         problem.map(|problem| Trouble::new(Level::Bad, format!("Problem: {}.", printable(problem)), "", ""));
@@ -63,22 +66,25 @@ pub(crate) fn diagnose(masking: Masking<'_>, member: &Member, state: &State) -> 
         of_the_reading(masking, state).filter(|_| member.listing.admin.is_some()).into_iter().chain(problem),
     );
     let sleeps = member.listing.sleeps && member.is_listed();
-    let case = state.reading.as_deref().filter(|_| state.error.is_none()).map(|reading| Case {
+    let diagnosis = state.reading.as_deref().filter(|_| state.error.is_none()).map(|reading| Diagnosis {
         masking,
         reading,
         sleeps,
     });
-    if let Some(case) = &case {
-        let found = [case.set_up(), case.relays(), case.rows()].concat();
-        troubles.extend(if found.is_empty() { Vec::from_iter(case.delay()) } else { found });
+    if let Some(diagnosis) = &diagnosis {
+        let found = [diagnosis.set_up(), diagnosis.relays(), diagnosis.rows()].concat();
+        troubles.extend(if found.is_empty() { Vec::from_iter(diagnosis.delay()) } else { found });
     }
     troubles.sort_by_key(|trouble| std::cmp::Reverse(trouble.level));
     let mut troubles = troubles.into_iter();
     let unread = || Trouble::new(Level::Unknown, "Not read yet.", "", "");
-    (troubles.next().or(case.map(|case| case.calm())).unwrap_or_else(unread), troubles.collect())
+    (
+        troubles.next().or(diagnosis.map(|diagnosis| diagnosis.no_trouble())).unwrap_or_else(unread),
+        troubles.collect(),
+    )
 }
 
-fn of_the_reading(masking: Masking<'_>, state: &State) -> Option<Trouble> {
+fn of_the_reading(masking: Masking<'_>, state: &ReadingState) -> Option<Trouble> {
     let running = state.running_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
     let (usual, age) =
         (state.took.as_secs_f64(), state.reading.as_ref().map(|reading| reading.at.elapsed().as_secs_f64()));
@@ -105,16 +111,19 @@ fn of_the_reading(masking: Masking<'_>, state: &State) -> Option<Trouble> {
     }
 }
 
-struct Case<'a> {
+struct Diagnosis<'a> {
     masking: Masking<'a>,
     reading: &'a Reading,
     sleeps: bool,
 }
 
-impl Case<'_> {
-    /// Who sends, and to whom.
-    fn words(&self) -> (&'static str, &'static str) {
-        if self.reading.status.consumer.is_some() { ("consumer", "handler") } else { ("relay", "broker") }
+impl Diagnosis<'_> {
+    fn sender(&self) -> &'static str {
+        if self.reading.status.consumer.is_some() { "consumer" } else { "relay" }
+    }
+
+    fn receiver(&self) -> &'static str {
+        if self.reading.status.consumer.is_some() { "handler" } else { "broker" }
     }
 
     fn set_up(&self) -> Vec<Trouble> {
@@ -137,7 +146,7 @@ impl Case<'_> {
         if status.relays.is_empty() && should_be_awake {
             let command = if status.consumer.is_some() { "consume" } else { "relay" };
             bad(
-                &format!("No {} is running.", self.words().0),
+                &format!("No {} is running.", self.sender()),
                 "None holds a lease, so nothing moves. Nothing is lost meanwhile.",
                 &format!(
                     "Start `outbox {command}`, or the service that embeds one. If it runs, read its log."
@@ -156,7 +165,9 @@ impl Case<'_> {
     }
 
     fn relays(&self) -> Vec<Trouble> {
-        let ((who, whom), reports) = (self.words(), &self.reading.reports);
+        let who = self.sender();
+        let whom = self.receiver();
+        let reports = &self.reading.reports;
         let log = |relay: &str| format!("The log of {} has the error.", printable(relay));
         let refused = reports.iter().find(|report| report.refused).map(|report| {
             let title = format!("A {who}'s credentials are refused.");
@@ -176,7 +187,7 @@ impl Case<'_> {
                 "Look for a lock or a missing grant, with `outbox doctor`.",
             )
         });
-        let deaf = reports.iter().find(|report| report.unavailable_sources > 0).map(|report| {
+        let cannot_receive = reports.iter().find(|report| report.unavailable_sources > 0).map(|report| {
             let remedy = "Mend the broker or the topic. Events wait there meanwhile.";
             Trouble::new(Level::Bad, "The consumer cannot receive.", log(&report.relay), remedy)
         });
@@ -193,12 +204,12 @@ impl Case<'_> {
                 ),
             }
         });
-        [refused, cut_off, deaf, stalled].into_iter().flatten().collect()
+        [refused, cut_off, cannot_receive, stalled].into_iter().flatten().collect()
     }
 
     fn outage(&self, cause: String) -> Trouble {
         let remedy = "Mend it, and the backlog drains by itself. An outage counts no attempts.";
-        Trouble::new(Level::Bad, format!("The {} is unavailable.", self.words().1), cause, remedy)
+        Trouble::new(Level::Bad, format!("The {} is unavailable.", self.receiver()), cause, remedy)
     }
 
     fn rows(&self) -> Vec<Trouble> {
@@ -217,14 +228,14 @@ impl Case<'_> {
                 (dead, held) => format!("{dead} dead, and {} held behind a failure.", count(held)),
             };
             let remedy = "Mend the cause and retry them, or discard them. Either releases their keys.";
-            Trouble::new(Level::Bad, title, of(RowState::Dead).next().map(cause).unwrap_or_default(), remedy)
-                .of_rows(RowState::Dead)
+            Trouble::new(Level::Bad, title, of(State::Dead).next().map(cause).unwrap_or_default(), remedy)
+                .of_rows(State::Dead)
         });
         // An outage counts no attempts. It shows here too when no relay reports it.
         let is_reported = reports.iter().any(|report| report.stall.is_some());
-        let outage = of(RowState::Failing).find(|failure| failure.attempts == 0 && !is_reported);
-        let outage = outage.map(|failure| self.outage(cause(failure)).of_rows(RowState::Failing));
-        let failing = of(RowState::Failing).find(|failure| failure.attempts > 0).map(|failure| {
+        let outage = of(State::Failing).find(|failure| failure.attempts == 0 && !is_reported);
+        let outage = outage.map(|failure| self.outage(cause(failure)).of_rows(State::Failing));
+        let failing = of(State::Failing).find(|failure| failure.attempts > 0).map(|failure| {
             let remedy = "Mend what the error names. Retry skips the wait for the next attempt.";
             Trouble::new(
                 Level::Warn,
@@ -232,7 +243,7 @@ impl Case<'_> {
                 cause(failure),
                 remedy,
             )
-            .of_rows(RowState::Failing)
+            .of_rows(State::Failing)
         });
         let paused = Vec::from_iter(status.topics.iter().filter(|topic| topic.paused));
         let paused = paused.first().map(|first| {
@@ -253,7 +264,8 @@ impl Case<'_> {
     fn delay(&self) -> Option<Trouble> {
         let oldest = Some(self.reading.status.backlog.oldest_pending_seconds)
             .filter(|&oldest| oldest > SLOW_SECONDS)?;
-        let (who, whom) = self.words();
+        let who = self.sender();
+        let whom = self.receiver();
         let (cause, remedy) = match self.reading.rates.leaving {
             Some(rate) if rate > 0.0 => (
                 "Messages are leaving, but there is a backlog.".to_owned(),
@@ -267,11 +279,11 @@ impl Case<'_> {
         let level = if oldest > LATE_SECONDS { Level::Bad } else { Level::Warn };
         Some(
             Trouble::new(level, format!("A message has waited {}.", seconds(oldest)), cause, remedy)
-                .of_rows(RowState::Pending),
+                .of_rows(State::Pending),
         )
     }
 
-    fn calm(&self) -> Trouble {
+    fn no_trouble(&self) -> Trouble {
         let (level, title) = match (self.reading.rates.leaving, self.reading.status.backlog.pending) {
             (Some(rate), _) if rate > 0.0 => (Level::Good, "Messages are flowing.".to_owned()),
             (_, 0) => (Level::Idle, "Nothing is waiting.".to_owned()),

@@ -4,7 +4,10 @@
 
 const REFRESH_MS = 3000;
 const AWAITED_REFRESH_MS = 500;
-const TIMEOUT_MS = 15000;
+/** The server gives a search 30 s. */
+const TIMEOUT_MS = 40000;
+/** A slow page rests this many times as long as it took, so that an open tab does not keep the database busy. */
+const REST_FACTOR = 4;
 /** A list stands still for this long after the pointer has moved over it, or a button might slip away. */
 const POINTER_MS = 2000;
 /** A second press within this long of an action would land on whatever has taken the button's place. */
@@ -17,6 +20,7 @@ let timer;
 let turn = 0;
 let updatedAt = new Date();
 let pointedAt = -Infinity;
+let lastRefreshMs = 0;
 
 /** @param {Element} element */
 function isInUse(element) {
@@ -92,7 +96,7 @@ function show(html, isForced) {
   if (!page || !nextPage || !next.getElementById("alarm")) return false;
   const focused = document.activeElement;
   const around = focused?.closest("[tabindex]");
-  const own = `deed-${new URLSearchParams(location.search).get("done")}`;
+  const own = `job-${new URLSearchParams(location.search).get("done")}`;
   const isForgotten = document.getElementById(own) && !next.getElementById(own) && !next.getElementById("notice");
   dropFallbacks(next);
   // What stands still for one user must not stay on the screen for the next, or for a visitor.
@@ -113,15 +117,21 @@ function show(html, isForced) {
 function schedule() {
   clearTimeout(timer);
   const isAwaited = document.querySelector("[data-awaited]") !== null;
-  if (isAwaited || document.querySelector("#live :checked")) timer = setTimeout(refresh, isAwaited ? AWAITED_REFRESH_MS : REFRESH_MS);
+  const delay = isAwaited ? AWAITED_REFRESH_MS : Math.max(REFRESH_MS, REST_FACTOR * lastRefreshMs);
+  if (isAwaited || document.querySelector("#live :checked")) timer = setTimeout(refresh, delay);
 }
 
 async function refresh() {
   if (document.hidden || root.classList.contains("busy")) return schedule();
   const own = ++turn;
-  const html = await fetch(location.href, { headers: { accept: "text/html" }, signal: AbortSignal.timeout(TIMEOUT_MS) })
+  const began = performance.now();
+  // The reader has a page to look at, so this one can wait for slow queries.
+  const url = new URL(location.href);
+  url.searchParams.set("wait", "true");
+  const html = await fetch(url, { headers: { accept: "text/html" }, signal: AbortSignal.timeout(TIMEOUT_MS) })
     .then((response) => response.text()).catch(() => "");
   if (own !== turn) return;
+  lastRefreshMs = html ? performance.now() - began : 0;
   if (!show(html, false)) {
     root.classList.add("offline");
     raiseAlarm(`The dashboard does not answer. This is how things stood at ${updatedAt.toLocaleTimeString()}. Trying again…`);

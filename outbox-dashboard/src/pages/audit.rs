@@ -7,9 +7,9 @@ use axum::response::Response;
 use txoutbox_core::admin::AuditRecord;
 use txoutbox_core::{Admin, ErrorKind, Uuid, printable};
 
-use super::{Frame, respond};
-use crate::lookups::{Cost, Gap};
-use crate::place::Place;
+use super::frame::{Frame, respond};
+use crate::params::Params;
+use crate::queries::{Cost, PageError};
 use crate::text;
 use crate::visit::Visit;
 use crate::watch::Member;
@@ -20,11 +20,11 @@ const RECORDS: usize = 50;
 #[template(path = "audit.html")]
 struct Audit<'a> {
     frame: Frame<'a>,
-    records: Result<Vec<AuditRecord>, Gap>,
-    older: Option<Place>,
+    records: Result<Vec<AuditRecord>, PageError>,
+    older: Option<Params>,
 }
 
-async fn records(visit: &Visit, member: &Member) -> Result<Vec<AuditRecord>, Gap> {
+async fn records(visit: &Visit, member: &Member) -> Result<Vec<AuditRecord>, PageError> {
     visit.require_a_user("the audit trail")?;
     let before = visit.before::<Uuid>()?;
     let query = async move |admin: Arc<dyn Admin>| match admin.audit(before, RECORDS + 1).await {
@@ -33,10 +33,10 @@ async fn records(visit: &Visit, member: &Member) -> Result<Vec<AuditRecord>, Gap
         }
         records => records.map(Ok),
     };
-    visit.look(member, (format!("audit {before:?}"), Cost::Indexed), query).await?.value.map_err(Gap::Refused)
+    visit.query(member, Cost::Indexed, query).await?.map_err(PageError::Refused)
 }
 
-pub(crate) async fn audit(visit: &Visit, member: &Member) -> Result<Response, Gap> {
+pub(crate) async fn audit(visit: &Visit, member: &Member) -> Result<Response, PageError> {
     let (mut records, frame) = (records(visit, member).await, Frame::new(visit, "audit"));
     let older = records.as_mut().ok().filter(|records| records.len() > RECORDS).map(|records| {
         records.truncate(RECORDS);

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use askama::Template;
+use axum::http::StatusCode;
+use axum::response::{Html, IntoResponse, Response};
 use txoutbox_core::admin::Action;
 use txoutbox_core::{Uuid, printable};
 
-use crate::deeds::{Deed, Outcome, Verdict};
-use crate::place::Place;
+use crate::jobs::{Job, Outcome, OutcomeKind};
+use crate::params::Params;
 use crate::trouble::{self, Trouble};
 use crate::visit::Visit;
 use crate::watch::Reading;
@@ -20,8 +23,8 @@ pub(super) struct Frame<'a> {
     /// Of the outbox, or else of the dashboard.
     pub name: String,
     /// This page, with no notice.
-    pub here: Place,
-    pub home: Place,
+    pub here: Params,
+    pub home: Params,
     /// Tells a form that is sent twice from two forms.
     pub once: Uuid,
     /// The worst trouble, and the others.
@@ -31,7 +34,7 @@ pub(super) struct Frame<'a> {
     pub is_unreadable: bool,
     /// Of the action that led here.
     pub outcome: Option<Outcome>,
-    pub running: Vec<Arc<Deed>>,
+    pub running: Vec<Arc<Job>>,
 }
 
 impl<'a> Frame<'a> {
@@ -41,28 +44,28 @@ impl<'a> Frame<'a> {
         let state = member.map(|member| member.watched.state.borrow().clone()).unwrap_or_default();
         let (verdict, troubles) =
             member.map(|member| trouble::diagnose(visit.masking(member), member, &state)).unzip();
-        let is_own = |deed: &Arc<Deed>| {
-            deed.user.is_none()
-                || deed.user.as_ref() == user && member.is_some_and(|member| member.name == deed.outbox)
+        let is_own = |job: &Arc<Job>| {
+            job.user.is_none()
+                || job.user.as_ref() == user && member.is_some_and(|member| member.name == job.outbox)
         };
-        let deed = visit.place.get("done").and_then(|id| site.deeds.get(id)).filter(is_own);
+        let job = visit.params.get("done").and_then(|id| site.jobs.get(id)).filter(is_own);
         // In this order, so that one which ends meanwhile is not missed.
         let running = member
             .filter(|_| user.is_some())
-            .map(|member| site.deeds.running(&member.name))
+            .map(|member| site.jobs.running(&member.name))
             .unwrap_or_default();
         Self {
             visit,
             tab,
             name: printable(member.map_or(&site.name, |member| &member.name)),
-            here: visit.place.without("done"),
+            here: visit.params.without("done"),
             home: member.map(|member| visit.home(member)).unwrap_or_default(),
             once: Uuid::now_v7(),
             verdict,
             troubles: troubles.unwrap_or_default(),
             reading: state.reading,
             is_unreadable: state.error.is_some(),
-            outcome: deed.and_then(|deed| deed.outcome.borrow().clone()),
+            outcome: job.and_then(|job| job.outcome.borrow().clone()),
             running,
         }
     }
@@ -70,11 +73,11 @@ impl<'a> Frame<'a> {
     /// Its class, and its text.
     pub(super) fn notice(&self) -> Option<(&'static str, &str)> {
         let outcome = self.outcome.as_ref()?;
-        let class = match outcome.verdict {
-            Verdict::Done if outcome.at.elapsed() > NOTICE_OF_SUCCESS => return None,
-            Verdict::Done => "good",
-            Verdict::Unchanged => "warn",
-            Verdict::Failed => "bad",
+        let class = match outcome.kind {
+            OutcomeKind::Done if outcome.at.elapsed() > NOTICE_OF_SUCCESS => return None,
+            OutcomeKind::Done => "good",
+            OutcomeKind::Unchanged => "warn",
+            OutcomeKind::Failed => "bad",
         };
         Some((class, &outcome.text))
     }
@@ -104,4 +107,8 @@ impl<'a> Frame<'a> {
     pub(super) fn script(&self) -> &'static str {
         crate::headers::SCRIPT
     }
+}
+
+pub(super) fn respond(page: &impl Template) -> Response {
+    page.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR).into_response()
 }

@@ -5,49 +5,17 @@ use std::sync::Arc;
 use askama::Template;
 use axum::response::Response;
 use txoutbox_core::admin::{Entry, State};
-use txoutbox_core::{Admin, Event, printable};
+use txoutbox_core::{Admin, printable};
 
+use super::frame::{Frame, respond};
 use super::receipts::{add_receipts, blocker};
 use super::rows::Row;
-use super::{Frame, respond};
-use crate::lookups::{Cost, Gap};
+use crate::contents::Contents;
 use crate::masking::Masking;
+use crate::queries::{Cost, PageError};
 use crate::text;
 use crate::visit::Visit;
 use crate::watch::Member;
-
-const SHOWN_PAYLOAD_BYTES: usize = 64 << 10;
-
-/// What a reveal shows.
-#[derive(Clone)]
-pub(crate) struct Contents {
-    /// As it was asked for.
-    event_id: String,
-    headers: Vec<(String, String)>,
-    payload: Option<String>,
-}
-
-impl Contents {
-    pub(crate) fn of(event_id: &str, event: &Event) -> Self {
-        let payload = event.payload().map(|payload| {
-            let shown = match str::from_utf8(payload) {
-                Ok(text) => {
-                    let lines = text[..text.floor_char_boundary(SHOWN_PAYLOAD_BYTES)].lines();
-                    Vec::from_iter(lines.map(|line| printable(&line.replace('\t', "    ")))).join("\n")
-                }
-                Err(_) => payload[..payload.len().min(SHOWN_PAYLOAD_BYTES)].escape_ascii().to_string(),
-            };
-            if payload.len() > SHOWN_PAYLOAD_BYTES {
-                shown + "\n… see `outbox show` for the rest"
-            } else {
-                shown
-            }
-        });
-        let headers =
-            event.headers().iter().map(|(name, value)| (printable(name), printable(value))).collect();
-        Self { event_id: event_id.to_owned(), headers, payload }
-    }
-}
 
 #[derive(Template)]
 #[template(path = "message.html")]
@@ -56,27 +24,25 @@ struct Message<'a> {
     row: Row,
     blocker: Option<Row>,
     is_revealed: bool,
-    contents: Result<Contents, Gap>,
-    gaps: Vec<Gap>,
+    contents: Result<Contents, PageError>,
+    errors: Vec<PageError>,
 }
 
-async fn masked_contents(visit: &Visit, member: &Member, entry: &Entry) -> Result<Contents, Gap> {
+async fn masked_contents(visit: &Visit, member: &Member, entry: &Entry) -> Result<Contents, PageError> {
     let event_id = entry.event_id.clone();
-    let name = (format!("headers {event_id}"), Cost::Indexed);
-    let names = visit
-        .look(member, name, async move |admin: Arc<dyn Admin>| admin.header_names(&event_id).await)
-        .await?;
+    let query = async move |admin: Arc<dyn Admin>| admin.header_names(&event_id).await;
+    let names = visit.query(member, Cost::Indexed, query).await?;
     Ok(Contents {
         event_id: entry.event_id.clone(),
-        headers: names.value.iter().map(|name| (printable(name), "••••••".to_owned())).collect(),
+        headers: names.iter().map(|name| (printable(name), "••••••".to_owned())).collect(),
         payload: entry.payload_bytes.map(|bytes| format!("{} bytes, masked.", text::count(bytes))),
     })
 }
 
-pub(crate) async fn message(visit: &Visit, member: &Member, entry: Entry) -> Result<Response, Gap> {
+pub(crate) async fn message(visit: &Visit, member: &Member, entry: Entry) -> Result<Response, PageError> {
     let frame = Frame::new(visit, "");
     let is_this = |contents: &Contents| {
-        contents.event_id == entry.event_id || visit.place.raw("id") == Some(&contents.event_id)
+        contents.event_id == entry.event_id || visit.params.raw("id") == Some(&contents.event_id)
     };
     let revealed = frame
         .outcome
@@ -96,8 +62,8 @@ pub(crate) async fn message(visit: &Visit, member: &Member, entry: Entry) -> Res
     } else {
         Row::new(visit, member, entry)
     };
-    let mut gaps = Vec::from_iter(asked.as_ref().err().cloned());
-    gaps.extend(add_receipts(visit, member, std::slice::from_mut(&mut row)).await);
+    let mut errors = Vec::from_iter(asked.as_ref().err().cloned());
+    errors.extend(add_receipts(visit, member, std::slice::from_mut(&mut row)).await);
     let blocker = asked.ok().flatten().map(|entry| Row::new(visit, member, entry));
-    Ok(respond(&Message { frame, row, blocker, is_revealed, contents, gaps }))
+    Ok(respond(&Message { frame, row, blocker, is_revealed, contents, errors }))
 }

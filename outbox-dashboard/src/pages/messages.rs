@@ -8,15 +8,15 @@ use axum::response::Response;
 use txoutbox_core::Admin;
 use txoutbox_core::admin::{Action, Filter, Repair, State};
 
+use super::frame::{Frame, respond};
 use super::rows::Rows;
-use super::{Frame, respond};
 use crate::confirmations::{Confirmation, MOST_MESSAGES};
-use crate::lookups::{Cost, Gap};
-use crate::place::Place;
-use crate::selection::name_of;
+use crate::masking::Sensitive;
+use crate::params::Params;
+use crate::queries::{Cost, PageError};
+use crate::text;
 use crate::visit::Visit;
 use crate::watch::Member;
-use crate::{Sensitive, text};
 
 const ROWS: usize = 50;
 
@@ -24,7 +24,7 @@ const ROWS: usize = 50;
 struct Question {
     action: Action,
     states: String,
-    counted: Result<Arc<Confirmation>, Gap>,
+    counted: Result<Arc<Confirmation>, PageError>,
 }
 
 #[derive(Template)]
@@ -33,9 +33,9 @@ struct Messages<'a> {
     frame: Frame<'a>,
     /// The conditions that have no field: a parameter, and what it stands for.
     narrowed_to: Vec<(&'static str, String)>,
-    offers: Vec<(Action, Place)>,
+    offers: Vec<(Action, Params)>,
     question: Option<Question>,
-    rows: Result<Rows, Gap>,
+    rows: Result<Rows, PageError>,
 }
 
 /// The states that both the filter and the repair take.
@@ -51,17 +51,18 @@ async fn count(
     member: &Member,
     repair: Repair,
     filter: Filter,
-) -> Result<Arc<Confirmation>, Gap> {
+) -> Result<Arc<Confirmation>, PageError> {
     let confirmations = &visit.site.confirmations;
-    let page = format!("confirm {repair:?} {}", name_of(&filter));
+    // A filter's `Debug` leaves out the key, the error and the times.
+    let page = format!("{:?}", (repair, &filter, &filter.key, &filter.error, filter.since, filter.until));
     if let Some(shown) = confirmations.shown_on(&member.name, &page) {
         return Ok(shown);
     }
     let query = async move |admin: Arc<dyn Admin>| {
         Ok(Confirmation::count(&*admin, repair, filter).await?.map(Arc::new))
     };
-    let Some(counted) = visit.look(member, (page.clone(), Cost::Scan), query).await?.value else {
-        return Err(Gap::Refused(format!(
+    let Some(counted) = visit.query(member, Cost::Scan, query).await? else {
+        return Err(PageError::Refused(format!(
             "Over {} messages match, which is too many for this page. Narrow the filter, or use the outbox command.",
             text::count(MOST_MESSAGES as u64)
         )));
@@ -79,7 +80,7 @@ async fn question(visit: &Visit, member: &Member, repair: Repair, filter: &Filte
     }
 }
 
-pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response, Gap> {
+pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response, PageError> {
     let (before, filter, frame) =
         (visit.before()?, visit.filter(member).await, Frame::new(visit, "messages"));
     let mut page = Messages {
@@ -87,13 +88,13 @@ pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response,
         narrowed_to: Vec::new(),
         offers: Vec::new(),
         question: None,
-        rows: Err(Gap::Running(0.0)),
+        rows: Err(PageError::Pending),
     };
     let filter = match filter {
         Ok(filter) => filter,
-        Err(gap) => return Ok(respond(&Messages { rows: Err(gap), ..page })),
+        Err(error) => return Ok(respond(&Messages { rows: Err(error), ..page })),
     };
-    let key_parameter = ["key_of", "order_key_of"].into_iter().find(|name| visit.place.raw(name).is_some());
+    let key_parameter = ["key_of", "order_key_of"].into_iter().find(|name| visit.params.raw(name).is_some());
     let key = key_parameter
         .zip(filter.key.as_deref())
         .map(|(name, key)| (name, format!("Key: {}", visit.masking(member).show(Sensitive::Key, key))));
@@ -117,7 +118,7 @@ pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response,
     };
     page.offers = repairs.iter().map(offer).collect();
     let asked =
-        repairs.into_iter().find(|&repair| Action::from(repair).as_str() == visit.place.text("confirm"));
+        repairs.into_iter().find(|&repair| Action::from(repair).as_str() == visit.params.text("confirm"));
     let counting = async { Some(question(visit, member, asked?, &filter).await) };
     let (question, found) = tokio::join!(counting, visit.list(member, filter.clone(), before, ROWS + 1));
     Ok(respond(&Messages {

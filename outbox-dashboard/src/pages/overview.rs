@@ -7,8 +7,8 @@ use askama::Template;
 use axum::response::Response;
 use txoutbox_core::printable;
 
-use super::{Frame, respond};
-use crate::place::Place;
+use super::frame::{Frame, respond};
+use crate::params::Params;
 use crate::text;
 use crate::trouble::{self, Level, Trouble};
 use crate::visit::Visit;
@@ -19,7 +19,7 @@ const LINES: usize = 50;
 struct Line {
     name: String,
     link: String,
-    home: Place,
+    home: Params,
     verdict: Trouble,
     troubles: Vec<Trouble>,
     reading: Option<Arc<Reading>>,
@@ -32,7 +32,7 @@ struct Overview<'a> {
     lines: Vec<Line>,
     /// How many lines earlier pages have, and the link to the next.
     skipped: usize,
-    more: Option<Place>,
+    more: Option<Params>,
 }
 
 fn summary(lines: &[Line]) -> Trouble {
@@ -81,9 +81,9 @@ pub(crate) fn overview(visit: &Visit) -> Response {
     });
     let mut frame = Frame::new(visit, "overview");
     frame.verdict = Some(summary(&lines));
-    let wanted = visit.place.text("name").trim().to_lowercase();
+    let wanted = visit.params.text("name").trim().to_lowercase();
     lines.retain(|line| line.name.to_lowercase().contains(&wanted));
-    let skipped = visit.place.text("skip").parse().unwrap_or(0).min(lines.len());
+    let skipped = visit.params.text("skip").parse().unwrap_or(0).min(lines.len());
     let more = (lines.len() > skipped + LINES).then(|| frame.here.with("skip", skipped + LINES));
     respond(&Overview { frame, lines: lines.into_iter().skip(skipped).take(LINES).collect(), skipped, more })
 }

@@ -3,16 +3,14 @@
 use txoutbox_core::admin::{Entry, State};
 use txoutbox_core::printable;
 
-use crate::Sensitive;
-use crate::lookups::Found;
-use crate::masking::Masking;
-use crate::place::Place;
+use crate::masking::{Masking, Sensitive};
+use crate::params::Params;
 use crate::visit::Visit;
 use crate::watch::Member;
 
 pub(super) struct Linked {
     pub text: String,
-    pub link: Option<Place>,
+    pub link: Option<Params>,
 }
 
 pub(super) struct Row {
@@ -80,8 +78,7 @@ impl Row {
 pub(super) struct Rows {
     pub rows: Vec<Row>,
     /// The next page.
-    pub older: Option<Place>,
-    pub age_seconds: f64,
+    pub older: Option<Params>,
 }
 
 impl Rows {
@@ -94,12 +91,11 @@ impl Rows {
     }
 
     /// `found` has one row more than `limit` if there is a next page.
-    pub(super) fn new(visit: &Visit, member: &Member, found: Found<Vec<Entry>>, limit: usize) -> Self {
-        let last = found.value.get(limit - 1).filter(|_| found.value.len() > limit);
+    pub(super) fn new(visit: &Visit, member: &Member, found: Vec<Entry>, limit: usize) -> Self {
+        let last = found.get(limit - 1).filter(|_| found.len() > limit);
         Self {
-            older: last.map(|last| visit.place.without("done").with("before", last.id)),
-            rows: found.value.into_iter().take(limit).map(|entry| Row::new(visit, member, entry)).collect(),
-            age_seconds: found.age_seconds,
+            older: last.map(|last| visit.params.without("done").with("before", last.id)),
+            rows: found.into_iter().take(limit).map(|entry| Row::new(visit, member, entry)).collect(),
         }
     }
 }

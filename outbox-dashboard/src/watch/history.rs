@@ -9,14 +9,20 @@ use txoutbox_core::admin::{Backlog, Report};
 const SPAN: Duration = Duration::from_secs(3600);
 const SPACING: Duration = Duration::from_secs(5);
 /// Rates are of this long, or else of the time since the sample before, unless that is too far back.
-const RATE_SPAN: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(300));
+const RATE_SPAN: Duration = Duration::from_secs(30);
+const LONGEST_RATE_SPAN: Duration = Duration::from_secs(300);
 const CLOCK_SLACK: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 struct Sample {
     at: Instant,
     backlog: Backlog,
-    /// Of all relays, since the first sample.
+    /// The sum of all relays, since the first sample.
+    totals: Totals,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Totals {
     published: u64,
     latency_millis: u64,
 }
@@ -24,11 +30,11 @@ struct Sample {
 #[derive(Default)]
 pub(crate) struct History {
     samples: VecDeque<Sample>,
-    /// The same two counts of each relay, as it last reported them.
-    relays: HashMap<String, (u64, u64)>,
+    /// What each relay last reported.
+    relays: HashMap<String, Totals>,
 }
 
-/// Each is `None` where it cannot be known.
+/// A rate is `None` where it cannot be known.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rates {
     pub arriving: Option<f64>,
@@ -46,28 +52,30 @@ pub(crate) struct Chart {
 
 impl History {
     pub(crate) fn add(&mut self, backlog: Backlog, reports: &[Report]) {
-        let (last, at) = (self.samples.back().copied(), Instant::now());
-        let mut sample =
-            Sample { at, backlog, ..last.unwrap_or(Sample { at, backlog, published: 0, latency_millis: 0 }) };
-        for report in reports.iter().filter(|_| last.is_some()) {
-            let age = UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .saturating_sub(Duration::from_secs(report.started_unix_seconds));
-            let is_new = last.is_some_and(|last| age < last.at.elapsed() + CLOCK_SLACK);
-            if let Some((published, latency)) =
-                self.relays.get(&report.relay).copied().or(is_new.then_some((0, 0)))
-            {
-                sample.published =
-                    sample.published.saturating_add(report.published.saturating_sub(published));
-                sample.latency_millis =
-                    sample.latency_millis.wrapping_add(report.latency_sum_millis.saturating_sub(latency));
+        let mut sample = Sample { at: Instant::now(), backlog, totals: Totals::default() };
+        if let Some(last) = self.samples.back() {
+            let mut totals = last.totals;
+            for report in reports {
+                let started = Duration::from_secs(report.started_unix_seconds);
+                let age = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(started);
+                let before = match self.relays.get(&report.relay) {
+                    Some(&before) => before,
+                    None if age < last.at.elapsed() + CLOCK_SLACK => Totals::default(),
+                    // An older relay's counts are mostly from before the last sample.
+                    None => continue,
+                };
+                let published = report.published.saturating_sub(before.published);
+                let latency_millis = report.latency_sum_millis.saturating_sub(before.latency_millis);
+                totals.published = totals.published.saturating_add(published);
+                totals.latency_millis = totals.latency_millis.wrapping_add(latency_millis);
             }
+            sample.totals = totals;
         }
-        self.relays = reports
-            .iter()
-            .map(|report| (report.relay.clone(), (report.published, report.latency_sum_millis)))
-            .collect();
+        self.relays.clear();
+        for report in reports {
+            let totals = Totals { published: report.published, latency_millis: report.latency_sum_millis };
+            self.relays.insert(report.relay.clone(), totals);
+        }
         if let [Some(last), Some(before)] = [0, 1].map(|back| self.samples.iter().nth_back(back))
             && last.at - before.at < SPACING
         {
@@ -81,13 +89,14 @@ impl History {
     pub(crate) fn rates(&self) -> Option<Rates> {
         let now = self.samples.back()?;
         let earlier = || self.samples.iter().take(self.samples.len() - 1);
-        let then = earlier().find(|sample| now.at - sample.at <= RATE_SPAN.0).or(earlier().next_back());
-        let then =
-            then.filter(|then| (Duration::from_millis(500)..=RATE_SPAN.1).contains(&(now.at - then.at)))?;
+        let then = earlier().find(|sample| now.at - sample.at <= RATE_SPAN).or(earlier().next_back());
+        let then = then
+            .filter(|then| (Duration::from_millis(500)..=LONGEST_RATE_SPAN).contains(&(now.at - then.at)))?;
         let unpublished = |of: &Sample| (of.backlog.pending + of.backlog.scheduled + of.backlog.dead) as f64;
         let (published, seconds) =
-            ((now.published - then.published) as f64, (now.at - then.at).as_secs_f64());
-        let latency_seconds = now.latency_millis.wrapping_sub(then.latency_millis) as f64 / 1000.0;
+            ((now.totals.published - then.totals.published) as f64, (now.at - then.at).as_secs_f64());
+        let latency_seconds =
+            now.totals.latency_millis.wrapping_sub(then.totals.latency_millis) as f64 / 1000.0;
         Some(Rates {
             arriving: Some((published + unpublished(now) - unpublished(then)).max(0.0) / seconds),
             leaving: Some(published / seconds),

@@ -4,24 +4,25 @@ mod history;
 mod outbox;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use txoutbox_core::Admin;
 use txoutbox_core::futures::future::BoxFuture;
 
 pub(crate) use self::history::Chart;
-pub(crate) use self::outbox::{FAILURE_GROUPS, Reading, State, Watched};
-use crate::{Listing, Site, lock};
+pub(crate) use self::outbox::{FAILURE_GROUPS, Reading, ReadingState, Watched};
+use crate::listing::Listing;
 
-/// Up to this many are read even when nobody looks, for their charts.
+/// Up to this many outboxes are read even when nobody looks, for their charts.
 pub(crate) const FEW: usize = 8;
 const ATTENTION: Duration = Duration::from_secs(120);
 const INTERVAL_WATCHED: Duration = Duration::from_secs(2);
 const INTERVAL_UNWATCHED: Duration = Duration::from_secs(5);
-/// One with no backlog waits this long for each member of the fleet: 30 s among a thousand.
+/// An outbox with no backlog waits this long for each member of the fleet: 30 s among a thousand.
 const QUIET_INTERVAL_PER_MEMBER: Duration = Duration::from_millis(30);
 /// Readings go one at a time, but one that takes longer is left to itself, so that it stops no others.
 const TURN: Duration = Duration::from_secs(1);
@@ -51,24 +52,23 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(crate) fn new(list: List) -> Self {
-        let (known, visited, first_visit) = Default::default();
-        Self { list, known, visited, first_visit }
+        Self { list, known: Mutex::default(), visited: Mutex::default(), first_visit: Arc::default() }
     }
 
     pub(crate) fn note_a_visit(&self) {
         if !self.is_watched() {
             self.first_visit.notify_one();
         }
-        *lock(&self.visited) = Some(Instant::now());
+        *self.visited.lock() = Some(Instant::now());
     }
 
     fn is_watched(&self) -> bool {
-        lock(&self.visited).is_some_and(|at| at.elapsed() < ATTENTION)
+        self.visited.lock().is_some_and(|at| at.elapsed() < ATTENTION)
     }
 
     pub(crate) async fn members(&self) -> Vec<Member> {
         let listings = (self.list)().await;
-        let (mut known, mut members) = (lock(&self.known), Vec::with_capacity(listings.len()));
+        let (mut known, mut members) = (self.known.lock(), Vec::with_capacity(listings.len()));
         let mut former = std::mem::take(&mut *known);
         let address = |admin: &Option<Arc<dyn Admin>>| admin.as_ref().map(|admin| Arc::as_ptr(admin).addr());
         for listing in listings.into_iter().map(Arc::new) {
@@ -106,17 +106,17 @@ impl Watch {
     }
 }
 
-/// It works at most half of the time.
-pub(crate) async fn keep_reading(site: Weak<Site>) {
-    while let Some(site) = site.upgrade() {
-        let (fleet, began) = (&site.fleet, Instant::now());
+/// Reads for as long as the dashboard lives, and at most half of the time.
+pub(crate) async fn keep_reading(fleet: Weak<Watch>) {
+    while let Some(fleet) = fleet.upgrade() {
+        let began = Instant::now();
         let (is_watched, first_visit) = (fleet.is_watched(), Arc::clone(&fleet.first_visit));
         if is_watched {
             fleet.read_some(INTERVAL_WATCHED).await;
         } else if fleet.members().await.len() <= FEW {
             fleet.read_some(INTERVAL_UNWATCHED / 2).await;
         }
-        drop(site);
+        drop(fleet);
         if is_watched {
             sleep(began.elapsed().max(TURN / 2)).await;
         } else {

@@ -1,36 +1,37 @@
 //! The last reading of one outbox or consumer. Pages show that, so that visitors cannot add to the counting.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use txoutbox_core::admin::{Failure, Report, Status};
-use txoutbox_core::{Admin, Error, ErrorKind, Result};
+use txoutbox_core::{Admin, Error, ErrorKind, Result, within};
 
 use super::history::{History, Rates};
-use crate::lock;
-use crate::lookups::Lookups;
+use crate::queries::Queries;
 
 pub(crate) const FAILURE_GROUPS: usize = 20;
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// A reading is followed by a rest of this many times its length, up to a minute.
-const REST: (u32, Duration) = (10, Duration::from_secs(60));
+/// A reading is followed by a rest of this many times its length.
+const REST_FACTOR: u32 = 10;
+const LONGEST_REST: Duration = Duration::from_secs(60);
 
 pub(crate) struct Reading {
     pub at: Instant,
     pub status: Status,
     pub failures: Vec<Failure>,
-    /// Of the live relays.
+    /// The reports of the live relays.
     pub reports: Vec<Report>,
     pub rates: Rates,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct State {
-    /// The last that succeeded.
+pub(crate) struct ReadingState {
+    /// The last reading that succeeded.
     pub reading: Option<Arc<Reading>>,
-    /// Why the last failed.
+    /// Why the last reading failed.
     pub error: Option<String>,
     pub running_since: Option<Instant>,
     /// How long the quicker of the last two took. One alone may have met a hang.
@@ -42,10 +43,10 @@ pub(crate) struct State {
     pub consumers: Vec<(String, Arc<Watched>)>,
 }
 
-impl State {
+impl ReadingState {
     /// By how many times its interval the next reading is due, if it is.
     pub(super) fn urgency(&self, least: Duration) -> Option<f64> {
-        let interval = (self.took * REST.0).min(REST.1).max(least);
+        let interval = (self.took * REST_FACTOR).min(LONGEST_REST).max(least);
         let urgency = self.ended.map_or(f64::MAX, |ended| ended.elapsed().div_duration_f64(interval));
         (self.running_since.is_none() && urgency >= 1.0).then_some(urgency)
     }
@@ -57,9 +58,9 @@ impl State {
 
 pub(crate) struct Watched {
     pub(super) admin: Option<Arc<dyn Admin>>,
-    pub state: watch::Sender<State>,
+    pub state: watch::Sender<ReadingState>,
     pub history: Mutex<History>,
-    pub lookups: Lookups,
+    pub queries: Queries,
 }
 
 /// An older schema lacks some tables, and a role may lack the right to them.
@@ -75,24 +76,30 @@ fn if_there<T: Default>(result: Result<T>) -> Result<T> {
 
 impl Watched {
     pub(super) fn new(admin: Option<Arc<dyn Admin>>) -> Arc<Self> {
-        let (state, history, lookups) = Default::default();
-        Arc::new(Self { admin, state, history, lookups })
+        Arc::new(Self {
+            admin,
+            state: watch::Sender::default(),
+            history: Mutex::default(),
+            queries: Queries::default(),
+        })
     }
 
     pub(crate) fn admin(&self) -> Result<Arc<dyn Admin>> {
         self.admin.clone().ok_or_else(|| Error::new(ErrorKind::Config, "this outbox cannot be reached"))
     }
 
-    /// After an action.
+    /// Has the next request read again, because an action has changed the rows.
     pub(crate) fn outdate(&self) {
-        self.lookups.clear();
-        self.state.send_modify(|state| (state.ended, state.outdated) = (None, Some(Instant::now())));
+        self.state.send_modify(|state| {
+            state.ended = None;
+            state.outdated = Some(Instant::now());
+        });
     }
 
     /// Begins a reading if the last is at least this old, and waits for any that is under way. That goes on if
     /// this is dropped.
     pub(crate) async fn read_if_older(self: &Arc<Self>, least: Duration) {
-        let begin = |state: &mut State| {
+        let begin = |state: &mut ReadingState| {
             state.urgency(least).inspect(|_| state.running_since = Some(Instant::now())).is_some()
         };
         if self.state.send_if_modified(begin) {
@@ -103,19 +110,19 @@ impl Watched {
 
     async fn read(self: Arc<Self>) {
         let began = Instant::now();
-        let asked = match timeout(TIMEOUT, self.ask()).await {
-            Ok(asked) => asked.map_err(|error| format!("{error:#}")),
-            Err(_) => Err(format!("the database did not answer within {} s", TIMEOUT.as_secs())),
-        };
+        let asked = within(TIMEOUT, "the database", self.ask()).await;
         self.state.send_modify(|state| {
-            (state.running_since, state.ended) = (None, (state.outdated < Some(began)).then(Instant::now));
+            state.running_since = None;
+            state.ended = (state.outdated < Some(began)).then(Instant::now);
             match asked {
                 Ok((reading, consumers)) => {
-                    (state.reading, state.consumers) = (Some(Arc::new(reading)), consumers);
+                    state.reading = Some(Arc::new(reading));
+                    state.consumers = consumers;
                     let before = std::mem::replace(&mut state.last_took, began.elapsed());
-                    (state.error, state.took) = (None, before.min(state.last_took));
+                    state.took = before.min(state.last_took);
+                    state.error = None;
                 }
-                Err(error) => state.error = Some(error),
+                Err(error) => state.error = Some(format!("{error:#}")),
             }
         });
     }
@@ -139,7 +146,7 @@ impl Watched {
                 .unwrap_or_else(|| (name, Self::new(Some(admin))))
         });
 
-        let mut history = lock(&self.history);
+        let mut history = self.history.lock();
         history.add(status.backlog, &reports);
         reports.retain(|report| status.relays.iter().any(|relay| relay.id == report.relay));
         // What a relay that makes no reports has sent would be missing.

@@ -42,12 +42,13 @@ async fn under_a_prefix_it_masks_escapes_and_refuses_strangers() {
         let response = request.timeout(60 * SECOND).send().await.unwrap();
         (response.status().as_u16(), response.text().await.unwrap())
     };
-    let post = |path: &str, action: &str| {
+    let post_as_seen = |path: &str, action: &str, state: &str| {
         let request = http_client()
             .post(format!("{base}{path}"))
             .header("content-type", "application/x-www-form-urlencoded");
-        request.body(format!("action={action}&event_id={id}"))
+        request.body(format!("action={action}&event_id={id}&row={state}+{id}"))
     };
+    let post = |path: &str, action: &str| post_as_seen(path, action, "dead");
 
     for query in [String::new(), format!("?find={id}"), "?find=%22%3E%3Cscript%3E".to_owned()] {
         let (status, page) =
@@ -71,11 +72,16 @@ async fn under_a_prefix_it_masks_escapes_and_refuses_strangers() {
             assert_eq!(send(request).await.0, 403);
         }
     }
-    let revealed = send(with_token("reveal").header("origin", &base)).await.1;
+    let revealing =
+        post(&format!("/admin/outbox?id={id}"), "reveal").bearer_auth("sesame").header("origin", &base);
+    let redirect = revealing.send().await.unwrap();
+    let location = redirect.headers()["location"].to_str().unwrap();
+    let revealed = get(&format!("{base}/admin/outbox{location}"), "sesame").await;
+    let of_published = |action| post_as_seen("/admin/outbox", action, "published").bearer_auth("sesame");
     assert!(["secret payload", "secret key", "secret value"].iter().all(|text| revealed.contains(text)));
     assert_eq!((send(with_token("retry")).await.0, db.drain().await.len()), (303, 1));
-    assert_eq!((send(with_token("replay")).await.0, db.drain().await.len()), (303, 1));
-    assert_eq!((send(with_token("discard")).await.0, db.count("outbox").await), (303, 0));
+    assert_eq!((send(of_published("replay")).await.0, db.drain().await.len()), (303, 1));
+    assert_eq!((send(of_published("discard")).await.0, db.count("outbox").await), (303, 0));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -92,9 +98,7 @@ async fn the_cookie_is_not_the_token_and_a_link_makes_no_notice() {
     assert_eq!(pause(&cookie.replacen('=', "=9", 1)).await, 403, "a pass cannot be made up");
     post(&url, "action=lock").header("cookie", &cookie).send().await.unwrap();
     assert_eq!(pause(&cookie).await, 403, "a copy ends with the lock");
-    for query in ["notice=discarded", "done=discarded"] {
-        assert!(!get(&format!("{url}?{query}"), "sesame").await.contains("id=\"notice\""));
-    }
+    assert!(!get(&format!("{url}?done=discarded"), "sesame").await.contains("id=\"notice\""));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -18,7 +18,7 @@ async fn confirmation(dashboard: &str, action: &str, state: &str, count: &str) -
     let mut form = format!("action={action}");
     for field in section.split("type=\"hidden\" name=\"").skip(1) {
         let (name, rest) = field.split_once("\" value=\"").unwrap();
-        // Without `once`, the answer waits for the end of the action.
+        // With its `once`, the same form sent again would count as a repeat, and not as a second use.
         if name != "once" {
             form += &format!("&{name}={}", rest.split('"').next().unwrap());
         }

@@ -48,7 +48,7 @@ async fn it_names_a_broker_that_is_down_or_hangs_and_a_pause(db: Db) {
 
 on!([postgres, mariadb]: it_names_a_broker_that_is_down_or_hangs_and_a_pause);
 
-/// Has only the methods that every `Admin` must, counts its countings, and never ends a search by topic.
+/// Has only the methods that every `Admin` must, counts its countings, and is slow to end a search by topic, or never does.
 struct Plain(Box<dyn Admin>, Arc<AtomicU32>);
 
 #[async_trait]
@@ -58,11 +58,12 @@ impl Admin for Plain {
         self.0.status().await
     }
     async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>> {
-        if filter.topic.is_some() {
-            std::future::pending().await
-        } else {
-            self.0.list(filter, before, limit).await
+        match filter.topic.as_deref() {
+            Some("slow") => tokio::time::sleep(Duration::from_millis(500)).await,
+            Some(_) => std::future::pending().await,
+            None => {}
         }
+        self.0.list(filter, before, limit).await
     }
     async fn reveal(&self, by: &Actor, event_id: &str) -> Result<Option<Event>> {
         self.0.reveal(by, event_id).await
@@ -105,6 +106,10 @@ async fn visits_add_no_counting_and_a_slow_search_does_not_hold_its_page() {
     assert!(u64::from(countings.load(Relaxed)) <= 1 + began.elapsed().as_secs(), "at most one a second");
     let search = http_client().get(format!("{url}?view=messages&topic=t")).header("accept", "text/html");
     assert!(search.send().await.unwrap().text().await.unwrap().contains("Asking the database"));
+    // The page asks again in this way, with or without its script.
+    let again =
+        http_client().get(format!("{url}?view=messages&topic=slow&wait=true")).header("accept", "text/html");
+    assert!(again.send().await.unwrap().text().await.unwrap().contains("Nothing matches"));
     assert!(get(&format!("{url}?view=audit"), "sesame").await.contains("keeps no audit trail"));
 }
 

@@ -5,9 +5,9 @@ use std::fmt;
 
 /// A page's query. It is displayed as a link to that page.
 #[derive(Clone, Default)]
-pub(crate) struct Place(BTreeMap<String, String>);
+pub(crate) struct Params(BTreeMap<String, String>);
 
-impl Place {
+impl Params {
     pub(crate) fn parse(query: Option<&str>) -> Self {
         Self(form_urlencoded::parse(query.unwrap_or_default().as_bytes()).into_owned().collect())
     }
@@ -27,19 +27,19 @@ impl Place {
     }
 
     pub(crate) fn with(&self, name: &str, value: impl fmt::Display) -> Self {
-        let mut place = self.clone();
-        place.0.insert(name.to_owned(), value.to_string());
-        place
+        let mut params = self.clone();
+        params.0.insert(name.to_owned(), value.to_string());
+        params
     }
 
     pub(crate) fn without(&self, name: &str) -> Self {
-        let mut place = self.clone();
-        place.0.remove(name);
-        place
+        let mut params = self.clone();
+        params.0.remove(name);
+        params
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Params {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.0).finish())
     }
