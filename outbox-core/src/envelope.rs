@@ -21,7 +21,7 @@ pub const TOMBSTONE: &str = "tombstone";
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-struct Extra {
+struct PackedFields {
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,7 +38,7 @@ pub fn seal(
     max_headers: usize,
     fits: impl Fn(&str, &str) -> bool,
 ) -> Vec<(String, String)> {
-    let mut extra = Extra::default();
+    let mut extra = PackedFields::default();
     let mut plain = vec![(Event::ID_HEADER, event.id())];
     plain.extend(event.payload().map_or(Some(TOMBSTONE), |_| body).map(|body| (BODY, body)));
     for (name, value, unfit) in
@@ -56,15 +56,15 @@ pub fn seal(
             plain.push((name, value));
         }
     }
-    if plain.len() + usize::from(extra != Extra::default()) > max_headers {
+    if plain.len() + usize::from(extra != PackedFields::default()) > max_headers {
         let surplus = plain.drain(max_headers.saturating_sub(1).clamp(1, plain.len())..);
         extra.headers.extend(surplus.map(|(name, value)| (name.to_owned(), value.to_owned())));
     }
     let plain = plain.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
-    plain.chain((extra != Extra::default()).then(|| (EXTRA.to_owned(), ascii_json(&extra)))).collect()
+    plain.chain((extra != PackedFields::default()).then(|| (EXTRA.to_owned(), ascii_json(&extra)))).collect()
 }
 
-fn ascii_json(extra: &Extra) -> String {
+fn ascii_json(extra: &PackedFields) -> String {
     let mut ascii = String::new();
     for unit in serde_json::json!(extra).to_string().encode_utf16() {
         let _ = match u8::try_from(unit) {
@@ -86,11 +86,11 @@ pub fn open(
     // Some clients capitalise the names of headers.
     let key =
         key.or_else(|| Some(headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(KEY))?.1.clone()));
-    let extra: Extra = match headers.remove(EXTRA) {
+    let extra: PackedFields = match headers.remove(EXTRA) {
         Some(json) => {
             serde_json::from_str(&json).map_err(|_| Error::invalid("the outbox-extra header is damaged"))?
         }
-        None => Extra::default(),
+        None => PackedFields::default(),
     };
     let mut event = Event::from_wire(topic, headers.into_iter().chain(extra.headers), fallback_id)?;
     if let Some(key) = key.or(extra.key) {

@@ -129,12 +129,12 @@ fn close(producer: Option<Arc<FutureProducer<Callbacks>>>) {
 #[derive(Clone, Default)]
 pub(crate) struct Callbacks {
     /// A message that times out does not say why. The client's last complaint does.
-    complaint: Arc<Mutex<Option<Complaint>>>,
+    complaint: Arc<Mutex<Option<ClientError>>>,
     pub tokens: Option<Rotating<Token>>,
 }
 
 #[derive(Clone)]
-struct Complaint {
+struct ClientError {
     reason: String,
     refuses_credentials: bool,
 }
@@ -175,7 +175,7 @@ impl ClientContext for Callbacks {
     fn error(&self, error: KafkaError, reason: &str) {
         let code = error.rdkafka_error_code();
         let complaint =
-            Complaint { reason: reason.to_owned(), refuses_credentials: code == Some(Code::Authentication) };
+            ClientError { reason: reason.to_owned(), refuses_credentials: code == Some(Code::Authentication) };
         if code != Some(Code::AllBrokersDown) && self.complaint.lock().replace(complaint).is_none() {
             tracing::warn!(reason, "Kafka is unavailable; waiting for it");
         }

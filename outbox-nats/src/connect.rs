@@ -5,7 +5,7 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
-use crate::complaints::Complaints;
+use crate::server_errors::ServerErrors;
 use crate::{NatsPublisher, nodes};
 
 fn wrong(message: &str, cause: impl Into<BoxError>) -> Error {
@@ -49,7 +49,7 @@ impl NatsPublisher {
             Some((Some(token), None)) => options.token(decode(token)),
             _ => options,
         };
-        let (heard, complaints) = watch::channel(Complaints::default());
+        let (heard, server_errors) = watch::channel(ServerErrors::default());
         let options = nodes::in_turn(options)
             .name("txoutbox")
             .retry_on_initial_connect()
@@ -60,14 +60,14 @@ impl NatsPublisher {
             .ping_interval(Duration::from_secs(if servers.len() > 1 { 2 } else { 5 }))
             .event_callback(move |event| {
                 if let Event::ServerError(_) | Event::ClientError(_) = event {
-                    heard.send_modify(|complaints| complaints.note(event.to_string()));
+                    heard.send_modify(|server_errors| server_errors.note(event.to_string()));
                 }
                 std::future::ready(())
             });
         let client =
             options.connect(servers).await.map_err(|cause| wrong("the NATS settings are wrong", cause))?;
         let mut publisher = Self::new(client);
-        (publisher.complaints, publisher.nodes.is_ours) = (complaints, true);
+        (publisher.server_errors, publisher.nodes.is_ours) = (server_errors, true);
         Ok(publisher)
     }
 }

@@ -10,7 +10,7 @@ use txoutbox_core::publisher::Durability;
 use crate::wire;
 
 /// What the server says of a stream.
-pub(crate) struct Facts {
+pub(crate) struct StreamInfo {
     name: String,
     subjects: Vec<String>,
     renames_subjects: bool,
@@ -31,7 +31,7 @@ pub(crate) enum NoFacts {
     NotTold,
 }
 
-impl Facts {
+impl StreamInfo {
     /// Each request has `wait`.
     pub(crate) async fn of(jetstream: &Context, name: &str, wait: Duration) -> Result<Self, NoFacts> {
         let info = ask(jetstream, format!("STREAM.INFO.{name}"), json!({}), wait).await?;

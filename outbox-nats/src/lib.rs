@@ -1,6 +1,6 @@
 #![doc = include_str!("../README.md")]
 
-mod complaints;
+mod server_errors;
 mod connect;
 mod durability;
 mod durable;

@@ -22,10 +22,10 @@ pub(crate) struct Nodes {
     pub client: Client,
     /// A client that the service also uses is never made to reconnect.
     pub is_ours: bool,
-    heard: Mutex<Heard>,
+    liveness: Mutex<Liveness>,
 }
 
-struct Heard {
+struct Liveness {
     /// The last answer, or the last move to another node.
     at: Instant,
     /// It follows the pace of the answers, so that a slow cluster is not taken for a silent one.
@@ -36,12 +36,12 @@ struct Heard {
 
 impl Nodes {
     pub(crate) fn new(client: Client) -> Self {
-        let heard = Mutex::new(Heard { at: Instant::now(), patience: LEAST_PATIENCE, left: None });
-        Self { client, is_ours: false, heard }
+        let liveness = Mutex::new(Liveness { at: Instant::now(), patience: LEAST_PATIENCE, left: None });
+        Self { client, is_ours: false, liveness }
     }
 
-    fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.heard.lock()
+    fn heard(&self) -> MutexGuard<'_, Liveness> {
+        self.liveness.lock()
     }
 
     /// Its number, which grows at each reconnection.
@@ -83,20 +83,20 @@ impl Nodes {
 
     pub(crate) fn note_an_answer(&self, asked: Instant) {
         let (mut heard, now) = (self.heard(), Instant::now());
-        (heard.at, heard.patience) = (now, (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE));
+        (liveness.at, liveness.patience) = (now, (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE));
     }
 
     /// Moves to another node, unless this one is new or answers others. Returns whether it did.
     pub(crate) fn leave_if_silent(&self) -> bool {
-        let mut heard = self.heard();
+        let mut liveness = self.heard();
         let leaves = self.is_ours
-            && heard.at.elapsed() >= LEAST_PATIENCE
+            && liveness.at.elapsed() >= LEAST_PATIENCE
             && self.client.connection_state() == State::Connected
             && self.is_cluster()
             && matches!(self.client.force_reconnect().now_or_never(), Some(Ok(())));
         if leaves {
-            let patience = heard.patience.mul_f32(1.03).min(MOST_PATIENCE);
-            *heard = Heard { at: Instant::now(), patience, left: Some(self.connection()) };
+            let patience = liveness.patience.mul_f32(1.03).min(MOST_PATIENCE);
+            *liveness = Liveness { at: Instant::now(), patience, left: Some(self.connection()) };
         }
         leaves
     }

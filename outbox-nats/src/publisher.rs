@@ -13,8 +13,8 @@ use txoutbox_core::publisher::Limits;
 use txoutbox_core::publisher::{Durability, FailureClass};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
-use crate::complaints::Complaints;
-use crate::durability::Facts;
+use crate::server_errors::ServerErrors;
+use crate::durability::StreamInfo;
 use crate::nodes::Nodes;
 use crate::streams::{self, Streams};
 use crate::wire;
@@ -31,7 +31,7 @@ const MAX_IN_FLIGHT: usize = 4096;
 pub struct NatsPublisher {
     pub(crate) nodes: Nodes,
     jetstream: Context,
-    pub(crate) complaints: watch::Receiver<Complaints>,
+    pub(crate) server_errors: watch::Receiver<ServerErrors>,
     streams: Streams,
 }
 
@@ -42,8 +42,8 @@ impl NatsPublisher {
             .timeout(ACK_TIMEOUT)
             .max_ack_inflight(4 * MAX_IN_FLIGHT)
             .build(client.clone());
-        let complaints = watch::channel(Complaints::default()).1;
-        Self { nodes: Nodes::new(client), streams: Streams::new(jetstream.clone()), jetstream, complaints }
+        let server_errors = watch::channel(ServerErrors::default()).1;
+        Self { nodes: Nodes::new(client), streams: Streams::new(jetstream.clone()), jetstream, server_errors }
     }
 
     /// Keeps messages out of the client's queue, from which they would be sent long after we gave up.
@@ -51,7 +51,7 @@ impl NatsPublisher {
         if self.nodes.connects().await {
             return Ok(());
         }
-        Err(self.complaints.borrow().not_connected())
+        Err(self.server_errors.borrow().not_connected())
     }
 
     async fn send(
@@ -96,7 +96,7 @@ impl NatsPublisher {
     }
 
     fn last_denied(&self, subject: &str) -> Option<Instant> {
-        self.complaints.borrow().last_denied(subject)
+        self.server_errors.borrow().last_denied(subject)
     }
 
     async fn classify(&self, error: context::PublishError, subject: &str, began: Instant) -> PublishError {
@@ -149,7 +149,7 @@ impl Publisher for NatsPublisher {
         let after = Box::pin(self.streams.check_stream(&acknowledgement.stream, subject)).await?;
         // An interest stream remembers the id of a message that it has dropped, so there a duplicate proves nothing.
         // Nor does a consumer that was only seen afterwards.
-        let is_in_doubt = |facts: &Facts| {
+        let is_in_doubt = |facts: &StreamInfo| {
             let was_seen_before = before.as_ref().is_some_and(|before| before.needs_interest());
             facts.needs_interest() && (acknowledgement.duplicate || facts.has(subject) && !was_seen_before)
         };
@@ -175,7 +175,7 @@ impl Publisher for NatsPublisher {
         wire::check_subject(topic).ok()?;
         let asked = async {
             let stream = self.jetstream.stream_by_subject(topic).await.map_err(PublishError::unavailable)?;
-            let facts = Facts::of(&self.jetstream, &stream, streams::WAIT).await;
+            let facts = StreamInfo::of(&self.jetstream, &stream, streams::WAIT).await;
             facts.map(|facts| facts.durability(topic)).map_err(|_| {
                 PublishError::unavailable(format!("cannot read the settings of the stream {stream}"))
             })

@@ -15,7 +15,7 @@ use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::NatsPublisher;
-use crate::complaints::Complaints;
+use crate::server_errors::ServerErrors;
 use crate::nodes::Nodes;
 use crate::reader::{Reader, stream_with_majority};
 
@@ -60,7 +60,7 @@ const ACK_TIMEOUT: Duration = Duration::from_secs(5);
 #[must_use]
 pub struct NatsSource {
     nodes: Nodes,
-    complaints: watch::Receiver<Complaints>,
+    server_errors: watch::Receiver<ServerErrors>,
     context: Context,
     /// When it last saw that its node is part of the cluster.
     checked: Instant,
@@ -85,11 +85,11 @@ impl NatsSource {
         Self::on(NatsPublisher::new(client))
     }
 
-    fn on(NatsPublisher { nodes, complaints, .. }: NatsPublisher) -> Self {
+    fn on(NatsPublisher { nodes, server_errors, .. }: NatsPublisher) -> Self {
         Self {
             context: jetstream::new(nodes.client.clone()),
             nodes,
-            complaints,
+            server_errors,
             checked: Instant::now(),
             subjects: Vec::new(),
             from_latest: false,
@@ -274,7 +274,7 @@ impl Source for NatsSource {
         }
         batch.map_err(|cause| match self.nodes.client.connection_state() {
             State::Connected => read_error(cause),
-            _ => read_error(self.complaints.borrow().not_connected().into()),
+            _ => read_error(self.server_errors.borrow().not_connected().into()),
         })
     }
 

@@ -13,7 +13,7 @@ use txoutbox_core::BoxError;
 
 use crate::wire::Parts;
 
-pub(crate) struct Stored {
+pub(crate) struct StoredMessage {
     pub sequence: u64,
     pub parts: Parts,
 }
@@ -24,7 +24,7 @@ pub(crate) async fn next(
     stream: &str,
     filter: &str,
     from: u64,
-) -> Result<Option<Stored>, BoxError> {
+) -> Result<Option<StoredMessage>, BoxError> {
     let request = json!({ "seq": from, "next_by_subj": filter });
     let mut answer: Value = match context.request(format!("STREAM.MSG.GET.{stream}"), &request).await? {
         Response::Ok(answer) => answer,
@@ -37,7 +37,7 @@ pub(crate) async fn next(
         headers: headers(&BASE64_STANDARD.decode(raw.headers.unwrap_or_default())?),
         payload: BASE64_STANDARD.decode(raw.payload)?.into(),
     };
-    Ok(Some(Stored { sequence: raw.sequence, parts }))
+    Ok(Some(StoredMessage { sequence: raw.sequence, parts }))
 }
 
 /// Reads whatever the client can read just as it does, so that a message has the same id either way.

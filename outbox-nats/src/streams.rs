@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use txoutbox_core::PublishError;
 
-use crate::durability::{self, Facts, NoFacts};
+use crate::durability::{self, StreamInfo, NoFacts};
 
 /// For an answer.
 pub(crate) const WAIT: Duration = Duration::from_secs(2);
@@ -25,19 +25,19 @@ pub(crate) struct Streams(Arc<Shared>);
 
 struct Shared {
     jetstream: Context,
-    known: Mutex<Known>,
+    known: Mutex<Cache>,
     /// Held while the server is asked, so that many publishes share one question.
     asking: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Default)]
-struct Known {
+struct Cache {
     streams: HashMap<String, Stream>,
     /// After a search has taught us nothing. A stream is then only checked once it has acknowledged.
     search_pause: Option<Pause>,
 }
 
-impl Known {
+impl Cache {
     fn with_subject(&self, subject: &str) -> Option<(&String, &Stream)> {
         self.streams.iter().find(|(_, stream)| stream.facts.as_ref().is_some_and(|facts| facts.has(subject)))
     }
@@ -45,7 +45,7 @@ impl Known {
 
 #[derive(Clone)]
 struct Stream {
-    facts: Option<Arc<Facts>>,
+    facts: Option<Arc<StreamInfo>>,
     pause: Pause,
 }
 
@@ -70,9 +70,9 @@ impl Pause {
     }
 }
 
-enum Question {
+enum Lookup {
     WhichStreamHas(String),
-    FactsOf(String),
+    InfoOf(String),
 }
 
 impl Streams {
@@ -80,18 +80,18 @@ impl Streams {
         Self(Arc::new(Shared { jetstream, known: Mutex::default(), asking: Arc::default() }))
     }
 
-    fn known(&self) -> MutexGuard<'_, Known> {
+    fn known(&self) -> MutexGuard<'_, Cache> {
         self.0.known.lock()
     }
 
     /// The facts of the stream that has this subject, if the server says. It fails if that would not keep a message.
-    pub(crate) async fn check_subject(&self, subject: &str) -> Result<Option<Arc<Facts>>, PublishError> {
+    pub(crate) async fn check_subject(&self, subject: &str) -> Result<Option<Arc<StreamInfo>>, PublishError> {
         self.learn(|known| match known.with_subject(subject) {
-            Some((name, stream)) => stream.pause.is_over().then(|| Question::FactsOf(name.clone())),
+            Some((name, stream)) => stream.pause.is_over().then(|| Lookup::InfoOf(name.clone())),
             None => known
                 .search_pause
                 .is_none_or(Pause::is_over)
-                .then(|| Question::WhichStreamHas(subject.to_owned())),
+                .then(|| Lookup::WhichStreamHas(subject.to_owned())),
         })
         .await;
         let facts = self.known().with_subject(subject).and_then(|(_, stream)| stream.facts.clone());
@@ -103,17 +103,17 @@ impl Streams {
         &self,
         name: &str,
         subject: &str,
-    ) -> Result<Option<Arc<Facts>>, PublishError> {
+    ) -> Result<Option<Arc<StreamInfo>>, PublishError> {
         self.learn(|known| {
             let is_due = known.streams.get(name).is_none_or(|stream| stream.pause.is_over());
-            is_due.then(|| Question::FactsOf(name.to_owned()))
+            is_due.then(|| Lookup::InfoOf(name.to_owned()))
         })
         .await;
         let facts = self.known().streams.get(name).and_then(|stream| stream.facts.clone());
         unless_refused(facts, subject)
     }
 
-    async fn learn(&self, open_question: impl Fn(&Known) -> Option<Question>) {
+    async fn learn(&self, open_question: impl Fn(&Cache) -> Option<Lookup>) {
         if open_question(&self.known()).is_none() {
             return;
         }
@@ -123,8 +123,8 @@ impl Streams {
         // In a task, so that a silence is remembered even if every caller gives up before it ends.
         let asked = tokio::spawn(async move {
             match question {
-                Question::WhichStreamHas(subject) => streams.search(&subject).await,
-                Question::FactsOf(name) => streams.look_at(name).await,
+                Lookup::WhichStreamHas(subject) => streams.search(&subject).await,
+                Lookup::InfoOf(name) => streams.look_at(name).await,
             }
             drop(turn);
         });
@@ -155,7 +155,7 @@ impl Streams {
         let earlier = earlier.and_then(|stream| stream.facts);
         let can_stand_in = earlier.as_ref().is_some_and(|facts| !facts.are_partial());
         let wait = if can_stand_in { REFRESH_WAIT } else { WAIT };
-        let facts = match Facts::of(&self.0.jetstream, &name, wait).await {
+        let facts = match StreamInfo::of(&self.0.jetstream, &name, wait).await {
             Ok(facts) if !(facts.are_partial() && can_stand_in) => Some(Arc::new(facts)),
             Ok(_) | Err(NoFacts::NotTold) => earlier,
             Err(NoFacts::NoSuchStream) => {
@@ -168,7 +168,7 @@ impl Streams {
     }
 }
 
-fn unless_refused(facts: Option<Arc<Facts>>, subject: &str) -> Result<Option<Arc<Facts>>, PublishError> {
+fn unless_refused(facts: Option<Arc<StreamInfo>>, subject: &str) -> Result<Option<Arc<StreamInfo>>, PublishError> {
     match facts.as_ref().and_then(|facts| facts.refusal(subject)) {
         Some(reason) => Err(PublishError::failed(reason)),
         None => Ok(facts),

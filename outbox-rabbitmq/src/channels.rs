@@ -38,13 +38,13 @@ struct Connected {
 }
 
 /// A channel in confirm mode, for one user. Unless it is given back, it is closed.
-pub(crate) struct Lent<'a> {
+pub(crate) struct BorrowedChannel<'a> {
     pub channel: Channel,
     connection: Arc<Connection>,
     _permit: Permit<'a>,
 }
 
-impl Lent<'_> {
+impl BorrowedChannel<'_> {
     pub(crate) fn frame_bytes(&self) -> usize {
         self.connection.configuration().frame_max() as usize
     }
@@ -70,7 +70,7 @@ impl Channels {
         }
     }
 
-    pub(crate) async fn lend(&self, topic: &str) -> Result<Lent<'_>, PublishError> {
+    pub(crate) async fn lend(&self, topic: &str) -> Result<BorrowedChannel<'_>, PublishError> {
         let (asked, _permit) = (Instant::now(), self.permits.acquire(topic).await);
         let mut state = self.state.lock().await;
         // Those who queued behind a failed attempt share its result.
@@ -79,7 +79,7 @@ impl Channels {
         }
         let opened = timeout(OPEN_TIMEOUT, self.open(&mut state)).await;
         match opened.unwrap_or_else(|_| Err("RabbitMQ did not answer".into())) {
-            Ok((channel, connection)) => Ok(Lent { channel, connection, _permit }),
+            Ok((channel, connection)) => Ok(BorrowedChannel { channel, connection, _permit }),
             Err(cause) => {
                 let error = outage(cause);
                 *state =
@@ -110,7 +110,7 @@ impl Channels {
         Ok((channel, connection))
     }
 
-    pub(crate) async fn give_back(&self, lent: Lent<'_>) {
+    pub(crate) async fn give_back(&self, lent: BorrowedChannel<'_>) {
         let mut state = self.state.lock().await;
         if state.uses(&lent.connection) {
             state.idle.push(lent.channel);
@@ -118,7 +118,7 @@ impl Channels {
     }
 
     /// Whether the queue of this name confirms messages that a restart would lose.
-    pub(crate) async fn is_transient(&self, lent: &Lent<'_>, queue: &str) -> lapin::Result<bool> {
+    pub(crate) async fn is_transient(&self, lent: &BorrowedChannel<'_>, queue: &str) -> lapin::Result<bool> {
         let Ok(name) = ShortString::try_new(queue) else { return Ok(false) };
         if queue.is_empty() || self.state.lock().await.durable_queues.contains(queue) {
             return Ok(false);
@@ -146,7 +146,7 @@ impl Channels {
 
     /// A node that is cut off from its cluster keeps its connections and confirms nothing. This resolves when
     /// the channel's node has been left for that reason.
-    pub(crate) async fn left_for_silence(&self, lent: &Lent<'_>) {
+    pub(crate) async fn left_for_silence(&self, lent: &BorrowedChannel<'_>) {
         while let Some(patience) = self.connector.patience() {
             let confirms = self.confirms.load(Relaxed);
             sleep(patience).await;

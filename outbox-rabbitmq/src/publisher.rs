@@ -13,7 +13,7 @@ use lapin::{Confirmation, Connection};
 use txoutbox_core::publisher::Outcomes;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
-use crate::channels::{Channels, Lent};
+use crate::channels::{Channels, BorrowedChannel};
 use crate::connect::{Connector, soft_error};
 use crate::{queue, wire};
 
@@ -103,7 +103,7 @@ impl RabbitMqPublisher {
 
     async fn send_unless_silent(
         &self,
-        lent: &Lent<'_>,
+        lent: &BorrowedChannel<'_>,
         run: &mut Run,
         settled: &mut Settled,
     ) -> Option<lapin::Result<()>> {
@@ -115,7 +115,7 @@ impl RabbitMqPublisher {
     }
 
     /// Moves the messages whose outcome is known from `run` to `settled`.
-    async fn send_once(&self, lent: &Lent<'_>, run: &mut Run, settled: &mut Settled) -> lapin::Result<()> {
+    async fn send_once(&self, lent: &BorrowedChannel<'_>, run: &mut Run, settled: &mut Settled) -> lapin::Result<()> {
         let topic = run.first().map_or("", |(_, event)| event.topic()).to_owned();
         // Only on the default exchange does a topic name its queue.
         let checks_the_queue = self.exchange.as_str().is_empty() && !self.accepts_loss;

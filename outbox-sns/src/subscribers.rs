@@ -17,9 +17,9 @@ const FAILURE_LASTS: Duration = Duration::from_secs(1);
 const DENIAL_LASTS: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub(crate) struct Subscribers(Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Verdict>>>>>);
+pub(crate) struct Subscribers(Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<CachedCheck>>>>>);
 
-struct Verdict {
+struct CachedCheck {
     outcome: Result<(), PublishError>,
     until: Instant,
 }
@@ -42,8 +42,8 @@ impl Subscribers {
     }
 }
 
-async fn ask(client: &Client, arn: &str) -> Verdict {
-    let verdict = |outcome, lasts| Verdict { outcome, until: Instant::now() + lasts };
+async fn ask(client: &Client, arn: &str) -> CachedCheck {
+    let verdict = |outcome, lasts| CachedCheck { outcome, until: Instant::now() + lasts };
     let mut pages = client.list_subscriptions_by_topic().topic_arn(arn).into_paginator().items().send();
     loop {
         match pages.try_next().await {

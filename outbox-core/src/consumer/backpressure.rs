@@ -36,7 +36,7 @@ pub(super) struct Backpressure {
     bounds: Bounds,
     handle: RelayHandle,
     room: Mutex<Room>,
-    counting: tokio::sync::Mutex<Counting>,
+    counting: tokio::sync::Mutex<CountSchedule>,
     fullness: Gauge,
     stored: Counter,
 }
@@ -47,7 +47,7 @@ struct Room {
     bytes: u64,
 }
 
-struct Counting {
+struct CountSchedule {
     not_before: Instant,
     expires: Instant,
     full: Throttle,
@@ -56,7 +56,7 @@ struct Counting {
 impl Backpressure {
     pub(super) fn new(received: Arc<dyn Received>, bounds: Bounds, engine: &Engine) -> Self {
         let counting =
-            Counting { not_before: Instant::now(), expires: Instant::now(), full: Throttle::default() };
+            CountSchedule { not_before: Instant::now(), expires: Instant::now(), full: Throttle::default() };
         Self {
             received,
             bounds,

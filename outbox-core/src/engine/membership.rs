@@ -31,12 +31,12 @@ pub(super) struct Membership {
     share: Shards,
     claimed_by_others: Shards,
     next_call: Instant,
-    others: HashMap<String, Sighting>,
+    others: HashMap<String, SeenLease>,
 }
 
 /// Another relay's lease. If the store's clock is set back, that of a dead relay seems to last that much longer.
 #[derive(Clone, Copy)]
-struct Sighting {
+struct SeenLease {
     shards: Shards,
     /// By our own clock.
     expires: Instant,
@@ -94,7 +94,7 @@ impl Membership {
     /// The claim that ends a lease which nobody renews. It keeps its shards, so that they count as abandoned.
     fn end_a_stale_lease(&mut self) -> Option<Lease> {
         let patience = self.ttl.max(3 * LONGEST_RENEWAL) + JITTER;
-        let is_stale = |_: &String, seen: &mut Sighting| seen.last_seen > seen.unchanged_since + patience;
+        let is_stale = |_: &String, seen: &mut SeenLease| seen.last_seen > seen.unchanged_since + patience;
         let (relay, seen) = self.others.extract_if(is_stale).next()?;
         Some(Lease::new(relay, seen.shards, Duration::from_millis(1)))
     }
@@ -104,10 +104,10 @@ impl Membership {
         for lease in live.iter().filter(|lease| lease.relay != self.me) {
             let Some(expires) = now.checked_add(lease.ttl) else { continue };
             let is_unchanged =
-                |seen: &Sighting| seen.expires.max(expires) - seen.expires.min(expires) < JITTER;
+                |seen: &SeenLease| seen.expires.max(expires) - seen.expires.min(expires) < JITTER;
             let seen = match earlier.remove(&lease.relay).filter(is_unchanged) {
-                Some(seen) => Sighting { shards: lease.shards, last_seen: now, ..seen },
-                None => Sighting { shards: lease.shards, expires, unchanged_since: now, last_seen: now },
+                Some(seen) => SeenLease { shards: lease.shards, last_seen: now, ..seen },
+                None => SeenLease { shards: lease.shards, expires, unchanged_since: now, last_seen: now },
             };
             self.others.insert(lease.relay.clone(), seen);
         }

@@ -14,9 +14,9 @@ const ATTENTION: Duration = Duration::from_secs(2);
 
 /// Watches one settled row at a time. A row that stays is the oldest, so it is soon the one.
 #[derive(Default)]
-pub(super) struct SettleCheck(Option<Watched>);
+pub(super) struct SettleCheck(Option<SettledRow>);
 
-struct Watched {
+struct SettledRow {
     reference: RowRef,
     /// Parking keeps the version, and the row rightly comes back as due.
     only_fresh: bool,
@@ -34,7 +34,7 @@ impl SettleCheck {
                 return;
             }
         }
-        self.0 = changes.first().map(|(reference, change)| Watched {
+        self.0 = changes.first().map(|(reference, change)| SettledRow {
             reference: *reference,
             only_fresh: matches!(change, Change::Park { .. }),
             returns: 0,

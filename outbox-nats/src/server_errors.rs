@@ -10,13 +10,13 @@ use txoutbox_core::PublishError;
 const MEMORY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub(crate) struct Complaints {
+pub(crate) struct ServerErrors {
     last: String,
     /// When a publish to each subject was last denied.
     denied: HashMap<String, Instant>,
 }
 
-impl Complaints {
+impl ServerErrors {
     pub(crate) fn note(&mut self, complaint: String) {
         if let Some((subject, _)) =
             complaint.split_once("Publish to \"").and_then(|(_, rest)| rest.split_once('"'))
