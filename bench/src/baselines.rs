@@ -28,8 +28,9 @@ pub(crate) async fn sql_alone(report: &mut Report, rows: u64) -> Result<()> {
         let select = format!(
             "SELECT id, topic, message_key, payload FROM textbook WHERE published_at IS NULL ORDER BY id LIMIT {limit}"
         );
-        let (mut connection, mut order, began) =
-            (pg.pool.acquire().await?, Order::new(rows, KEYS), Instant::now());
+        let mut connection = pg.pool.acquire().await?;
+        let mut order = Order::new(rows, KEYS);
+        let began = Instant::now();
         while order.left > 0 {
             let mut transaction = sqlx::Connection::begin(&mut *connection).await?;
             let batch: Vec<(i64, String, String, Vec<u8>)> =

@@ -35,7 +35,9 @@ pub(crate) async fn relay(pg: &Pg, options: &str) -> Result<(f64, f64)> {
         .stdout(std::process::Stdio::null());
     command.envs([("AWS_ACCESS_KEY_ID", "x"), ("AWS_SECRET_ACCESS_KEY", "x"), ("AWS_REGION", "us-east-1")]);
     command.envs(variable("TEST_SQS_ENDPOINT").map(|endpoint| ("AWS_ENDPOINT_URL", endpoint)));
-    let (began, mut child, mut peak) = (Instant::now(), command.kill_on_drop(true).spawn()?, 0.0);
+    let began = Instant::now();
+    let mut child = command.kill_on_drop(true).spawn()?;
+    let mut peak = 0.0;
     let id = child.id().context("it has ended")?.to_string();
     while child.try_wait()?.is_none() {
         peak = peak_memory(&id).unwrap_or(peak);
@@ -53,7 +55,8 @@ pub(crate) struct KafkaTopic {
 
 impl KafkaTopic {
     pub(crate) async fn new(name: String) -> Result<Self> {
-        let (brokers, mut config) = (variable("TEST_KAFKA_BROKERS")?, ClientConfig::new());
+        let brokers = variable("TEST_KAFKA_BROKERS")?;
+        let mut config = ClientConfig::new();
         let admin: AdminClient<_> = config.set("bootstrap.servers", &brokers).create()?;
         admin
             .create_topics([&NewTopic::new(&name, 6, TopicReplication::Fixed(1))], &Default::default())
@@ -156,7 +159,8 @@ pub(crate) async fn others(report: &mut Report, rows: u64) -> Result<()> {
 }
 
 async fn nats(report: &mut Report, rows: u64) -> Result<()> {
-    let (url, [theirs, ours]) = (variable("TEST_NATS_URL")?, [unique(), unique()]);
+    let url = variable("TEST_NATS_URL")?;
+    let [theirs, ours] = [unique(), unique()];
     let context = jetstream::new(async_nats::connect(&url).await?);
     context.create_stream(&*theirs).await?;
     let seconds = bare(rows, KEYS as usize, async |n| {
@@ -168,10 +172,8 @@ async fn nats(report: &mut Report, rows: u64) -> Result<()> {
     report.rate("NATS, bare client", rows, seconds.await?);
     let stream = context.create_stream(&*ours).await?;
     relay_into(report, "NATS", &ours, rows, &url).await?;
-    let (mut order, consumer) = (
-        Order::new(rows, KEYS),
-        stream.create_consumer(jetstream::consumer::pull::OrderedConfig::default()).await?,
-    );
+    let mut order = Order::new(rows, KEYS);
+    let consumer = stream.create_consumer(jetstream::consumer::pull::OrderedConfig::default()).await?;
     let mut messages = consumer.messages().await?.take(rows as usize);
     while let Some(message) = messages.try_next().await? {
         order.see(&message.payload);
@@ -180,7 +182,8 @@ async fn nats(report: &mut Report, rows: u64) -> Result<()> {
 }
 
 async fn rabbitmq(report: &mut Report, rows: u64) -> Result<()> {
-    let (url, [theirs, ours]) = (variable("TEST_AMQP_URL")?, [unique(), unique()]);
+    let url = variable("TEST_AMQP_URL")?;
+    let [theirs, ours] = [unique(), unique()];
     let connection = Connection::connect(&url, Default::default()).await?;
     let channel = connection.create_channel().await?;
     channel.confirm_select(Default::default()).await?;
@@ -207,8 +210,8 @@ async fn rabbitmq(report: &mut Report, rows: u64) -> Result<()> {
     });
     report.rate("RabbitMQ, bare client", rows, seconds.await?);
     relay_into(report, "RabbitMQ", &ours, rows, &url).await?;
-    let (mut order, options) =
-        (Order::new(rows, KEYS), BasicConsumeOptions { no_ack: true, ..Default::default() });
+    let mut order = Order::new(rows, KEYS);
+    let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
     let mut deliveries =
         channel.basic_consume(ours.into(), "".into(), options, Default::default()).await?.take(rows as usize);
     while let Some(delivery) = deliveries.try_next().await? {
@@ -228,7 +231,8 @@ async fn sqs(report: &mut Report, rows: u64) -> Result<()> {
     let create = async |name: &str| {
         anyhow::Ok(client.create_queue().queue_name(name).send().await?.queue_url.unwrap_or_default())
     };
-    let (ours, theirs) = (unique(), create(&unique()).await?);
+    let ours = unique();
+    let theirs = create(&unique()).await?;
     let seconds = bare(rows / 10, 64, async |_| {
         let entries = (0..10).map(|n| {
             let mut entry =
@@ -250,7 +254,8 @@ async fn sqs(report: &mut Report, rows: u64) -> Result<()> {
             .map(drop)?)
     });
     report.rate("SQS, bare client", rows, seconds.await?);
-    let (url, mut order) = (create(&ours).await?, Order::new(rows, KEYS));
+    let url = create(&ours).await?;
+    let mut order = Order::new(rows, KEYS);
     relay_into(report, "SQS", &ours, rows, "sqs://").await?;
     for _ in 0..rows.div_ceil(10) {
         let received = client

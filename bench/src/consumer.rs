@@ -107,16 +107,15 @@ async fn database(rows: u64) -> Result<Pg> {
 /// Each client has keys of its own, and prepares its statements. With `staged` it also does what the intake
 /// and the relay do for each thousand: inserts the rows, reads them and deletes them.
 async fn bare(rows: u64, way: &'static str, staged: bool) -> Result<f64> {
-    let (pg, size) = (database(rows).await?, if way == ONE { 1 } else { 100 });
+    let pg = database(rows).await?;
+    let size = if way == ONE { 1 } else { 100 };
     // The ids, names and topic are like the consumer's, because their order and length cost the indexes.
     let all_ids = Arc::from_iter((0..rows).map(|_| Uuid::now_v7().to_string()));
     let began = Instant::now();
     let client = |client: u64, pool: PgPool, all_ids: Arc<[String]>| async move {
         let own_name = format!("{}{client}", &CONSUMER[1..]);
-        let (mut connection, own) = (
-            pool.acquire().await?,
-            Vec::from_iter((client..rows).step_by(CLIENTS as usize).map(|n| n as i64)),
-        );
+        let mut connection = pool.acquire().await?;
+        let own = Vec::from_iter((client..rows).step_by(CLIENTS as usize).map(|n| n as i64));
         for numbers in own.chunks(1000) {
             let ids: Vec<_> = numbers.iter().map(|&n| all_ids[n as usize].as_str()).collect();
             let mut received = Vec::new();

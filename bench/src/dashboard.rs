@@ -16,7 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const AWAITED: &str = " data-awaited>";
 
 async fn visit(address: &str, query: &str) -> Result<String> {
-    let (mut stream, mut page) = (TcpStream::connect(address).await?, String::new());
+    let mut stream = TcpStream::connect(address).await?;
+    let mut page = String::new();
     let request =
         format!("GET /?{query} HTTP/1.0\r\naccept: text/html\r\nauthorization: Bearer bench\r\n\r\n");
     stream.write_all(request.as_bytes()).await?;
@@ -28,7 +29,8 @@ async fn visit(address: &str, query: &str) -> Result<String> {
 pub(crate) async fn pages(report: &mut Report, rows: u64) -> Result<()> {
     let pg = crate::fleet::with_tenants().await?;
     // Of the last hundredth, the first row of each key is dead, and holds the others.
-    let (unpublished, keys) = (rows - rows / 100, rows / 1000);
+    let unpublished = rows - rows / 100;
+    let keys = rows / 1000;
     pg.sql(&format!(
         "INSERT INTO tenant_0.outbox (topic, message_key, payload, published_at, state, held_key, last_error)
          SELECT 't' || n % 10, 'k' || n % {keys}, 'x', CASE WHEN n < {unpublished} THEN now() END,
@@ -65,7 +67,9 @@ pub(crate) async fn pages(report: &mut Report, rows: u64) -> Result<()> {
         ("a key", "outbox=tenant_0.outbox&find=k7", "This blocks it"),
         ("a key that is not there", "outbox=tenant_0.outbox&find=none", "Nothing matches"),
     ] {
-        let (began, mut times, mut whole_after) = (Instant::now(), Vec::new(), None);
+        let began = Instant::now();
+        let mut times = Vec::new();
+        let mut whole_after = None;
         while times.len() < VISITS || whole_after.is_none() {
             let asked = Instant::now();
             let mut page = visit(address, query).await?;

@@ -19,7 +19,8 @@ const ENDLESS: u64 = i64::MAX as u64;
 
 /// Debezium's table, with a slot for each of us, and a topic for its rows.
 async fn prepared() -> Result<(Pg, String, KafkaTopic)> {
-    let (pg, aggregate) = (Pg::new().await?, unique().replace("bench", "Order"));
+    let pg = Pg::new().await?;
+    let aggregate = unique().replace("bench", "Order");
     pg.sql(
         "CREATE TABLE outboxevent (id uuid PRIMARY KEY, aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL,
          type varchar(255) NOT NULL, payload jsonb); CREATE PUBLICATION debezium FOR TABLE outboxevent",
@@ -39,8 +40,8 @@ pub(crate) async fn alone() -> Result<(Pg, KafkaTopic)> {
 }
 
 fn java_arguments(pg: &Pg, rows: u64, converter: &str, brokers: &str) -> Result<[String; 9]> {
-    let (classpath, quiet) =
-        (variable("BENCH_DEBEZIUM_CLASSPATH")?, "-Dorg.slf4j.simpleLogger.defaultLogLevel=error");
+    let classpath = variable("BENCH_DEBEZIUM_CLASSPATH")?;
+    let quiet = "-Dorg.slf4j.simpleLogger.defaultLogLevel=error";
     Ok([
         quiet,
         "-XX:+UseParallelGC",
@@ -119,10 +120,8 @@ pub(crate) async fn same_bytes() -> Result<()> {
         );
         pg.sql(&rows).await?;
         engine(&pg, ROWS, converter, &topic.brokers).await?;
-        let (theirs, publish) = (
-            as_seen(topic.read(ROWS).await?),
-            format!("--converter {converter} --publish kafka://{}", topic.brokers),
-        );
+        let theirs = as_seen(topic.read(ROWS).await?);
+        let publish = format!("--converter {converter} --publish kafka://{}", topic.brokers);
         for source in [OUR_CDC, "--preset debezium"] {
             if source != OUR_CDC {
                 PgOutbox::default().adopt(&pg.pool, &Adoption::new("outboxevent")).await?;
@@ -157,7 +156,8 @@ pub(crate) async fn cutover() -> Result<()> {
     for source in [OUR_CDC, "--preset debezium"] {
         let (pg, aggregate, topic) = prepared().await?;
         remove_slot(&PgOutbox::default(), &pg.pool, false).await?;
-        let (written, stop) = (AtomicU64::new(0), AtomicBool::new(false));
+        let written = AtomicU64::new(0);
+        let stop = AtomicBool::new(false);
         let writer = async {
             while !stop.load(SeqCst) {
                 let n = written.load(SeqCst);
@@ -172,7 +172,8 @@ pub(crate) async fn cutover() -> Result<()> {
         let publish = format!("{source} --publish kafka://{}", topic.brokers);
         let overlap = async {
             debezium_passes_now(&pg).await?;
-            let (outbox, adoption) = (PgOutbox::default(), Adoption::new("outboxevent").skip_existing());
+            let outbox = PgOutbox::default();
+            let adoption = Adoption::new("outboxevent").skip_existing();
             if source == OUR_CDC {
                 create_slot(&outbox, &pg.pool, Some(&adoption)).await?;
             } else {
@@ -193,8 +194,9 @@ pub(crate) async fn cutover() -> Result<()> {
         tokio::try_join!(writer, operator)?;
         relay(&pg, &publish).await?;
 
-        let (mut order, mut seen, mut repeats) =
-            (Order::new(written.into_inner(), WRITTEN_KEYS), HashSet::new(), 0);
+        let mut order = Order::new(written.into_inner(), WRITTEN_KEYS);
+        let mut seen = HashSet::new();
+        let mut repeats = 0;
         while order.left > 0 {
             let message = topic.read(1).await?.remove(0);
             if seen.insert(event_from(&message, None)?.id().to_owned()) {

@@ -54,7 +54,8 @@ impl Publisher for Far {
 async fn on_a_slow_link(report: &mut Report, rows: u64) -> Result<()> {
     const TIME: Duration = Duration::from_secs(3);
     for (name, count) in [("one relay on a slow link", 1), ("four relays on a slow link", 4)] {
-        let (pg, far) = (Pg::new().await?, Arc::new(Far(AtomicU64::new(0))));
+        let pg = Pg::new().await?;
+        let far = Arc::new(Far(AtomicU64::new(0)));
         pg.fill("outbox", "t", rows, rows).await?;
         let relays = (0..count)
             .map(|_| Relay::new(pg.store(), Arc::clone(&far)).window(256).run_until(std::future::pending()));
@@ -112,7 +113,8 @@ pub(crate) async fn stressed(report: &mut Report, rows: u64) -> Result<()> {
     report.rate("the backlog of an outage", rows, drain(pg.store(), rows, Duration::ZERO).await?);
 
     // After each ten rows comes one for a Kafka that never answers.
-    let (pg, silent) = (Pg::new().await?, std::net::TcpListener::bind("127.0.0.1:0")?);
+    let pg = Pg::new().await?;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0")?;
     pg.sql(&format!(
         "INSERT INTO outbox (topic, message_key, payload)
          SELECT topic, topic || n % {KEYS}, convert_to({PAYLOAD}, 'UTF8') FROM generate_series(0, {rows} - 1) n,
@@ -131,7 +133,8 @@ pub(crate) async fn stressed(report: &mut Report, rows: u64) -> Result<()> {
 /// The ceiling is on a table with only the public columns: read 1,000 rows, and mark them by id.
 macro_rules! measure {
     ($report:expr, $name:literal, $rows:expr, $outbox:expr, $pool:expr, $textbook:expr, $hint:literal, $payload:expr) => {{
-        let (pool, rows) = ($pool, $rows);
+        let pool = $pool;
+        let rows = $rows;
         let run = async |sql: String| sqlx::raw_sql(AssertSqlSafe(sql)).execute(&pool).await.map(drop);
         $outbox.migrate(&pool).await?;
         run($textbook.to_owned()).await?;
@@ -141,7 +144,8 @@ macro_rules! measure {
         run(format!("INSERT INTO outbox (topic, message_key, payload) {select}")).await?;
         run("INSERT INTO textbook (event_id, topic, message_key, payload) SELECT event_id, topic, message_key, payload FROM outbox ORDER BY id".into()).await?;
 
-        let (mut order, began) = (Order::new(rows, KEYS), Instant::now());
+        let mut order = Order::new(rows, KEYS);
+        let began = Instant::now();
         while order.left > 0 {
             let select = concat!("SELECT id, topic, message_key, payload FROM textbook ", $hint, " WHERE published_at IS NULL ORDER BY id LIMIT 1000");
             let batch: Vec<(i64, String, String, Vec<u8>)> = sqlx::query_as(select).fetch_all(&pool).await?;

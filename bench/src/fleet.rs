@@ -102,15 +102,14 @@ async fn busy(
     (table, tenant): (&str, usize),
     rows: u64,
 ) -> Result<()> {
-    let (topic, outbox) = (KafkaTopic::new(unique()).await?, format!("tenant_{tenant}.outbox"));
+    let topic = KafkaTopic::new(unique()).await?;
+    let outbox = format!("tenant_{tenant}.outbox");
     let relay = relay(pg, table, &format!("kafka://{}", topic.brokers))?;
     sleep(SETTLING / 2).await;
     pg.insert(&outbox, &topic.name, rows, KEYS).await?;
-    let (began, last) = (
-        Instant::now(),
-        format!(
-            "(SELECT published_at FROM {outbox} ORDER BY id DESC LIMIT {KEYS}) last WHERE published_at IS NOT NULL"
-        ),
+    let began = Instant::now();
+    let last = format!(
+        "(SELECT published_at FROM {outbox} ORDER BY id DESC LIMIT {KEYS}) last WHERE published_at IS NOT NULL"
     );
     while count(pg, &last).await? < KEYS as i64 {
         ensure!(began.elapsed() < 10 * IDLE, "the backlog does not drain");

@@ -38,7 +38,9 @@ impl Publisher for Arrivals {
 /// From sending `COMMIT` until the publisher has the event, so it includes the commit's own flush.
 pub(crate) async fn latency(report: &mut Report) -> Result<()> {
     for name in ["at 1,000 commits/s", "idle, polling", "idle, wake()", "idle, NOTIFY", "idle, CDC"] {
-        let (pg, outbox, arrivals) = (Pg::new().await?, PgOutbox::default(), Arc::new(Arrivals::default()));
+        let pg = Pg::new().await?;
+        let outbox = PgOutbox::default();
+        let arrivals = Arc::new(Arrivals::default());
         let (count, gap) = if name.starts_with("idle") { (40, SECOND / 14) } else { (4000, SECOND / 1000) };
         let store: Box<dyn Store> = if name.ends_with("CDC") {
             Box::new(CdcStore::new(&outbox, pg.pool.clone(), &pg.url)?)
@@ -46,11 +48,13 @@ pub(crate) async fn latency(report: &mut Report) -> Result<()> {
             Box::new(pg.store())
         };
         let relay = Relay::new(store, Arc::clone(&arrivals));
-        let (handle, relay) = (relay.handle(), tokio::spawn(relay.run_until(std::future::pending())));
+        let handle = relay.handle();
+        let relay = tokio::spawn(relay.run_until(std::future::pending()));
         set_notify(&outbox, &pg.pool, name.ends_with("NOTIFY")).await?;
         let start = tokio::time::Instant::now() + SECOND / 2;
         let writer = async |first: u64| {
-            let (mut connection, mut commits) = (pg.pool.acquire().await?, Vec::new());
+            let mut connection = pg.pool.acquire().await?;
+            let mut commits = Vec::new();
             for n in (first..count).step_by(8) {
                 tokio::time::sleep_until(start + gap * n as u32).await;
                 let mut transaction = sqlx::Connection::begin(&mut *connection).await?;
@@ -68,8 +72,8 @@ pub(crate) async fn latency(report: &mut Report) -> Result<()> {
             commits = try_join_all((0..8).map(writer)) => commits?.concat(),
             () = wake_on_notify(&outbox, &pg.pool, handle.clone()) => Vec::new(),
         };
-        let (commits, mut order) =
-            (std::collections::HashMap::<_, _>::from_iter(commits), Order::new(count, KEYS));
+        let commits = std::collections::HashMap::<_, _>::from_iter(commits);
+        let mut order = Order::new(count, KEYS);
         let mut waits = Vec::new();
         for (event, at) in arrivals.0.lock().unwrap().iter() {
             order.see(event.payload().context("a tombstone")?);
@@ -88,7 +92,8 @@ pub(crate) async fn latency(report: &mut Report) -> Result<()> {
 
 async fn idle_load(report: &mut Report) -> Result<()> {
     for who in ["relay", "CDC relay", "consumer"] {
-        let (pg, outbox) = (Pg::new().await?, PgOutbox::default());
+        let pg = Pg::new().await?;
+        let outbox = PgOutbox::default();
         let mut options = vec![
             if who == "consumer" { "consume" } else { "relay" },
             "--publish",
@@ -139,7 +144,9 @@ async fn commit_rate(pg: &Pg, ours: bool) -> Result<f64> {
     let writers = (0..32).map(|_| {
         let pool = pg.pool.clone();
         tokio::spawn(async move {
-            let (mut connection, outbox, mut commits) = (pool.acquire().await?, PgOutbox::default(), 0);
+            let mut connection = pool.acquire().await?;
+            let outbox = PgOutbox::default();
+            let mut commits = 0;
             while Instant::now() < deadline {
                 let mut transaction = sqlx::Connection::begin(&mut *connection).await?;
                 sqlx::query("SELECT $1").bind(1).execute(&mut *transaction).await?;
@@ -182,8 +189,9 @@ pub(crate) async fn large_table(report: &mut Report, rows: u64) -> Result<()> {
     let relay =
         tokio::process::Command::new("target/release/outbox").args(arguments).kill_on_drop(true).spawn()?;
     sleep(2 * SECOND).await;
-    let (began, mut socket, mut metrics) =
-        (Instant::now(), tokio::net::TcpStream::connect(&address).await?, String::new());
+    let began = Instant::now();
+    let mut socket = tokio::net::TcpStream::connect(&address).await?;
+    let mut metrics = String::new();
     socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
     socket.read_to_string(&mut metrics).await?;
     ensure!(metrics.contains("outbox_pending"), "the backlog was not sampled");
@@ -208,7 +216,8 @@ pub(crate) async fn large_table(report: &mut Report, rows: u64) -> Result<()> {
         anyhow::Ok(())
     };
     pace(report, "before").await?;
-    let (began, cleanup) = (Instant::now(), tokio::spawn(cleanup));
+    let began = Instant::now();
+    let cleanup = tokio::spawn(cleanup);
     pace(report, "during").await?;
     ensure!(!cleanup.is_finished(), "cleanup ended too soon to be measured");
     report.rate("cleanup", cleanup.await??, began.elapsed().as_secs_f64());

@@ -140,7 +140,8 @@ impl Order {
             .unwrap_or(u64::MAX);
         let next = &mut self.next[(number % keys) as usize];
         self.broken |= *next != number || self.left == 0;
-        (*next, self.left) = (*next + keys, self.left.saturating_sub(1));
+        *next = *next + keys;
+        self.left = self.left.saturating_sub(1);
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -182,7 +183,8 @@ pub(crate) async fn drain_by(
     delay: Duration,
 ) -> Result<f64> {
     let checker = Arc::new(Checker { order: Order::new(rows, KEYS).into(), delay, complete: Notify::new() });
-    let (began, shared) = (Instant::now(), Arc::clone(&checker));
+    let began = Instant::now();
+    let shared = Arc::clone(&checker);
     let relay = relay(checker.clone());
     tokio::spawn(async move { relay.run_until(shared.complete.notified()).await }).await??;
     checker.order.lock().unwrap().check()?;

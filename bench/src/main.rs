@@ -64,8 +64,8 @@ const GROUPS: [&str; 17] = [
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (Options { groups, runs, rows, consume, play, chart }, mut report) =
-        (Options::parse(), Report::default());
+    let Options { groups, runs, rows, consume, play, chart } = Options::parse();
+    let mut report = Report::default();
     if let [url, topic, way, concurrency] = &consume[..] {
         return consumer::process(url, topic, way, concurrency.parse()?).await;
     } else if let [role, url, topic] = &play[..] {

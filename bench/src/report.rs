@@ -86,7 +86,8 @@ impl Report {
             40 + 26 * bars.len()
         );
         for (position, (name, rate)) in bars.into_iter().enumerate() {
-            let (y, width) = (32 + 26 * position, 420.0 * rate / longest);
+            let y = 32 + 26 * position;
+            let width = 420.0 * rate / longest;
             let ours = name.contains("txoutbox");
             let _ = writeln!(
                 svg,
@@ -104,7 +105,8 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "| Measure | Median | Range |\n|---|--:|--:|")?;
         for (name, unit, values) in &self.0 {
-            let (median, digits) = (values[values.len() / 2], usize::from(values[0] < 100.0));
+            let median = values[values.len() / 2];
+            let digits = usize::from(values[0] < 100.0);
             writeln!(
                 f,
                 "| {name} | {median:.digits$} {unit} | {:.digits$} to {:.digits$} |",

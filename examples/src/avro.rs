@@ -64,8 +64,8 @@ mod tests {
         let tls = txoutbox_tls::Tls::default().config().unwrap();
         (**tls.crypto_provider()).clone().install_default().unwrap();
         let schema = r#"{"type": "record", "name": "Paid", "fields": [{"name": "cents", "type": "long"}]}"#;
-        let (listener, asked) =
-            (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicU32::new(0)));
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let asked = Arc::new(AtomicU32::new(0));
         let registry =
             SrSettings::new_builder(format!("http://{}", listener.local_addr().unwrap())).no_proxy().build();
         let answer = async move || match asked.fetch_add(1, Relaxed) {
@@ -84,7 +84,8 @@ mod tests {
             axum::Router::new().route("/subjects/orders-value/versions/latest", axum::routing::get(answer));
         tokio::spawn(async { axum::serve(listener, router).await });
 
-        let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
+        let store = MemoryStore::new();
+        let broker = MemoryPublisher::new();
         store.enqueue(Message::json("orders", &Paid { cents: 3 }).unwrap()).unwrap();
         let relay =
             Relay::new(store, Layered::new(broker.clone()).layer(Avro::<Paid>::new(registry.unwrap())));

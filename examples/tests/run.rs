@@ -57,7 +57,8 @@ fn custom_adapters() {
 
 #[test]
 fn service() {
-    let (folder, webhook) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let webhook = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_service"));
     command
         .arg(folder.path().join("shop.db"))
@@ -71,13 +72,15 @@ fn service() {
         .unwrap()
         .replace("listening on ", "");
     let request = |line: &str| {
-        let (mut socket, mut response) = (TcpStream::connect(&address).unwrap(), String::new());
+        let mut socket = TcpStream::connect(&address).unwrap();
+        let mut response = String::new();
         write!(socket, "{line} HTTP/1.0\r\n\r\n")
             .and_then(|()| socket.read_to_string(&mut response))
             .unwrap();
         response
     };
-    let (paid, dashboard) = (request("POST /orders/42/pay"), request("GET /outbox"));
+    let paid = request("POST /orders/42/pay");
+    let dashboard = request("GET /outbox");
     let delivered = paid
         .contains("200 OK")
         .then(|| BufReader::new(webhook.accept().unwrap().0).lines().map(Result::unwrap));

@@ -95,7 +95,8 @@ impl<S: Service> Publisher for Batches<S> {
     }
 
     fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
-        let (mut by_name, mut rejected) = (BTreeMap::<&str, Vec<Vec<Entry>>>::new(), Vec::new());
+        let mut by_name = BTreeMap::<&str, Vec<Vec<Entry>>>::new();
+        let mut rejected = Vec::new();
         for (position, event) in events.iter().enumerate() {
             let entry = match Entry::new(position, event, S::NAME, S::LONGEST_NAME) {
                 Ok(entry) => entry,

@@ -82,7 +82,8 @@ pub fn open(
     fallback_id: Option<&str>,
 ) -> Result<(Event, Option<String>)> {
     let mut headers: BTreeMap<_, _> = headers.into_iter().collect();
-    let (key, body) = (headers.remove(KEY), headers.remove(BODY));
+    let key = headers.remove(KEY);
+    let body = headers.remove(BODY);
     // Some clients capitalise the names of headers.
     let key =
         key.or_else(|| Some(headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(KEY))?.1.clone()));

@@ -99,7 +99,8 @@ impl Event {
         for (name, value) in headers {
             if name.eq_ignore_ascii_case(Self::ID_HEADER) {
                 if !value.is_empty() {
-                    (fields.id, fields.has_fallback_id.0) = (value, false);
+                    fields.id = value;
+                    fields.has_fallback_id.0 = false;
                 }
             } else if name.eq_ignore_ascii_case(Self::TYPE_HEADER) {
                 fields.event_type = Some(value);

@@ -161,7 +161,8 @@ impl<P: Publisher + 'static> Publisher for Rotating<P> {
 
     /// The outcomes borrow from the client, so a future owns that and passes them on.
     fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
-        let (publisher, (sender, outcomes)) = (self.current(), futures::channel::mpsc::unbounded());
+        let publisher = self.current();
+        let (sender, outcomes) = futures::channel::mpsc::unbounded();
         let sending = async move {
             let pass_on = |outcome| {
                 let _ = sender.unbounded_send(outcome);

@@ -122,8 +122,8 @@ impl HttpPublisher {
 #[async_trait]
 impl Publisher for HttpPublisher {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        let (mut headers, body) =
-            (wire::headers(event, self.escapes_headers)?, event.payload().cloned().unwrap_or_default());
+        let mut headers = wire::headers(event, self.escapes_headers)?;
+        let body = event.payload().cloned().unwrap_or_default();
         let _permit = self.permits.acquire(event.topic()).await;
         if !self.url.username().is_empty() || self.url.password().is_some() {
             // It would replace the URL's credentials.

@@ -95,7 +95,8 @@ mod tests {
     fn escaping_keeps_ids_apart_and_carries_any_name() {
         let sent =
             |id| headers(&Event::new(id, "t").with_header("", "x").with_header("a b", "y"), true).unwrap();
-        let (plain, encoded) = (sent("a\nb"), sent("a%0Ab"));
+        let plain = sent("a\nb");
+        let encoded = sent("a%0Ab");
         assert_ne!(plain[ID], encoded[ID]);
         assert_eq!([&plain["%"], &plain["a%20b"]], ["x", "y"]);
     }

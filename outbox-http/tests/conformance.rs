@@ -22,7 +22,8 @@ async fn http_conforms() {
         Err(_) => StatusCode::BAD_REQUEST,
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, router) = (listener.local_addr().unwrap(), axum::Router::new().fallback(handler));
+    let address = listener.local_addr().unwrap();
+    let router = axum::Router::new().fallback(handler);
     tokio::spawn(async { axum::serve(listener, router.layer(DefaultBodyLimit::disable())).await });
 
     let publisher = |address| HttpPublisher::connect(&format!("http://{address}")).unwrap();

@@ -29,7 +29,8 @@ pub(crate) fn produce(
         headers.insert(Header { key, value: Some(value) })
     });
     let mut record = FutureRecord::<[u8], [u8]>::to(event.topic()).headers(headers);
-    (record.key, record.partition) = (key.as_deref().or(event.key().map(str::as_bytes)), partition);
+    record.key = key.as_deref().or(event.key().map(str::as_bytes));
+    record.partition = partition;
     record.payload = event.payload().map(|payload| &payload[..]);
     let delivery = producer.send_result(record).map_err(|(error, _)| error)?;
     Ok(async {
@@ -100,7 +101,8 @@ impl Client {
     /// not always go back to the ones that it was given. This is checked before a send, because the
     /// caller may never wait for one to end.
     fn replace_if_silent(&self) {
-        let (mut since, now) = (self.unanswered_since.lock(), Instant::now());
+        let mut since = self.unanswered_since.lock();
+        let now = Instant::now();
         if now - *since.get_or_insert(now) >= self.message_timeout {
             *since = Some(now);
             close(self.current.lock().take());
@@ -174,8 +176,10 @@ impl ClientContext for Callbacks {
 
     fn error(&self, error: KafkaError, reason: &str) {
         let code = error.rdkafka_error_code();
-        let complaint =
-            ClientError { reason: reason.to_owned(), refuses_credentials: code == Some(Code::Authentication) };
+        let complaint = ClientError {
+            reason: reason.to_owned(),
+            refuses_credentials: code == Some(Code::Authentication),
+        };
         if code != Some(Code::AllBrokersDown) && self.complaint.lock().replace(complaint).is_none() {
             tracing::warn!(reason, "Kafka is unavailable; waiting for it");
         }

@@ -61,8 +61,8 @@ impl Member {
         topics: Vec<String>,
         from_latest: bool,
     ) -> Result<Self> {
-        let (has_tokens, context) =
-            (callbacks.tokens.is_some(), Context { callbacks, is_assigned: AtomicBool::new(false) });
+        let has_tokens = callbacks.tokens.is_some();
+        let context = Context { callbacks, is_assigned: AtomicBool::new(false) };
         let member =
             Self { consumer: config.create_with_context(context).map_err(config::creation_error)?, topics };
         if has_tokens {
@@ -81,8 +81,8 @@ impl Member {
     /// again at each restart, on a partition that has had no message yet.
     fn skip_history(&self) -> KafkaResult<()> {
         for topic in &self.topics {
-            let (metadata, mut ends) =
-                (self.consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?, TopicPartitionList::new());
+            let metadata = self.consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
+            let mut ends = TopicPartitionList::new();
             for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
                 let (_, end) = self.consumer.fetch_watermarks(topic, partition.id(), REQUEST_TIMEOUT)?;
                 ends.add_partition_offset(topic, partition.id(), Offset::Offset(end))?;

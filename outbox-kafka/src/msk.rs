@@ -19,7 +19,8 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 pub async fn msk_iam_tokens() -> Result<Rotating<Token>> {
     let config = txoutbox_aws::config_from_env().await?;
     let provide = move |_| {
-        let (region, provider) = (config.region().map(ToString::to_string), config.credentials_provider());
+        let region = config.region().map(ToString::to_string);
+        let provider = config.credentials_provider();
         async move {
             let credentials = provider.ok_or("no AWS credentials are set")?.provide_credentials().await?;
             token(&region.unwrap_or_default(), credentials, SystemTime::now())
@@ -33,7 +34,8 @@ fn token(region: &str, credentials: Credentials, now: SystemTime) -> Result<Toke
     let mut url =
         url::Url::parse(&format!("https://kafka.{region}.amazonaws.com/?Action=kafka-cluster%3AConnect"))?;
     let mut settings = SigningSettings::default();
-    (settings.signature_location, settings.expires_in) = (SignatureLocation::QueryParams, Some(LIFETIME));
+    settings.signature_location = SignatureLocation::QueryParams;
+    settings.expires_in = Some(LIFETIME);
     let expires_at = credentials.expiry().unwrap_or(now + LIFETIME).min(now + LIFETIME);
     let identity = credentials.into();
     let params = SigningParams::builder()

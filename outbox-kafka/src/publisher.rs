@@ -43,7 +43,8 @@ impl KafkaPublisher {
         let config = config::for_producer(config)?;
         let mut single = config.clone();
         single.set("batch.num.messages", "1");
-        let (batching, callbacks) = (Client::new(config), Callbacks::new(tokens));
+        let batching = Client::new(config);
+        let callbacks = Callbacks::new(tokens);
         batching.producer(&callbacks).map_err(config::creation_error)?;
         Ok(Self { batching, single: Client::new(single), transactions: None, callbacks, debezium: None })
     }
@@ -163,8 +164,8 @@ impl Publisher for KafkaPublisher {
         if self.callbacks.tokens.is_some() {
             return None;
         }
-        let (config, topic) =
-            (self.batching.config.clone(), crate::wire::is_topic(topic).then(|| topic.to_owned())?);
+        let config = self.batching.config.clone();
+        let topic = crate::wire::is_topic(topic).then(|| topic.to_owned())?;
         let asked = tokio::task::spawn_blocking(move || durability::of_topic(&config, &topic));
         Some(asked.await.ok()?.map_err(PublishError::unavailable))
     }

@@ -138,7 +138,8 @@ impl KafkaSource {
         let session = (2 * subscription.lease()).clamp(SHORTEST_SESSION, 10 * PATIENCE);
         // The client refuses a session that is longer than this.
         let longest = config::duration(&self.config, "max.poll.interval.ms");
-        let (mut config, session) = (self.config.clone(), session.min(longest));
+        let mut config = self.config.clone();
+        let session = session.min(longest);
         let mut defaults = vec![("group.id", subscription.consumer().to_owned())];
         // With the newer protocol, the broker sets these.
         if config.get("group.protocol") != Some("consumer") {
@@ -153,8 +154,9 @@ impl KafkaSource {
                 .filter(|(name, _)| self.config.get(name).is_none())
                 .map(|(name, value)| (name.to_owned(), value)),
         );
-        let (callbacks, topics, from_latest) =
-            (Callbacks::new(self.tokens.clone()), self.topics.clone(), self.from_latest);
+        let callbacks = Callbacks::new(self.tokens.clone());
+        let topics = self.topics.clone();
+        let from_latest = self.from_latest;
         let (joined, member) = tokio::sync::oneshot::channel();
         // If nobody waits for it any more, it is dropped on that thread too.
         tokio::task::spawn_blocking(move || {

@@ -36,7 +36,8 @@ struct Producers {
 
 impl Transactions {
     pub(crate) fn new(config: &ClientConfig, callbacks: Callbacks) -> Self {
-        let (mut config, millis) = (config.clone(), TRANSACTION_TIMEOUT.as_millis().to_string());
+        let mut config = config.clone();
+        let millis = TRANSACTION_TIMEOUT.as_millis().to_string();
         // The client refuses a message timeout above the transaction's.
         for name in MESSAGE_TIMEOUT {
             config.set(*name, &millis);

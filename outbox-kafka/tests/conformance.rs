@@ -44,8 +44,8 @@ async fn kafka_conforms() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
 async fn the_kafka_source_conforms() {
-    let (brokers, name) =
-        (std::env::var("TEST_KAFKA_BROKERS").unwrap(), format!("test_{}", Uuid::now_v7().simple()));
+    let brokers = std::env::var("TEST_KAFKA_BROKERS").unwrap();
+    let name = format!("test_{}", Uuid::now_v7().simple());
     let admin: AdminClient<_> = ClientConfig::new().set("bootstrap.servers", &brokers).create().unwrap();
     let topic = NewTopic::new(&name, 3, TopicReplication::Fixed(1));
     admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();

@@ -67,7 +67,8 @@ impl NatsPublisher {
         let client =
             options.connect(servers).await.map_err(|cause| wrong("the NATS settings are wrong", cause))?;
         let mut publisher = Self::new(client);
-        (publisher.server_errors, publisher.nodes.is_ours) = (server_errors, true);
+        publisher.server_errors = server_errors;
+        publisher.nodes.is_ours = true;
         Ok(publisher)
     }
 }

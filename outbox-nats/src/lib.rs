@@ -1,12 +1,12 @@
 #![doc = include_str!("../README.md")]
 
-mod server_errors;
 mod connect;
 mod durability;
 mod durable;
 mod nodes;
 mod publisher;
 mod reader;
+mod server_errors;
 mod source;
 mod stored;
 mod streams;

@@ -69,7 +69,9 @@ impl Nodes {
 
     /// `None` if a cluster takes too long over the request.
     pub(crate) async fn patiently<T>(&self, request: impl Future<Output = T>) -> Option<T> {
-        let (mut request, began, mut waited) = (pin!(request), Instant::now(), Duration::ZERO);
+        let mut request = pin!(request);
+        let began = Instant::now();
+        let mut waited = Duration::ZERO;
         while let patience = { self.heard().patience }
             && waited < patience
         {
@@ -82,8 +84,10 @@ impl Nodes {
     }
 
     pub(crate) fn note_an_answer(&self, asked: Instant) {
-        let (mut heard, now) = (self.heard(), Instant::now());
-        (liveness.at, liveness.patience) = (now, (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE));
+        let mut heard = self.heard();
+        let now = Instant::now();
+        liveness.at = now;
+        liveness.patience = (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE);
     }
 
     /// Moves to another node, unless this one is new or answers others. Returns whether it did.

@@ -13,9 +13,9 @@ use txoutbox_core::publisher::Limits;
 use txoutbox_core::publisher::{Durability, FailureClass};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
-use crate::server_errors::ServerErrors;
 use crate::durability::StreamInfo;
 use crate::nodes::Nodes;
+use crate::server_errors::ServerErrors;
 use crate::streams::{self, Streams};
 use crate::wire;
 

@@ -49,10 +49,11 @@ impl Reader {
         from_latest: bool,
         subscription: &Subscription,
     ) -> Result<Self, BoxError> {
-        let (info, mut subjects) = (found.cached_info(), Vec::new());
+        let info = found.cached_info();
+        let mut subjects = Vec::new();
         let stream = info.config.name.clone();
-        let (created, is_durable) =
-            (info.created.unix_timestamp_nanos(), info.config.retention != RetentionPolicy::Limits);
+        let created = info.created.unix_timestamp_nanos();
+        let is_durable = info.config.retention != RetentionPolicy::Limits;
         for subject in &filters {
             let position = subscription.position(&position_name(&stream, subject)).await?;
             let stored = position
@@ -79,8 +80,9 @@ impl Reader {
         } else {
             let start_sequence = subjects.iter().map(|(_, stored)| stored + 1).min().unwrap_or(1);
             config.deliver_policy = DeliverPolicy::ByStartSequence { start_sequence };
-            (config.ack_policy, config.inactive_threshold, config.memory_storage) =
-                (AckPolicy::None, INACTIVE, true);
+            config.ack_policy = AckPolicy::None;
+            config.inactive_threshold = INACTIVE;
+            config.memory_storage = true;
             config.num_replicas = 1;
             found.create_consumer(config).await?
         };

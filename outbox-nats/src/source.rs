@@ -15,9 +15,9 @@ use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::NatsPublisher;
-use crate::server_errors::ServerErrors;
 use crate::nodes::Nodes;
 use crate::reader::{Reader, stream_with_majority};
+use crate::server_errors::ServerErrors;
 
 const IDLE: Duration = Duration::from_millis(500);
 /// How often an idle source looks whether its connection was lost.
@@ -132,7 +132,8 @@ impl NatsSource {
         if self.nodes.is_cluster() {
             self.context.set_timeout(CLUSTERS_TIMEOUT);
         }
-        let (mut streams, mut readers) = (BTreeMap::<String, Vec<String>>::new(), Vec::new());
+        let mut streams = BTreeMap::<String, Vec<String>>::new();
+        let mut readers = Vec::new();
         for subject in &self.subjects {
             let names = self.nodes.or_leave(streams_with(&self.context, subject).await)?;
             if names.is_empty() {

@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use txoutbox_core::PublishError;
 
-use crate::durability::{self, StreamInfo, NoFacts};
+use crate::durability::{self, NoFacts, StreamInfo};
 
 /// For an answer.
 pub(crate) const WAIT: Duration = Duration::from_secs(2);
@@ -168,7 +168,10 @@ impl Streams {
     }
 }
 
-fn unless_refused(facts: Option<Arc<StreamInfo>>, subject: &str) -> Result<Option<Arc<StreamInfo>>, PublishError> {
+fn unless_refused(
+    facts: Option<Arc<StreamInfo>>,
+    subject: &str,
+) -> Result<Option<Arc<StreamInfo>>, PublishError> {
     match facts.as_ref().and_then(|facts| facts.refusal(subject)) {
         Some(reason) => Err(PublishError::failed(reason)),
         None => Ok(facts),

@@ -71,7 +71,8 @@ impl Channels {
     }
 
     pub(crate) async fn lend(&self, topic: &str) -> Result<BorrowedChannel<'_>, PublishError> {
-        let (asked, _permit) = (Instant::now(), self.permits.acquire(topic).await);
+        let asked = Instant::now();
+        let _permit = self.permits.acquire(topic).await;
         let mut state = self.state.lock().await;
         // Those who queued behind a failed attempt share its result.
         if let Some((_, error)) = state.last_failure.as_ref().filter(|(at, _)| *at > asked) {

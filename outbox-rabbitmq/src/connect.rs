@@ -47,7 +47,8 @@ impl Connector {
         let uris = split(urls).map(parse).collect::<Result<Vec<_>>>()?;
         let nodes = uris.len();
         let dial = move |place: usize, heartbeat, flow| {
-            let (mut uri, tls) = (uris[place].clone(), tls());
+            let mut uri = uris[place].clone();
+            let tls = tls();
             uri.query.heartbeat.get_or_insert(heartbeat);
             async move {
                 let properties = ConnectionProperties::default().with_connection_name("txoutbox".into());
@@ -128,7 +129,8 @@ impl Connector {
         flow: Option<&FlowControl>,
     ) -> lapin::Result<(usize, Connection)> {
         let first = self.next.load(Relaxed);
-        let (mut places, mut tries) = ((0..nodes).map(|n| (first + n) % self.nodes), FuturesUnordered::new());
+        let mut places = (0..nodes).map(|n| (first + n) % self.nodes);
+        let mut tries = FuturesUnordered::new();
         loop {
             tries.extend(
                 places.next().map(|place| {

@@ -13,7 +13,7 @@ use lapin::{Confirmation, Connection};
 use txoutbox_core::publisher::Outcomes;
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result};
 
-use crate::channels::{Channels, BorrowedChannel};
+use crate::channels::{BorrowedChannel, Channels};
 use crate::connect::{Connector, soft_error};
 use crate::{queue, wire};
 
@@ -72,7 +72,8 @@ impl RabbitMqPublisher {
 
     /// Sends a run of one topic. If a message closes the channel, it halves the rest to find that one.
     async fn send(&self, run: Run) -> Settled {
-        let (mut settled, mut runs) = (Vec::new(), vec![run]);
+        let mut settled = Vec::new();
+        let mut runs = vec![run];
         while let Some(mut run) = runs.pop() {
             let topic = run.first().map_or("", |(_, event)| event.topic());
             let error = match self.channels.lend(topic).await {
@@ -115,7 +116,12 @@ impl RabbitMqPublisher {
     }
 
     /// Moves the messages whose outcome is known from `run` to `settled`.
-    async fn send_once(&self, lent: &BorrowedChannel<'_>, run: &mut Run, settled: &mut Settled) -> lapin::Result<()> {
+    async fn send_once(
+        &self,
+        lent: &BorrowedChannel<'_>,
+        run: &mut Run,
+        settled: &mut Settled,
+    ) -> lapin::Result<()> {
         let topic = run.first().map_or("", |(_, event)| event.topic()).to_owned();
         // Only on the default exchange does a topic name its queue.
         let checks_the_queue = self.exchange.as_str().is_empty() && !self.accepts_loss;

@@ -17,8 +17,8 @@ const TYPE: &str = "x-queue-type";
 
 /// How many messages are ready. It fails if there is no such queue.
 pub(crate) async fn length(connection: &Connection, queue: &ShortString) -> lapin::Result<u32> {
-    let (channel, options) =
-        (connection.create_channel().await?, QueueDeclareOptions { passive: true, ..Default::default() });
+    let channel = connection.create_channel().await?;
+    let options = QueueDeclareOptions { passive: true, ..Default::default() };
     let length = channel.queue_declare(queue.clone(), options, FieldTable::default()).await?.message_count();
     channel.close(200, "".into()).await.map(|()| length)
 }
@@ -98,7 +98,8 @@ pub(crate) async fn lifetime(connection: &Connection, queue: ShortString) -> lap
 /// AMQP cannot ask for a queue's arguments. But a declaration that differs is refused with the name and value
 /// of one, so it declares until it agrees. `None` if it may not, or cannot read the refusal.
 async fn arguments(connection: &Connection, queue: &ShortString) -> lapin::Result<Option<FieldTable>> {
-    let (mut options, mut arguments) = (QueueDeclareOptions::durable(), FieldTable::default());
+    let mut options = QueueDeclareOptions::durable();
+    let mut arguments = FieldTable::default();
     for _ in 0..24 {
         let channel = connection.create_channel().await?;
         let error = match channel.queue_declare(queue.clone(), options, arguments.clone()).await {

@@ -15,7 +15,8 @@ pub(crate) fn properties(event: &Event, frame_bytes: usize) -> Result<BasicPrope
     let short = |text: &str| ShortString::try_new(text).map_err(PublishError::rejected);
     // The broker reads `CC` and `BCC` as more routes.
     let fits = |name: &str, _: &str| (1..=255).contains(&name.len()) && !matches!(name, "CC" | "BCC");
-    let (mut headers, mut bytes) = (FieldTable::default(), OTHER_PROPERTIES_BYTES);
+    let mut headers = FieldTable::default();
+    let mut bytes = OTHER_PROPERTIES_BYTES;
     for (name, value) in envelope::seal(event, None, usize::MAX, fits) {
         bytes += name.len() + value.len() + 6;
         headers.insert(short(&name)?, AMQPValue::LongString(value.into()));

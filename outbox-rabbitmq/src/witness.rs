@@ -18,7 +18,8 @@ const WAIT: Duration = Duration::from_secs(2);
 
 /// Ends when messages were ready at two looks in a row, while `delivered` stood still.
 pub(crate) async fn starvation(connector: Arc<Connector>, queue: ShortString, delivered: Arc<AtomicUsize>) {
-    let (mut witness, mut looks) = (None, 0);
+    let mut witness = None;
+    let mut looks = 0;
     while looks < 2 {
         let before = delivered.load(Relaxed);
         sleep(INTERVAL).await;

@@ -45,7 +45,8 @@ async fn the_rabbitmq_source_conforms_with_classic_and_quorum_queues() {
     let connection = Connection::connect(&url, Default::default()).await.unwrap();
     let channel = connection.create_channel().await.unwrap();
     for (queue_type, is_single) in [("classic", false), ("classic", true), ("quorum", true)] {
-        let (name, mut arguments) = (format!("test_{}", Uuid::now_v7().simple()), FieldTable::default());
+        let name = format!("test_{}", Uuid::now_v7().simple());
+        let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(queue_type.into()));
         if is_single {
             arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));

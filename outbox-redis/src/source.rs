@@ -59,7 +59,8 @@ pub struct RedisSource {
 impl RedisSource {
     /// A source with a client that the service already has. It opens a connection of its own.
     pub fn new(client: Client, stream: impl Into<String>) -> Self {
-        let (link, stream) = (Link::new(client), stream.into());
+        let link = Link::new(client);
+        let stream = stream.into();
         Self {
             link,
             stream,
@@ -135,11 +136,13 @@ impl Source for RedisSource {
             tracing::error!(stream = ?self.stream, "the stream is trimmed past our position, so entries may be lost");
         }
 
-        let (mut batch, name) = (Batch::new(), self.name());
+        let mut batch = Batch::new();
+        let name = self.name();
         entries.iter().for_each(|(id, fields)| batch.push(&name, wire::arrival(&self.stream, id, fields)));
         self.unacknowledged = entries.last().map(|(id, _)| id.clone());
         self.unacknowledged.iter().for_each(|id| batch.set_position(&name, id));
-        (self.position, self.may_be_behind) = (Some(position), entries.len() == self.count);
+        self.position = Some(position);
+        self.may_be_behind = entries.len() == self.count;
         if let Some(largest) = batch.arrivals().iter().map(|arrival| arrival.event().size()).max() {
             self.count = (REPLY_BYTES / largest.max(1)).clamp(1, MAX_COUNT.min(self.count * 4));
         }
@@ -153,7 +156,9 @@ impl Source for RedisSource {
     }
 
     async fn close(&mut self) {
-        (self.position, self.unacknowledged, self.may_be_behind) = (None, None, true);
+        self.position = None;
+        self.unacknowledged = None;
+        self.may_be_behind = true;
     }
 
     fn is_exclusive(&self) -> bool {

@@ -14,8 +14,8 @@ fn url_and_stream() -> (String, String) {
 #[ignore = "needs a server; run dev/test"]
 async fn redis_conforms() {
     let (url, stream) = url_and_stream();
-    let (mut connection, mut after) =
-        (redis::Client::open(&*url).unwrap().get_connection().unwrap(), "-".to_owned());
+    let mut connection = redis::Client::open(&*url).unwrap().get_connection().unwrap();
+    let mut after = "-".to_owned();
     // A missing stream is created, so what fails is a key of another type.
     let not_a_stream = format!("{stream}_text");
     cmd("SET").arg(&not_a_stream).arg("x").exec(&mut connection).unwrap();
@@ -58,7 +58,8 @@ async fn streams_of_one_name_on_two_servers_keep_their_own_positions() {
         **total += 1;
         Ok(())
     }
-    let ((url, stream), inbox) = (url_and_stream(), MemoryInbox::new());
+    let (url, stream) = url_and_stream();
+    let inbox = MemoryInbox::new();
     let servers = [format!("{url}/1"), format!("{url}/2")];
     for server in &servers {
         RedisPublisher::connect(server).unwrap().publish(&Event::new(server, &stream)).await.unwrap();

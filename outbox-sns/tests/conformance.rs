@@ -26,8 +26,10 @@ macro_rules! client {
 
 async fn conforms(suffix: &str, is_raw: bool) {
     let endpoint = std::env::var("TEST_SNS_ENDPOINT").unwrap();
-    let (sns, sqs) = (client!(sns, &endpoint), client!(sqs, &endpoint));
-    let (name, is_fifo) = (format!("test_{}{suffix}", Uuid::now_v7().simple()), !suffix.is_empty());
+    let sns = client!(sns, &endpoint);
+    let sqs = client!(sqs, &endpoint);
+    let name = format!("test_{}{suffix}", Uuid::now_v7().simple());
+    let is_fifo = !suffix.is_empty();
     let topic = sns
         .create_topic()
         .name(&name)

@@ -30,14 +30,16 @@ fn received(message: &Message) -> impl Iterator<Item = (String, String)> {
 
 /// Another producer's message has SQS's id, and its FIFO group as its key.
 pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
-    let (is_fifo, inner) = (queue.ends_with(".fifo"), crate::notification::unwrapped(message));
+    let is_fifo = queue.ends_with(".fifo");
+    let inner = crate::notification::unwrapped(message);
     let (queue, message) = inner.as_ref().map_or((queue, message), |(topic, inner)| (topic, inner));
     if let Ok(event) = event_from(queue, message, None) {
         return event.into();
     }
     let arrival = event_from(queue, message, message.message_id()).map_or_else(
         |fault| {
-            let (id, body) = (message.message_id().unwrap_or_default(), message.body().unwrap_or_default());
+            let id = message.message_id().unwrap_or_default();
+            let body = message.body().unwrap_or_default();
             envelope::salvage(queue, received(message), body.to_owned(), id, fault)
         },
         Arrival::from,

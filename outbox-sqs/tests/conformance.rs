@@ -33,8 +33,8 @@ async fn sqs_conforms_with_standard_and_fifo_queues() {
             .queue_url
             .unwrap();
         let receive = async || {
-            let (request, mut events) =
-                (sqs.receive_message().queue_url(&url).message_attribute_names("All"), Vec::new());
+            let request = sqs.receive_message().queue_url(&url).message_attribute_names("All");
+            let mut events = Vec::new();
             while let messages @ [_, ..] =
                 request.clone().max_number_of_messages(10).send().await.unwrap().messages()
             {
@@ -60,10 +60,8 @@ async fn sqs_conforms_with_standard_and_fifo_queues() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
 async fn the_sqs_source_conforms() {
-    let (sqs, name) = (
-        client(&std::env::var("TEST_SQS_ENDPOINT").unwrap()),
-        format!("test_{}.fifo", Uuid::now_v7().simple()),
-    );
+    let sqs = client(&std::env::var("TEST_SQS_ENDPOINT").unwrap());
+    let name = format!("test_{}.fifo", Uuid::now_v7().simple());
     sqs.create_queue()
         .queue_name(&name)
         .attributes(QueueAttributeName::FifoQueue, "true")

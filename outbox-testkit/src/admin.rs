@@ -100,7 +100,8 @@ async fn status_counts_every_state(store: &impl Store, admin: &dyn Admin) {
 }
 
 async fn lists_filter_and_page(admin: &dyn Admin) {
-    let (all, soon) = (Filter::default, SystemTime::now() + HOUR / 2);
+    let all = Filter::default;
+    let soon = SystemTime::now() + HOUR / 2;
     let entries = admin.list(&all(), None, 100).await.unwrap();
     assert_eq!(
         Vec::from_iter(entries.iter().rev().map(|entry| entry.state)),

@@ -80,7 +80,8 @@ pub async fn check_inbox<I: Inbox>(
 
     // Racing consumers: the first handler fails, one commits, and none reports success before that.
     for round in 0..5 {
-        let (name, first) = (format!("race {round}"), std::sync::Mutex::new(true));
+        let name = format!("race {round}");
+        let first = std::sync::Mutex::new(true);
         let racer = async || {
             let outcome = inbox.once("c", &name, async |transaction| {
                 work(transaction, &name).await;

@@ -26,9 +26,11 @@ impl Proxy {
     /// Starts to forward to `host:port`.
     pub async fn start(target: &str) -> io::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (address, mode, target) =
-            (listener.local_addr()?, watch::Sender::new(Mode::Open), watch::Sender::new(target.to_owned()));
-        let (modes, targets) = (mode.subscribe(), target.subscribe());
+        let address = listener.local_addr()?;
+        let mode = watch::Sender::new(Mode::Open);
+        let target = watch::Sender::new(target.to_owned());
+        let modes = mode.subscribe();
+        let targets = target.subscribe();
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {

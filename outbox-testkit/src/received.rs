@@ -50,7 +50,8 @@ fn ids(rows: &[Row]) -> Vec<&str> {
 }
 
 async fn rows_come_back_intact(received: &impl Received) {
-    let (odd, long) = ("'\"\\ \n\u{1}é😀%_{}", "é".repeat(127));
+    let odd = "'\"\\ \n\u{1}é😀%_{}";
+    let long = "é".repeat(127);
     let events = [
         Event::new(odd, odd)
             .with_key(odd)
@@ -116,16 +117,19 @@ async fn repeats_are_left_out<I: Inbox>(received: &impl Received, other: &impl R
 }
 
 async fn failures_hold_their_keys(received: &impl Received, other: &impl Received) {
-    let (store, read) = (received.store(), Read::new(Shards::ALL, 100));
+    let store = received.store();
+    let read = Read::new(Shards::ALL, 100);
     received.insert(&batch(["a1", "a2", "b1", "b2", "c1"].map(|id| keyed(id, &id[..1])))).await.unwrap();
-    let (all, some) = (&["a1", "b1", "b2", "c1"][..], &["b2", "c1"][..]);
+    let all = &["a1", "b1", "b2", "c1"][..];
+    let some = &["b2", "c1"][..];
     for (ids, runs) in [(all, 2), (all, 2), (all, 2), (some, 0), (&["b2"], 3)] {
         received.record_runs(ids, runs).await.unwrap();
     }
     let rows = fresh(received).await;
     assert_eq!(Vec::from_iter(rows.iter().map(|row| row.unfinished_runs)), [2, 0, 2, 1, 0]);
     let retry = |after, counted| Change::Retry { after, counted, error: "é".to_owned() };
-    let (park, dead) = (Change::Park { due: false }, Change::Dead { hold: true, error: "no".to_owned() });
+    let park = Change::Park { due: false };
+    let dead = Change::Dead { hold: true, error: "no".to_owned() };
     let changes = [retry(Duration::from_millis(1), true), park.clone(), dead];
     store.settle(&Vec::from_iter(rows.iter().map(|row| row.reference).zip(changes))).await.unwrap();
     store.settle(&[(rows[0].reference, Change::Published)]).await.unwrap();
@@ -182,7 +186,8 @@ async fn failures_hold_their_keys(received: &impl Received, other: &impl Receive
 }
 
 async fn leases_are_the_consumers_own(received: &impl Received, other: &impl Received) {
-    let (store, some) = (received.store(), Shards::from_bits(1 << 63 | 1));
+    let store = received.store();
+    let some = Shards::from_bits(1 << 63 | 1);
     store.lease(Some(&Lease::new("left", Shards::NONE, Duration::ZERO))).await.unwrap();
     assert_eq!(store.lease(Some(&Lease::new("dies", some, HOUR))).await.unwrap().abandoned, Shards::NONE);
     assert!(other.store().lease(None).await.unwrap().live.is_empty(), "a lease is its consumer's own");
@@ -212,7 +217,8 @@ async fn a_consumer_handles_them<I: Inbox<Transaction: 'static> + 'static>(
     received: impl Received + 'static,
     inbox: I,
 ) {
-    let (received, handled) = (Arc::new(received), Arc::new(Mutex::new(Vec::new())));
+    let received = Arc::new(received);
+    let handled = Arc::new(Mutex::new(Vec::new()));
     received.insert(&batch((0..60).map(|id| keyed(id, &(id % 3).to_string())))).await.unwrap();
     let seen = Arc::clone(&handled);
     let consumer =

@@ -43,7 +43,8 @@ pub async fn check_publisher_runs(
             Err(_) => 0,
         };
         // The key keeps its order, so whatever arrives of the run does so before this.
-        let (last, mut arrived) = (event(), Vec::new());
+        let last = event();
+        let mut arrived = Vec::new();
         eventually("the publisher goes on", async || publisher.publish(&last).await.is_ok()).await;
         eventually("the event after the run has arrived", async || {
             arrived.extend(receive().await);

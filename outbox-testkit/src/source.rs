@@ -24,7 +24,8 @@ pub async fn check_source<S: Source>(open: impl AsyncFn() -> S, publisher: impl 
     let mut sent = Vec::new();
     let mut send = async |count| {
         for _ in 0..count {
-            let (number, event) = (sent.len(), Event::new(Uuid::now_v7().to_string(), topic));
+            let number = sent.len();
+            let event = Event::new(Uuid::now_v7().to_string(), topic);
             let event = event
                 .with_key(format!("key é {}", number % KEYS))
                 .with_event_type("Type")

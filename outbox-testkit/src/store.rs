@@ -116,7 +116,8 @@ impl<S: Store + 'static, E: AsyncFn(Vec<Message>)> Suite<S, E> {
             live.sort_by(|a, b| a.0.cmp(&b.0));
             live
         };
-        let (first, last) = (Shards::from_bits(1), Shards::from_bits(1 << 63 | 1));
+        let first = Shards::from_bits(1);
+        let last = Shards::from_bits(1 << 63 | 1);
         assert_eq!(live(None).await, []);
         assert_eq!(live(Some(Lease::new("a", Shards::ALL, HOUR))).await, [("a".into(), Shards::ALL)]);
         live(Some(Lease::new("b'é", last, HOUR))).await;

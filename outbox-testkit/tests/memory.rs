@@ -27,7 +27,9 @@ async fn the_store_finds_a_late_commit() {
 
 #[tokio::test]
 async fn the_publisher_conforms_behind_a_router() {
-    let (publisher, elsewhere, mut seen) = (MemoryPublisher::new(), MemoryPublisher::new(), 0);
+    let publisher = MemoryPublisher::new();
+    let elsewhere = MemoryPublisher::new();
+    let mut seen = 0;
     let router = Router::new().route(["a*", ">"], elsewhere.clone()).route(["topic"], publisher.clone());
     check_publisher(router, "topic", async || {
         let events = publisher.events().split_off(seen);

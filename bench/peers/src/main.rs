@@ -45,8 +45,9 @@ async fn main() -> Result<()> {
         load(&pool, &format!("{}/{}/migrations", argument(2)?, peer::PACKAGE), "SELECT").await?;
         return keyed::sustain(pool).await;
     }
-    let (sources, rows, delay) =
-        (argument(2)?, argument(3)?.parse()?, Duration::from_millis(argument(4)?.parse()?));
+    let sources = argument(2)?;
+    let rows = argument(3)?.parse()?;
+    let delay = Duration::from_millis(argument(4)?.parse()?);
     let insert = format!("INSERT INTO {} {PAYLOAD} FROM generate_series(0, {rows} - 1) n", peer::INSERT_INTO);
     load(&pool, &format!("{sources}/{}/migrations", peer::PACKAGE), &insert).await?;
     let began = Instant::now();

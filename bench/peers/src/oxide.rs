@@ -30,8 +30,8 @@ pub async fn drain(pool: PgPool, rows: u64, delay: Duration) -> Result<()> {
     let mut config = OutboxConfig::default();
     config.batch_size = batch_size;
     let config = Arc::new(config);
-    let (publisher, (_stop, stopped)) =
-        (Arc::new(Counting(0.into(), delay)), tokio::sync::watch::channel(false));
+    let publisher = Arc::new(Counting(0.into(), delay));
+    let (_stop, stopped) = tokio::sync::watch::channel(false);
     for _ in 0..workers {
         let storage = Arc::new(outbox_postgres::PostgresOutbox::new(pool.clone(), config.clone()));
         let manager =

@@ -50,7 +50,8 @@ impl Way {
 pub(crate) async fn into_kafka(report: &mut Report) -> Result<()> {
     let mut bare = (0.0, 0.0);
     for way in [Way::NoOutbox, Way::Rows, Way::LogOnly, Way::Debezium] {
-        let (mut rig, name) = (Rig::start(way, false).await?, way.name());
+        let mut rig = Rig::start(way, false).await?;
+        let name = way.name();
         let mut ends = Vec::new();
         for time in [way.warm_up(), MEASURED] {
             rig.pace(None).await?;
@@ -67,7 +68,8 @@ pub(crate) async fn into_kafka(report: &mut Report) -> Result<()> {
             rig.pg.sql("VACUUM outbox").await?;
             ends.push((in_kafka, rig.meters().await?));
         }
-        let ((_, start), (in_kafka, end)) = (&ends[0], &ends[1]);
+        let (_, start) = &ends[0];
+        let (in_kafka, end) = &ends[1];
         let messages = end.written - start.written;
         report.rate(&format!("into Kafka: {name}"), messages as u64, (in_kafka.at - start.at).as_secs_f64());
         let cost = (
@@ -94,7 +96,8 @@ async fn warmed_up(way: Way) -> Result<Rig> {
 
 pub(crate) async fn whole_way(report: &mut Report) -> Result<()> {
     for way in [Way::Rows, Way::LogOnly, Way::Debezium, Way::Obix, Way::OnceLoop] {
-        let (mut rig, name) = (warmed_up(way).await?, way.name());
+        let mut rig = warmed_up(way).await?;
+        let name = way.name();
         let start = rig.meters().await?;
         sleep(MEASURED).await;
         let end = rig.meters().await?;
@@ -136,7 +139,8 @@ pub(crate) async fn whole_way(report: &mut Report) -> Result<()> {
 async fn latencies(rig: &mut Rig, rate: f64) -> Result<Vec<f64>> {
     rig.pace(Some(rate)).await?;
     sleep(Duration::from_secs(1)).await;
-    let (mut listener, mut waits) = (PgListener::connect(&rig.pg.url).await?, Vec::new());
+    let mut listener = PgListener::connect(&rig.pg.url).await?;
+    let mut waits = Vec::new();
     listener.listen("effects").await?;
     let end = Instant::now() + TIMED;
     while let Ok(effect) = timeout_at(end, listener.recv()).await {

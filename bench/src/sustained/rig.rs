@@ -55,10 +55,8 @@ impl Rig {
             command
         };
         let role = |role| command(&own, &["--play", role, &pg.url, &topic.name]);
-        let (kafka, retention) = (
-            format!("kafka://{}", topic.brokers),
-            format!("{}s", if consumes { RETENTION.as_secs() } else { 0 }),
-        );
+        let kafka = format!("kafka://{}", topic.brokers);
+        let retention = format!("{}s", if consumes { RETENTION.as_secs() } else { 0 });
         let relay = |source| {
             command(
                 &"target/release/outbox",

@@ -34,7 +34,8 @@ pub(crate) async fn play(role: &str, url: &str, topic: &str) -> Result<()> {
 }
 
 async fn sell(pool: &PgPool, way: &str, topic: &str, key: i64) -> Result<()> {
-    let (outbox, mut transaction) = (PgOutbox::default(), pool.begin().await?);
+    let outbox = PgOutbox::default();
+    let mut transaction = pool.begin().await?;
     let payload = format!("\"{}\"", shop::sell(&mut transaction, key).await?);
     let message = || Message::new(topic, payload.clone()).key(format!("k{key}"));
     match way {

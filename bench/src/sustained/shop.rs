@@ -61,11 +61,14 @@ pub(crate) async fn write<F: Future<Output = Result<()>> + Send>(
     pool: &PgPool,
     commit: impl Fn(i64) -> F + Clone + Send + 'static,
 ) -> Result<()> {
-    let (rate, mut writers) = (Arc::new(AtomicI64::new(0)), tokio::task::JoinSet::<Result<()>>::new());
+    let rate = Arc::new(AtomicI64::new(0));
+    let mut writers = tokio::task::JoinSet::<Result<()>>::new();
     for writer in 0..WRITERS {
-        let (rate, commit) = (Arc::clone(&rate), commit.clone());
+        let rate = Arc::clone(&rate);
+        let commit = commit.clone();
         writers.spawn(async move {
-            let (mut keys, mut next) = ((writer..KEYS).step_by(WRITERS as usize).cycle(), Instant::now());
+            let mut keys = (writer..KEYS).step_by(WRITERS as usize).cycle();
+            let mut next = Instant::now();
             loop {
                 match rate.load(Relaxed) {
                     0 => {

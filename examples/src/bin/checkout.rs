@@ -19,7 +19,8 @@ async fn ship(tx: &mut SqliteTx, paid: OrderPaid) -> anyhow::Result<()> {
 async fn main() -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     let pool = SqlitePool::connect_with(connect_options(folder.path().join("shop.db"))).await?;
-    let (outbox, broker) = (SqliteOutbox::default(), MemoryBroker::new());
+    let outbox = SqliteOutbox::default();
+    let broker = MemoryBroker::new();
     outbox.migrate(&pool).await?;
     sqlx::raw_sql("CREATE TABLE paid_orders (id INTEGER); CREATE TABLE shipments (order_id INTEGER)")
         .execute(&pool)
@@ -51,8 +52,8 @@ async fn main() -> anyhow::Result<()> {
 
     let shipping = || outbox.consumer(pool.clone(), "shipping").from(broker.source()).on(ship);
     shipping().run_until_empty(pending()).await?;
-    let (admin, dead) =
-        (outbox.received(pool.clone(), "shipping").admin(), Filter::default().states(&[State::Dead]));
+    let admin = outbox.received(pool.clone(), "shipping").admin();
+    let dead = Filter::default().states(&[State::Dead]);
     for entry in admin.list(&dead, None, 10).await? {
         println!(
             "operator: an event of {} is dead, and holds {} more; discarding it",

@@ -26,7 +26,8 @@ mod schema {
 async fn main() -> anyhow::Result<()> {
     let url = std::env::args().nth(1).context("give a mysql:// URL")?;
     let pool = Pool::builder(AsyncDieselConnectionManager::<AsyncMysqlConnection>::new(url)).build()?;
-    let (outbox, broker) = (MySqlOutbox::new("example_outbox")?, MemoryPublisher::new());
+    let outbox = MySqlOutbox::new("example_outbox")?;
+    let broker = MemoryPublisher::new();
     outbox.migrate(&pool).await?;
     let mut connection = pool.get().await?;
     let tables = "DROP TABLE IF EXISTS example_orders, example_jobs;

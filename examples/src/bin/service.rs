@@ -44,8 +44,8 @@ async fn pay(State(shop): State<Shop>, Path(order_id): Path<i64>) -> Result<Stri
 async fn main() -> anyhow::Result<()> {
     let argument =
         |position| std::env::args().nth(position).context("give a file, an address and a webhook's URL");
-    let (pool, outbox) =
-        (SqlitePool::connect_with(connect_options(argument(1)?)).await?, SqliteOutbox::default());
+    let pool = SqlitePool::connect_with(connect_options(argument(1)?)).await?;
+    let outbox = SqliteOutbox::default();
     outbox.migrate(&pool).await?;
     sqlx::raw_sql("CREATE TABLE IF NOT EXISTS paid_orders (id INTEGER PRIMARY KEY)").execute(&pool).await?;
 
@@ -55,7 +55,8 @@ async fn main() -> anyhow::Result<()> {
         .nest("/outbox", Dashboard::new(outbox.store(pool.clone())).into_router())
         .with_state(Shop { pool, outbox, relay: relay.handle() });
     let listener = tokio::net::TcpListener::bind(argument(2)?).await?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let stop = async move {
         tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} }
     };

@@ -14,8 +14,8 @@ async fn ship(tx: &mut PgTx, paid: OrderPaid) -> anyhow::Result<()> {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (pool, outbox) =
-        (sqlx::PgPool::connect(&var("DATABASE_URL")?).await?, PgOutbox::new("shipping_outbox")?);
+    let pool = sqlx::PgPool::connect(&var("DATABASE_URL")?).await?;
+    let outbox = PgOutbox::new("shipping_outbox")?;
     outbox.migrate(&pool).await?;
     sqlx::raw_sql("CREATE TABLE IF NOT EXISTS shipments (order_id bigint)").execute(&pool).await?;
     let consumer = outbox

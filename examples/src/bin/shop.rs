@@ -19,7 +19,8 @@ use txoutbox_examples::OrderPaid;
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (pool, outbox) = (PgPool::connect(&var("DATABASE_URL")?).await?, PgOutbox::new("shop_outbox")?);
+    let pool = PgPool::connect(&var("DATABASE_URL")?).await?;
+    let outbox = PgOutbox::new("shop_outbox")?;
     outbox.migrate(&pool).await?;
     sqlx::raw_sql("CREATE TABLE IF NOT EXISTS paid_orders (id bigint)").execute(&pool).await?;
     let admin: AdminClient<_> = ClientConfig::new().set("bootstrap.servers", var("KAFKA")?).create()?;
@@ -31,7 +32,8 @@ async fn main() -> anyhow::Result<()> {
         .await?;
 
     for order_id in std::env::args().skip(1) {
-        let (order_id, mut tx) = (order_id.parse()?, pool.begin().await?);
+        let order_id = order_id.parse()?;
+        let mut tx = pool.begin().await?;
         sqlx::query("INSERT INTO paid_orders VALUES ($1)").bind(order_id).execute(&mut *tx).await?;
         outbox.enqueue(&mut tx, Message::of(&OrderPaid { order_id })?).await?;
         tx.commit().await?;

@@ -175,7 +175,8 @@ mod tests {
                 Event::new(long(end), "").with_key(long(end)).with_event_type("\0").with_header("h", "\0"),
             )
         };
-        let (a, b) = (odd("a"), odd("b"));
+        let a = odd("a");
+        let b = odd("b");
         a.event().check_limits().unwrap();
         assert!(a.event().id().len() <= limits::TEXT_BYTES);
         assert_eq!((a.event(), a.order_key()), (odd("a").event(), odd("a").order_key()));

@@ -85,9 +85,11 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
         self: &Arc<Self>,
         items: impl IntoIterator<Item = (T, usize)>,
     ) -> Vec<impl Future<Output = Option<R>> + Send + 'static> {
-        let (mut results, state) = (Vec::new(), &mut *self.state.lock());
+        let mut results = Vec::new();
+        let state = &mut *self.state.lock();
         for (item, weight) in items {
-            let ((reply, result), weight) = (oneshot::channel(), weight.clamp(1, self.most_weight));
+            let (reply, result) = oneshot::channel();
+            let weight = weight.clamp(1, self.most_weight);
             state.jobs.push_back(Job { item, weight, reply });
             state.weight += weight;
             results.push(result.map(Result::ok));
@@ -103,7 +105,8 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     /// Starts a worker for each batch that waits, so that no job waits behind one that hangs.
     fn staff(self: &Arc<Self>, state: &mut Queue<T, R>) {
         while state.workers < self.most_workers && state.starting < state.weight.div_ceil(self.most_weight) {
-            (state.workers, state.starting) = (state.workers + 1, state.starting + 1);
+            state.workers = state.workers + 1;
+            state.starting = state.starting + 1;
             tokio::spawn(Arc::clone(self).serve().in_current_span());
         }
     }
@@ -129,7 +132,8 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     }
 
     fn take(self: &Arc<Self>, state: &mut Queue<T, R>) -> Option<Vec<Job<T, R>>> {
-        let (mut taken, mut weight) = (Vec::new(), 0);
+        let mut taken = Vec::new();
+        let mut weight = 0;
         while let Some(job) = state.jobs.pop_front_if(|job| weight + job.weight <= self.most_weight) {
             state.weight -= job.weight;
             if !job.reply.is_closed() {

@@ -284,7 +284,8 @@ impl<I: Inbox + 'static> Effect for Dispatch<I> {
         waiters: &Waiters<'_>,
     ) -> Result<(), PublishError> {
         let mut routed = self.route(deliveries)?;
-        let (unhandled, mut conflicts) = (deliveries.len() - routed.len(), 0);
+        let unhandled = deliveries.len() - routed.len();
+        let mut conflicts = 0;
         while !routed.is_empty() {
             if capacity(&self.inbox) == Capacity::OneWriter {
                 self.let_others_write().await;

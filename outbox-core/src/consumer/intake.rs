@@ -52,9 +52,11 @@ impl Intake {
     /// An intake for these consumers. Each gets every event.
     pub fn new(consumers: impl IntoIterator<Item = impl Received + 'static>) -> Self {
         let consumers = consumers.into_iter().map(|received| {
-            let (name, received) = (received.consumer().to_owned(), Arc::new(received));
+            let name = received.consumer().to_owned();
+            let received = Arc::new(received);
             let queue = Batcher::shared(Batch::ROWS, move |runs: Vec<Vec<Event>>| {
-                let (received, mut batch) = (Arc::clone(&received), Batch::new());
+                let received = Arc::clone(&received);
+                let mut batch = Batch::new();
                 runs.into_iter().flatten().for_each(|event| batch.push(STREAM, event));
                 async move { store(&*received, &mut vec![batch]).await.map_err(outage) }
             });

@@ -108,7 +108,8 @@ impl Receiver {
                 return Ok(false);
             }
         } else {
-            (connection.is_open, self.subscription.room) = (true, self.backpressure.rows_left());
+            connection.is_open = true;
+            self.subscription.room = self.backpressure.rows_left();
             let batch = match timeout(SOURCE_TIMEOUT, self.source.receive(&self.subscription)).await {
                 Ok(batch) => batch?,
                 Err(_) => return Err(self.silent().await),
@@ -181,7 +182,9 @@ impl Receiver {
                 *arrival = arrival.clone().with_id(id);
             }
         }
-        let (rows, bytes, mut kept_alive) = (batch.arrivals.len(), batch.bytes(), Instant::now());
+        let rows = batch.arrivals.len();
+        let bytes = batch.bytes();
+        let mut kept_alive = Instant::now();
         let mut parts = vec![batch];
         while let Err(error) =
             beside(&mut self.source, &mut kept_alive, store(&*self.received, &mut parts)).await

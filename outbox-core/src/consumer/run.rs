@@ -58,7 +58,8 @@ impl<I: Inbox + 'static> Consumer<I> {
         if let Some([twice, _]) = types.array_windows().find(|[a, b]| a == b) {
             return wrong(&format!("two handlers take {}; keep one", twice.unwrap_or("raw events")));
         }
-        let (concurrency, transacts) = (self.workers(), self.forward.is_none());
+        let concurrency = self.workers();
+        let transacts = self.forward.is_none();
         match capacity(&self.inbox) {
             _ if transacts && types.is_empty() => wrong("the consumer has no handler; add one with `on`"),
             _ if !transacts && (!types.is_empty() || self.batch > 1) => {

@@ -43,7 +43,8 @@ impl Suspects {
         run: impl Future<Output = Result<usize, PublishError>>,
     ) -> Result<usize, PublishError> {
         if delivery.unfinished_runs <= RUNS_ALONE {
-            let (turn, mut run) = (self.turn.acquire().await, pin!(run));
+            let turn = self.turn.acquire().await;
+            let mut run = pin!(run);
             if let Ok(outcome) = timeout(TURN, &mut run).await {
                 return outcome;
             }

@@ -63,7 +63,8 @@ impl Agenda {
 
     /// The turns whose time has come, starting after the last one taken.
     pub(super) fn open_turns(&self, now: Instant) -> impl Iterator<Item = Turn> + use<> {
-        let (times, open) = (self.times, now >= self.not_before);
+        let times = self.times;
+        let open = now >= self.not_before;
         let turns = TURNS.into_iter().cycle().skip(self.next_turn).take(TURNS.len());
         turns.filter(move |&turn| open && times[turn as usize] <= now)
     }
@@ -98,7 +99,8 @@ impl Agenda {
         let time = &mut self.times[turn as usize];
         *time = at.min(*time);
         if turn == Turn::Fresh {
-            (self.empty_polls, *time) = (0, self.fresh_rests_until.max(*time));
+            self.empty_polls = 0;
+            *time = self.fresh_rests_until.max(*time);
         }
     }
 

@@ -34,7 +34,8 @@ impl Budget {
         if self.usual.covers(self.in_flight.plus(self.reserve())) {
             self.hanging = Load::default();
         } else if now >= self.next_count {
-            (self.hanging, self.next_count) = (window.sent_before(stuck_since(now)), now + PATIENCE / 10);
+            self.hanging = window.sent_before(stuck_since(now));
+            self.next_count = now + PATIENCE / 10;
         }
     }
 

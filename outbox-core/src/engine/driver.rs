@@ -177,7 +177,8 @@ impl<'a> Driver<'a> {
 
     /// Starts whatever can start, and returns when to look again.
     fn start_work(&mut self, now: Instant) -> Instant {
-        let (store, options) = (&*self.engine.store, &self.engine.options);
+        let store = &*self.engine.store;
+        let options = &self.engine.options;
         if self.membership.next_call().is_some_and(|at| at <= now) {
             let claim = self.membership.begin(self.scheduler.busy_shards(), now);
             let limit = (options.lease / 2).max(CALL_TIMEOUT / 2);
@@ -253,15 +254,16 @@ impl<'a> Driver<'a> {
         self.engine.handle.report.send_if_modified(|report| {
             let before = report.clone();
             report.relay.clone_from(&self.engine.id);
-            (report.refused, report.unavailable_sources) =
-                (health.refused_for.is_some(), health.unavailable_sources);
+            report.refused = health.refused_for.is_some();
+            report.unavailable_sources = health.unavailable_sources;
             self.scheduler.add_to(report, now);
             *report != before
         });
     }
 
     fn called(&mut self, call: Call, began: Instant, result: Result<Reply>) -> Result<()> {
-        let (now, limit) = (Instant::now(), &mut self.call_timeouts[call.turn() as usize]);
+        let now = Instant::now();
+        let limit = &mut self.call_timeouts[call.turn() as usize];
         let took = now - began;
         self.engine.handle.note(Access::Rows, &result);
         match result {
@@ -331,7 +333,8 @@ impl<'a> Driver<'a> {
     }
 
     async fn leave(&mut self) {
-        (self.leasing, self.calling) = (Fuse::terminated(), FuturesUnordered::new());
+        self.leasing = Fuse::terminated();
+        self.calling = FuturesUnordered::new();
         if self.started
             && let Err(error) = within(
                 FAREWELL_TIMEOUT,

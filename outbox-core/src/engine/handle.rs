@@ -80,7 +80,8 @@ impl RelayHandle {
 
     /// How the relay is doing.
     pub fn health(&self) -> Health {
-        let (unavailable_sources, refused_for) = (self.unavailable_sources.load(Relaxed), self.refused_for());
+        let unavailable_sources = self.unavailable_sources.load(Relaxed);
+        let refused_for = self.refused_for();
         Health { unavailable_sources, refused_for, ..*self.health.borrow() }
     }
 

@@ -79,7 +79,8 @@ async fn clean(engine: &Engine, admin: &dyn Admin) -> Infallible {
 /// It is apart from the lease, so that a relay whose role may not report goes on relaying.
 async fn report(engine: &Engine, admin: &dyn Admin) -> Infallible {
     let Some(reports) = admin.reports() else { return std::future::pending().await };
-    let (mut news, mut has_warned) = (engine.handle.report.subscribe(), false);
+    let mut news = engine.handle.report.subscribe();
+    let mut has_warned = false;
     let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     loop {
         let _ = news.changed().await;
@@ -105,18 +106,21 @@ async fn report(engine: &Engine, admin: &dyn Admin) -> Infallible {
 
 /// A scrape reads these gauges and never the database. Sampling takes a fiftieth of the time.
 async fn sample(engine: &Engine, admin: &dyn Admin) -> Infallible {
-    let (mut health, mut failing, last) = (engine.handle.health.subscribe(), false, &engine.handle.sample);
+    let mut health = engine.handle.health.subscribe();
+    let mut failing = false;
+    let last = &engine.handle.sample;
     let is_in_a_set = engine.group.is_some();
     let least = if is_in_a_set { LEAST_SAMPLE_INTERVAL_IN_A_SET } else { SHORTEST_REST };
     loop {
         let is_empty =
             health.wait_for(|health| health.store_available).await.is_ok_and(|health| health.is_empty);
-        let (began, counting) =
-            (Instant::now(), async { if is_empty { Ok(Status::default()) } else { admin.status().await } });
+        let began = Instant::now();
+        let counting = async { if is_empty { Ok(Status::default()) } else { admin.status().await } };
         match within(TIMEOUT, "the database", counting).await {
             Ok(status) => {
                 let sample = Sample::new(&status, *last.lock());
-                (*last.lock(), failing) = (Some(sample), false);
+                *last.lock() = Some(sample);
+                failing = false;
                 if !is_in_a_set {
                     sample.record(&engine.labels([]));
                 }

@@ -79,7 +79,8 @@ impl Membership {
     pub(super) fn begin(&mut self, busy: Shards, now: Instant) -> Option<Lease> {
         if !self.is_live(now) {
             // Others may have taken over, so look before claiming.
-            (self.owned, self.share) = (Shards::NONE, Shards::NONE);
+            self.owned = Shards::NONE;
+            self.share = Shards::NONE;
         }
         let claim = self.wanted(busy);
         self.owned = self.owned & claim;
@@ -119,7 +120,8 @@ impl Membership {
             self.owned = Shards::NONE;
         }
         if let Some(claim) = write {
-            (self.written, self.in_doubt) = (Some((claim, began)), false);
+            self.written = Some((claim, began));
+            self.in_doubt = false;
         }
         self.note_renewals(live, now);
         let others = live.iter().filter(|lease| lease.relay != self.me);

@@ -38,7 +38,8 @@ impl Share {
         let parts_of = |held: usize, all: usize| held.saturating_mul(IN_A_WINDOW).div_ceil(all);
         let used = parts_of(held.rows, self.window.rows).max(parts_of(held.bytes, self.window.bytes));
         if !is_reading && now >= self.next_review {
-            (self.most_used, self.next_review) = (0, now + REVIEW_INTERVAL);
+            self.most_used = 0;
+            self.next_review = now + REVIEW_INTERVAL;
         }
         self.most_used = self.most_used.max(used);
 

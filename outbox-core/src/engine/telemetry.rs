@@ -53,7 +53,8 @@ impl Outage {
         self.on = true;
         let Some(suppressed) = self.throttle.pass(now) else { return };
         self.logged = true;
-        let (kind, error) = (error.kind(), format!("{error:#}"));
+        let kind = error.kind();
+        let error = format!("{error:#}");
         if matches!(kind, ErrorKind::Unavailable | ErrorKind::Conflict) {
             tracing::warn!(error, suppressed, "the database is unavailable; waiting for it");
         } else {

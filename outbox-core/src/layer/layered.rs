@@ -71,7 +71,9 @@ impl<P: Publisher> Publisher for Layered<P> {
 
     /// The run ends before an event that a layer fails, or sends to another topic.
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
-        let (mut run, mut places, mut end) = (Vec::<Event>::new(), Vec::new(), 0);
+        let mut run = Vec::<Event>::new();
+        let mut places = Vec::new();
+        let mut end = 0;
         for applied in join_all(events.iter().map(|event| self.layers.apply(event))).await {
             let joins = |first: &Event, next: &Event| {
                 first.topic() == next.topic() && run.len() < self.publisher.limits(first.topic()).run

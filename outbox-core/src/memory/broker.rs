@@ -68,7 +68,8 @@ impl Log {
 #[async_trait]
 impl Source for MemorySource {
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
-        let (mut watching, mut batch) = (self.broker.0.subscribe(), Batch::new());
+        let mut watching = self.broker.0.subscribe();
+        let mut batch = Batch::new();
         let more = watching.wait_for(|log| log.start(subscription) < log.events.len());
         if let Ok(Ok(log)) = tokio::time::timeout(Duration::from_millis(50), more).await {
             let mut end = log.start(subscription);

@@ -65,7 +65,8 @@ impl<S: Clone + Send> MemoryInbox<S> {
         event_ids: &[&str],
         gate: Option<(&str, i64)>,
     ) -> Option<MemoryTransaction<S>> {
-        let (contents, received) = (Arc::clone(&self.contents).lock_owned().await, self.received(consumer));
+        let contents = Arc::clone(&self.contents).lock_owned().await;
+        let received = self.received(consumer);
         let version = gate.map(|(key, version)| ((consumer.to_owned(), key.to_owned()), version));
         let stale =
             version.as_ref().is_some_and(|(key, version)| contents.versions.get(key) >= Some(version));

@@ -59,7 +59,8 @@ impl Received for MemoryReceived {
     }
 
     async fn insert(&self, batch: &Batch) -> Result<()> {
-        let (markers, mut contents) = (self.markers.lock(), self.store.0.lock());
+        let markers = self.markers.lock();
+        let mut contents = self.store.0.lock();
         let new = batch.arrivals().iter().filter(|arrival| !markers.contains(arrival.event().id()));
         new.for_each(|arrival| contents.receive(arrival));
         let positions =

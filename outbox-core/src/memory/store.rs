@@ -135,7 +135,9 @@ impl MemoryStore {
             return false;
         }
         row.replays += u32::from(row.stage == Stage::Published);
-        (row.version, row.attempts, row.unfinished_runs) = (row.version + 1, 0, 0);
+        row.version = row.version + 1;
+        row.attempts = 0;
+        row.unfinished_runs = 0;
         contents.set_stage(id, Stage::Parked(Some(Instant::now())));
         true
     }
@@ -169,7 +171,8 @@ impl Enqueue<Uncommitted> for MemoryStore {
 
 impl Contents {
     fn new_ids(&self, rows: &[(u128, NewRow)]) -> Result<Vec<Uuid>> {
-        let (ids, mut seen) = (Vec::from_iter(rows.iter().map(|(_, row)| row.event_id)), HashSet::new());
+        let ids = Vec::from_iter(rows.iter().map(|(_, row)| row.event_id));
+        let mut seen = HashSet::new();
         match ids.iter().find(|id| self.ids.contains_key(&id.to_string()) || !seen.insert(**id)) {
             Some(id) => {
                 Err(Error::new(ErrorKind::Duplicate, format!("the event id {id} is already in the outbox")))
@@ -213,7 +216,8 @@ impl Contents {
     pub(super) fn receive(&mut self, arrival: &Arrival) {
         if !self.ids.contains_key(arrival.event().id()) {
             self.last_id += 1;
-            let (id, fault) = (self.last_id, arrival.fault().map(str::to_owned));
+            let id = self.last_id;
+            let fault = arrival.fault().map(str::to_owned);
             self.add(
                 id,
                 arrival.event().clone(),
@@ -269,7 +273,8 @@ impl Contents {
     }
 
     fn read(&self, ids: impl Iterator<Item = u128>, read: &Read) -> Vec<Row> {
-        let (now, mut bytes) = (Instant::now(), 0);
+        let now = Instant::now();
+        let mut bytes = 0;
         let rows = ids.take(read.rows).map_while(|id| {
             let stored = Some(&self.rows[&id]).filter(|_| bytes < read.bytes)?;
             bytes += stored.event.size();
@@ -286,7 +291,8 @@ impl Contents {
             );
             row.unfinished_runs = stored.unfinished_runs;
             row.remains = stored.fault.as_ref().map(|_| Event::new(stored.event.id(), stored.event.topic()));
-            (row.attempts, row.age) = (stored.attempts, now.saturating_duration_since(stored.not_before));
+            row.attempts = stored.attempts;
+            row.age = now.saturating_duration_since(stored.not_before);
             row.readiness = match stored.stage {
                 Stage::Fresh if self.held_rows(&stored.lane).next().is_some() => Readiness::Held,
                 Stage::Fresh if stored.not_before <= now => Readiness::Ready,
@@ -302,7 +308,8 @@ impl Contents {
 #[async_trait]
 impl Store for MemoryStore {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
-        let (leases, now) = (&mut self.0.lock().leases, Instant::now());
+        let leases = &mut self.0.lock().leases;
+        let now = Instant::now();
         if let Some(claim) = claim {
             leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl));
         }
@@ -321,13 +328,16 @@ impl Store for MemoryStore {
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-        let (contents, skip) = (self.0.lock(), read.skip.iter().collect::<HashSet<_>>());
+        let contents = self.0.lock();
+        let skip = read.skip.iter().collect::<HashSet<_>>();
         let wanted = |id: &u128| read.shards.contains(contents.rows[id].shard) && !skip.contains(&RowId(*id));
         Ok(contents.read(contents.fresh.iter().copied().filter(wanted), read))
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
-        let (contents, skip, now) = (self.0.lock(), read.skip.iter().collect::<HashSet<_>>(), Instant::now());
+        let contents = self.0.lock();
+        let skip = read.skip.iter().collect::<HashSet<_>>();
+        let now = Instant::now();
         let due = contents.heads().filter_map(|(id, row)| {
             let Stage::Parked(Some(due)) = row.stage else { return None };
             let skipped =
@@ -340,7 +350,8 @@ impl Store for MemoryStore {
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
-        let (mut contents, now) = (self.0.lock(), Instant::now());
+        let mut contents = self.0.lock();
+        let now = Instant::now();
         for (reference, change) in changes {
             let current =
                 |row: &&mut Stored| row.version == reference.version && row.stage != Stage::Published;
@@ -390,7 +401,8 @@ impl Store for MemoryStore {
     }
 
     async fn is_drained(&self) -> Result<bool> {
-        let (contents, now) = (self.0.lock(), Instant::now());
+        let contents = self.0.lock();
+        let now = Instant::now();
         let fresh = contents.fresh.iter().map(|id| &contents.rows[id]);
         let mut next = fresh.chain(contents.heads().map(|(_, row)| row));
         Ok(next.all(|row| row.not_before > now || matches!(row.stage, Stage::Dead { .. })))

@@ -59,7 +59,8 @@ pub(crate) fn fill(store: &MemoryStore, topic: &str, count: usize, keys: usize) 
 }
 
 pub(crate) fn spawn(relay: Relay) -> (RelayHandle, oneshot::Sender<()>, tokio::task::JoinHandle<()>) {
-    let (handle, (stop, stopped)) = (relay.handle(), oneshot::channel());
+    let handle = relay.handle();
+    let (stop, stopped) = oneshot::channel();
     (handle, stop, tokio::spawn(async { relay.run_until(async { drop(stopped.await) }).await.unwrap() }))
 }
 
@@ -73,7 +74,8 @@ pub(crate) async fn within(limit: Duration, condition: impl Fn() -> bool) {
 
 #[tokio::test(start_paused = true)]
 async fn a_killed_relays_work_resumes_within_the_lease_and_a_stopped_ones_at_once() {
-    let (store, broker) = (MemoryStore::new(), Broker::new(|_| quick()));
+    let store = MemoryStore::new();
+    let broker = Broker::new(|_| quick());
     let [first, second, third] = [(); 3].map(|()| spawn(Relay::new(store.clone(), broker.clone())));
     within(2 * SECOND, || {
         [&first, &second, &third].iter().all(|(handle, ..)| (21..=22).contains(&handle.health().shards))
@@ -92,7 +94,8 @@ async fn a_killed_relays_work_resumes_within_the_lease_and_a_stopped_ones_at_onc
 
 #[tokio::test(start_paused = true)]
 async fn relays_that_join_and_leave_under_load_send_nothing_twice() {
-    let (store, broker) = (MemoryStore::new(), Broker::new(|_| (SECOND / 3, Ok(()))));
+    let store = MemoryStore::new();
+    let broker = Broker::new(|_| (SECOND / 3, Ok(())));
     fill(&store, "t", 6000, 200);
     let mut relays = std::collections::VecDeque::new();
     while !store.unsent().is_empty() {
@@ -192,7 +195,8 @@ async fn more_hanging_topics_than_requests_cost_another_one_timeout() {
 
 #[tokio::test(start_paused = true)]
 async fn many_busy_topics_do_not_time_out_in_the_publishers_queue() {
-    let (store, broker) = (MemoryStore::new(), Broker::new(|_| (SECOND, Ok(()))));
+    let store = MemoryStore::new();
+    let broker = Broker::new(|_| (SECOND, Ok(())));
     (0..100).for_each(|topic| fill(&store, &topic.to_string(), 48, 48));
     let relay = Relay::new(store, Bounded(Permits::new(64), broker.clone())).publish_timeout(SECOND * 3 / 2);
     assert!(relay.run_until_empty(sleep(120 * SECOND)).await.unwrap());
@@ -201,7 +205,8 @@ async fn many_busy_topics_do_not_time_out_in_the_publishers_queue() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hot_key_does_not_hold_up_cold_ones() {
-    let (store, broker) = (MemoryStore::new(), Broker::new(|_| quick()));
+    let store = MemoryStore::new();
+    let broker = Broker::new(|_| quick());
     fill(&store, "hot", 3000, 1);
     fill(&store, "cold", 100, 100);
     let _relay = spawn(Relay::new(store.clone(), broker.clone()).window(256));
@@ -211,7 +216,8 @@ async fn a_hot_key_does_not_hold_up_cold_ones() {
 
 #[tokio::test(start_paused = true)]
 async fn a_long_outage_kills_nothing_and_is_probed_gently_with_different_keys() {
-    let (store, back) = (MemoryStore::new(), Instant::now() + 600 * SECOND);
+    let store = MemoryStore::new();
+    let back = Instant::now() + 600 * SECOND;
     let broker = Broker::new(move |_| {
         if Instant::now() < back { (SECOND / 100, Err(PublishError::unavailable("down"))) } else { quick() }
     });
@@ -272,7 +278,8 @@ async fn retry_after_is_heeded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stuck_broker_cannot_hold_the_exit_past_the_grace() {
-    let (store, began) = (MemoryStore::new(), Instant::now());
+    let store = MemoryStore::new();
+    let began = Instant::now();
     let broker = Broker::new(|event| (if event.topic() == "stuck" { NEVER } else { 3 * SECOND }, Ok(())));
     fill(&store, "stuck", 1, 1);
     fill(&store, "slow", 2, 1);
@@ -300,7 +307,8 @@ async fn a_panicking_publisher_fails_only_that_message() {
 
 #[tokio::test(start_paused = true)]
 async fn wake_spares_the_wait_for_the_next_poll() {
-    let (store, broker) = (MemoryStore::new(), Broker::new(|_| quick()));
+    let store = MemoryStore::new();
+    let broker = Broker::new(|_| quick());
     let (handle, _stop, _) = spawn(Relay::new(store.clone(), broker.clone()).poll_interval(600 * SECOND));
     sleep(100 * SECOND).await;
     fill(&store, "t", 1, 1);

@@ -18,7 +18,9 @@ async fn note(seen: &mut MemoryTransaction<Vec<Event>>, event: Event) -> Result<
 
 #[tokio::test(start_paused = true)]
 async fn a_consumer_of_both_topics_tells_the_letter_from_the_message() {
-    let (store, broker, inbox) = (MemoryStore::new(), MemoryBroker::new(), MemoryInbox::new());
+    let store = MemoryStore::new();
+    let broker = MemoryBroker::new();
+    let inbox = MemoryInbox::new();
     let message = Message::new("orders", "paid").event_type("OrderPaid").header("order", "42");
     let message = message.header("ce_specversion", "1.0").header("ce_id", "7").header("ce_source", "/shop");
     let id = store.enqueue(message.clone().expires_at(SystemTime::UNIX_EPOCH)).unwrap();
@@ -46,7 +48,8 @@ async fn a_consumer_of_both_topics_tells_the_letter_from_the_message() {
 
 #[tokio::test(start_paused = true)]
 async fn each_consumers_letter_has_an_id_of_its_own_and_gets_no_letter_itself() {
-    let (broker, inbox) = (MemoryBroker::from_iter([Event::new("1", "orders")]), MemoryInbox::new());
+    let broker = MemoryBroker::from_iter([Event::new("1", "orders")]);
+    let inbox = MemoryInbox::new();
     let letters = MemoryPublisher::new();
     let refuse = async |_: &mut MemoryTransaction<()>, _: Event| Err("no");
     let run = async |name, broker: &MemoryBroker| {

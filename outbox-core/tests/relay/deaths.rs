@@ -13,7 +13,8 @@ use crate::behaviour::{Broker, NEVER, SECOND, fill, quick, within};
 
 #[tokio::test(start_paused = true)]
 async fn a_message_is_dead_only_once_the_hook_has_heard() {
-    let (store, heard) = (MemoryStore::new(), Arc::new(Mutex::new(Vec::new())));
+    let store = MemoryStore::new();
+    let heard = Arc::new(Mutex::new(Vec::new()));
     fill(&store, "rejected", 50, 50);
     fill(&store, "failing", 5, 5);
     fill(&store, "fine", 5, 5);
@@ -22,9 +23,12 @@ async fn a_message_is_dead_only_once_the_hook_has_heard() {
         "failing" => (SECOND, Err(PublishError::failed("a 500"))),
         _ => quick(),
     });
-    let (began, log, watched) = (Instant::now(), Arc::clone(&heard), store.clone());
+    let began = Instant::now();
+    let log = Arc::clone(&heard);
+    let watched = store.clone();
     let hook = move |event: Event, error: PublishError| {
-        let (log, was_dead) = (Arc::clone(&log), watched.dead().contains(&event));
+        let log = Arc::clone(&log);
+        let was_dead = watched.dead().contains(&event);
         async move {
             match began.elapsed().as_secs() {
                 0..20 => return Err::<_, BoxError>("the pager is down".into()),
@@ -68,7 +72,9 @@ async fn a_dead_letter_that_is_rejected_too_goes_without_its_contents() {
 
 #[tokio::test(start_paused = true)]
 async fn a_consumers_hook_hears_of_a_failing_handler_and_of_what_cannot_be_read() {
-    let (inbox, letters, mut batch) = (MemoryInbox::new(), MemoryPublisher::new(), Batch::new());
+    let inbox = MemoryInbox::new();
+    let letters = MemoryPublisher::new();
+    let mut batch = Batch::new();
     batch.push("s", Arrival::from(Event::new("damaged", "t")).unreadable("its header is damaged"));
     ["poison", "fine"].into_iter().for_each(|id| batch.push("s", Event::new(id, "t")));
     inbox.received("c").insert(&batch).await.unwrap();
@@ -92,7 +98,9 @@ async fn a_consumers_hook_hears_of_a_failing_handler_and_of_what_cannot_be_read(
 
 #[tokio::test(start_paused = true)]
 async fn an_expired_message_is_dead_and_does_not_hold_its_key() {
-    let (store, broker, now) = (MemoryStore::new(), MemoryPublisher::new(), SystemTime::now());
+    let store = MemoryStore::new();
+    let broker = MemoryPublisher::new();
+    let now = SystemTime::now();
     let in_a_day = now + 86_400 * SECOND;
     for (payload, expiry) in [("first", in_a_day), ("stale", now - SECOND), ("last", in_a_day)] {
         store.enqueue(Message::new("t", payload).key("k").expires_at(expiry)).unwrap();
@@ -116,7 +124,8 @@ async fn an_expired_message_is_dead_and_does_not_hold_its_key() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backlog_that_expires_in_an_outage_does_not_keep_its_topic_paused() {
-    let (store, up_at) = (MemoryStore::new(), Instant::now() + 10 * SECOND);
+    let store = MemoryStore::new();
+    let up_at = Instant::now() + 10 * SECOND;
     let broker = Broker::new(move |_| match Instant::now() < up_at {
         true => (SECOND / 100, Err(PublishError::unavailable("down"))),
         false => quick(),
@@ -152,7 +161,8 @@ async fn a_hook_may_outlast_the_publish_timeout() {
 
 #[tokio::test]
 async fn a_replay_that_has_expired_since_stays_published() {
-    let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
+    let store = MemoryStore::new();
+    let broker = MemoryPublisher::new();
     let expiry = SystemTime::now() + SECOND;
     let id = store.enqueue(Message::new("t", "").expires_at(expiry)).unwrap();
     let read = store.fresh(&Read::new(Shards::ALL, 1)).await.unwrap();

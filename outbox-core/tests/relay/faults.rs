@@ -95,7 +95,8 @@ impl Link {
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         let lost = || Error::new(ErrorKind::Unavailable, "injected");
-        let (before, after) = (latency(), latency());
+        let before = latency();
+        let after = latency();
         if self.world.weather().database_down || self.world.fault("store error") {
             sleep(before).await;
             return Err(lost());
@@ -128,7 +129,8 @@ impl Store for Link {
         if let Some(claim) = claim {
             self.relay.lock().unwrap().clone_from(&claim.relay);
         }
-        let (store, claim) = (self.store.clone(), claim.cloned());
+        let store = self.store.clone();
+        let claim = claim.cloned();
         let mut leases = self.call(async move { store.lease(claim.as_ref()).await }).await?;
         if self.world.weather().split_brain {
             leases.live.retain(|lease| lease.relay == *self.relay.lock().unwrap());
@@ -137,17 +139,20 @@ impl Store for Link {
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-        let (store, read) = (self.store.clone(), read.clone());
+        let store = self.store.clone();
+        let read = read.clone();
         Ok(self.remember(self.call(async move { store.fresh(&read).await }).await?))
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
-        let (store, read) = (self.store.clone(), read.clone());
+        let store = self.store.clone();
+        let read = read.clone();
         Ok(self.remember(self.call(async move { store.due(&read).await }).await?))
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
-        let (world, mut changes) = (Arc::clone(&self.world), changes.to_vec());
+        let world = Arc::clone(&self.world);
+        let mut changes = changes.to_vec();
         for (row, change) in &changes {
             world.ledger().check_change(row.id, change, world.max_attempts);
         }
@@ -181,7 +186,8 @@ impl Store for Link {
     }
 
     async fn unblock(&self, scope: &Scope) -> Result<()> {
-        let (store, scope) = (self.store.clone(), scope.clone());
+        let store = self.store.clone();
+        let scope = scope.clone();
         self.call(async move { store.unblock(&scope).await }).await
     }
 
@@ -197,7 +203,8 @@ impl Store for Link {
 #[async_trait]
 impl Publisher for Link {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        let (world, number) = (Arc::clone(&self.world), number(event));
+        let world = Arc::clone(&self.world);
+        let number = number(event);
         let flaw =
             if world.weather().flaws_mended { Flaw::None } else { world.ledger().entries[number].flaw };
         let down = world.weather().down_topics.iter().any(|topic| topic == event.topic());

@@ -87,7 +87,8 @@ async fn rows_that_are_discarded_while_they_wait_in_memory_are_not_sent() {
 /// That is how a dead relay's lease looks after the store's clock is set back.
 #[tokio::test(start_paused = true)]
 async fn a_lease_that_nobody_renews_ends_however_long_it_has_left() {
-    let (store, broker) = (MemoryStore::new(), Broker::new(|_| quick()));
+    let store = MemoryStore::new();
+    let broker = Broker::new(|_| quick());
     store.lease(Some(&Lease::new("dead", Shards::ALL, 3600 * SECOND))).await.unwrap();
     fill(&store, "t", 200, 200);
     let _first = spawn(Relay::new(store.clone(), broker.clone()));

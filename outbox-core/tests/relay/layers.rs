@@ -50,7 +50,8 @@ impl Publisher for Sizes {
 
 #[tokio::test(start_paused = true)]
 async fn a_batch_stays_one_and_a_slow_event_holds_up_no_other() {
-    let (store, broker) = (MemoryStore::new(), Arc::new(Sizes::default()));
+    let store = MemoryStore::new();
+    let broker = Arc::new(Sizes::default());
     fill(&store, "t", 200, 200);
     let slow_for_one = async |event: Event| {
         if number(&event) == 7 {
@@ -68,7 +69,8 @@ async fn a_batch_stays_one_and_a_slow_event_holds_up_no_other() {
 #[tokio::test(start_paused = true)]
 async fn runs_keep_their_order_through_drops_failures_and_new_topics() {
     for seed in 0..40 {
-        let (store, broker) = (MemoryStore::new(), Arc::new(Sizes::default()));
+        let store = MemoryStore::new();
+        let broker = Arc::new(Sizes::default());
         fill(&store, "t", 300, 1);
         let fate = move |n: usize| fastrand::Rng::with_seed(seed * 1000 + n as u64).u8(..20);
         let layer = move |event: Event| async move {
@@ -89,7 +91,8 @@ async fn runs_keep_their_order_through_drops_failures_and_new_topics() {
 
 #[tokio::test(start_paused = true)]
 async fn a_layer_that_panics_or_changes_the_id_fails_only_its_event() {
-    let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
+    let store = MemoryStore::new();
+    let broker = MemoryPublisher::new();
     fill(&store, "t", 3, 3);
     let faulty = async |event: Event| match number(&event) {
         0 => std::panic::resume_unwind(Box::new("a bug")),
@@ -112,7 +115,8 @@ async fn keep(seen: &mut Seen, events: Vec<Event>) -> Result<(), BoxError> {
 async fn a_consumers_layer_changes_drops_and_waits_out_an_outage() {
     let events = (0..60)
         .map(|n| Event::new(n.to_string(), "t").with_key((n % 3).to_string()).with_payload(n.to_string()));
-    let (inbox, up_at) = (MemoryInbox::new(), tokio::time::Instant::now() + 100 * SECOND);
+    let inbox = MemoryInbox::new();
+    let up_at = tokio::time::Instant::now() + 100 * SECOND;
     let layer = move |event: Event| async move {
         match number(&event) {
             30 if tokio::time::Instant::now() < up_at => {
@@ -177,7 +181,8 @@ async fn structured_cloudevents_are_known_by_their_source_and_id_too() {
             .with_key("k")
             .with_payload(format!(r#"{{"id": "1", "source": "{source}"}}"#))
     };
-    let (broker, inbox) = (MemoryBroker::from_iter(["/a", "/b", "/a"].map(structured)), MemoryInbox::new());
+    let broker = MemoryBroker::from_iter(["/a", "/b", "/a"].map(structured));
+    let inbox = MemoryInbox::new();
     inbox.consumer("c").from(broker.source()).on_batch(keep).run_until_empty(sleep(NEVER)).await.unwrap();
     assert_eq!(Vec::from_iter(inbox.state().await.iter().map(Event::id)), ["/a 1", "/b 1"]);
 }

@@ -54,8 +54,10 @@ impl Ledger {
     pub(crate) fn accept(&mut self, number: usize) {
         let entry = &self.entries[number];
         let passed = |&earlier: &usize| self.entries[earlier].accepted || self.entries[earlier].excused;
-        let (committed, on_time) = (entry.committed, Instant::now() >= entry.not_before);
-        let (duplicate, in_order) = (entry.accepted, entry.follows.iter().all(passed));
+        let committed = entry.committed;
+        let on_time = Instant::now() >= entry.not_before;
+        let duplicate = entry.accepted;
+        let in_order = entry.follows.iter().all(passed);
         self.require(committed, "atomic", number);
         self.require(on_time, "not before its time", number);
         self.require(in_order, "key order", number);

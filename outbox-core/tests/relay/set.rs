@@ -41,7 +41,9 @@ fn running(set: &RelaySet) {
 #[tokio::test(start_paused = true)]
 async fn tenants_whose_sends_hang_share_one_budget_and_leave_room_for_another() {
     const WINDOW: usize = 1024;
-    let (set, begun, broker) = (RelaySet::new("all"), Arc::<AtomicUsize>::default(), MemoryPublisher::new());
+    let set = RelaySet::new("all");
+    let begun = Arc::<AtomicUsize>::default();
+    let broker = MemoryPublisher::new();
     running(&set);
     for n in 0..20 {
         let relay = Relay::new(filled(WINDOW), Slow(3600 * SECOND, Arc::clone(&begun)));
@@ -61,7 +63,9 @@ async fn tenants_whose_sends_hang_share_one_budget_and_leave_room_for_another() 
 
 #[tokio::test(start_paused = true)]
 async fn a_relay_that_is_removed_finishes_its_sends_however_short_its_grace() {
-    let (set, store, begun) = (RelaySet::new("all"), filled(3), Arc::<AtomicUsize>::default());
+    let set = RelaySet::new("all");
+    let store = filled(3);
+    let begun = Arc::<AtomicUsize>::default();
     set.insert(Relay::new(store.clone(), Slow(20 * SECOND, Arc::clone(&begun))).name("a")).unwrap();
     running(&set);
     sleep(SECOND).await;
@@ -101,9 +105,12 @@ impl Publisher for Login {
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_secret_shows_in_the_health_and_is_asked_for_again() {
-    let (vault, broker, readings) =
-        (Arc::new(Mutex::new("stale")), MemoryPublisher::new(), Arc::new(Mutex::new(Vec::new())));
-    let (secret, asked, target) = (Arc::clone(&vault), Arc::clone(&readings), broker.clone());
+    let vault = Arc::new(Mutex::new("stale"));
+    let broker = MemoryPublisher::new();
+    let readings = Arc::new(Mutex::new(Vec::new()));
+    let secret = Arc::clone(&vault);
+    let asked = Arc::clone(&readings);
+    let target = broker.clone();
     let provider = move |reading| {
         asked.lock().unwrap().push(reading);
         ready(Ok(*secret.lock().unwrap()))

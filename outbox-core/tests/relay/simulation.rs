@@ -49,7 +49,8 @@ impl Simulation {
         };
         world.weather().fault_rate = fastrand::choice([0, 3, 10]).unwrap();
         world.weather().split_brain = fastrand::u8(..3) == 0;
-        let (keys, window) = (fastrand::choice([1, 3, 12]).unwrap(), fastrand::choice([4, 16, 256]).unwrap());
+        let keys = fastrand::choice([1, 3, 12]).unwrap();
+        let window = fastrand::choice([4, 16, 256]).unwrap();
         Self { world: Arc::new(world), processes: Vec::new(), open: Vec::new(), keys, window }
     }
 
@@ -64,7 +65,8 @@ impl Simulation {
             .window(self.window)
             .on_dead(if self.world.skips_dead { OnDead::Skip } else { OnDead::Hold });
         let relay = self.world.max_attempts.into_iter().fold(relay, Relay::max_attempts);
-        let (handle, (orders, mut told)) = (relay.handle(), watch::channel(Order::Run));
+        let handle = relay.handle();
+        let (orders, mut told) = watch::channel(Order::Run);
         let task = tokio::spawn(async move {
             let mut stop = told.clone();
             let mut running = pin!(
@@ -84,10 +86,13 @@ impl Simulation {
 
     /// The messages of a new transaction, and their numbers.
     fn invent(&self) -> (Vec<Message>, Vec<usize>) {
-        let (mut ledger, mut messages, mut numbers) = (self.world.ledger(), Vec::new(), Vec::new());
+        let mut ledger = self.world.ledger();
+        let mut messages = Vec::new();
+        let mut numbers = Vec::new();
         let rounding = if self.world.table.is_instant() { Duration::ZERO } else { SECOND / 100 };
         for _ in 0..fastrand::usize(1..6) {
-            let (number, topic) = (ledger.entries.len(), fastrand::choice(TOPICS).unwrap());
+            let number = ledger.entries.len();
+            let topic = fastrand::choice(TOPICS).unwrap();
             let key = (fastrand::u8(..10) > 0).then(|| format!("k{}", fastrand::usize(..self.keys)));
             let delay = (fastrand::u8(..15) == 0).then(|| SECOND * fastrand::u32(..5));
             let message = Message::new(topic, "payload").event_id(Uuid::from_u128(number as u128));
@@ -199,7 +204,9 @@ impl Simulation {
         let world = Arc::clone(&self.world);
         {
             let mut weather = world.weather();
-            (weather.fault_rate, weather.database_down, weather.split_brain) = (0, false, false);
+            weather.fault_rate = 0;
+            weather.database_down = false;
+            weather.split_brain = false;
             weather.locked.clear();
         }
         for process in &self.processes {
@@ -213,7 +220,8 @@ impl Simulation {
         }
         let overdue = async || {
             let dead = world.table.dead().await;
-            let (ledger, weather) = (world.ledger(), world.weather());
+            let ledger = world.ledger();
+            let weather = world.weather();
             let stuck = |number, entry: &Entry| {
                 dead.contains(&number)
                     || entry.flaw != Flaw::None
@@ -223,7 +231,8 @@ impl Simulation {
         };
         self.within(120, "isolation", overdue).await;
 
-        (world.weather().flaws_mended, world.weather().down_topics) = (true, Vec::new());
+        world.weather().flaws_mended = true;
+        world.weather().down_topics = Vec::new();
         let unsent = async || {
             for number in world.table.dead().await {
                 assert!(world.table.send_again(Uuid::from_u128(number as u128)).await);

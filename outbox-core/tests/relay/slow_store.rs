@@ -158,7 +158,8 @@ async fn a_locked_row_costs_only_its_key_and_is_not_sent_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_store_that_ignores_writes_ends_the_relay() {
-    let (deaf, broker) = (Awkward { ignores_writes: true, ..Awkward::default() }, Broker::new(|_| quick()));
+    let deaf = Awkward { ignores_writes: true, ..Awkward::default() };
+    let broker = Broker::new(|_| quick());
     fill(&deaf.store, "t", 10, 10);
     let error = Relay::new(deaf, broker.clone()).run_until(sleep(60 * SECOND)).await.unwrap_err();
     assert!(error.to_string().contains("is unchanged") && broker.tries().len() <= 60, "{error}");
@@ -166,7 +167,8 @@ async fn a_store_that_ignores_writes_ends_the_relay() {
 
 #[tokio::test(start_paused = true)]
 async fn a_dense_stream_is_read_and_settled_in_batches() {
-    let (store, broker) = (Awkward::default(), Broker::new(|_| (Duration::ZERO, Ok(()))));
+    let store = Awkward::default();
+    let broker = Broker::new(|_| (Duration::ZERO, Ok(())));
     let (handle, _stop, _task) = spawn(Relay::new(store.clone(), broker.clone()));
     for _ in 0..1000 {
         fill(&store.store, "t", 10, 10);

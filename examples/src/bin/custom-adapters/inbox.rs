@@ -17,8 +17,9 @@ impl Inbox for RedbInbox {
     type Transaction = WriteTransaction;
 
     async fn begin(&self, marker: &Marker<'_>) -> Result<Option<WriteTransaction>> {
-        let (database, consumer, event_id) =
-            (Arc::clone(&self.0), marker.consumer.to_owned(), marker.event_id.to_owned());
+        let database = Arc::clone(&self.0);
+        let consumer = marker.consumer.to_owned();
+        let event_id = marker.event_id.to_owned();
         let gate = marker.gate.map(|(key, version)| (key.to_owned(), version));
         blocking(move || {
             let transaction = database.begin_write()?;

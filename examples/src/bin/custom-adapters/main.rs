@@ -93,7 +93,8 @@ async fn main() -> anyhow::Result<()> {
     check_inbox(RedbInbox(Arc::clone(&database)), work, count).await;
     println!("the inbox conforms");
 
-    let (path, mut seen) = (folder.path().join("events.jsonl"), 0);
+    let path = folder.path().join("events.jsonl");
+    let mut seen = 0;
     let receive = async || {
         let text = std::fs::read_to_string(&path).unwrap();
         let lines = text.split_inclusive('\n').skip(seen).filter(|line| line.ends_with('\n'));

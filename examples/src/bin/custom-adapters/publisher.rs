@@ -24,10 +24,8 @@ impl Publisher for FilePublisher {
         if event.payload().is_some_and(|payload| payload.len() > MAX_PAYLOAD) {
             return Err(PublishError::rejected("the payload is over this file's limit of 1 MiB"));
         }
-        let (file, line) = (
-            Arc::clone(&self.0),
-            serde_json::to_string(&Written::from(event)).map_err(PublishError::rejected)?,
-        );
+        let file = Arc::clone(&self.0);
+        let line = serde_json::to_string(&Written::from(event)).map_err(PublishError::rejected)?;
         let appended = blocking(move || {
             let mut file = file.lock().map_err(|_| "a write panicked")?;
             file.write_all((line + "\n").as_bytes())?;

@@ -50,13 +50,15 @@ impl RedbStore {
     pub(crate) fn enqueue(transaction: &WriteTransaction, messages: Vec<Message>) -> Result<(), BoxError> {
         let mut last_id = transaction.open_table(LAST_ID)?;
         for message in messages {
-            let (row, id) = (message.into_row()?, last_id.get(())?.map_or(1, |last| last.value() + 1));
+            let row = message.into_row()?;
+            let id = last_id.get(())?.map_or(1, |last| last.value() + 1);
             let not_before = match row.delivery {
                 Some(Delivery::At(time)) => time,
                 Some(Delivery::After(delay)) => SystemTime::now() + delay,
                 None => SystemTime::now(),
             };
-            let (event, key) = ((&row.event).into(), row.effective_order_key().map(Into::into));
+            let event = (&row.event).into();
+            let key = row.effective_order_key().map(Into::into);
             save(
                 transaction,
                 id,
@@ -73,7 +75,8 @@ impl RedbStore {
     ) -> Result<T> {
         let database = Arc::clone(&self.0);
         blocking(move || {
-            let (transaction, mut rows) = (database.begin_write()?, Rows::new());
+            let transaction = database.begin_write()?;
+            let mut rows = Rows::new();
             for entry in transaction.open_table(ROWS)?.iter()? {
                 let (id, json) = entry?;
                 rows.insert(id.value(), serde_json::from_slice(json.value())?);
@@ -109,8 +112,9 @@ fn hand_over<'a>(
         bytes += event.size();
         let reference = RowRef { id: RowId(id.into()), version: stored.version };
         let mut row = Row::new(reference, 0, stored.key.as_ref().map(Key::new), Ok(event));
-        (row.readiness, row.attempts, row.age) =
-            (readiness(stored), stored.attempts, stored.not_before.elapsed().unwrap_or_default());
+        row.readiness = readiness(stored);
+        row.attempts = stored.attempts;
+        row.age = stored.not_before.elapsed().unwrap_or_default();
         Some(row)
     });
     rows.collect()
@@ -121,8 +125,9 @@ impl Store for RedbStore {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
         let claim = claim.cloned();
         self.with_rows(move |transaction, _| {
-            let (mut table, now, mut live) =
-                (transaction.open_table(LEASES)?, SystemTime::UNIX_EPOCH.elapsed()?, Vec::new());
+            let mut table = transaction.open_table(LEASES)?;
+            let now = SystemTime::UNIX_EPOCH.elapsed()?;
+            let mut live = Vec::new();
             if let Some(claim) = claim {
                 table.insert(&*claim.relay, (claim.shards.bits(), (now + claim.ttl).as_nanos()))?;
             }
@@ -174,7 +179,8 @@ impl Store for RedbStore {
         let changes = changes.to_vec();
         self.with_rows(move |transaction, mut rows| {
             for (reference, change) in changes {
-                let (id, now) = (reference.id.0 as u64, SystemTime::now());
+                let id = reference.id.0 as u64;
+                let now = SystemTime::now();
                 let Some(row) = rows.get_mut(&id).filter(|row| row.version == reference.version) else {
                     continue;
                 };
@@ -190,7 +196,8 @@ impl Store for RedbStore {
                     }
                     Change::Retry { after, counted, .. } => {
                         row.stage = Stage::Parked { due: Some(now + after) };
-                        (row.version, row.attempts) = (row.version + 1, row.attempts + u32::from(counted));
+                        row.version = row.version + 1;
+                        row.attempts = row.attempts + u32::from(counted);
                     }
                     Change::Dead { hold, .. } => {
                         (row.stage, row.version, row.attempts) =

@@ -90,7 +90,8 @@ impl Scheduler<'_> {
         self.relieve(now);
         let call = self.agenda.open_turns(now).find_map(|turn| self.call_for(turn, now))?;
         self.agenda.take(call.turn(), now);
-        (self.calling, self.read_is_stale) = (true, false);
+        self.calling = true;
+        self.read_is_stale = false;
         Some(call)
     }
 
@@ -185,7 +186,8 @@ impl Scheduler<'_> {
     }
 
     pub(in crate::engine) fn failed(&mut self, call: Call, error: &Error, now: Instant) {
-        let (turn, refused) = (self.end(&call), call.may_blame_a_row(error));
+        let turn = self.end(&call);
+        let refused = call.may_blame_a_row(error);
         if refused {
             self.no_settle_before = now + AFTER_REFUSAL;
         } else {
@@ -215,7 +217,8 @@ impl Scheduler<'_> {
     }
 
     fn admit_fresh(&mut self, rows: Vec<Row>, now: Instant) {
-        (self.fresh_rows_wait, self.has_read) = (!rows.is_empty(), true);
+        self.fresh_rows_wait = !rows.is_empty();
+        self.has_read = true;
         if self.fresh_rows_wait {
             self.agenda.hurry(Turn::Fresh, now);
         }
@@ -266,7 +269,9 @@ impl Scheduler<'_> {
         if now < self.next_relief || self.room_for_due().is_some() {
             return;
         }
-        let (since, free, share) = (stuck_since(now), self.budget.free_to_send(), self.rows_per_key());
+        let since = stuck_since(now);
+        let free = self.budget.free_to_send();
+        let share = self.rows_per_key();
         let crowded = self.room().is_none();
         let in_the_way = |lane: &Lane| {
             let Some(front) = lane.slots.front().filter(|_| crowded || lane.from_due) else { return false };

@@ -150,7 +150,8 @@ impl<'a> Scheduler<'a> {
         report.published += published.count;
         report.latency_sum_millis =
             report.latency_sum_millis.wrapping_add(published.latency_sum.as_millis() as u64);
-        (report.stall, report.store_fails) = (self.topics.stall(now), self.store_is_failing());
+        report.stall = self.topics.stall(now);
+        report.store_fails = self.store_is_failing();
     }
 
     /// Whether nothing is in flight, and everything is written.

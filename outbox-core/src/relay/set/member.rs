@@ -118,7 +118,9 @@ impl Task {
     }
 
     async fn keep_running(&self) -> Result<bool> {
-        let (engine, mut logged, mut failures) = (&self.member.relay.engine, String::new(), 0);
+        let engine = &self.member.relay.engine;
+        let mut logged = String::new();
+        let mut failures = 0;
         loop {
             let began = Instant::now();
             let running = async {
@@ -132,7 +134,8 @@ impl Task {
             };
             let text = format!("{error:#}");
             if began.elapsed() > SOUND_RUN {
-                (logged, failures) = (String::new(), 0);
+                logged = String::new();
+                failures = 0;
             }
             if text != logged && (failures >= SILENT_FAILURES || self.until_empty) {
                 tracing::error!(error = text, "cannot relay this outbox; the others go on");
@@ -173,7 +176,8 @@ impl Task {
 
     /// Returns when there is work, or with `until_empty` as soon as it knows.
     async fn sleep(&self, lookout: &dyn Lookout) -> Result<Prospect> {
-        let (Engine { store, handle, .. }, mut swept) = (&self.member.relay.engine, Instant::now());
+        let Engine { store, handle, .. } = &self.member.relay.engine;
+        let mut swept = Instant::now();
         let mut failed_looks = 0;
         loop {
             let seen = tokio::select! {

@@ -105,14 +105,17 @@ impl RelaySet {
     }
 
     async fn run(&self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
-        let (mut shutdown, stop, mut tasks) = (pin!(shutdown), CancellationToken::new(), JoinSet::new());
+        let mut shutdown = pin!(shutdown);
+        let stop = CancellationToken::new();
+        let mut tasks = JoinSet::new();
         let start_the_new = |tasks: &mut JoinSet<_>| {
             for member in self.members.lock().values().filter(|member| !member.is_running()) {
                 tasks.spawn(Arc::clone(member).run(Arc::clone(&self.shared), stop.clone(), until_empty));
             }
         };
         start_the_new(&mut tasks);
-        let (mut outcome, mut reports) = (Ok(true), tokio::time::interval(REPORT_INTERVAL));
+        let mut outcome = Ok(true);
+        let mut reports = tokio::time::interval(REPORT_INTERVAL);
         loop {
             let takes_more = !until_empty && !stop.is_cancelled();
             if !takes_more && tasks.is_empty() {
@@ -134,7 +137,10 @@ impl RelaySet {
     fn report(&self) {
         let members = Vec::from_iter(self.members.lock().values().cloned());
         let labels = labels([("outbox", &*self.shared.group.name)]);
-        let (mut shards, mut asleep, mut failing, mut refused) = (0, 0, 0, Duration::ZERO);
+        let mut shards = 0;
+        let mut asleep = 0;
+        let mut failing = 0;
+        let mut refused = Duration::ZERO;
         for Member { relay, .. } in members.iter().map(|member| &**member) {
             let health = relay.engine.handle.health();
             // Nothing waits for the shards of one that sleeps.

@@ -146,7 +146,8 @@ async fn types_choose_handlers_and_stay_in_order() {
 
 #[tokio::test(start_paused = true)]
 async fn only_failures_panics_and_rejections_move_toward_dead() {
-    let (db, kinds) = (Db::new(), ["fail", "panic", "reject", "down", "hang", "fine"]);
+    let db = Db::new();
+    let kinds = ["fail", "panic", "reject", "down", "hang", "fine"];
     let broker =
         kinds.map(|kind| event(kind, kind).with_event_type(kind).with_topic(kind)).into_iter().collect();
     let tries = Arc::new(Mutex::new(Vec::new()));
@@ -171,10 +172,8 @@ async fn only_failures_panics_and_rejections_move_toward_dead() {
 
 #[tokio::test(start_paused = true)]
 async fn keys_that_hang_get_half_of_the_transactions_and_pause_nothing() {
-    let (db, broker) = (
-        Db::new(),
-        (0..40).map(|n| event(format!("h{n}"), format!("h{n}")).with_event_type("hang")).collect(),
-    );
+    let db = Db::new();
+    let broker = (0..40).map(|n| event(format!("h{n}"), format!("h{n}")).with_event_type("hang")).collect();
     let consumer =
         db.consumer(&broker).on(obey).publish_timeout(5 * SECOND).backoff(SECOND / 10, SECOND / 10);
     let handle = consumer.handle();
@@ -189,7 +188,8 @@ async fn keys_that_hang_get_half_of_the_transactions_and_pause_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn concurrency_is_what_the_pool_can_spare() {
-    let (db, began) = (Db::new(), Instant::now());
+    let db = Db::new();
+    let began = Instant::now();
     db.consumer(&numbered(8000, 100)).on(obey).run_until_empty(pending()).await.unwrap();
     assert_eq!(began.elapsed().as_secs(), 10, "8 at a time, of 10 ms each");
     let error = db.consumer(&numbered(1, 1)).on(obey).concurrency(11).run_until(pending()).await.unwrap_err();
@@ -199,7 +199,8 @@ async fn concurrency_is_what_the_pool_can_spare() {
 #[tokio::test(start_paused = true)]
 async fn a_batch_is_split_until_one_event_fails_alone() {
     for keys in [1, 400] {
-        let (db, mut events) = (Db::new(), numbered(2000, keys).events());
+        let db = Db::new();
+        let mut events = numbered(2000, keys).events();
         events[1234] = events[1234].clone().with_event_type("fail");
         let together = async |tx: &mut Tx, events: Vec<Event>| {
             tx.0.extend(events.iter().map(|event| event.id().to_owned()));
@@ -219,7 +220,8 @@ async fn a_batch_is_split_until_one_event_fails_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn the_mates_of_an_event_that_hangs_go_on_alone() {
-    let (db, mut events) = (Db::new(), numbered(50, 50).events());
+    let db = Db::new();
+    let mut events = numbered(50, 50).events();
     events[20] = events[20].clone().with_event_type("hang");
     let consumer = db
         .consumer(&events.into_iter().collect())
@@ -233,7 +235,9 @@ async fn the_mates_of_an_event_that_hangs_go_on_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn an_event_that_ends_each_process_is_found_and_no_other_is_blamed() {
-    let (db, broker, mut crashes) = (Db::new(), numbered(300, 100), 0);
+    let db = Db::new();
+    let broker = numbered(300, 100);
+    let mut crashes = 0;
     loop {
         let abort = Arc::new(Notify::new());
         let aborted = Arc::clone(&abort);
@@ -255,7 +259,8 @@ async fn an_event_that_ends_each_process_is_found_and_no_other_is_blamed() {
 
 #[tokio::test(start_paused = true)]
 async fn an_event_that_two_kills_in_a_row_have_interrupted_is_not_blamed() {
-    let (db, broker) = (Db::new(), numbered(1, 1));
+    let db = Db::new();
+    let broker = numbered(1, 1);
     let hang = async |_: &mut Tx, _: Event| pending::<anyhow::Result<()>>().await;
     assert!(tokio::time::timeout(SECOND, db.consumer(&broker).on(hang).run_until(pending())).await.is_err());
     for runs in [1, 2] {
@@ -267,7 +272,8 @@ async fn an_event_that_two_kills_in_a_row_have_interrupted_is_not_blamed() {
 
 #[tokio::test(start_paused = true)]
 async fn runs_that_their_process_outlived_are_never_held_against_an_event() {
-    let (db, broker) = (Db::new(), numbered(1, 1));
+    let db = Db::new();
+    let broker = numbered(1, 1);
     for _ in 0..6 {
         let ran = Arc::new(Notify::new());
         let running = Arc::clone(&ran);
@@ -292,7 +298,8 @@ async fn runs_that_their_process_outlived_are_never_held_against_an_event() {
 #[tokio::test(start_paused = true)]
 async fn the_backlog_stays_in_the_broker_and_held_rows_count_only_toward_the_hard_bound() {
     let rows = async |db: &Db| db.received.load().await.unwrap().rows;
-    let (slow, failing) = (Db::new(), Db::new());
+    let slow = Db::new();
+    let failing = Db::new();
     let broker =
         |kind| numbered(20_000, 50).events().into_iter().map(|event| event.with_event_type(kind)).collect();
     for (db, kind) in [(&slow, "fine"), (&failing, "reject")] {
@@ -322,7 +329,8 @@ async fn a_message_with_no_id_is_dead_until_it_is_retried() {
 
 #[tokio::test(start_paused = true)]
 async fn delivery_with_no_broker_keeps_the_order_key_and_one_consumer_does_not_stop_another() {
-    let (store, [quick, stuck]) = (MemoryStore::new(), [Db::new(), Db::new()]);
+    let store = MemoryStore::new();
+    let [quick, stuck] = [Db::new(), Db::new()];
     let message = |n: usize| {
         Message::new("t", "").key(n.to_string()).order_key("one").event_type(if n == 1 {
             "fail"
@@ -344,9 +352,11 @@ async fn delivery_with_no_broker_keeps_the_order_key_and_one_consumer_does_not_s
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_handler_that_blocks_does_not_stop_the_lease() {
-    let (db, broker, (release, released)) =
-        (Db::new(), MemoryBroker::new(), std::sync::mpsc::channel::<()>());
-    let (released, started) = (Arc::new(Mutex::new(released)), Arc::new(AtomicUsize::new(0)));
+    let db = Db::new();
+    let broker = MemoryBroker::new();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = Arc::new(Mutex::new(released));
+    let started = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&started);
     let handler = async move |_: &mut Tx, _: Event| {
         sleep(SECOND / 20).await;
@@ -356,7 +366,10 @@ async fn a_handler_that_blocks_does_not_stop_the_lease() {
     let _running = tokio::spawn(db.consumer(&broker).on(handler).lease(SECOND / 2).run_until(pending()));
     broker.publish(&event(1, 1)).await.unwrap();
     // This thread is no worker, and uses none of the runtime's timers.
-    let (store, began, mut renewals, mut last) = (db.received.store(), Instant::now(), 0, Duration::ZERO);
+    let store = db.received.store();
+    let began = Instant::now();
+    let mut renewals = 0;
+    let mut last = Duration::ZERO;
     while renewals < 5 {
         assert!(began.elapsed() < 60 * SECOND, "the lease is not renewed");
         let left = store.lease(None).await.unwrap().live.first().map_or(Duration::ZERO, |lease| lease.ttl);

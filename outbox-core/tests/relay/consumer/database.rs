@@ -22,10 +22,8 @@ impl Process {
         if is_down || self.world.state().fault("database error") {
             return Err(injected());
         }
-        let (work, is_late) = (
-            work(Arc::clone(&self.world)),
-            fastrand::u8(..10) == 0 && self.world.state().fault("late write"),
-        );
+        let work = work(Arc::clone(&self.world));
+        let is_late = fastrand::u8(..10) == 0 && self.world.state().fault("late write");
         let server = tokio::spawn(async move {
             sleep(latency() * if is_late { 100 } else { 1 }).await;
             work.await
@@ -67,7 +65,8 @@ async fn insert(world: Arc<World>, mut batch: Batch) -> Result<()> {
     world.state().inserting.extend(streams.iter().cloned());
     sleep(latency()).await;
     world.received.insert(&batch).await?;
-    let (rows, mut state) = (world.received.load().await?.rows as usize, world.state());
+    let rows = world.received.load().await?.rows as usize;
+    let mut state = world.state();
     for arrival in batch.arrivals() {
         state.entries[number(arrival.event())].stored = true;
         // Each of three processes may use all the room that it has seen, and one batch more.
@@ -224,12 +223,13 @@ impl Inbox for Process {
 #[async_trait]
 impl Transactions<Transaction> for Process {
     async fn begin_work(&self, work: &Work<'_>, _: Option<Transaction>) -> Result<Option<Transaction>> {
-        let (markers, timeout) = (owned(work.event_ids), work.timeout);
+        let markers = owned(work.event_ids);
+        let timeout = work.timeout;
         self.call(|world| async move {
-            let (is_new, id) =
-                (world.received.applied(&borrowed(&markers)).await?.is_empty(), fastrand::u64(..));
-            let (mut state, numbers) =
-                (world.state(), Vec::from_iter(markers.iter().map(|id| id.parse::<usize>().unwrap())));
+            let is_new = world.received.applied(&borrowed(&markers)).await?.is_empty();
+            let id = fastrand::u64(..);
+            let mut state = world.state();
+            let numbers = Vec::from_iter(markers.iter().map(|id| id.parse::<usize>().unwrap()));
             if numbers
                 .iter()
                 .any(|number| state.locks.get(number).is_some_and(|&(_, end)| Instant::now() < end))

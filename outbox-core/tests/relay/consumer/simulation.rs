@@ -45,7 +45,8 @@ impl Simulation {
     fn start(&mut self) {
         let process =
             Process { world: Arc::clone(&self.world), id: fastrand::u64(..), frozen: Arc::default() };
-        let (handler, (stop, stopped)) = (process.clone(), oneshot::channel());
+        let handler = process.clone();
+        let (stop, stopped) = oneshot::channel();
         let consumer = Consumer::new(process.clone(), process.clone())
             .from(Member::new(process.clone()))
             .on(async move |transaction: &mut Transaction, event: Event| {
@@ -94,9 +95,10 @@ impl Simulation {
     }
 
     fn step(&mut self) {
-        let (world, rarely) = (Arc::clone(&self.world), fastrand::u8(..4) == 0);
-        let (process, dead) =
-            (fastrand::choice(0..self.running.len()), fastrand::choice(world.received.dead()));
+        let world = Arc::clone(&self.world);
+        let rarely = fastrand::u8(..4) == 0;
+        let process = fastrand::choice(0..self.running.len());
+        let dead = fastrand::choice(world.received.dead());
         let what = match (fastrand::u8(..100), process, dead) {
             (0..40, ..) => return self.produce(),
             (40..50, ..) if self.running.len() < 3 => return self.start(),
@@ -150,8 +152,10 @@ impl Simulation {
         let world = Arc::clone(&self.world);
         {
             let mut state = world.state();
-            (state.fault_rate, state.database_down, state.broker_down, state.service_down) =
-                (0, false, false, false);
+            state.fault_rate = 0;
+            state.database_down = false;
+            state.broker_down = false;
+            state.service_down = false;
         }
         self.running.iter().for_each(|(process, ..)| process.frozen.store(false, SeqCst));
         if self.running.is_empty() {
@@ -161,7 +165,8 @@ impl Simulation {
         let is_open = |entry: &Entry| entry.effects == 0 && !entry.discarded;
         self.settle("isolation", async || {
             let is_full = world.received.load().await.unwrap().rows as usize >= world.hard_bound;
-            let (dead, state) = (Vec::from_iter(world.received.dead().iter().map(number)), world.state());
+            let dead = Vec::from_iter(world.received.dead().iter().map(number));
+            let state = world.state();
             let mut held = Vec::new();
             state.entries.iter().enumerate().position(|(number, entry)| {
                 let is_stuck = dead.contains(&number) || entry.flaw != Flaw::None && is_open(entry);

@@ -179,7 +179,8 @@ impl Member {
 impl Source for Member {
     async fn receive(&mut self, _: &Subscription) -> Result<Batch> {
         self.process.pause(5 * latency()).await;
-        let (mut state, mut batch) = (self.process.world.state(), Batch::new());
+        let mut state = self.process.world.state();
+        let mut batch = Batch::new();
         if state.broker_down || state.fault("broker error") {
             self.generation = None;
             return Err(injected());
@@ -194,10 +195,8 @@ impl Source for Member {
                     state.members.get((partition + state.generation) % state.members.len().max(1))
                 };
                 let own = (0..PARTITIONS).filter(|&partition| owner(partition) == Some(&self.process.id));
-                (self.positions, self.generation) = (
-                    own.map(|partition| (partition, state.committed[partition])).collect(),
-                    Some(state.generation),
-                );
+                self.positions = own.map(|partition| (partition, state.committed[partition])).collect();
+                self.generation = Some(state.generation);
             } else {
                 state.note("stale receiver");
             }
@@ -242,6 +241,7 @@ impl Source for Member {
     async fn close(&mut self) {
         let mut state = self.process.world.state();
         state.members.retain(|&member| member != self.process.id);
-        (state.generation, self.generation) = (state.generation + 1, None);
+        state.generation = state.generation + 1;
+        self.generation = None;
     }
 }

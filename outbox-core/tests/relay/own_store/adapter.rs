@@ -16,7 +16,8 @@ pub(super) struct OwnStore {
 #[async_trait]
 impl Store for OwnStore {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
-        let (mut claims, now) = (self.claims.lock().await, Instant::now());
+        let mut claims = self.claims.lock().await;
+        let now = Instant::now();
         claims.extend(claim.map(|claim| (claim.relay.clone(), (claim.shards, now + claim.ttl))));
         claims.retain(|_, (_, end)| *end > now);
         Ok(Leases::new(

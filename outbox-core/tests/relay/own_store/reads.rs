@@ -47,7 +47,8 @@ fn within<'a>(
     records: impl IntoIterator<Item = (&'a u128, &'a Record)>,
     readiness: impl Fn(&Record) -> Readiness,
 ) -> Vec<Row> {
-    let (mut rows, mut bytes) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut bytes = 0;
     for (&id, record) in records {
         if !read.shards.contains(0) || rows.len() == read.rows || bytes >= read.bytes {
             break;

@@ -36,8 +36,8 @@ impl Table {
             Delivery::At(time) => time.duration_since(SystemTime::now()).unwrap_or_default(),
             Delivery::After(delay) => delay,
         });
-        let (key, not_before) =
-            (row.effective_order_key().map(Key::new), Instant::now() + delay.unwrap_or_default());
+        let key = row.effective_order_key().map(Key::new);
+        let not_before = Instant::now() + delay.unwrap_or_default();
         self.last_id += 1;
         let record =
             Record { event: row.event, key, not_before, state: State::Fresh, version: 0, attempts: 0 };
