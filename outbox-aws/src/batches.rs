@@ -22,9 +22,9 @@ pub type Reply = Vec<(String, Result<(), PublishError>)>;
 /// SQS or SNS.
 #[async_trait]
 pub trait Service: Send + Sync {
-    /// For errors.
+    /// The service's name in errors.
     const NAME: &str;
-    /// Of a queue or a topic.
+    /// The longest name that a queue or a topic may have.
     const LONGEST_NAME: usize;
     /// The most for a request of several entries.
     const BATCH_BYTES: usize;
@@ -47,7 +47,7 @@ pub struct Batches<S> {
 }
 
 impl<S: Service> Batches<S> {
-    /// With up to 64 requests at once.
+    /// Allows up to 64 requests at once.
     pub fn new(service: S) -> Self {
         Self { service, requests: Permits::new(MAX_REQUESTS) }
     }

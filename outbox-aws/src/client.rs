@@ -30,7 +30,7 @@ pub fn timeouts() -> TimeoutConfig {
     TimeoutConfig::builder().operation_timeout(REQUEST_TIMEOUT).build()
 }
 
-/// From the usual `AWS_*` variables, profiles and roles. It has a region.
+/// Reads the usual `AWS_*` variables, profiles and roles. The result has a region.
 pub async fn config_from_env() -> Result<SdkConfig> {
     let files = session::profile_files().await;
     let loader = || {

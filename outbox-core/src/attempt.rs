@@ -6,7 +6,7 @@ use crate::key::Key;
 
 /// An event carries this while it is being sent, because publishers, layers and handlers are given nothing else.
 pub(crate) struct Attempt {
-    /// It counts from 1.
+    /// The first attempt has the number 1.
     pub number: u32,
     /// An [`Intake`](crate::Intake) passes it on, so that its consumers keep the writer's order.
     pub order_key: Option<Key>,

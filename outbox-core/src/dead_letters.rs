@@ -73,7 +73,7 @@ pub(crate) fn is_dead_letter(event: &Event) -> bool {
     event.event_type() == Some(EVENT_TYPE)
 }
 
-/// It is the same each time that one death is reported, so that a repeat can be dropped.
+/// The id is the same each time that one death is reported, so that a repeat can be dropped.
 fn letter_id(original: &Event, error: &PublishError) -> String {
     let mut digest = Sha256::new();
     for part in

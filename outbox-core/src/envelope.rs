@@ -114,8 +114,8 @@ pub fn open_with_body(
     Ok(if encoding.as_deref() == Some(TOMBSTONE) { event } else { event.with_payload(body) })
 }
 
-/// What can be read of a message that has this `fault`, to be stored dead. It keeps its id and its key, so
-/// that it stops its copies and holds its key.
+/// Reads what it can of a message that has this `fault`, to be stored dead. The event keeps its id and its key, so that
+/// it stops its copies and holds its key.
 pub fn salvage(
     topic: &str,
     headers: impl IntoIterator<Item = (String, String)>,

@@ -47,7 +47,7 @@ struct Fields {
     payload: Option<Bytes>,
     replays: u32,
     enqueued_at: NotCompared<Option<SystemTime>>,
-    /// It came with no `event-id` header.
+    /// The message came with no `event-id` header.
     has_fallback_id: NotCompared<bool>,
 }
 
@@ -157,7 +157,7 @@ impl Event {
         Self { attempt: Some(Arc::new(attempt)), ..self }
     }
 
-    /// For what a layer has made of `original`. It keeps that one's order, even under another key.
+    /// Marks this event as what a layer has made of `original`. It keeps the original's order, even under another key.
     pub(crate) fn in_place_of(self, original: &Self) -> Self {
         match &original.attempt {
             Some(attempt) => Self { attempt: Some(Arc::clone(attempt)), ..self },
@@ -165,7 +165,7 @@ impl Event {
         }
     }
 
-    /// Without what a broker would not carry.
+    /// Copies the event without what a broker would not carry.
     pub(crate) fn as_sent(&self) -> Self {
         Self { fields: Arc::clone(&self.fields), attempt: None }
     }
@@ -205,7 +205,7 @@ impl Event {
     /// Parses the payload as JSON.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         let payload = self.payload().ok_or_else(|| Error::invalid("the event is a tombstone"))?;
-        // Not kept as the cause: serde's message quotes the payload.
+        // The cause is not kept, since serde's message quotes the payload.
         serde_json::from_slice(payload).map_err(|cause| {
             Error::invalid(format!(
                 "the payload is not the JSON of {} ({:?} error at line {}, column {})",

@@ -22,7 +22,7 @@ use crate::{Error, Event, Kind, Result, limits, trace};
 #[derive(Clone)]
 #[must_use]
 pub struct Message {
-    /// Its id stays empty until enqueue, so that a clone is a new message.
+    /// The event's id stays empty until enqueue, so that a clone is a new message.
     event: Event,
     event_id: Option<Uuid>,
     order_key: Option<String>,
@@ -107,7 +107,8 @@ impl Message {
         self
     }
 
-    /// After `time`, by the relay's clock, it is not sent. It is then dead as expired, and does not hold its key.
+    /// The message is not sent after `time`, by the relay's clock. It is then dead as expired, and does not hold its
+    /// key.
     pub fn expires_at(self, time: impl Into<SystemTime>) -> Self {
         self.header(Event::EXPIRY_HEADER, crate::time::write(time.into()))
     }

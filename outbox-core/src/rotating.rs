@@ -23,7 +23,7 @@ const RENEWAL_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reading {
-    /// It is time to look. A value from a cache will do.
+    /// The regular look at the secret, for which a value from a cache will do.
     Routine,
     /// The last value may have been refused.
     AfterRefusal,

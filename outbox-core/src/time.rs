@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 
-/// In RFC 3339 and UTC, between the years 1970 and 9999.
+/// Writes RFC 3339 in UTC, between the years 1970 and 9999.
 pub(crate) fn write(time: SystemTime) -> String {
     format!("{:.6}", Timestamp::try_from(time.max(UNIX_EPOCH)).unwrap_or(Timestamp::MAX))
 }

@@ -84,7 +84,7 @@ mod enabled {
             .into_iter()
             .filter_map(|name| Some((name.to_owned(), read(name)?)))
             .collect();
-        // It fails only when the application exports no traces.
+        // This fails only when the application exports no traces.
         let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
     }
 }

@@ -33,7 +33,7 @@ pub fn spelled_plainly(name: &str) -> String {
     name.to_lowercase().replace(['_', '-'], "")
 }
 
-/// For an option of a database's URL that we do not heed.
+/// Decides about an option of a database's URL that we do not heed.
 pub fn pass_over(name: &str) -> Result<(), Error> {
     if !HARMLESS.contains(&&*spelled_plainly(name)) {
         return Err(unknown(name));
@@ -42,7 +42,7 @@ pub fn pass_over(name: &str) -> Result<(), Error> {
     Ok(())
 }
 
-/// It does not quote what may be the rest of a password with a `?` in it.
+/// The error does not quote what may be the rest of a password with a `?` in it.
 pub fn unknown(name: &str) -> Error {
     let is_a_name =
         name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
@@ -50,7 +50,8 @@ pub fn unknown(name: &str) -> Error {
     Error::new(ErrorKind::Config, format!("the URL's option {name} is not supported; remove it"))
 }
 
-/// Of a list of whole URLs, the later passwords would be read as a database's name or an option, and be shown.
+/// Refuses a list of whole URLs, since the later passwords would be read as a database's name or an option, and be
+/// shown.
 pub fn refuse_a_list(url: &str) -> Result<(), Error> {
     let starts_a_url = |piece: &str| {
         piece.split_once("://").is_some_and(|(scheme, _)| scheme.trim().chars().all(char::is_alphabetic))

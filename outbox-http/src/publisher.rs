@@ -126,7 +126,7 @@ impl Publisher for HttpPublisher {
         let body = event.payload().cloned().unwrap_or_default();
         let _permit = self.permits.acquire(event.topic()).await;
         if !self.url.username().is_empty() || self.url.password().is_some() {
-            // It would replace the URL's credentials.
+            // The event's own header would replace the URL's credentials.
             headers.remove(AUTHORIZATION);
         }
         headers.extend(self.fixed_headers.clone());
@@ -173,7 +173,7 @@ fn outcome(status: StatusCode, headers: &HeaderMap, rejecting: &[u16]) -> Result
     let class = match status.as_u16() {
         200..300 => return Ok(()),
         code if rejecting.contains(&code) => FailureClass::Rejected,
-        // From 520 on, they are Cloudflare's words for an origin that it cannot reach.
+        // The codes from 520 on are Cloudflare's, for an origin that it cannot reach.
         408 | 429 | 502 | 503 | 504 | 520..=530 => FailureClass::Unavailable,
         _ => FailureClass::Failed,
     };

@@ -21,19 +21,19 @@ const REFRESH: (&[&str], &str) = (&["topic.metadata.refresh.interval.ms"], "1000
 
 /// Each property, its other names, and our default.
 const DEFAULTS: [(&[&str], &str); 11] = [
-    // As Java's client does, so that a key keeps its partition whoever produces it.
+    // Java's client partitions so, and a key must keep its partition whoever produces it.
     (&["partitioner"], "murmur2_random"),
-    // Under the relay's timeout, so that the client does not keep what the relay has given up.
+    // This is under the relay's timeout, so that the client does not keep what the relay has given up.
     (MESSAGE_TIMEOUT, "10000"),
-    // Under that, or a missing topic would look like an outage.
+    // This is under the message timeout, or a missing topic would look like an outage.
     (&["topic.metadata.propagation.max.ms"], "1500"),
-    // Above our own limit, so that the broker's limit decides.
+    // This is above our own limit, so that the broker's limit decides.
     (&["message.max.bytes"], "11000000"),
     (&["queue.buffering.max.kbytes"], "65536"),
     // The relay batches already, and a key's next message waits for this one.
     (&["linger.ms", "queue.buffering.max.ms"], "0"),
     REFRESH,
-    // It would otherwise be three times that.
+    // The default would be three times the refresh interval.
     (&["metadata.max.age.ms"], "900000"),
     (&["socket.nagle.disable"], "true"),
     (&["reconnect.backoff.max.ms"], "2000"),
@@ -110,7 +110,7 @@ pub(crate) fn message_timeout(config: &ClientConfig) -> Duration {
     duration(config, MESSAGE_TIMEOUT[0])
 }
 
-/// As the client reads it, to which zero means no limit.
+/// Reads a duration as the client does, to which zero means no limit.
 pub(crate) fn duration(config: &ClientConfig, property: &str) -> Duration {
     let millis = || config.create_native_config().ok()?.get(property).ok()?.parse().ok();
     millis().filter(|&millis| millis > 0).map_or(Duration::MAX, Duration::from_millis)

@@ -12,7 +12,7 @@ use crate::client::Callbacks;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It blocks.
+/// This call blocks its thread.
 pub(crate) fn of_topic(config: &ClientConfig, topic: &str) -> Result<Durability, BoxError> {
     let admin: AdminClient<_> =
         config.clone().set("allow.auto.create.topics", "false").create_with_context(Callbacks::default())?;

@@ -10,7 +10,7 @@ use txoutbox_core::consumer::Batch;
 use crate::member::Member;
 use crate::wire;
 
-/// By topic and partition, the offset after a batch.
+/// The offset after a batch, for each topic and partition.
 pub(crate) type Ends = HashMap<(String, i32), i64>;
 
 #[derive(Default)]

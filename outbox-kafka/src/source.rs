@@ -64,7 +64,7 @@ pub struct KafkaSource {
     polled: Polled,
     /// Polls the next batch while the last is stored. Meanwhile nothing else may poll.
     ahead: Option<JoinHandle<Polled>>,
-    /// Those of the last batch.
+    /// The ends of the last batch.
     ends: Ends,
     paused: Option<TopicPartitionList>,
     /// Since when the client has reported errors, and the last one.

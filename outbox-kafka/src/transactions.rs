@@ -17,7 +17,7 @@ use txoutbox_core::{Event, Uuid};
 use crate::client::{Callbacks, Client, may_be_a_batch_mates, produce};
 use crate::config::MESSAGE_TIMEOUT;
 
-/// For each request to the transaction's coordinator.
+/// Each request to the transaction's coordinator may take this long.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the open transaction of a dead relay keeps consumers waiting.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,7 +48,7 @@ impl Transactions {
         Self(Arc::new(Mutex::new(Producers { config, callbacks, idle: None, resting_until: Instant::now() })))
     }
 
-    /// In a task, so that a caller who gives up leaves no transaction open.
+    /// The transaction runs in a task, so that a caller who gives up leaves none open.
     pub(crate) async fn send(&self, run: Vec<Event>) -> Result<(), KafkaError> {
         let mut state = Arc::clone(&self.0).lock_owned().await;
         if Instant::now() < state.resting_until {
@@ -84,7 +84,7 @@ impl Producers {
         let sent = timeout(TRANSACTION_TIMEOUT, sent).await;
         let sent = sent.unwrap_or(Err(KafkaError::MessageProduction(Code::MessageTimedOut)));
         if let Err(error) = sent {
-            // It is not used again, because an abort rewinds sequence numbers that the broker may have seen.
+            // The producer is not used again, because an abort rewinds sequence numbers that the broker may have seen.
             blocking(&producer, |producer| producer.abort_transaction(REQUEST_TIMEOUT)).await?;
             return Err(error);
         }

@@ -15,12 +15,12 @@ pub(crate) struct StreamInfo {
     subjects: Vec<String>,
     renames_subjects: bool,
     settings: Durability,
-    /// Only for an interest stream, which acknowledges and drops what no consumer wants.
+    /// Only an interest stream has this. It acknowledges and drops what no consumer wants.
     interest: Option<Interest>,
 }
 
 enum Interest {
-    /// Those of its durable consumers. Any other takes its messages with it when it goes.
+    /// The filters of the stream's durable consumers. Any other consumer takes its messages with it when it goes.
     Filters(Vec<String>),
     Unknown,
 }

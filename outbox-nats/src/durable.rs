@@ -31,7 +31,7 @@ pub(crate) async fn open(
     let mut found = match stream.consumer_info(&name).await {
         Ok(info) => info.config,
         Err(error) if error.kind() == async_nats::jetstream::context::ConsumerInfoErrorKind::NotFound => {
-            // It fails if another has been made meanwhile.
+            // The creation fails if another process has made the durable meanwhile.
             return Ok(stream.create_consumer_strict(wanted).await?);
         }
         Err(error) => return Err(error.into()),
@@ -62,7 +62,7 @@ pub(crate) async fn open(
     stream.get_consumer(&name).await
 }
 
-/// What would cost a message or its order.
+/// Finds a setting that would cost a message or its order.
 fn fault(config: &Config) -> Option<&'static str> {
     if config.deliver_subject.is_some() {
         Some("pushes its messages, and must be a pull consumer")

@@ -28,7 +28,7 @@ pub(crate) struct Nodes {
 struct Liveness {
     /// The last answer, or the last move to another node.
     at: Instant,
-    /// It follows the pace of the answers, so that a slow cluster is not taken for a silent one.
+    /// The patience follows the pace of the answers, so that a slow cluster is not taken for a silent one.
     patience: Duration,
     /// The number of the last connection that was left.
     left: Option<u64>,
@@ -44,7 +44,7 @@ impl Nodes {
         self.liveness.lock()
     }
 
-    /// Its number, which grows at each reconnection.
+    /// The connection's number, which grows at each reconnection.
     pub(crate) fn connection(&self) -> u64 {
         self.client.statistics().connects.load(Relaxed)
     }
@@ -105,7 +105,7 @@ impl Nodes {
         leaves
     }
 
-    /// For a request that a sound node would have answered.
+    /// Leaves the node if it gave no answer to a request that a sound node would have answered.
     pub(crate) fn or_leave<T, E>(&self, answer: Result<T, E>) -> Result<T, E> {
         answer.inspect_err(|_| _ = self.leave_if_silent())
     }

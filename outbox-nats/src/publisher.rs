@@ -22,7 +22,7 @@ use crate::wire;
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often one publish is sent to a cluster that does not answer.
 const TRIES: usize = 4;
-/// Under the client's own limit on unacknowledged messages.
+/// This is under the client's own limit on unacknowledged messages.
 const MAX_IN_FLIGHT: usize = 4096;
 
 /// Publishes each event to JetStream, on the subject of its topic's name.

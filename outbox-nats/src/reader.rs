@@ -65,7 +65,7 @@ impl Reader {
                     _ if is_durable => 0,
                     Some(Some(sequence)) => sequence?,
                     None if from_latest => info.state.last_sequence,
-                    // It is another stream of that name.
+                    // The position is of another stream that had this name.
                     _ => 0,
                 },
             ));
@@ -215,7 +215,7 @@ impl Reader {
 
     pub(crate) async fn close(self, context: &Context) {
         if !self.is_durable {
-            // It expires anyway.
+            // The consumer expires anyway, so a failure is harmless.
             let deleted =
                 context.delete_consumer_from_stream(&self.consumer.cached_info().name, &self.stream);
             let _ = timeout(CLOSE_WAIT, deleted).await;

@@ -62,7 +62,7 @@ pub struct NatsSource {
     nodes: Nodes,
     server_errors: watch::Receiver<ServerErrors>,
     context: Context,
-    /// When it last saw that its node is part of the cluster.
+    /// When the source last saw that its node is part of the cluster.
     checked: Instant,
     subjects: Vec<String>,
     from_latest: bool,
@@ -102,12 +102,12 @@ impl NatsSource {
         }
     }
 
-    /// As [`NatsPublisher::connect`].
+    /// Connects as [`NatsPublisher::connect`] does.
     pub async fn connect(urls: &str) -> Result<Self> {
         Ok(Self::on(NatsPublisher::connect(urls).await?))
     }
 
-    /// As [`NatsPublisher::connect_with`].
+    /// Connects as [`NatsPublisher::connect_with`] does.
     pub async fn connect_with(urls: &str, options: ConnectOptions) -> Result<Self> {
         Ok(Self::on(NatsPublisher::connect_with(urls, options).await?))
     }
@@ -193,7 +193,7 @@ impl NatsSource {
             if std::mem::take(&mut self.was_interrupted) {
                 let fetched = self.fetch().await;
                 if !fetched.arrivals().is_empty() {
-                    // Their consumers would start before these messages.
+                    // The readers' consumers would start before these messages.
                     self.close_readers().await;
                     return Ok(fetched);
                 }

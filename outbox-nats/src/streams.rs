@@ -12,7 +12,7 @@ use txoutbox_core::PublishError;
 
 use crate::durability::{self, NoFacts, StreamInfo};
 
-/// For an answer.
+/// The server has this long to answer.
 pub(crate) const WAIT: Duration = Duration::from_secs(2);
 /// The same when earlier facts can stand in, as they must while a cluster elects a leader.
 const REFRESH_WAIT: Duration = Duration::from_millis(500);
@@ -33,7 +33,7 @@ struct Shared {
 #[derive(Default)]
 struct Cache {
     streams: HashMap<String, Stream>,
-    /// After a search has taught us nothing. A stream is then only checked once it has acknowledged.
+    /// Searches pause after one has taught us nothing. A stream is then only checked once it has acknowledged.
     search_pause: Option<Pause>,
 }
 
@@ -120,7 +120,7 @@ impl Streams {
         let turn = Arc::clone(&self.0.asking).lock_owned().await;
         let Some(question) = open_question(&self.known()) else { return };
         let streams = self.clone();
-        // In a task, so that a silence is remembered even if every caller gives up before it ends.
+        // The request runs in a task, so that a silence is remembered even if every caller gives up before it ends.
         let asked = tokio::spawn(async move {
             match question {
                 Lookup::WhichStreamHas(subject) => streams.search(&subject).await,

@@ -74,7 +74,7 @@ impl Channels {
         let asked = Instant::now();
         let _permit = self.permits.acquire(topic).await;
         let mut state = self.state.lock().await;
-        // Those who queued behind a failed attempt share its result.
+        // Callers who queued behind a failed attempt share its result.
         if let Some((_, error)) = state.last_failure.as_ref().filter(|(at, _)| *at > asked) {
             return Err(error.clone());
         }

@@ -31,11 +31,11 @@ type Dial = Arc<
 pub(crate) struct Connector {
     dial: Dial,
     nodes: usize,
-    /// Not if the service makes the connections.
+    /// This is false if the service makes the connections.
     has_flow_control: bool,
     /// The node after the last one that it used, which has probably failed.
     next: AtomicUsize,
-    /// Since the last answer.
+    /// How many attempts have met silence since the last answer.
     silences: AtomicU32,
 }
 
@@ -76,7 +76,7 @@ impl Connector {
         Self { dial, nodes, has_flow_control: false, next: AtomicUsize::new(0), silences: AtomicU32::new(0) }
     }
 
-    /// One for another connection, which may be to another node.
+    /// Makes a connector for another connection, which may be to another node.
     pub(crate) fn fork(&self) -> Self {
         Self { has_flow_control: self.has_flow_control, ..Self::new(Arc::clone(&self.dial), self.nodes) }
     }

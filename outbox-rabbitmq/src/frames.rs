@@ -24,7 +24,7 @@ enum Property {
     Bytes(usize),
 }
 
-/// In the order of their flags, from the highest bit.
+/// The properties are in the order of their flags, from the highest bit.
 const PROPERTIES: [Property; 14] = [
     Property::Text,     // content type
     Property::Text,     // content encoding

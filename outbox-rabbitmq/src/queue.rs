@@ -69,7 +69,7 @@ pub(crate) async fn subscribe(
 
 /// Whether a queue outlasts a restart of the broker.
 pub(crate) enum Lifetime {
-    /// Also if the user may not ask.
+    /// The queue is durable, or the user may not ask.
     Durable,
     Transient,
     NoSuchQueue,
@@ -87,7 +87,7 @@ pub(crate) async fn lifetime(connection: &Connection, queue: ShortString) -> lap
     let text = refusal.to_string();
     match soft_error(&refusal) {
         None => Err(refusal),
-        // It is exclusive, and ends with its owner's connection.
+        // The queue is exclusive, and ends with its owner's connection.
         Some(AMQPSoftError::RESOURCELOCKED) => Ok(Lifetime::Transient),
         Some(_) if text.contains("inequivalent arg 'durable'") => Ok(Lifetime::Transient),
         Some(_) if text.contains("invalid arg 'x-max-length'") => Ok(Lifetime::NoSuchQueue),

@@ -23,8 +23,8 @@ use crate::{wire, witness};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
-/// It must not shrink from one subscription to the next. A quorum queue puts a returned message behind those that
-/// were returned earlier, so order holds only if each subscription takes them all.
+/// The prefetch must not shrink from one subscription to the next. A quorum queue puts a returned message behind those
+/// that were returned earlier, so order holds only if each subscription takes them all.
 const PREFETCH: u16 = 256;
 /// Where only the prefetch bounds memory. A message may have 16 MiB.
 const PREFETCH_WITHOUT_FLOW_CONTROL: u16 = 8;
@@ -51,7 +51,7 @@ struct Failure {
     is_reported: bool,
     /// Another try would only use up the messages' deliveries.
     is_final: bool,
-    /// While other queues are being read, it is not tried before this.
+    /// While other queues are being read, this queue is not tried before this time.
     retry_at: Instant,
 }
 
@@ -114,7 +114,7 @@ impl Reader {
         let patience = self.connector.patience().unwrap_or(OPEN_TIMEOUT);
         let Ok(subscribed) = timeout(patience, self.subscribing.insert(subscribing.boxed())).await else {
             self.connector.note_a_silence();
-            // It would not answer that either.
+            // A silent node would not answer a close either, so nothing waits for that.
             tokio::spawn(self.leave());
             return Err(format!("the node did not answer a subscription within {patience:?}").into());
         };

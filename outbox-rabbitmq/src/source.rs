@@ -54,12 +54,12 @@ const IDLE: Duration = Duration::from_millis(500);
 pub struct RabbitMqSource {
     connector: Connector,
     queues: Vec<String>,
-    /// One for each queue, from the first use on.
+    /// Each queue has a reader, from the first use on.
     readers: Vec<Reader>,
 }
 
 impl RabbitMqSource {
-    /// As [`RabbitMqPublisher::connect`](crate::RabbitMqPublisher::connect).
+    /// Connects as [`RabbitMqPublisher::connect`](crate::RabbitMqPublisher::connect) does.
     pub fn connect(url: &str) -> Result<Self> {
         Self::connect_with(url, OwnedTLSConfig::default)
     }

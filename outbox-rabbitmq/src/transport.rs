@@ -98,7 +98,7 @@ pub(crate) async fn connect(
 struct Transport {
     socket: Socket,
     flow: FlowControl,
-    /// Its first `filled` bytes are from the socket, and begin with a frame.
+    /// The first `filled` bytes are from the socket, and begin with a frame.
     input: Vec<u8>,
     filled: usize,
     /// Whole frames for lapin.

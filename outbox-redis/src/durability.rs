@@ -8,7 +8,7 @@ use txoutbox_core::publisher::FailureClass;
 
 use crate::link::Link;
 
-/// Under the link's own timeout.
+/// This is under the link's own timeout.
 const DISK_WAIT_MILLISECONDS: u32 = 5000;
 const OR_ACCEPT: &str = "or accept the loss with accept_loss() or ?accept_loss=true in the URL";
 

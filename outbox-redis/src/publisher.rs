@@ -47,7 +47,7 @@ impl RedisPublisher {
 
     fn writer(&self) -> mpsc::Sender<Write> {
         let mut writer = self.writer.lock();
-        // Its runtime may have ended.
+        // The writer's runtime may have ended.
         writer.take_if(|writer| writer.is_closed());
         writer.get_or_insert_with(|| writer::spawn(Arc::clone(&self.link), self.accepts_loss)).clone()
     }

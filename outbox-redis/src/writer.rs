@@ -94,7 +94,7 @@ impl Writer {
         self.link.disconnect();
     }
 
-    /// It comes before the writes, or each retry would add the entries again.
+    /// The check comes before the writes, or each retry would add the entries again.
     async fn check(&mut self) -> Result<(), PublishError> {
         if self.checked_at.is_some_and(|at| at.elapsed() < CHECK_INTERVAL) {
             return Ok(());

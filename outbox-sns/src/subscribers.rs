@@ -47,7 +47,7 @@ async fn ask(client: &Client, arn: &str) -> CachedCheck {
     let mut pages = client.list_subscriptions_by_topic().topic_arn(arn).into_paginator().items().send();
     loop {
         match pages.try_next().await {
-            // One that awaits confirmation has a word in place of its ARN.
+            // A subscription that awaits confirmation has a word in place of its ARN.
             Ok(Some(one)) if one.subscription_arn().is_some_and(|arn| arn.starts_with("arn:")) => {
                 return verdict(Ok(()), SUCCESS_LASTS);
             }

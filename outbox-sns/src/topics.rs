@@ -33,7 +33,7 @@ fn request(entry: &Entry) -> Result<PublishBatchRequestEntry, BuildError> {
 impl Service for Topics {
     const NAME: &str = "SNS";
     const LONGEST_NAME: usize = 256;
-    /// What every topic takes. One may allow more for a single message.
+    /// Every topic takes a batch of this size. A topic may allow more for a single message.
     const BATCH_BYTES: usize = 256 << 10;
 
     async fn address(&self, name: &str) -> Result<String, PublishError> {

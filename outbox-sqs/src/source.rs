@@ -98,7 +98,7 @@ impl SqsSource {
         Ok(reply.map_err(|error| self.unavailable(request_error(error)))?.messages.unwrap_or_default())
     }
 
-    /// It is only a help: a message whose time runs out comes again, and is a repeat.
+    /// Hiding is only a help: a message whose time runs out comes again, and is a repeat.
     async fn hide_for(&self, seconds: i32) {
         let requests = self.unacknowledged.chunks(MAX_ENTRIES).map(|receipts| {
             let entries = receipts.iter().enumerate().filter_map(|(place, receipt)| {
@@ -128,7 +128,7 @@ impl Source for SqsSource {
         let mut messages = self.request(&url, 1).await?;
         let bytes: usize = messages.iter().filter_map(Message::body).map(str::len).sum();
         if messages.len() == MAX_ENTRIES && bytes < txoutbox_aws::MAX_BYTES {
-            // One that failed has delivered nothing that a later message could pass.
+            // A request that failed has delivered nothing that a later message could pass.
             messages.extend(
                 join_all((0..FURTHER_REQUESTS).map(|_| self.request(&url, 0)))
                     .await

@@ -19,7 +19,7 @@ pub enum Verify {
     Nothing,
     /// A trusted authority must have signed it.
     Authority,
-    /// It must also be for the host that was asked for.
+    /// The certificate must also be for the host that was asked for.
     #[default]
     AuthorityAndName,
 }
@@ -37,7 +37,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// With its own provider, so that the process needs no default one.
+    /// The configuration has its own provider, so that the process needs no default one.
     pub fn config(&self) -> Result<ClientConfig> {
         self.build().map_err(|cause| Error::new(ErrorKind::Config, "cannot set up TLS").with_source(cause))
     }

@@ -28,11 +28,11 @@ const IDS_IN_A_RECORD: usize = 100;
 pub struct Actor {
     /// Up to 255 bytes.
     pub name: String,
-    /// What they used: `library`, `command` or `dashboard`.
+    /// The tool that the actor used: `library`, `command` or `dashboard`.
     pub via: String,
     /// Up to 1,000 bytes. It is kept for good, so it should not name anyone who may ask to be erased.
     pub reason: Option<String>,
-    /// They have the database's credentials, and so could select a payload anyway. It is then revealed to them even
+    /// The actor has the database's credentials, and so could select a payload anyway. A payload is then revealed even
     /// where that cannot be recorded.
     pub has_database_access: bool,
 }
@@ -147,7 +147,7 @@ impl FromStr for Action {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AuditRecord {
-    /// Of version 7, so it rises with time.
+    /// A UUID of version 7, which rises with time.
     pub id: Uuid,
     /// When it began, by the database's clock.
     pub at: SystemTime,
@@ -155,7 +155,7 @@ pub struct AuditRecord {
     pub by: Actor,
     /// What was done.
     pub action: Action,
-    /// To what, as [`Filter::summary`] puts it.
+    /// The action's target, as [`Filter::summary`] puts it.
     pub target: String,
     /// How many rows or topics it has changed, or events it has shown.
     pub count: u64,

@@ -68,7 +68,7 @@ impl Arrival {
         Self { fault: Some(crate::printable(&reason.to_string())), ..self }
     }
 
-    /// What to store. Its id, topic, key and type are each within 255 bytes, and have no NUL.
+    /// The event to store. Its id, topic, key and type are each within 255 bytes, and have no NUL.
     pub fn event(&self) -> &Event {
         &self.event
     }

@@ -12,7 +12,7 @@ use super::calls::call;
 use crate::engine::{Engine, Throttle};
 use crate::{RelayHandle, Result};
 
-/// While there is no room, it rests this long between counts.
+/// While the backlog is full, the consumer waits at least this long between counts.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 /// Other processes fill the table too, so room that is not used expires.

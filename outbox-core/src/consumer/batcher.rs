@@ -18,7 +18,7 @@ pub(super) struct Job<T, R> {
 
 impl<T, R> Job<T, R> {
     pub(super) fn answer(self, result: R) {
-        // Its caller may have left.
+        // The job's caller may have left.
         let _ = self.reply.send(result);
     }
 }
@@ -44,7 +44,7 @@ struct Queue<T, R> {
     jobs: VecDeque<Job<T, R>>,
     weight: usize,
     workers: usize,
-    /// Those of the workers that have yet to take their first jobs.
+    /// How many workers have yet to take their first jobs.
     starting: usize,
 }
 
@@ -59,7 +59,7 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
         Arc::new(Self { most_workers, most_weight, work, state })
     }
 
-    /// One worker, whose result serves all the jobs that it took.
+    /// Starts a single worker, whose result serves all the jobs that it took.
     pub(super) fn shared<F: Future<Output = R> + Send + 'static>(
         most_weight: usize,
         work: impl Fn(Vec<T>) -> F + Send + Sync + 'static,
@@ -126,7 +126,7 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
         }
     }
 
-    /// For a worker that would go straight on.
+    /// Takes more jobs, for a worker that would go straight on.
     pub(super) fn more(self: &Arc<Self>) -> Option<Vec<Job<T, R>>> {
         self.take(&mut self.state.lock())
     }

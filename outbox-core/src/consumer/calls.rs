@@ -11,7 +11,7 @@ pub(super) async fn call<T>(call: impl Future<Output = Result<T>>) -> Result<T> 
     within(CALL_TIMEOUT, "the database", call).await
 }
 
-/// Their errors never count against an event.
+/// Makes an outage of an error in the consumer's own call, so that it never counts against an event.
 pub(super) fn outage(error: Error) -> PublishError {
     PublishError::unavailable(error)
 }

@@ -172,7 +172,7 @@ impl<I: Inbox> Dispatch<I> {
             Some(Err(_)) => "the handler panicked".into(),
             // The server may have cut it short first.
             _ => {
-                // Its statement can keep the connection busy for long, so the worker stays taken meanwhile.
+                // The handler's statement can keep the connection busy for long, so the worker stays taken meanwhile.
                 waiters.answer(timed_out());
                 let _ = within(
                     10 * patience,

@@ -168,7 +168,7 @@ impl HandlerError {
         Self(Verdict(self.0.0.with_retry_after(wait)))
     }
 
-    /// What the handler said, with all of `error` as its text.
+    /// Finds the class of failure that the handler chose, and gives it all of `error` as its text.
     pub(super) fn verdict(error: BoxError) -> Result<PublishError, BoxError> {
         let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
         let said = causes

@@ -52,7 +52,7 @@ pub trait Received: Send + Sync {
     /// How much is waiting.
     async fn load(&self) -> Result<Load>;
 
-    /// Those of these events that have a marker.
+    /// Returns those of the events that have a marker.
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>>;
 
     /// Gives these events markers, for work that was done outside any transaction.
@@ -70,11 +70,11 @@ pub trait Received: Send + Sync {
 pub struct Load {
     /// All rows, held and dead ones too.
     pub rows: u64,
-    /// Their bytes.
+    /// The size of all rows, in bytes.
     pub bytes: u64,
     /// The rows that are not failing or dead, held behind such a row, or waiting for a paused topic.
     pub runnable_rows: u64,
-    /// Their bytes.
+    /// The size of the runnable rows, in bytes.
     pub runnable_bytes: u64,
     runnable: Vec<TopicLoad>,
 }
@@ -88,7 +88,7 @@ pub struct TopicLoad {
 }
 
 impl TopicLoad {
-    /// So many `rows`, of so many `bytes`.
+    /// A topic's backlog, with this many `rows` and `bytes`.
     pub fn new(topic: impl Into<String>, rows: u64, bytes: u64) -> Self {
         Self { topic: topic.into(), rows, bytes }
     }

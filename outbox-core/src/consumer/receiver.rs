@@ -24,8 +24,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 const ERROR_BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
-/// After a wait it takes this many before it stops again. A broker has sent them ahead, and may count each
-/// time that it has to send them anew.
+/// After waiting for room, the receiver takes at least this many messages. A broker has sent them ahead, and may count
+/// each time that it has to send them anew.
 const LEAST_AFTER_A_WAIT: usize = 256;
 
 /// Gives a message its id, where it can.

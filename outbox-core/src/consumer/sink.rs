@@ -47,7 +47,7 @@ impl HandlerSink {
             Arc::new(Worker { effect, layers, layers_timeout: timeout, suspects: Arc::clone(&suspects) });
         let queue =
             Batcher::new(concurrency, batch, move |runs, queue| Arc::clone(&worker).work(runs, queue));
-        // As many wait as run, so that a worker that finishes finds a full batch.
+        // The queue holds as many deliveries as the workers do, so that a worker that finishes finds a full batch.
         let limit = SharedLimit::new(2 * concurrency * batch);
         Self { queue, concurrency, batch, limited_by, limit, suspects }
     }
@@ -109,7 +109,7 @@ impl Sink for HandlerSink {
                 outcomes.push(outcome.boxed().right_future());
             }
         }
-        // They are queued together, so that the workers find full batches.
+        // The deliveries are queued together, so that the workers find full batches.
         for (position, outcome) in positions.into_iter().zip(self.queue.submit_all(runs)) {
             let outcome = outcome.map(move |outcome| (position, outcome.unwrap_or_else(panicked).map(drop)));
             outcomes.push(outcome.left_future());

@@ -27,7 +27,7 @@ pub(super) struct Original {
 }
 
 impl Original {
-    /// What `event` stands in for, if it does.
+    /// Reads the original's texts from `event`, if that is a stand-in.
     pub(super) fn of(event: &Event) -> Option<Self> {
         serde_json::from_str(event.headers().get(HEADER)?).ok()
     }
@@ -94,7 +94,7 @@ async fn store_alone(received: &dyn Received, batch: &Batch, mut refusal: Error)
     Err(refusal)
 }
 
-/// What to store dead in place of a message, best first.
+/// Lists the dead rows that could be stored in place of a refused message, best first.
 fn substitutes(arrival: &Arrival, refusal: &Error) -> Vec<Arrival> {
     let reason = format!("the database refused it: {refusal:#}");
     let mut substitutes = vec![stand_in(arrival, &reason)];
@@ -127,7 +127,7 @@ fn stand_in(arrival: &Arrival, reason: &str) -> Arrival {
     Arrival::of_parts(stand_in, arrival.order_key().map(column), arrival.fault().map(ascii))
 }
 
-/// Without its payload, and without its headers if those are too large.
+/// Removes the payload, and the headers too if they are too large.
 fn emptied(event: Event) -> Event {
     match limits::check_headers(event.headers()) {
         Ok(()) => event.with_payload(""),

@@ -36,7 +36,8 @@ impl Suspects {
         Self { received, handle, lease, turn: Semaphore::new(1) }
     }
 
-    /// For an event that was running when a process ended. It gets `run`, unless that has happened too often.
+    /// Handles an event that was running when a process ended. The event gets `run`, unless that has happened too
+    /// often.
     pub(super) async fn judge(
         &self,
         delivery: &Delivery,
@@ -75,7 +76,7 @@ impl Suspects {
         )
     }
 
-    /// For a run that failed, and did not end this process. If the lease has lapsed, nothing else says so.
+    /// Records that a failed run did not end this process. If the lease has lapsed, nothing else says so.
     pub(super) async fn clear(&self, deliveries: &[Delivery]) {
         while !self.turn.is_closed()
             && call(self.received.record_runs(&ids(deliveries), 0))

@@ -21,7 +21,7 @@ pub(super) type Queue = Batcher<Vec<Delivery>, RunOutcome>;
 
 pub(super) struct Worker<E> {
     pub effect: E,
-    /// They run here, so that the concurrency bounds them, and before the transaction.
+    /// The layers run in the worker, so that the concurrency bounds them, and before the transaction begins.
     pub layers: Layers,
     pub layers_timeout: Duration,
     pub suspects: Arc<Suspects>,
@@ -71,7 +71,8 @@ impl<E: Effect> Worker<E> {
         kept: &mut Option<E::Kept>,
         waiters: &Waiters<'_>,
     ) -> Result<(), PublishError> {
-        // Both may use the pool, and a worker never needs two connections at once.
+        // Recording a run and applying a layer may both use the pool, and a worker must never need two connections at
+        // once.
         if is_watched || !self.layers.is_empty() {
             self.effect.release(kept.take()).await;
         }

@@ -18,7 +18,7 @@ pub(super) fn stuck_since(now: Instant) -> Instant {
 /// A send cannot be taken back. So when those that hang fill the window, it grows by a reserve for the
 /// other messages.
 pub(super) struct Budget {
-    /// What the settings allow.
+    /// The load that the settings allow.
     pub usual: Load,
     pub in_flight: Load,
     hanging: Load,
@@ -43,7 +43,7 @@ impl Budget {
         self.usual.fraction(4)
     }
 
-    /// What is in flight can be over the usual by one message.
+    /// The load in flight can exceed the usual by one message.
     fn ceiling(&self) -> Load {
         self.usual.plus(self.reserve()).plus(Load { rows: 0, bytes: PAYLOAD_BYTES })
     }

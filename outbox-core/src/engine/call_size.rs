@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// After a call that is this quick, the next may be larger.
 const QUICK: Duration = Duration::from_millis(500);
-/// After one that is this slow, the next is smaller.
+/// After a call that is this slow, the next is smaller.
 const SLOW: Duration = Duration::from_secs(2);
 
 pub(super) struct CallSize {
@@ -13,7 +13,7 @@ pub(super) struct CallSize {
 }
 
 impl CallSize {
-    /// It starts small, so that a slow link is found without a timeout.
+    /// The size starts small, so that a slow link is found without a timeout.
     pub(super) fn new(most: usize) -> Self {
         Self { rows: most.div_ceil(16), most }
     }

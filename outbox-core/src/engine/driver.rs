@@ -33,7 +33,7 @@ const TICK: Duration = Duration::from_millis(250);
 
 /// A relay that can sleep does so when it has had nothing to do for this long.
 const LINGER: Duration = Duration::from_millis(250);
-/// When others may wait for its place, it gives that up after this long.
+/// When other engines wait to wake, this one goes back to sleep after this long.
 const TURN_AWAKE: Duration = Duration::from_secs(2);
 
 /// What ends a run, besides a shutdown and a hand-over.
@@ -41,7 +41,7 @@ const TURN_AWAKE: Duration = Duration::from_secs(2);
 pub(crate) enum Until<'a> {
     Stopped,
     Empty,
-    /// It was asleep, and sleeps again when it has nothing to do, or has had its turn while `others_wait`.
+    /// The engine was asleep. It sleeps again when it has nothing to do, or has had its turn while `others_wait`.
     Idle {
         others_wait: &'a (dyn Fn() -> bool + Sync),
     },
@@ -78,7 +78,7 @@ struct Driver<'a> {
     call_outage: Outage,
     started: bool,
     abandoned: Shards,
-    /// When the grace ends, once it has begun to stop.
+    /// The end of the grace, once the engine has begun to stop.
     stopping: Option<Instant>,
     /// The grace begins only when nothing is in flight.
     is_handing_over: bool,
@@ -126,7 +126,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// It releases its lease after an error too, so that the corrected command need not wait for it.
+    /// Runs the loop. The lease is released after an error too, so that the corrected command need not wait for it.
     async fn run(mut self, shutdown: impl Future<Output = ()>) -> Result<bool> {
         let result = self.work(shutdown).await;
         self.sending.clear();

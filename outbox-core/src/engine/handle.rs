@@ -41,7 +41,7 @@ pub struct RelayHandle {
     pub(super) hand_over: Arc<Notify>,
     pub(super) refusals: Arc<Mutex<Refusals>>,
     pub(crate) sample: Arc<Mutex<Option<Sample>>>,
-    /// Its counts go on while it sleeps and wakes.
+    /// The report's counts go on while the relay sleeps and wakes.
     pub(super) report: watch::Sender<Report>,
     pub(crate) health: watch::Sender<Health>,
     pub(crate) unavailable_sources: Arc<AtomicUsize>,
@@ -115,9 +115,9 @@ impl RelayHandle {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Health {
-    /// It has started and not ended, whatever the database and the broker do.
+    /// The relay has started and not ended, whatever the database and the broker do.
     pub running: bool,
-    /// It holds a lease, and its last call to the store succeeded.
+    /// The relay holds a lease, and its last call to the store succeeded.
     pub store_available: bool,
     /// How many topics' last publish found the broker unavailable.
     pub unavailable_topics: usize,
@@ -127,11 +127,11 @@ pub struct Health {
     pub shards: usize,
     /// Whether it is the one relay that cleans up, and that receives from a source that allows only one.
     pub(crate) leads: bool,
-    /// For how long the database or the broker has refused its credentials. Waiting will not mend that.
+    /// How long the database or the broker has refused the relay's credentials. Waiting will not mend that.
     pub refused_for: Option<Duration>,
-    /// It is in a [`RelaySet`](crate::RelaySet), and holds no lease until there is work.
+    /// The relay is in a [`RelaySet`](crate::RelaySet), and holds no lease until there is work.
     pub asleep: bool,
-    /// It sleeps, and its outbox has no unpublished row.
+    /// The relay sleeps, and its outbox has no unpublished row.
     pub(crate) is_empty: bool,
 }
 
@@ -159,7 +159,7 @@ pub(super) struct HealthReporter<'a> {
     handle: &'a RelayHandle,
     last: Health,
     afterwards: Health,
-    /// Of the shards and of refusals. A set reports its relays' sum.
+    /// The gauges of shards and of refusals. A relay in a set has none, since the set reports the sum.
     gauges: Option<[metrics::Gauge; 2]>,
 }
 

@@ -21,7 +21,7 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A relay that sleeps is cleaned up after about this often.
 const CLEANUP_INTERVAL_ASLEEP: Duration = Duration::from_secs(3600);
-/// In a set, which may have a thousand to count.
+/// A set counts its backlogs less often, since it may have a thousand.
 const LEAST_SAMPLE_INTERVAL_IN_A_SET: Duration = Duration::from_secs(5);
 
 /// Does the housekeeping for as long as `work` takes.
@@ -76,7 +76,7 @@ async fn clean(engine: &Engine, admin: &dyn Admin) -> Infallible {
     }
 }
 
-/// It is apart from the lease, so that a relay whose role may not report goes on relaying.
+/// Reports are written apart from the lease, so that a relay whose role may not report goes on relaying.
 async fn report(engine: &Engine, admin: &dyn Admin) -> Infallible {
     let Some(reports) = admin.reports() else { return std::future::pending().await };
     let mut news = engine.handle.report.subscribe();

@@ -38,7 +38,7 @@ pub(super) struct Membership {
 #[derive(Clone, Copy)]
 struct SeenLease {
     shards: Shards,
-    /// By our own clock.
+    /// When the lease ends, by this process's clock.
     expires: Instant,
     unchanged_since: Instant,
     last_seen: Instant,

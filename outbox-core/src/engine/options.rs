@@ -15,10 +15,10 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnDead {
-    /// They wait until an operator retries or discards it.
+    /// The later messages wait until an operator retries or discards the dead one.
     #[default]
     Hold,
-    /// They go on without it.
+    /// The later messages go on without the dead one.
     Skip,
 }
 

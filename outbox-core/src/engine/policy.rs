@@ -21,7 +21,7 @@ impl Options {
         }
     }
 
-    /// What to record for a row that had `attempts` attempts and `failures` failures of any class.
+    /// Decides what to record for a row that had `attempts` attempts and `failures` failures of any class.
     pub(super) fn verdict(&self, error: &PublishError, attempts: u32, failures: u32) -> Change {
         if self.is_fatal(error, attempts) {
             let hold = self.on_dead == OnDead::Hold && !error.is_expiry();

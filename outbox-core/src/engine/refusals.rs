@@ -16,7 +16,7 @@ pub(crate) enum Access {
     Source,
 }
 
-/// By [`Access`], the refusals since a success.
+/// The refusals since the last success, for each kind of [`Access`].
 #[derive(Debug, Default)]
 pub(crate) struct Refusals([Option<Streak>; 4]);
 

@@ -33,7 +33,7 @@ pub(super) enum Dispatch {
 pub(super) struct InFlight<'a> {
     engine: &'a Engine,
     outcomes: BoxStream<'a, (usize, Outcome)>,
-    /// By position in the dispatch. `None` once it has its outcome.
+    /// The sends that have no outcome yet, by their position in the dispatch.
     open: Vec<Option<(LaneId, Event)>>,
     open_count: usize,
     /// The deaths that hooks are hearing of. The timeout is the sink's, and does not apply to them.

@@ -13,7 +13,7 @@ use super::load::Load;
 
 const IN_A_WINDOW: usize = 256;
 const ALL: usize = 2 * IN_A_WINDOW;
-/// What a few messages take. Relays that have no more do not lower the others' amounts.
+/// The parts that a few messages take. Relays that have no more do not lower the others' amounts.
 const FEW: usize = 8;
 /// The smallest window that a relay's settings allow.
 const LEAST: Load = Load { rows: 2, bytes: 1024 };
@@ -51,7 +51,7 @@ impl Share {
         *all = Parts { taken: all.taken - self.parts + parts, large: others + usize::from(parts > FEW) };
         self.parts = parts;
 
-        // With none it still gets one, so that every relay moves.
+        // A relay with no part still gets one, so that every relay moves.
         let of = |all: usize, least: usize| {
             ((all as u64 * parts.max(1) as u64 / IN_A_WINDOW as u64) as usize).max(least)
         };

@@ -16,7 +16,7 @@ pub(crate) struct Delivery {
     pub key: Option<Key>,
     /// How many attempts have been counted.
     pub attempts: u32,
-    /// It has failed in some way, or an operator has repaired it.
+    /// The row has failed in some way, or an operator has repaired it.
     pub is_retry: bool,
     /// How often a process has ended while it was running.
     pub unfinished_runs: u32,
@@ -52,8 +52,8 @@ pub(crate) struct Profile {
     pub shortest_run: Option<usize>,
     /// The name and value of a header that every event gets.
     pub header: Option<(String, String)>,
-    /// For the log: what an outage makes unavailable.
+    /// The log's word for what an outage makes unavailable.
     pub destination: &'static str,
-    /// For the log: what one send is.
+    /// The log's word for one send.
     pub send: &'static str,
 }

@@ -72,7 +72,7 @@ impl Outage {
 
 struct TopicMetrics {
     published: Counter,
-    /// By [`FailureClass`].
+    /// A counter for each [`FailureClass`].
     failed: [Counter; 3],
 }
 
@@ -93,7 +93,7 @@ pub(super) struct Published {
     pub latency_sum: Duration,
 }
 
-/// One for each kind of line in the log.
+/// A throttle for each kind of line in the log.
 #[derive(Default)]
 struct Throttles {
     failed: Throttle,

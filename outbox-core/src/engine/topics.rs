@@ -24,21 +24,21 @@ const SILENCE: Duration = Duration::from_secs(5);
 pub(super) struct Topic {
     /// Lanes whose front is on this topic, each with its ticket. A lane may have left since.
     pub waiting: VecDeque<(LaneId, u64)>,
-    /// Those that came to the front of that while too many retries were in flight.
+    /// The lanes that came to the front of the queue while too many retries were in flight.
     pub retries: VecDeque<(LaneId, u64)>,
     pub in_flight: Load,
     /// The last acknowledgement, or the start of the work since.
     last_progress: Instant,
     pub last_used: Instant,
-    /// Until then its due rows are not read, because the first was too large for the room that is left.
+    /// The topic's due rows are not read before this time, because the first was too large for the room that is left.
     pub unread_until: Instant,
     /// The last events that found the broker unavailable. Events in a row are of different keys.
     unavailable: Vec<String>,
     /// How many sends have failed, in any way, since the last acknowledgement.
     failures_in_a_row: usize,
-    /// What the last send that found it unavailable said.
+    /// The error of the last send that found the topic unavailable.
     outage: Option<String>,
-    /// It has one while its circuit breaker is open.
+    /// A topic has a probe while its circuit breaker is open.
     probe: Option<Probe>,
     pub limits: Limits,
 }

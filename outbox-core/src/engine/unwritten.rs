@@ -17,7 +17,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy)]
 pub(super) struct Origin {
     pub lane: u64,
-    /// It takes a row out of the fresh ones, so the lane's later changes must not pass it.
+    /// The change takes a row out of the fresh ones, so the lane's later changes must not pass it.
     pub parks: bool,
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Unwritten {
     being_written: Vec<RowId>,
     set_aside: VecDeque<Changes>,
     next_retry: Option<Instant>,
-    /// By lane, the changes behind a parking that is set aside.
+    /// For each lane, the changes that wait behind a parking that is set aside.
     behind: HashMap<u64, Changes>,
     count: usize,
 }
@@ -135,7 +135,7 @@ impl Unwritten {
         }
     }
 
-    /// For a single change that the store has refused.
+    /// Keeps a single change that the store has refused, to retry it alone.
     pub(super) fn set_aside(&mut self, change: Changes, now: Instant) {
         if let [Origin { lane, parks: true }] = change.origins[..]
             && !change.was_set_aside

@@ -32,7 +32,7 @@ pub(super) struct Slot {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Front {
     Idle,
-    /// In its topic's queue, under this ticket.
+    /// The row waits in its topic's queue, under this ticket.
     Waiting(u64),
     /// Sent at this time, with this many slots: one, or a run.
     InFlight(Instant, usize),
@@ -77,7 +77,7 @@ pub(super) struct Lane {
     pub front: Front,
     /// The key has held rows, or will once our changes are written. No fresh row may join.
     pub held: bool,
-    /// Its slots came from `due`.
+    /// The lane's rows came from `due`.
     pub from_due: bool,
     /// The last of its rows died. The next may die too, so it is not worth building a run.
     pub last_died: bool,
@@ -156,7 +156,7 @@ impl Window {
         self.loads.fresh.plus(self.loads.due).plus(Load { rows: self.unwritten.len(), bytes: 0 })
     }
 
-    /// What has been in flight since before `since`.
+    /// Sums the sends that began before `since` and are still in flight.
     pub(super) fn sent_before(&self, since: Instant) -> Load {
         let old =
             self.lanes.values().filter(|lane| matches!(lane.front, Front::InFlight(at, _) if at < since));
@@ -173,13 +173,13 @@ impl Window {
         self.lanes.values().map(|lane| lane.shard).collect()
     }
 
-    /// What `fresh` would return again.
+    /// Lists the rows in memory that `fresh` would return again.
     pub(super) fn fresh_ids(&self) -> Vec<RowId> {
         let slots = self.lanes.values().flat_map(|lane| &lane.slots).filter(|slot| slot.fresh);
         self.with_unwritten(slots)
     }
 
-    /// What `due` could take for the first held row of a key that is in memory.
+    /// Lists the rows that `due` could take for the first held row of a key that is in memory.
     pub(super) fn held_ids(&self) -> Vec<RowId> {
         self.with_unwritten(
             self.lanes.values().filter(|lane| lane.held).filter_map(|lane| lane.slots.front()),

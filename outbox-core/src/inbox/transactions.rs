@@ -41,7 +41,7 @@ pub struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    /// At the database's own isolation level.
+    /// Describes a transaction at the database's own isolation level.
     pub fn new(consumer: &'a str, event_ids: &'a [&'a str], timeout: Duration) -> Self {
         Self { consumer, event_ids, isolation: None, timeout }
     }
@@ -72,10 +72,10 @@ impl Isolation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Capacity {
-    /// It does not say.
+    /// The inbox does not say how many transactions it can run.
     Unknown,
-    /// One for each connection of a pool of this size, which also serves the consumer's leases.
+    /// The inbox runs a transaction on each connection of a pool of this size, which also serves the consumer's leases.
     Connections(usize),
-    /// One, which keeps every other writer waiting, as in SQLite.
+    /// The inbox runs one transaction, which keeps every other writer waiting, as in SQLite.
     OneWriter,
 }

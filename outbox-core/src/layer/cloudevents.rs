@@ -35,12 +35,12 @@ pub struct CloudEvents {
 }
 
 impl CloudEvents {
-    /// For Kafka. `source` is a URI reference, such as `/shop` or `https://shop.example.com`.
+    /// Uses Kafka's binding. `source` is a URI reference, such as `/shop` or `https://shop.example.com`.
     pub fn kafka(source: &str) -> Result<Self> {
         Ok(Self { prefix: KAFKA, encodes: false, ..Self::http(source)? })
     }
 
-    /// For HTTP.
+    /// Uses HTTP's binding.
     pub fn http(source: &str) -> Result<Self> {
         if source.is_empty()
             || !source.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"<>\\^`{|}".contains(&byte))
@@ -53,12 +53,12 @@ impl CloudEvents {
         Ok(Self { source: source.to_owned(), prefix: OTHERS, encodes: true, names_the_content_type: false })
     }
 
-    /// For NATS.
+    /// Uses NATS's binding.
     pub fn nats(source: &str) -> Result<Self> {
         Ok(Self { names_the_content_type: true, ..Self::http(source)? })
     }
 
-    /// For RabbitMQ.
+    /// Uses the binding for RabbitMQ.
     pub fn rabbitmq(source: &str) -> Result<Self> {
         Ok(Self { encodes: false, ..Self::http(source)? })
     }
@@ -102,7 +102,8 @@ impl CloudEvents {
         Ok(Some(event.with_headers(headers)))
     }
 
-    /// What tells another producer's CloudEvent from all others. Its `id` alone does so only within its source.
+    /// Makes an id that tells another producer's CloudEvent from all others. Its `id` alone does so only within its
+    /// source.
     pub(crate) fn foreign_id(event: &Event) -> Option<String> {
         #[derive(serde::Deserialize)]
         struct Identity {

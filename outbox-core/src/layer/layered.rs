@@ -33,7 +33,7 @@ pub struct Layered<P> {
 }
 
 impl<P: Publisher> Layered<P> {
-    /// With no layer yet.
+    /// Wraps `publisher`, with no layer yet.
     pub fn new(publisher: P) -> Self {
         Self { publisher, layers: Layers::default() }
     }
@@ -54,7 +54,7 @@ impl<P: Publisher> Publisher for Layered<P> {
         }
     }
 
-    /// Those that are through the layers together go as one batch, so a slow one holds up no other.
+    /// Events that are through the layers together go as one batch, so a slow one holds up no other.
     fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
         let count = events.len().max(1);
         let applied = events.into_iter().enumerate().map(|(position, event)| {

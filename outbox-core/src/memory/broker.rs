@@ -10,7 +10,7 @@ use crate::{Event, PublishError, Publisher, Result, Source};
 #[derive(Debug, Default)]
 struct Log {
     events: Vec<Event>,
-    /// By consumer.
+    /// How many messages each consumer has acknowledged.
     acknowledged: BTreeMap<String, usize>,
 }
 

@@ -38,7 +38,7 @@ pub(super) struct Contents {
     /// The parked rows, and the dead ones that hold.
     held: BTreeSet<(Lane, u128)>,
     ids: BTreeMap<String, u128>,
-    /// As a consumer's rows are.
+    /// Published rows are deleted, as a consumer's are.
     pub deletes_published: bool,
     leases: BTreeMap<String, (Shards, Instant)>,
 }

@@ -131,7 +131,7 @@ pub(crate) fn publish_the_ready(
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Durability {
-    /// It outlasts the loss of a node.
+    /// An acknowledged message outlasts the loss of a node.
     Safe,
     /// A crash or a failover can lose it.
     AtRisk(String),

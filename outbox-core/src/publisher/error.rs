@@ -9,9 +9,9 @@ use crate::error::describe;
 /// What a failure means for the message. There will be no fourth class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FailureClass {
-    /// It can never go as it is. The relay marks it dead.
+    /// The message can never go as it is. The relay marks it dead.
     Rejected,
-    /// It may pass later. The relay counts an attempt and retries with backoff.
+    /// The message may pass later. The relay counts an attempt and retries with backoff.
     Failed,
     /// The broker is down, throttling or silent. The relay counts nothing and retries.
     Unavailable,
@@ -61,10 +61,11 @@ pub(crate) enum FailureKind {
     Rejected,
     /// The row cannot be read, so only its id and its topic are known.
     Unreadable,
-    /// It is dead, and does not hold its key.
+    /// The message is dead, and does not hold its key.
     Expired,
     Failed,
-    /// It is retried with no attempt counted, and does not trip the circuit breaker. A handler's timeout is one.
+    /// The message is retried with no attempt counted, and does not trip the circuit breaker. A handler's timeout is an
+    /// example.
     Interrupted,
     Outage,
 }

@@ -30,17 +30,17 @@ struct Queue {
 pub struct Permit<'a> {
     permits: &'a Permits,
     topic: String,
-    /// It is there until the permit is known to be granted.
+    /// The receiver stays until the permit is known to be granted.
     grant: Option<oneshot::Receiver<()>>,
 }
 
 impl Permits {
-    /// For this many requests at once, and at least one.
+    /// Allows this many requests at once, and at least one.
     pub fn new(requests: usize) -> Self {
         Self { requests: SharedLimit::new(requests.max(1)), queue: Mutex::default() }
     }
 
-    /// For [`Publisher::limits`](crate::Publisher::limits), when a request carries up to this many messages.
+    /// The answer to [`Publisher::limits`](crate::Publisher::limits), when a request carries up to this many messages.
     pub fn limits(&self, messages_per_request: usize) -> Limits {
         let factor = messages_per_request.max(1);
         let per_topic = self.requests.messages - self.requests.messages / 4;

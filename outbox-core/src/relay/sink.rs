@@ -77,7 +77,7 @@ fn events_of(deliveries: Vec<Delivery>) -> Vec<Event> {
     deliveries.into_iter().map(|delivery| delivery.event).collect()
 }
 
-/// It is false for an event that counts as published as it is, and an error for one that is dead.
+/// Returns `false` for an event that counts as published as it is, and an error for one that is dead.
 fn should_send(event: &Event) -> Result<bool, PublishError> {
     match event.expires_at().map_err(PublishError::rejected)? {
         // The broker accepted it while it was valid, so it is no dead letter.
@@ -91,7 +91,7 @@ fn is_sendable(event: &Event) -> bool {
     matches!(should_send(event), Ok(true))
 }
 
-/// One that is dropped before it has ended, as at a timeout, is an error.
+/// The span of one publish. It records an error if it is dropped before it has ended, as at a timeout.
 struct PublishSpan {
     span: tracing::Span,
     has_succeeded: bool,

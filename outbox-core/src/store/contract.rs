@@ -67,8 +67,8 @@ pub trait Store: Send + Sync {
     /// Whether only dead rows, rows held behind them and future rows remain, in any shard.
     async fn is_drained(&self) -> Result<bool>;
 
-    /// Those of these rows that no longer exist. The relay asks about rows that have waited in its memory, so that it
-    /// does not send what an operator has discarded meanwhile.
+    /// Returns those of the rows that no longer exist. The relay asks about rows that have waited in its memory, so
+    /// that it does not send what an operator has discarded meanwhile.
     async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
         let _ = rows;
         Ok(Vec::new())
@@ -89,7 +89,7 @@ pub trait Store: Send + Sync {
         None
     }
 
-    /// With one, a relay in a [`RelaySet`](crate::RelaySet) sleeps while it has nothing to do.
+    /// If the store has a lookout, a relay in a [`RelaySet`](crate::RelaySet) sleeps while it has nothing to do.
     fn lookout(&self) -> Option<&dyn Lookout> {
         None
     }

@@ -5,8 +5,8 @@ use crate::Result;
 /// Watches an outbox while its relay sleeps, at far less cost than the relay's own polls and leases.
 #[async_trait]
 pub trait Lookout: Send + Sync {
-    /// What the outbox holds. **It sets the pace**: it takes up to about half a second, so that many outboxes
-    /// can be looked at together, and is called again at once.
+    /// Says what the outbox holds. **This call sets the pace**: it takes up to about half a second, so that many
+    /// outboxes can be looked at together, and is made again at once.
     async fn look(&self) -> Result<Prospect>;
 }
 

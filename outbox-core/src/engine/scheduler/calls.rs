@@ -138,7 +138,7 @@ impl Scheduler<'_> {
         }
     }
 
-    /// It fails if the store cannot be trusted.
+    /// Takes in the store's answer, and fails if that shows that the store cannot be trusted.
     pub(in crate::engine) fn succeeded(
         &mut self,
         call: Call,

@@ -23,7 +23,7 @@ impl Scheduler<'_> {
         lane.front = Front::Waiting(self.last_ticket);
     }
 
-    /// What to send now. No key is in it twice.
+    /// Chooses what to send now. No key is in the result twice.
     pub(in crate::engine) fn next_sends(&mut self, now: Instant) -> Vec<Dispatch> {
         let shortest_run = self.profile.shortest_run.unwrap_or(self.rows_per_key() / 2);
         let mut batch = Vec::new();

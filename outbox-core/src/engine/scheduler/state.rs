@@ -38,14 +38,15 @@ pub(in crate::engine) struct Scheduler<'a> {
     pub(super) calling: bool,
     /// Rows that the read under way skips have left memory, so its result may have gaps.
     pub(super) read_is_stale: bool,
-    /// While it is set, settling takes turns, so that nothing more is read.
+    /// The last settling failed. Settling then takes turns with the other calls, so that nothing more is read.
     pub(super) settle_failed: bool,
     pub(super) next_settle: Instant,
     pub(super) no_settle_before: Instant,
     pub(super) fresh_rows_wait: bool,
     /// The last rows that it read were fresh, and were all that there were. Nothing then waits for them to be settled.
     pub(super) keeps_up: bool,
-    /// Such a store reads ahead into a bounded buffer, which would stand full during a long rest.
+    /// The store says when it has rows. It reads ahead into a bounded buffer, which would stand full during a long
+    /// rest.
     pub(super) store_announces_rows: bool,
     /// Whether it has read fresh rows since it last gained a shard.
     pub(super) has_read: bool,

@@ -31,7 +31,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// What the members of a set have in common.
 pub(super) struct Shared {
     pub group: Arc<Group>,
-    /// One for each relay that is awake, and could sleep.
+    /// A permit for each relay that is awake, and could sleep.
     places: Semaphore,
     /// An outage would otherwise be logged for every outbox.
     complaints: Mutex<Throttle>,
@@ -50,7 +50,7 @@ impl Shared {
 pub(super) struct Member {
     pub relay: Relay,
     dismissed: CancellationToken,
-    /// Its task has the only receiver, so this is closed while none runs.
+    /// The member's task has the only receiver, so this is closed while no task runs.
     running: watch::Sender<()>,
 }
 
@@ -89,7 +89,7 @@ impl Member {
         self.running.closed().await;
     }
 
-    /// It counts as running from this call on.
+    /// The member counts as running from this call on.
     pub(super) fn run(
         self: Arc<Self>,
         shared: Arc<Shared>,
