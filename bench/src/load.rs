@@ -140,7 +140,7 @@ impl Order {
             .unwrap_or(u64::MAX);
         let next = &mut self.next[(number % keys) as usize];
         self.broken |= *next != number || self.left == 0;
-        *next = *next + keys;
+        *next += keys;
         self.left = self.left.saturating_sub(1);
     }
 

@@ -84,7 +84,7 @@ impl Nodes {
     }
 
     pub(crate) fn note_an_answer(&self, asked: Instant) {
-        let mut heard = self.heard();
+        let mut liveness = self.heard();
         let now = Instant::now();
         liveness.at = now;
         liveness.patience = (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE);

@@ -56,12 +56,12 @@ struct Failure {
 }
 
 impl Reader {
-    pub(crate) fn new(name: ShortString, connector: Connector) -> Self {
+    pub(crate) fn new(name: ShortString, connector: Connector, flow: FlowControl) -> Self {
         Self {
             name,
             connector: Arc::new(connector),
             connection: None,
-            flow: FlowControl::default(),
+            flow,
             subscribing: None,
             subscribed: None,
             starvation: None,
@@ -210,7 +210,7 @@ impl Reader {
     /// the next consumer would get later messages while this one still had earlier ones.
     pub(crate) fn leave(&mut self) -> impl Future<Output = ()> + use<> {
         let connection = self.connection.take();
-        let flow = std::mem::take(&mut self.flow);
+        let flow = self.flow.take();
         let subscribing = self.subscribing.take();
         let subscribed = self.subscribed.take();
         self.starvation = None;

@@ -14,6 +14,7 @@ use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::connect::Connector;
 use crate::reader::Reader;
+use crate::transport::FlowControl;
 
 const IDLE: Duration = Duration::from_millis(500);
 
@@ -102,7 +103,7 @@ impl RabbitMqSource {
         }
         let reader = |name: &String| {
             let name = ShortString::try_new(&**name).ok().filter(|_| !name.is_empty()).ok_or_else(wrong)?;
-            Ok(Reader::new(name, self.connector.fork()))
+            Ok(Reader::new(name, self.connector.fork(), FlowControl::for_one_of(self.queues.len())))
         };
         self.readers = self.queues.iter().map(reader).collect::<Result<_>>()?;
         Ok(())

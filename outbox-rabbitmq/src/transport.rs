@@ -21,8 +21,10 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::frames::{self, Frame};
 
-/// No further message is read while this much waits.
+/// A source's queues share this much room for messages that wait.
 const MAX_WAITING_BYTES: u64 = 8 << 20;
+/// A queue's share is never less, so that a whole prefetch of small messages fits.
+const LEAST_SHARE_BYTES: u64 = 1 << 20;
 /// lapin takes no larger frame.
 const MAX_FRAME_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 64 << 10;
@@ -30,17 +32,22 @@ const READ_BYTES: usize = 64 << 10;
 type Socket = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
 /// Counts the bytes that a connection has read and its source has not yet taken.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct FlowControl(Arc<Mutex<Flow>>);
 
-#[derive(Default)]
 struct Flow {
+    /// No further message is read while this much waits.
+    max_waiting_bytes: u64,
     waiting_bytes: u64,
     is_aborted: bool,
     reader: Option<Waker>,
 }
 
 impl Flow {
+    fn is_full(&self) -> bool {
+        self.waiting_bytes >= self.max_waiting_bytes
+    }
+
     fn wake_the_reader(&mut self) {
         if let Some(reader) = self.reader.take() {
             reader.wake();
@@ -49,13 +56,30 @@ impl Flow {
 }
 
 impl FlowControl {
+    /// Controls the connection of one queue, in a source that has this many `queues`.
+    pub(crate) fn for_one_of(queues: usize) -> Self {
+        let max_waiting_bytes = (MAX_WAITING_BYTES / queues.max(1) as u64).max(LEAST_SHARE_BYTES);
+        Self::new(max_waiting_bytes)
+    }
+
+    fn new(max_waiting_bytes: u64) -> Self {
+        let flow = Flow { max_waiting_bytes, waiting_bytes: 0, is_aborted: false, reader: None };
+        Self(Arc::new(Mutex::new(flow)))
+    }
+
+    /// Gives the control of the last connection away, and starts anew with the same share.
+    pub(crate) fn take(&mut self) -> Self {
+        let next = Self::new(self.lock().max_waiting_bytes);
+        std::mem::replace(self, next)
+    }
+
     fn lock(&self) -> MutexGuard<'_, Flow> {
         self.0.lock()
     }
 
     /// Resolves once reading has stopped. No reply to a request gets through then.
     pub(crate) async fn fills(&self) {
-        while self.lock().waiting_bytes < MAX_WAITING_BYTES {
+        while !self.lock().is_full() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
@@ -63,7 +87,7 @@ impl FlowControl {
     /// The source has taken a body of this size.
     pub(crate) fn release(&self, bytes: usize) {
         let mut flow = self.lock();
-        let was_full = flow.waiting_bytes >= MAX_WAITING_BYTES;
+        let was_full = flow.is_full();
         flow.waiting_bytes = flow.waiting_bytes.saturating_sub(bytes as u64);
         if was_full {
             flow.wake_the_reader();
@@ -142,7 +166,7 @@ impl Transport {
                 ));
             }
             let Some(frame) = self.input[passed..self.filled].get(..length).map(Frame) else { break };
-            if frame.begins_a_delivery() && flow.waiting_bytes >= MAX_WAITING_BYTES {
+            if frame.begins_a_delivery() && flow.is_full() {
                 self.is_paused = true;
                 break;
             }

@@ -105,8 +105,8 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     /// Starts a worker for each batch that waits, so that no job waits behind one that hangs.
     fn staff(self: &Arc<Self>, state: &mut Queue<T, R>) {
         while state.workers < self.most_workers && state.starting < state.weight.div_ceil(self.most_weight) {
-            state.workers = state.workers + 1;
-            state.starting = state.starting + 1;
+            state.workers += 1;
+            state.starting += 1;
             tokio::spawn(Arc::clone(self).serve().in_current_span());
         }
     }

@@ -135,7 +135,7 @@ impl MemoryStore {
             return false;
         }
         row.replays += u32::from(row.stage == Stage::Published);
-        row.version = row.version + 1;
+        row.version += 1;
         row.attempts = 0;
         row.unfinished_runs = 0;
         contents.set_stage(id, Stage::Parked(Some(Instant::now())));

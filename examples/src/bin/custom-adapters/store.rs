@@ -196,8 +196,8 @@ impl Store for RedbStore {
                     }
                     Change::Retry { after, counted, .. } => {
                         row.stage = Stage::Parked { due: Some(now + after) };
-                        row.version = row.version + 1;
-                        row.attempts = row.attempts + u32::from(counted);
+                        row.version += 1;
+                        row.attempts += u32::from(counted);
                     }
                     Change::Dead { hold, .. } => {
                         (row.stage, row.version, row.attempts) =

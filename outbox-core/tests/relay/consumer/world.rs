@@ -241,7 +241,7 @@ impl Source for Member {
     async fn close(&mut self) {
         let mut state = self.process.world.state();
         state.members.retain(|&member| member != self.process.id);
-        state.generation = state.generation + 1;
+        state.generation += 1;
         self.generation = None;
     }
 }
