@@ -40,7 +40,7 @@ impl Nodes {
         Self { client, is_ours: false, liveness }
     }
 
-    fn heard(&self) -> MutexGuard<'_, Liveness> {
+    fn liveness(&self) -> MutexGuard<'_, Liveness> {
         self.liveness.lock()
     }
 
@@ -54,7 +54,7 @@ impl Nodes {
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        self.client.connection_state() == State::Connected && self.heard().left != Some(self.connection())
+        self.client.connection_state() == State::Connected && self.liveness().left != Some(self.connection())
     }
 
     /// Waits a little for a connection, and returns whether there is one.
@@ -72,7 +72,7 @@ impl Nodes {
         let mut request = pin!(request);
         let began = Instant::now();
         let mut waited = Duration::ZERO;
-        while let patience = { self.heard().patience }
+        while let patience = { self.liveness().patience }
             && waited < patience
         {
             match timeout_at(began + patience, &mut request).await {
@@ -84,7 +84,7 @@ impl Nodes {
     }
 
     pub(crate) fn note_an_answer(&self, asked: Instant) {
-        let mut liveness = self.heard();
+        let mut liveness = self.liveness();
         let now = Instant::now();
         liveness.at = now;
         liveness.patience = (4 * (now - asked)).clamp(LEAST_PATIENCE, MOST_PATIENCE);
@@ -92,7 +92,7 @@ impl Nodes {
 
     /// Moves to another node, unless this one is new or answers others. Returns whether it did.
     pub(crate) fn leave_if_silent(&self) -> bool {
-        let mut liveness = self.heard();
+        let mut liveness = self.liveness();
         let leaves = self.is_ours
             && liveness.at.elapsed() >= LEAST_PATIENCE
             && self.client.connection_state() == State::Connected
