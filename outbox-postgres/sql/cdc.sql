@@ -175,7 +175,7 @@ SELECT f.secret, (f.retired_at - '0/0')::bigint FROM {table_signing} s, unnest(s
 
 -- name: secret_readers
 SELECT rolname || ' can read the secret of log-only messages, and so forge one; run REVOKE ALL ON {table_signing} FROM ' || oid::regrole
-       || ', or ALTER TABLE {table_signing} ENABLE ROW LEVEL SECURITY'
+       || ', or, if the relay''s role owns it, ALTER TABLE {table_signing} ENABLE ROW LEVEL SECURITY'
 FROM pg_roles WHERE rolcanlogin AND EXISTS (SELECT FROM {table_signer} WHERE slot IS NOT NULL)
   AND has_any_column_privilege(oid, '{table_signing}', 'SELECT') AND NOT has_any_column_privilege(oid, '{table}', 'INSERT')
   AND (rolbypassrls OR NOT (SELECT relrowsecurity FROM pg_class c WHERE c.oid = '{table_signing}'::regclass))

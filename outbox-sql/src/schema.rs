@@ -14,17 +14,18 @@ type Version = (usize, Option<usize>);
 
 /// The first version that has a consumer's tables.
 pub(crate) const WITH_CONSUMERS: usize = 2;
-/// The tables of that version, each with a column that tells it from someone else's.
-const LATER_TABLES: [(&str, &str); 9] = [
-    ("_signing", "secret"),
-    ("_audit", "acted_at"),
-    ("_reports", "reported_at"),
-    ("_discards", "discarded_at"),
-    ("_received", "unfinished_runs"),
-    ("_consumers", "consumer"),
-    ("_consumer_relays", "shards"),
-    ("_consumer_pauses", "consumer"),
-    ("_streams", "stream"),
+/// The tables that came after version 1: the version that makes each, and a column that tells it from someone else's.
+const LATER_TABLES: [(usize, &str, &str); 10] = [
+    (2, "_signing", "secret"),
+    (2, "_audit", "acted_at"),
+    (2, "_reports", "reported_at"),
+    (2, "_discards", "discarded_at"),
+    (2, "_received", "unfinished_runs"),
+    (2, "_consumers", "consumer"),
+    (2, "_consumer_relays", "shards"),
+    (2, "_consumer_pauses", "consumer"),
+    (2, "_streams", "stream"),
+    (3, "_signing_fence", "one"),
 ];
 
 pub(crate) fn sql<D: Dialect>(table: &Table, from: usize) -> Result<String> {
@@ -57,7 +58,7 @@ fn fill<D: Dialect>(migration: &str, table: &Table) -> Result<String> {
 pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
     database.misconnection().await?;
     let installed = version(database).await?.0;
-    for (suffix, telltale) in LATER_TABLES.iter().filter(|_| installed < WITH_CONSUMERS) {
+    for (_, suffix, telltale) in LATER_TABLES.iter().filter(|(since, ..)| installed < *since) {
         let columns = database.own_columns(suffix).await?;
         if !columns.is_empty() && !columns.iter().any(|column| column == telltale) {
             let message = format!("the table {}{suffix} exists and is not ours; rename it", database.table);

@@ -114,7 +114,7 @@ impl Decoder {
             self.release_inserts();
         }
         let origin = self.transaction.as_mut().ok_or_else(malformed)?;
-        let Some(mut message) = emitted::parse(content, *origin) else {
+        let Some(mut message) = emitted::parse(content, position, *origin) else {
             self.malformed.note(*origin);
             return Ok(());
         };

@@ -10,6 +10,7 @@ use txoutbox_sql::holes;
 use txoutbox_sql::operations::parse_headers;
 use txoutbox_sql::record::Record;
 
+use super::fatal;
 use super::logged::{Logged, Origin};
 use crate::Postgres;
 
@@ -19,10 +20,12 @@ const SIGNATURE_BYTES: usize = 16;
 pub(super) struct Signed {
     signature: [u8; SIGNATURE_BYTES],
     message: Bytes,
+    /// Where it ends in the log.
+    position: u64,
 }
 
 /// `None` for a message that is malformed.
-pub(super) fn parse(content: &[u8], origin: Origin) -> Option<Logged> {
+pub(super) fn parse(content: &[u8], position: u64, origin: Origin) -> Option<Logged> {
     let (&signature, message) = content.split_first_chunk()?;
     let message = Bytes::copy_from_slice(message);
     let (event_id, rest) = message.split_first_chunk()?;
@@ -53,7 +56,7 @@ pub(super) fn parse(content: &[u8], origin: Origin) -> Option<Logged> {
     if has_nul {
         return None;
     }
-    let unchecked = Some(Signed { signature, message });
+    let unchecked = Some(Signed { signature, message, position });
     Some(Logged { origin, id: None, event, order_key, deliver_at: None, defect: None, unchecked })
 }
 
@@ -64,7 +67,7 @@ pub(super) async fn are_in_use(database: &Database<Postgres>) -> Result<bool> {
 
 struct Secret {
     bytes: Vec<u8>,
-    /// For a former one, the log position before which it signed.
+    /// For a former one, the log position up to which it signed.
     retired_at: Option<u64>,
 }
 
@@ -83,12 +86,21 @@ impl Secrets {
                 Ok(Secret { bytes: record.get("secret")?, retired_at: record.get("retired_at")? })
             };
             self.known = database.select("secrets", &holes![former = self.keeps_former], decode).await?;
+            // Every message would pass for forged.
+            if self.known.is_empty() {
+                return Err(fatal(format!(
+                    "this role sees no secret in {}, so log-only messages cannot be checked; exempt it from that \
+                     table's row-level security, or if the table is empty, insert DEFAULT VALUES",
+                    database.name("_signing")
+                )));
+            }
         }
         Ok(())
     }
 
     pub(super) fn have_signed(&self, signed: &Signed, origin: Origin) -> bool {
-        let in_force = |secret: &&Secret| secret.retired_at.is_none_or(|position| origin.commit < position);
+        let in_force =
+            |secret: &&Secret| secret.retired_at.is_none_or(|retired_at| signed.position <= retired_at);
         self.known.iter().filter(in_force).any(|secret| {
             // Half of the digest is left out, so it cannot be extended. Nobody can time the comparison.
             let mut digest = Context::new(&SHA256);

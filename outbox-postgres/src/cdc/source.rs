@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use txoutbox_core::{ErrorKind, Result, tracing};
+use txoutbox_core::{ErrorKind, Result};
 use txoutbox_sql::adopt::{Adoption, Field, Rows, Shape, Source};
 use txoutbox_sql::database::Database;
 use txoutbox_sql::holes;
@@ -70,12 +70,11 @@ impl SourceTable {
             )
             .await
         {
-            Err(error) if error.kind() == ErrorKind::Config => {
-                tracing::warn!(
-                    "cannot record the source table's columns; run `outbox create-slot` as the publication's owner"
-                );
-                Ok(())
-            }
+            // Without the record, a key that is renamed later would pass for one that the table never had.
+            Err(error) if error.kind() == ErrorKind::Config => Err(fatal(
+                "cannot record the source table's columns; run `outbox create-slot` with the same options, as the \
+                 publication's owner",
+            )),
             result => result,
         }
     }

@@ -209,6 +209,8 @@ async fn a_forgotten_slot_shows_until_it_is_removed() {
     polling.logs("relay started").await;
     db.run("create-slot").await.ok();
     polling.wait().await.fails(1, "outbox remove-slot");
+    // The table is empty, but the log may not be.
+    db.run("relay --publish stdout: --until-empty").await.fails(1, "outbox remove-slot");
     // It stands by, for a relay that holds the lease and reads nothing.
     db.sql("DELETE FROM outbox_relays; INSERT INTO outbox_relays VALUES ('', 1, 'infinity')").await;
     let relay = db.spawn("relay --source cdc --publish stdout: --listen 127.0.0.1:0");
@@ -259,6 +261,21 @@ async fn a_source_table_that_is_made_anew_is_an_error_until_it_is_added_again() 
     db.sql("INSERT INTO old (topic, payload) VALUES ('t', 'captured')").await;
     db.run(&relay).await.ok();
     assert_eq!(texts(&endpoint.events()), ["captured"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_mapping_that_cannot_be_recorded_is_an_error() {
+    let (db, _, _server) = database().await;
+    db.sql("CREATE TABLE old (id serial, topic text, payload text, body text)").await;
+    db.run("create-slot --source-table old").await.ok();
+    let (role, url) = db.role().await;
+    db.sql(&format!("ALTER ROLE {role} REPLICATION")).await;
+    let options = "--source-table old --map payload=body";
+    let relay = format!("relay --source cdc {options} --publish stdout: --until-empty --database {url}");
+    db.run(&relay).await.fails(1, "publication's owner");
+    db.run(&format!("create-slot {options}")).await.ok();
+    db.run(&relay).await.ok();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -26,13 +26,12 @@ async fn unread_messages_outlast_their_secret_and_later_forgeries_do_not() {
     db.run("create-slot").await.ok();
     for round in 0..2 {
         let former = secret(&db).await;
-        db.sql(&format!("SELECT outbox_emit('t', 'emitted {round}', 'k')")).await;
         sign_by_hand(&db, &former, "in time").await;
-        db.sql(ROTATE).await;
+        db.sql(&format!("SELECT outbox_emit('t', 'emitted {round}', 'k'); {ROTATE}")).await;
         sign_by_hand(&db, &former, "forged").await;
     }
     db.sql("SELECT outbox_emit('t', 'last', 'k')").await;
-    assert_eq!(db.payloads("--source cdc").await, ["emitted 0", "in time", "emitted 1", "in time", "last"]);
+    assert_eq!(db.payloads("--source cdc").await, ["in time", "emitted 0", "in time", "emitted 1", "last"]);
     for sql in ["DELETE FROM outbox_signing", "TRUNCATE outbox_signing"] {
         assert!(db.try_sql(sql).await.unwrap_err().to_string().contains("unread"), "{sql}");
     }
@@ -62,4 +61,18 @@ async fn the_secret_changes_under_a_running_relay_and_open_transactions() {
     sign_by_hand(&db, &former, "forged").await;
     db.sql("SELECT outbox_emit('t', 'last', 'k')").await;
     assert_eq!(texts(&endpoint.receives(3).await), ["first", "open", "last"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_relay_that_cannot_see_the_secret_stops_and_skips_nothing() {
+    let (db, _, _server) = database().await;
+    db.run("create-slot").await.ok();
+    let (role, url) = db.role().await;
+    db.sql(&format!("ALTER ROLE {role} REPLICATION; ALTER TABLE outbox_signing ENABLE ROW LEVEL SECURITY"))
+        .await;
+    db.sql("SELECT outbox_emit('t', 'kept')").await;
+    let relay = format!("relay --source cdc --publish stdout: --until-empty --database {url}");
+    db.run(&relay).await.fails(1, "sees no secret");
+    assert_eq!(db.payloads("--source cdc").await, ["kept"]);
 }

@@ -10,7 +10,7 @@ CREATE OR REPLACE VIEW "outbox_signer" WITH (security_barrier) AS
 SELECT secret, CASE WHEN EXISTS (SELECT FROM "outbox_signing_fence") THEN slot END AS slot
 FROM "outbox_signing" WHERE has_any_column_privilege('"outbox"'::regclass, 'INSERT');
 
--- A former secret is good for the transactions that committed before the log position at the same place in `retired_at`.
+-- A former secret is good for the messages up to the log position at the same place in `retired_at`.
 ALTER TABLE "outbox_signing" ADD COLUMN IF NOT EXISTS former_secrets bytea[] NOT NULL DEFAULT '{}',
                             ADD COLUMN IF NOT EXISTS retired_at pg_lsn[] NOT NULL DEFAULT '{}';
 
