@@ -11,7 +11,7 @@ use txoutbox::postgres::PgOutbox;
 use txoutbox::postgres::deadpool_postgres::Pool as PgPool;
 use txoutbox::sqlite::SqliteOutbox;
 use txoutbox::{Admin, ErrorKind};
-use txoutbox_sql::backend::Backend;
+use txoutbox_sql::Dialect;
 use txoutbox_sql::{Fleet, Outbox, Pool};
 
 use crate::config::Settings;
@@ -93,7 +93,7 @@ impl Database {
         Ok(Self { table, ..self.clone() })
     }
 
-    pub(crate) fn outbox<D: Backend>(&self, name: &str) -> Result<Outbox<D>> {
+    pub(crate) fn outbox<D: Dialect>(&self, name: &str) -> Result<Outbox<D>> {
         let outbox = Outbox::new(name)?;
         Ok(if self.trusts_id_order { outbox.trust_id_order() } else { outbox })
     }
@@ -189,7 +189,7 @@ impl Database {
     }
 }
 
-pub(crate) fn fleet<D: Backend>(_: &Outbox<D>, pool: impl Pool<D>) -> Fleet<D> {
+pub(crate) fn fleet<D: Dialect>(_: &Outbox<D>, pool: impl Pool<D>) -> Fleet<D> {
     Fleet::new(pool)
 }
 

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use txoutbox::admin::State;
-use txoutbox_sql::Field;
+use txoutbox::postgres::Field;
 
 macro_rules! choices {
     ($($name:ident { $($choice:ident),* })*) => {$(

@@ -1,3 +1,3 @@
--- txoutbox schema version 3. Programs that know only an earlier version go on working with it.
+-- txoutbox schema version 3. Writers, and relays and consumers of version 2, go on working with it.
 
-UPDATE {table_schema} SET version = 3, usable_from = 1 WHERE one = TRUE;
+UPDATE {table_schema} SET version = 3, usable_from = 2 WHERE one = TRUE;

@@ -24,6 +24,6 @@ DELETE FROM {table_reports} WHERE consumer = {owner:key} AND reported_at < UTC_T
 
 -- name: receipts
 SELECT i.event_id, TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', i.applied_at) AS applied_at,
-       {if has_discards}EXISTS (SELECT 1 FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
-                                AND d.discarded_at >= i.applied_at){else}0{end} AS discarded
+       EXISTS (SELECT 1 FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
+                                AND d.discarded_at >= i.applied_at) AS discarded
 FROM {table_inbox} i WHERE i.consumer = {inbox:key} AND i.event_id IN {event_ids:keys} LIMIT 1000000;

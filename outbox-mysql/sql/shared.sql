@@ -45,7 +45,7 @@ GROUP BY first_id LIMIT 1000000000;
 SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', applied_at) FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied) WHERE TRUE
   {if from}AND i.applied_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
   {if consumer}AND i.consumer = {consumer:text}{end}
-  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end}
+  AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
 -- name: delete_markers
@@ -53,7 +53,7 @@ DELETE i FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied)
 WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND
   {if from}AND i.applied_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
   {if consumer}AND i.consumer = {consumer:text}{end}
-  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL{end};
+  AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL;
 
 -- name: delete_discards
 DELETE d FROM (SELECT n.consumer, n.event_id FROM {table_discards} n

@@ -1,9 +1,10 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod backend;
 mod dialect;
 mod drivers;
+mod errors;
+mod settings;
 mod vitess;
 
 pub use dialect::MySql;
@@ -19,8 +20,8 @@ pub use txoutbox_sql::DieselTransaction;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AdoptionPlan, AfterPublish, Begin, Cancellation, Field, Finding, Fleet, Outbox, Pool, Severity,
-    Shape, SqlInbox, SqlReceived, SqlStore, Table, Transaction,
+    AfterPublish, Begin, Cancellation, Dialect, Finding, Fleet, Outbox, Pool, Severity, SqlInbox,
+    SqlReceived, SqlStore, Table, Transaction,
 };
 pub use vitess::vitess_shards;
 

@@ -1,4 +1,4 @@
--- txoutbox schema version 3. Programs that know only an earlier version go on working with it.
+-- txoutbox schema version 3. Writers, and relays and consumers of version 2, go on working with it.
 
 -- It has one row, and is truncated and filled again whenever the signing secret changes. TRUNCATE waits for the
 -- transactions that have emitted, and leaves the table empty to every older snapshot, which shows the former secret.
@@ -41,8 +41,7 @@ END $$;
 CREATE OR REPLACE TRIGGER keep_secret BEFORE DELETE OR TRUNCATE ON {table_signing} EXECUTE FUNCTION {table_keep_secret}();
 
 -- Returns the slot, or says why no message can be emitted. The slot has the name of the table's publication, which
--- a rename of the database leaves alone. A relay of schema version 1 would read past log-only messages, so the first
--- one shuts such relays out. It does not wait for another writer that is doing the same.
+-- a rename of the database leaves alone. It does not wait for another writer that is recording the slot.
 CREATE OR REPLACE FUNCTION {table_begin_emitting}(proof bytea) RETURNS name LANGUAGE plpgsql SECURITY DEFINER AS $$
 DECLARE
     ours name := (SELECT slot_name FROM pg_get_replication_slots(), pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
@@ -58,16 +57,9 @@ BEGIN
     ELSIF ours IS NULL THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = 'no replication slot would read this message; run `outbox create-slot`, or enqueue a row';
-    ELSIF EXISTS (SELECT FROM {table_relays} r WHERE expires_at > clock_timestamp() AND shards <> 0
-                  AND NOT EXISTS (SELECT FROM {table_reports} WHERE consumer = '' AND relay = r.id)) THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'a relay is running that may be too old to read log-only messages; upgrade it first, or grant its role {name}_reports';
     END IF;
     UPDATE {table_signing} SET slot = ours, database = current_database()
     WHERE one IN (SELECT one FROM {table_signing} WHERE slot IS DISTINCT FROM ours FOR UPDATE SKIP LOCKED);
-    IF FOUND THEN
-        UPDATE {table_schema} SET usable_from = greatest(usable_from, 2);
-    END IF;
     RETURN ours;
 END $$;
 
@@ -96,4 +88,4 @@ BEGIN
     END LOOP;
 END $$;
 
-UPDATE {table_schema} SET version = 3, usable_from = coalesce(usable_from, 1);
+UPDATE {table_schema} SET version = 3, usable_from = greatest(usable_from, 2);

@@ -56,7 +56,7 @@ WHERE {if event_ids}o.event_id = ANY({event_ids:texts}::uuid[]) AND o.id + 0{els
   {if until}AND o.created_at < timestamptz 'epoch' + {until:int} * interval '1 microsecond'{end}
   {if expiring}AND o.headers::text ILIKE '%outbox-expires-at%'{end}
   {if states}AND s.standing = ANY({states:texts}){end}
--- The order is that of the index to walk. With `+ 0` it is none.
+-- The ORDER BY chooses the index to walk.
 {if limit}ORDER BY {if stored_state}o.state {if newest_first}DESC{end},{end} o.id {if event_ids}+ 0{end} {if newest_first}DESC{end}
 LIMIT {limit:int}{end};
 

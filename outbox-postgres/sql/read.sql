@@ -1,7 +1,14 @@
--- The relay's reads. Each runs after the settings in `src/dialect.rs`.
+-- The relay's reads. Each runs after the settings in `src/isolation.rs`.
 --
--- `x BETWEEN v AND v` stands for `x = v`, with which the planner may walk the primary key instead and
--- filter every published row. A row's stamp tells it from a later one that gets its id after a crash.
+-- A row's stamp tells it from a later one that gets its id after a crash.
+--
+-- A queue's statistics are always out of date, so the statements in this folder steer the planner in three ways:
+--
+-- * `x BETWEEN v AND v` means `x = v`. Given `=`, the planner drops `x` from the ORDER BY, and may then walk the
+--   primary key past every published row. The range keeps it on the index that begins with `x`.
+-- * `(condition) IS TRUE` means `condition`. No index can serve it, so it only filters the rows that the intended
+--   index has found.
+-- * `ORDER BY id + 0` is the order of `id`. No index has that order, so the planner chooses one by the WHERE alone.
 
 -- name: fresh
 -- A delayed row is `later` even when its time has come, so that `uncancelled` alone guards `cancel`.

@@ -23,6 +23,6 @@ DELETE FROM {table_reports} WHERE consumer = {owner:text} AND reported_at < stat
 
 -- name: receipts
 SELECT i.event_id, (least(greatest(date_part('epoch', i.applied_at), 0), 2.5e11) * 1e6)::bigint AS applied_at,
-       {if has_discards}EXISTS (SELECT FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
-                                AND d.discarded_at >= i.applied_at)::int{else}0{end} AS discarded
+       EXISTS (SELECT FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
+                                AND d.discarded_at >= i.applied_at)::int AS discarded
 FROM {table_inbox} i WHERE i.consumer = {inbox:text} AND i.event_id = ANY({event_ids:texts});

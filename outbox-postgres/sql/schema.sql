@@ -78,3 +78,14 @@ CREATE OR REPLACE TRIGGER txoutbox_{name} AFTER INSERT ON {table} EXECUTE FUNCTI
 
 -- name: drop_notify
 DROP FUNCTION IF EXISTS {table_notify} CASCADE;
+
+-- name: lost_triggers
+-- A table that was only renamed takes its trigger along, and still feeds the outbox.
+SELECT source_schema || '.' || source_name AS source,
+       CASE WHEN t.disabled THEN 'has our trigger disabled' WHEN c.oid IS NULL THEN 'is gone'
+            WHEN t.present THEN 'has a child table, which lacks our trigger' ELSE 'has lost our trigger' END AS cause
+FROM {table_adoptions}
+     LEFT JOIN pg_class c ON relname = source_name::name AND relnamespace::regnamespace::text = source_schema,
+     LATERAL (SELECT bool_or(tgenabled NOT IN ('O', 'A')) AS disabled, bool_or(c.oid IS NULL OR tgrelid = c.oid) AS present
+              FROM pg_trigger WHERE tgname = trigger_name::name) t
+WHERE t.disabled OR t.present IS NOT TRUE OR relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid);

@@ -79,18 +79,18 @@ SELECT id - (id & 31) AS first_id, bit_or(1::bigint << (id & 31)::int) AS bits
 FROM ({each list UNION ALL} SELECT id FROM ({list:sql}) listed {end}) matching GROUP BY 1;
 
 -- name: marker_time
--- The received table is often analysed while empty. Without `IS TRUE`, each marker may then scan all of its consumer's rows.
+-- The received table is often analysed while empty. An index on the consumer would then look as good as that on the event id.
 SELECT (least(greatest(date_part('epoch', applied_at), 0), 2.5e11) * 1e6)::bigint FROM {table_inbox} i WHERE true
   {if from}AND i.applied_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
   {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end}
-  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL{end}
+  AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
 -- name: delete_markers
 DELETE FROM {table_inbox} i WHERE applied_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
   {if from}AND i.applied_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
   {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end}
-  {if spares}AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL{end};
+  AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL;
 
 -- name: delete_discards
 DELETE FROM {table_discards} WHERE ctid = ANY(ARRAY(

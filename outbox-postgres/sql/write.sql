@@ -1,9 +1,9 @@
 -- The relay's and the operator's writes.
 --
 -- Given a join to the list of rows, and a table that it takes for empty, the planner compares every listed
--- row with every unpublished one. So these leave it one plan. The list `c` is a row of arrays in id order,
--- in which `width_bucket` finds a row's place by binary search, and `IS TRUE` keeps the other conditions
--- from choosing an index.
+-- row with every unpublished one. So these leave it one plan. The list `c` is one row of arrays, in id order.
+-- `width_bucket(id, ids)` is a binary search: it gives the position of `id` in `ids`, at which the other arrays have
+-- that row's values. `read.sql` explains `IS TRUE`.
 --
 -- A settle gives up on a locked row after 25 ms, which is time for a statement that is just committing.
 

@@ -9,7 +9,7 @@ use txoutbox_sql::operations::{new_stamp, stored_headers};
 use txoutbox_sql::statement::{Statement, Type, Value};
 
 use crate::array;
-use crate::dialect::Postgres;
+use crate::postgres::Postgres;
 
 pub(crate) fn stage(database: &Database<Postgres>, batch: &Batch) -> Result<Statement> {
     let arrivals = || batch.arrivals().iter();

@@ -1,29 +1,30 @@
 //! The built-in types, and their binary form.
-#![allow(dead_code, reason = "each feature needs some of it")]
 
 use txoutbox_core::{BoxError, Uuid};
 use txoutbox_sql::record::Cell;
 
-pub(crate) mod oid {
-    pub(crate) const BOOL: u32 = 16;
-    pub(crate) const BYTEA: u32 = 17;
-    pub(crate) const INT8: u32 = 20;
-    pub(crate) const INT2: u32 = 21;
-    pub(crate) const INT4: u32 = 23;
-    pub(crate) const TEXT: u32 = 25;
-    pub(crate) const JSON: u32 = 114;
-    pub(crate) const CHAR: u32 = 1042;
-    pub(crate) const VARCHAR: u32 = 1043;
-    pub(crate) const TIMESTAMP: u32 = 1114;
-    pub(crate) const TIMESTAMPTZ: u32 = 1184;
-    pub(crate) const UUID: u32 = 2950;
-    pub(crate) const JSONB: u32 = 3802;
+/// The oids of the built-in types.
+#[expect(missing_docs, reason = "the names say it")]
+pub mod oid {
+    pub const BOOL: u32 = 16;
+    pub const BYTEA: u32 = 17;
+    pub const INT8: u32 = 20;
+    pub const INT2: u32 = 21;
+    pub const INT4: u32 = 23;
+    pub const TEXT: u32 = 25;
+    pub const JSON: u32 = 114;
+    pub const CHAR: u32 = 1042;
+    pub const VARCHAR: u32 = 1043;
+    pub const TIMESTAMP: u32 = 1114;
+    pub const TIMESTAMPTZ: u32 = 1184;
+    pub const UUID: u32 = 2950;
+    pub const JSONB: u32 = 3802;
     /// Those that [`cell`](super::cell) turns into what they are as text.
-    pub(crate) const PLAIN: [u32; 10] = [BOOL, INT8, INT2, INT4, TEXT, JSON, CHAR, VARCHAR, UUID, JSONB];
+    pub const PLAIN: [u32; 10] = [BOOL, INT8, INT2, INT4, TEXT, JSON, CHAR, VARCHAR, UUID, JSONB];
 }
 
 /// A time is in microseconds since 2000. What is of no type named here must be text or bytes.
-pub(crate) fn cell(kind: u32, bytes: &[u8]) -> Result<Cell, BoxError> {
+pub fn cell(kind: u32, bytes: &[u8]) -> Result<Cell, BoxError> {
     Ok(match kind {
         oid::BOOL => Cell::Int(u8::from_be_bytes(bytes.try_into()?).into()),
         oid::INT2 => Cell::Int(i16::from_be_bytes(bytes.try_into()?).into()),

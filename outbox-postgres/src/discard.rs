@@ -14,7 +14,8 @@ use txoutbox_sql::holes;
 use txoutbox_sql::operations::{References, id_and_stamp, reference};
 use txoutbox_sql::record::Record;
 
-use crate::{Postgres, slot_status};
+use crate::postgres::Postgres;
+use crate::slot_status;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(5);

@@ -4,7 +4,7 @@ use txoutbox_core::Result;
 use txoutbox_sql::database::Database;
 use txoutbox_sql::holes;
 
-use crate::Postgres;
+use crate::postgres::Postgres;
 
 /// What each has in its `version()`, and what to say of it.
 const ENGINES: [(&str, &str); 2] = [
@@ -26,7 +26,7 @@ pub(crate) async fn fault(database: &Database<Postgres>) -> Result<Option<String
             return Ok(Some((*fault).to_owned()));
         }
     }
-    let relation = database.name(if database.consumer.is_some() { "_received" } else { "" });
+    let relation = database.name(database.owner.table_suffix());
     let is_distributed = database.exists("has_citus", &[]).await?
         && database.exists("is_distributed", &holes![relation = &*relation]).await?;
     Ok(is_distributed.then(|| {

@@ -16,7 +16,7 @@ use txoutbox_sql::operations::id_and_stamp;
 use txoutbox_sql::reader::Reader;
 use txoutbox_sql::record::Record;
 
-use crate::dialect::Postgres;
+use crate::postgres::Postgres;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Each read walks the rows that were settled since the floor last rose, so a busy relay checks sooner.
@@ -31,17 +31,29 @@ pub(crate) struct Floor {
     floor: i64,
     /// No row at or below this id can still appear.
     settled: i64,
-    /// The sequence's value, and the transactions that may have taken ids up to it.
-    awaited: Option<(i64, Vec<String>)>,
+    awaited: Option<Awaited>,
     last_value: i64,
     /// The floor is at the sequence's value, so a new row would have to move that. Each check clears
     /// this, which finds rows that were given an id by hand.
     caught_up: bool,
-    /// The sequence's oid, and the era that the statement `sequence_state` describes.
-    era: Option<(i64, String)>,
+    sequence: Option<Sequence>,
     checked: Option<Instant>,
     rows_since_check: usize,
     fully_scanned: Option<Instant>,
+}
+
+/// A value of the sequence, and the transactions that may have taken ids up to it.
+#[derive(Debug)]
+struct Awaited {
+    value: i64,
+    holders: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Sequence {
+    oid: i64,
+    /// The statement `sequence_state` describes it.
+    era: String,
 }
 
 impl Floor {
@@ -62,7 +74,8 @@ impl Floor {
         {
             (self.shards, self.floor, self.fully_scanned) = (read.shards, 0, Some(Instant::now()));
         }
-        let (sequence, era) = self.era.as_ref().map(|(sequence, era)| (*sequence, era.as_str())).unzip();
+        let sequence = self.sequence.as_ref().map(|sequence| sequence.oid);
+        let era = self.sequence.as_ref().map(|sequence| sequence.era.as_str());
         let floor = sequence.and(Some(self.floor)).filter(|&floor| floor > 0);
         // With this, the read finds nothing once the sequence is altered to break order. The relay is refused only later.
         let rising = sequence.filter(|_| !database.trusts_id_order);
@@ -89,16 +102,19 @@ impl Floor {
 
     async fn check(&mut self, database: &Database<Postgres>) -> Result<()> {
         let decode = |record: &mut Record| {
-            Ok((record.get("last_value")?, (record.get("sequence")?, record.get("era")?)))
+            Ok((
+                record.get("last_value")?,
+                Sequence { oid: record.get("sequence")?, era: record.get("era")? },
+            ))
         };
-        let Some((value, era)): Option<(i64, (i64, String))> =
+        let Some((value, found)): Option<(i64, Sequence)> =
             database.select("sequence_state", &[], decode).await?.pop()
         else {
             return Ok(());
         };
-        let sequence = era.0;
-        if self.era.as_ref() != Some(&era) || value < self.last_value {
-            *self = Self { shards: self.shards, era: Some(era), ..Self::default() };
+        let sequence = found.oid;
+        if self.sequence.as_ref() != Some(&found) || value < self.last_value {
+            *self = Self { shards: self.shards, sequence: Some(found), ..Self::default() };
         }
         self.last_value = value;
         if value == self.settled {
@@ -108,13 +124,13 @@ impl Floor {
         let Some(holders) = holders.into_iter().collect::<Option<Vec<_>>>() else { return Ok(()) };
         if holders.is_empty() {
             (self.settled, self.awaited) = (value, None);
-        } else if let Some((then, _)) =
-            self.awaited.take_if(|(_, awaited)| !awaited.iter().any(|id| holders.contains(id)))
+        } else if let Some(ended) =
+            self.awaited.take_if(|awaited| !awaited.holders.iter().any(|id| holders.contains(id)))
         {
-            self.settled = then;
+            self.settled = ended.value;
         }
         if self.settled < value {
-            self.awaited.get_or_insert((value, holders));
+            self.awaited.get_or_insert(Awaited { value, holders });
         }
         Ok(())
     }

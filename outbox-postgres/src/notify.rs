@@ -3,9 +3,9 @@
 use txoutbox_core::Result;
 use txoutbox_sql::drivers::Pool;
 
-use crate::{PgOutbox, Postgres};
+use crate::postgres::{PgOutbox, Postgres};
 
-#[cfg(any(feature = "sqlx", all(feature = "cdc", feature = "tokio-postgres")))]
+#[cfg(any(feature = "sqlx", feature = "tokio-postgres"))]
 pub(crate) fn channel(outbox: &PgOutbox) -> String {
     format!("txoutbox_{}", outbox.table().name())
 }
@@ -34,7 +34,7 @@ pub async fn wake_on_notify(outbox: &PgOutbox, pool: &sqlx::PgPool, relay: txout
     keep_listening(listen).await
 }
 
-#[cfg(any(feature = "sqlx", all(feature = "cdc", feature = "tokio-postgres")))]
+#[cfg(any(feature = "sqlx", feature = "tokio-postgres"))]
 pub(crate) async fn keep_listening<
     E: std::fmt::Display,
     F: Future<Output = Result<std::convert::Infallible, E>>,

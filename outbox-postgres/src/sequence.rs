@@ -3,15 +3,16 @@
 use txoutbox_core::Result;
 use txoutbox_sql::database::Database;
 use txoutbox_sql::holes;
+use txoutbox_sql::owner::Owner;
 
-use crate::Postgres;
+use crate::postgres::Postgres;
 
 /// Why it may not, and the fix. For a consumer, the table is that of its received rows.
 pub(crate) async fn fault(database: &Database<Postgres>) -> Result<Option<String>> {
-    let is_outbox = database.consumer.is_none();
-    let relation = database.name(if is_outbox { "" } else { "_received" });
+    let is_outbox = database.owner == Owner::Outbox;
+    let relation = database.name(database.owner.table_suffix());
     // The statements are among the outbox's.
-    let database = &Database { consumer: None, ..database.clone() };
+    let database = &database.for_owner(Owner::Outbox);
     match database.column("sequence_settings_fault", &holes![relation = &*relation]).await?.pop() {
         Some(fault) => Ok(Some(fault)),
         // A published row is not ordered with any other.

@@ -6,12 +6,12 @@ use txoutbox_sql::database::Database;
 use txoutbox_sql::record::Record;
 use txoutbox_sql::{Finding, Severity, holes};
 
-use crate::dialect::Postgres;
+use crate::postgres::Postgres;
 
 const MUCH_LOG: u64 = 1 << 30;
 
 /// The slot called `slot`, if there is one.
-pub(crate) async fn find(database: &Database<Postgres>, slot: &str) -> Result<Option<SlotStatus>> {
+pub async fn find(database: &Database<Postgres>, slot: &str) -> Result<Option<SlotStatus>> {
     let decode = |record: &mut Record| {
         let mut status = SlotStatus::default();
         (status.name, status.active, status.lost) =
@@ -23,7 +23,7 @@ pub(crate) async fn find(database: &Database<Postgres>, slot: &str) -> Result<Op
 }
 
 /// Whether the slot's publication has every insert into `relation`.
-pub(crate) async fn is_published(database: &Database<Postgres>, slot: &str, relation: &str) -> Result<bool> {
+pub async fn is_published(database: &Database<Postgres>, slot: &str, relation: &str) -> Result<bool> {
     database.exists("is_published", &holes![slot, relation]).await
 }
 
@@ -60,13 +60,13 @@ pub(crate) async fn findings(database: &Database<Postgres>) -> Result<Vec<Findin
     };
     let failover =
         (!slot.lost).then(|| Finding::new("slot failover", Severity::Warning, fault.flatten(), fine));
-    let has_signing = database.exists("has_signing", &[]).await?;
-    let readers = if has_signing { database.column("secret_readers", &[]).await?.pop() } else { None };
+    let readers = database.column("secret_readers", &[]).await?.pop();
     let forgery = readers.map(|fault| Finding::new("log-only", Severity::Warning, Some(fault), ""));
     Ok([finding(slot)].into_iter().chain(failover).chain(forgery).collect())
 }
 
-pub(crate) fn waiting_for(absent: &str) -> String {
+/// What to say when CDC is held up by the slots of these standbys.
+pub fn waiting_for(absent: &str) -> String {
     format!(
         "CDC waits for slots that no standby is connected to ({absent}); start those standbys, or take them out of \
          synchronized_standby_slots"

@@ -2,9 +2,10 @@
 
 use txoutbox_core::{Result, Uuid};
 
-use crate::backend::Backend;
+use crate::dialect::Dialect;
 use crate::drivers::Transaction;
-use crate::{Outbox, holes};
+use crate::holes;
+use crate::outbox::Outbox;
 
 /// What [`Outbox::cancel_with_outcome`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,14 +20,14 @@ pub enum Cancellation {
     Unknown,
 }
 
-impl<D: Backend> Outbox<D> {
+impl<D: Dialect> Outbox<D> {
     /// Deletes a delayed message in the caller's transaction. `true` means that it will not be sent if
     /// the transaction commits; `false`, that there is none or that its time has come.
     ///
     /// The relay passes over that message until the transaction ends.
     pub async fn cancel(&self, transaction: &mut impl Transaction<D>, event_id: Uuid) -> Result<bool> {
         let holes = holes![event_id = event_id.to_string()];
-        Ok(transaction.run(D::statements().bind::<D>("cancel", self.table(), &holes)?).await? > 0)
+        Ok(transaction.run(D::statements().bind("cancel", self.table(), &holes)?).await? > 0)
     }
 
     /// Like [`cancel`](Self::cancel), and says why it could not.
@@ -39,7 +40,7 @@ impl<D: Backend> Outbox<D> {
             return Ok(Cancellation::Cancelled);
         }
         let holes = holes![event_id = event_id.to_string()];
-        let found = transaction.run(D::statements().bind::<D>("has_event", self.table(), &holes)?).await?;
+        let found = transaction.run(D::statements().bind("has_event", self.table(), &holes)?).await?;
         Ok(if found > 0 { Cancellation::TooLate } else { Cancellation::Unknown })
     }
 
@@ -52,7 +53,7 @@ impl<D: Backend> Outbox<D> {
         key: &str,
     ) -> Result<u64> {
         let holes = holes![topic, key];
-        transaction.run_if_any(&D::statements().fill::<D>("find_to_cancel", self.table(), &holes)?).await?;
-        transaction.run(D::statements().bind::<D>("cancel_key", self.table(), &holes)?).await
+        transaction.run_if_any(&D::statements().fill("find_to_cancel", self.table(), &holes)?).await?;
+        transaction.run(D::statements().bind("cancel_key", self.table(), &holes)?).await
     }
 }

@@ -1,42 +1,62 @@
+//! Runs a database's statements by their names.
+
 use std::fmt;
 use std::sync::Arc;
 
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use crate::dialect::Dialect;
 use crate::drivers::Pool;
+use crate::holes;
+use crate::owner::Owner;
 use crate::record::{FromCell, Record};
-use crate::statement::{Hole, quoted};
-use crate::{Table, holes};
+use crate::statement::{Hole, Statements};
+use crate::table::Table;
 
-/// An outbox table, and a pool that reaches it. It runs the database's statements by their names.
-#[derive(Clone)]
+/// One owner's rows, and a pool that reaches them. It runs that owner's statements by their names.
 pub struct Database<D> {
     /// Runs the statements.
     pub pool: Arc<dyn Pool<D>>,
-    /// The outbox table.
+    /// The outbox table, after which the others are named.
     pub table: Table,
-    /// With one, the statements are those of its received rows, and not of the outbox.
-    pub consumer: Option<Arc<str>>,
+    /// Whose rows the statements are about.
+    pub owner: Owner,
     /// Whether the user has said that ids rise in commit order, whatever the server's settings suggest.
     pub trusts_id_order: bool,
+    pub(crate) outbox_statements: &'static Statements,
+    pub(crate) received_statements: &'static Statements,
 }
 
-impl<D: Dialect> Database<D> {
-    /// The quoted name of the table, or of its companion with this suffix.
-    pub fn name(&self, suffix: &str) -> String {
-        quoted::<D>(&self.table, suffix)
+impl<D: 'static> Database<D> {
+    /// The same tables and pool, for another owner's rows.
+    #[must_use]
+    pub fn for_owner(&self, owner: Owner) -> Self {
+        Self { owner, ..self.clone() }
     }
 
-    /// The text of a statement.
+    /// Replaces the outbox's statements with some that [add to them](Statements::with_more).
+    #[must_use]
+    pub fn with_statements(self, outbox_statements: &'static Statements) -> Self {
+        Self { outbox_statements, ..self }
+    }
+
+    /// The owner's statements.
+    pub fn statements(&self) -> &'static Statements {
+        match self.owner {
+            Owner::Outbox => self.outbox_statements,
+            Owner::Consumer(_) => self.received_statements,
+        }
+    }
+
+    /// The quoted name of the table, or of its companion with this suffix.
+    pub fn name(&self, suffix: &str) -> String {
+        self.statements().syntax().table(&self.table, suffix)
+    }
+
+    /// The text of a statement. For the outbox, the hole `consumer` is NULL and `owner` is empty.
     pub fn sql(&self, name: &str, holes: &[Hole<'_>]) -> Result<String> {
-        let statements = if self.consumer.is_some() { D::received_statements() } else { D::statements() };
-        let consumer = self.consumer.as_deref();
-        statements.fill_for::<D>(
-            name,
-            &self.table,
-            &[holes, &holes![consumer, owner = consumer.unwrap_or_default()]],
-        )
+        let consumer = self.owner.consumer_name();
+        let whose = holes![consumer, owner = consumer.unwrap_or_default()];
+        Ok(self.statements().render(name, &self.table, &[holes, &whose], None)?.sql)
     }
 
     /// Runs a query, and decodes each record.
@@ -77,6 +97,12 @@ impl<D: Dialect> Database<D> {
     /// Runs a statement, and returns how many rows it changed.
     pub async fn change(&self, name: &str, holes: &[Hole<'_>]) -> Result<u64> {
         self.pool.change(&self.sql(name, holes)?).await
+    }
+}
+
+impl<D> Clone for Database<D> {
+    fn clone(&self) -> Self {
+        Self { pool: Arc::clone(&self.pool), table: self.table.clone(), owner: self.owner.clone(), ..*self }
     }
 }
 

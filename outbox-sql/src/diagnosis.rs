@@ -2,8 +2,6 @@
 
 use txoutbox_core::{BoxError, Error, ErrorKind};
 
-use crate::dialect::Dialect;
-
 /// What went wrong, where that is known more exactly than its [`ErrorKind`].
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "`advice` describes each")]
@@ -57,58 +55,40 @@ impl Cause {
 
 /// An error's kind, which decides what the relay does, and its cause, which tells a person what to do.
 #[derive(Clone, Copy, Debug)]
-pub struct Diagnosis(pub ErrorKind, pub Option<Cause>);
+pub struct Diagnosis {
+    /// What the relay goes by.
+    pub kind: ErrorKind,
+    /// What a person is told, if it is known.
+    pub cause: Option<Cause>,
+}
 
 impl From<ErrorKind> for Diagnosis {
     fn from(kind: ErrorKind) -> Self {
-        Self(kind, None)
+        Self { kind, cause: None }
     }
 }
 
 impl Diagnosis {
-    /// Of the server's answer, with its SQLSTATE or the database's own code.
-    pub fn of_answer<D: Dialect>(code: &str, text: &str) -> Self {
-        Self(D::classify(code, text), cause::<D>(code, text))
-    }
-
-    /// Of an error whose code a driver has dropped.
-    pub fn of_text<D: Dialect>(kind: ErrorKind, text: &str) -> Self {
-        Self(kind, cause::<D>("", text))
+    /// An error whose cause is known.
+    pub fn new(kind: ErrorKind, cause: Cause) -> Self {
+        Self { kind, cause: Some(cause) }
     }
 
     /// Wraps a driver's error.
     pub fn error(self, source: impl Into<BoxError>) -> Error {
-        let message = match self {
-            Self(ErrorKind::Conflict, _) => "the transaction conflicted with another; run it again",
-            Self(ErrorKind::Duplicate, _) => "the row already exists",
-            Self(_, Some(cause)) => cause.advice(),
-            Self(ErrorKind::Schema, _) => {
+        let message = match (self.kind, self.cause) {
+            (ErrorKind::Conflict, _) => "the transaction conflicted with another; run it again",
+            (ErrorKind::Duplicate, _) => "the row already exists",
+            (_, Some(cause)) => cause.advice(),
+            (ErrorKind::Schema, _) => {
                 "a table or column is missing; check the table name, and run `outbox migrate`"
             }
-            Self(ErrorKind::Config, _) => "the database refused this connection or statement",
-            Self(ErrorKind::Unavailable, _) => {
+            (ErrorKind::Config, _) => "the database refused this connection or statement",
+            (ErrorKind::Unavailable, _) => {
                 "the database cannot be reached or cannot write; check that it runs, and the URL"
             }
             _ => "the database refused the statement",
         };
-        Error::new(self.0, message).with_source(source)
+        Error::new(self.kind, message).with_source(source)
     }
-
-    /// The same, for an error that may quote a statement's values.
-    pub fn statement_error<D: Dialect>(self, source: impl Into<BoxError>) -> Error {
-        let source = source.into();
-        let text = source.to_string();
-        match D::without_values(&text) {
-            part if part.len() < text.len() => self.error(part),
-            _ => self.error(source),
-        }
-    }
-}
-
-fn cause<D: Dialect>(code: &str, text: &str) -> Option<Cause> {
-    let text = D::without_values(text);
-    let is_it = |&&(known, words, _): &&(&str, &str, Cause)| {
-        if known.is_empty() || code.is_empty() { text.contains(words) } else { known == code }
-    };
-    D::CAUSES.iter().find(is_it).map(|&(.., cause)| cause)
 }

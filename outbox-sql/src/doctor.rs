@@ -2,15 +2,17 @@
 
 use txoutbox_core::{Admin, ErrorKind, Result};
 
-use crate::backend::Backend;
 use crate::database::Database;
+use crate::dialect::Dialect;
 use crate::finding::{Check, Finding, Severity};
-use crate::{SqlStore, holes, schema};
+use crate::owner::Owner;
+use crate::store::SqlStore;
+use crate::{holes, schema};
 
 const INDEXES: Check = Check { name: "indexes", severity: Severity::Problem, fine: "all present" };
 
 /// The engine comes first, because on some of them nothing else can be checked.
-pub(crate) async fn diagnose<D: Backend>(database: Database<D>) -> Result<Vec<Finding>> {
+pub(crate) async fn diagnose<D: Dialect>(database: Database<D>) -> Result<Vec<Finding>> {
     let fault = match D::engine_fault(&database).await {
         Err(error) if error.kind() == ErrorKind::Config => None,
         fault => fault?,
@@ -28,22 +30,20 @@ fn id_order_finding<D>(database: &Database<D>, check: &'static str, fault: Strin
     Finding::new(check, severity, Some(fault), "")
 }
 
-async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>> {
+async fn check_outbox<D: Dialect>(database: Database<D>) -> Result<Vec<Finding>> {
     let problem = |check, fault, fine: &str| Finding::new(check, Severity::Problem, fault, fine);
-    let version = match schema::check(&database).await {
+    match schema::check(&database).await {
         Err(error) if matches!(error.kind(), ErrorKind::Schema | ErrorKind::Config) => {
             return Ok(vec![problem("schema", Some(format!("{error:#}")), "")]);
         }
-        version => version?,
-    };
-    let latest = D::MIGRATIONS.len();
-    let old = (version < latest)
-        .then(|| format!("version {version} works, and {latest} is the latest; run `outbox migrate`"));
-    let (is_consumer, who) = if database.consumer.is_some() { (true, "consumer") } else { (false, "relay") };
+        checked => checked?,
+    }
+    let role = Role::of(&database.owner);
+    let who = role.name;
     let mut findings = vec![
-        Finding::new("schema", Severity::Warning, old, &format!("version {version}")),
+        problem("schema", None, &format!("version {}", schema::version(&database).await?.number)),
         run(&database, &INDEXES).await?,
-        match check_grants(&database, who).await {
+        match check_grants(&database, &role).await {
             // As on a standby, which a later check names.
             Err(error) if error.kind() == ErrorKind::Unavailable => {
                 problem("grants", Some(format!("not checked: {error:#}")), "")
@@ -52,9 +52,7 @@ async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>>
         },
     ];
     let usable = findings.iter().all(|finding| finding.severity < Severity::Problem);
-    for check in
-        D::CHECKS.iter().filter(|check| !is_consumer || D::received_statements().has(&statement(check)))
-    {
+    for check in D::CHECKS.iter().filter(|check| database.statements().has(&statement(check))) {
         findings.push(run(&database, check).await?);
     }
     findings.extend(D::diagnose(&database).await?);
@@ -68,8 +66,9 @@ async fn check_outbox<D: Backend>(database: Database<D>) -> Result<Vec<Finding>>
     let status = SqlStore::new(database.clone()).status().await?;
     let problems = status.problems.into_iter().filter(|fault| Some(fault) != sequence_fault.as_ref());
     findings.extend(problems.map(|fault| problem("writers", Some(fault), "")));
-    let command = if is_consumer { "consume" } else { "relay" };
-    let option = database.consumer.as_ref().map(|name| format!(" --consumer {name:?}")).unwrap_or_default();
+    let command = role.command;
+    let option =
+        database.owner.consumer_name().map(|name| format!(" --consumer {name:?}")).unwrap_or_default();
     let fault = status
         .relays
         .is_empty()
@@ -86,7 +85,7 @@ fn statement(check: &Check) -> String {
     format!("check_{}", check.name.replace(' ', "_"))
 }
 
-async fn run<D: Backend>(database: &Database<D>, check: &Check) -> Result<Finding> {
+async fn run<D: Dialect>(database: &Database<D>, check: &Check) -> Result<Finding> {
     Ok(
         match database.column::<String>(&statement(check), &holes![in_schema = database.table.schema()]).await
         {
@@ -98,29 +97,56 @@ async fn run<D: Backend>(database: &Database<D>, check: &Check) -> Result<Findin
     )
 }
 
-/// A table's suffix, one of its columns, and the rights that it takes.
-type Need = (&'static str, &'static str, &'static [&'static str]);
+/// The process that works on an owner's rows.
+struct Role {
+    name: &'static str,
+    /// The subcommand that starts one.
+    command: &'static str,
+    needs: &'static [Need],
+}
+
+/// The rights that a role takes on one table.
+struct Need {
+    suffix: &'static str,
+    /// One of its columns, to try them on.
+    column: &'static str,
+    rights: &'static [&'static str],
+}
 
 const EVERY_RIGHT: &[&str] = &["insert", "update", "delete", "select"];
-const RELAYS_NEEDS: &[Need] = &[
-    ("", "state", &["update", "delete", "select"]),
-    ("_relays", "id", EVERY_RIGHT),
-    ("_pauses", "topic", &["select"]),
-];
-const CONSUMERS_NEEDS: &[Need] = &[
-    ("_received", "consumer", EVERY_RIGHT),
-    ("_consumer_relays", "id", EVERY_RIGHT),
-    ("_streams", "stream", &["insert", "update", "select"]),
-    ("_consumers", "consumer", &["insert", "select"]),
-    ("_consumer_pauses", "topic", &["select"]),
-    ("_inbox", "consumer, event_id", &["insert", "select"]),
-];
+
+impl Role {
+    fn of(owner: &Owner) -> Self {
+        match owner {
+            Owner::Outbox => Self {
+                name: "relay",
+                command: "relay",
+                needs: &[
+                    Need { suffix: "", column: "state", rights: &["update", "delete", "select"] },
+                    Need { suffix: "_relays", column: "id", rights: EVERY_RIGHT },
+                    Need { suffix: "_pauses", column: "topic", rights: &["select"] },
+                ],
+            },
+            Owner::Consumer(_) => Self {
+                name: "consumer",
+                command: "consume",
+                needs: &[
+                    Need { suffix: "_received", column: "consumer", rights: EVERY_RIGHT },
+                    Need { suffix: "_consumer_relays", column: "id", rights: EVERY_RIGHT },
+                    Need { suffix: "_streams", column: "stream", rights: &["insert", "update", "select"] },
+                    Need { suffix: "_consumers", column: "consumer", rights: &["insert", "select"] },
+                    Need { suffix: "_consumer_pauses", column: "topic", rights: &["select"] },
+                    Need { suffix: "_inbox", column: "consumer, event_id", rights: &["insert", "select"] },
+                ],
+            },
+        }
+    }
+}
 
 /// Tries each kind of statement that a relay or a consumer runs, on no rows.
-async fn check_grants<D: Backend>(database: &Database<D>, who: &str) -> Result<Option<String>> {
+async fn check_grants<D: Dialect>(database: &Database<D>, role: &Role) -> Result<Option<String>> {
     let mut missing = Vec::new();
-    for &(suffix, column, rights) in if database.consumer.is_some() { CONSUMERS_NEEDS } else { RELAYS_NEEDS }
-    {
+    for &Need { suffix, column, rights } in role.needs {
         let relation = database.name(suffix);
         for right in rights {
             match database
@@ -137,5 +163,5 @@ async fn check_grants<D: Backend>(database: &Database<D>, who: &str) -> Result<O
             }
         }
     }
-    Ok((!missing.is_empty()).then(|| format!("a {who}'s role needs: {}", missing.join("; "))))
+    Ok((!missing.is_empty()).then(|| format!("a {}'s role needs: {}", role.name, missing.join("; "))))
 }

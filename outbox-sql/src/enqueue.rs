@@ -7,9 +7,10 @@ use txoutbox_core::{Error, ErrorKind, Event, Result};
 
 use crate::dialect::Dialect;
 use crate::drivers::Transaction;
+use crate::holes;
 use crate::operations::{epoch_micros, micros};
 use crate::statement::{Statement, Value};
-use crate::{Table, holes};
+use crate::table::Table;
 
 /// Within SQLite's limit on parameters, and MariaDB's on a packet even beside the largest payload.
 const STATEMENT_ROWS: usize = 2000;
@@ -22,7 +23,7 @@ pub(crate) async fn lock_keys<D: Dialect>(
     rows: &[NewRow],
 ) -> Result<()> {
     let keys = Vec::from_iter(rows.iter().filter_map(NewRow::effective_order_key).collect::<BTreeSet<_>>());
-    let (none, sql) = (keys.is_empty(), D::statements().fill::<D>("lock_keys", table, &holes![key = keys])?);
+    let (none, sql) = (keys.is_empty(), D::statements().fill("lock_keys", table, &holes![key = keys])?);
     if none { Ok(()) } else { transaction.run_if_any(&sql).await }
 }
 
@@ -68,10 +69,7 @@ pub(crate) async fn emit<D: Dialect>(
         message.push(0);
         message.extend_from_slice(payload);
     }
-    if transaction
-        .run(D::statements().bind::<D>("emit_checked", table, &holes![message = &*message])?)
-        .await?
-        > 0
+    if transaction.run(D::statements().bind("emit_checked", table, &holes![message = &*message])?).await? > 0
     {
         return Ok(());
     }
@@ -84,7 +82,7 @@ pub(crate) async fn emit<D: Dialect>(
         headers,
         payload = event.payload().map(|payload| &payload[..]),
     ];
-    transaction.run(D::statements().bind::<D>("emit", table, &holes)?).await.map(drop)
+    transaction.run(D::statements().bind("emit", table, &holes)?).await.map(drop)
 }
 
 fn headers_json(event: &Event) -> Option<String> {
@@ -165,6 +163,6 @@ fn statement<D: Dialect>(
         }),
         pass_over_repeats,
     ];
-    let statement = D::statements().bind::<D>("enqueue", table, &holes)?;
+    let statement = D::statements().bind("enqueue", table, &holes)?;
     Ok((Statement { recurs: rows.len() <= 4, ..statement }, rows.len()))
 }

@@ -26,7 +26,6 @@ pub struct Finding {
 
 impl Finding {
     /// A check that passed, or that found `fault`, which names its fix.
-    #[doc(hidden)]
     pub fn new(check: &'static str, severity: Severity, fault: Option<String>, fine: &str) -> Self {
         match fault {
             Some(message) => Self { check, severity, message },

@@ -7,9 +7,11 @@ use txoutbox_core::inbox::{Capacity, Isolation, Marker, Transactions, Work};
 use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result};
 
 use crate::dialect::Dialect;
-use crate::drivers::{Begin, Transaction, give_up};
+use crate::drivers::ending::give_up;
+use crate::drivers::{Begin, Transaction};
+use crate::holes;
 use crate::statement::Value;
-use crate::{Table, holes};
+use crate::table::Table;
 
 /// Consumers that race for a marker can conflict before any handler has run.
 const CONFLICT_RETRIES: usize = 10;
@@ -51,12 +53,12 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
     async fn try_begin(&self, marker: &Marker<'_>) -> Result<Option<P::Transaction>> {
         let mut transaction = self.pool.begin_writing().await?;
         let holes = holes![consumer = marker.consumer, event_id = marker.event_id];
-        let mut new =
-            match transaction.run(D::statements().bind::<D>("insert_marker", &self.table, &holes)?).await {
-                Err(error) if error.kind() == ErrorKind::Duplicate => false,
-                Err(error) => return Err(give_up::<D, P>(transaction, error).await),
-                Ok(inserted) => inserted == 1,
-            };
+        let mut new = match transaction.run(D::statements().bind("insert_marker", &self.table, &holes)?).await
+        {
+            Err(error) if error.kind() == ErrorKind::Duplicate => false,
+            Err(error) => return Err(give_up::<D, P>(transaction, error).await),
+            Ok(inserted) => inserted == 1,
+        };
         if !new {
             // Nothing was written, and committing keeps a connection that some pools would close.
             return P::commit(transaction).await.map(|()| None);
@@ -64,9 +66,8 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
         if let Some((key, version)) = marker.gate {
             // Two statements, because MySQL's upsert cannot say whether it changed the row.
             let holes = holes![consumer = marker.consumer, key, version];
-            transaction.run(D::statements().bind::<D>("ensure_version", &self.table, &holes)?).await?;
-            new =
-                transaction.run(D::statements().bind::<D>("raise_version", &self.table, &holes)?).await? == 1;
+            transaction.run(D::statements().bind("ensure_version", &self.table, &holes)?).await?;
+            new = transaction.run(D::statements().bind("raise_version", &self.table, &holes)?).await? == 1;
         }
         if new {
             transaction.run_unprepared("SAVEPOINT txoutbox_marker").await?;
@@ -90,7 +91,7 @@ impl<D: Dialect, P: Begin<D>> SqlInbox<D, P> {
             // A little longer than our own, so that the error is ours unless the process is frozen.
             timeout_ms = work.timeout.as_millis().saturating_add(250).min(i32::MAX as u128) as i64,
         ];
-        let sql = |name| D::received_statements().fill::<D>(name, &self.table, &holes);
+        let sql = |name| D::received_statements().fill(name, &self.table, &holes);
         let Err(error) = transaction.run_unprepared(&sql("begin_work")?).await else {
             return Ok(Some(transaction));
         };
@@ -146,7 +147,7 @@ impl<D: Dialect, P: Begin<D>> Inbox for SqlInbox<D, P> {
         Box::pin(async move {
             let causes =
                 || std::iter::successors(Some(&**cause as &dyn std::error::Error), |&cause| cause.source());
-            let mut kind = causes().find_map(D::fault);
+            let mut kind = causes().find_map(D::error_codes).map(|codes| D::ERRORS.handler_fault(&codes));
             if kind.is_none()
                 && let Err(answer) = transaction.run_if_any(D::ASK_FOR_THE_FAULT).await
             {
@@ -188,7 +189,7 @@ impl<D: Dialect, P: Begin<D>> Transactions<P::Transaction> for SqlInbox<D, P> {
     }
 
     async fn commit_work(&self, mut transaction: P::Transaction) -> Result<Option<P::Transaction>> {
-        let keeping = D::received_statements().fill::<D>("commit_and_keep", &self.table, &[])?;
+        let keeping = D::received_statements().fill("commit_and_keep", &self.table, &[])?;
         match transaction.run_unprepared(if keeping.is_empty() { RELEASE } else { &keeping }).await {
             Ok(()) if keeping.is_empty() => P::commit(transaction).await.map(|()| None),
             Ok(()) => Ok(Some(transaction)),

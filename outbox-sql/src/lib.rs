@@ -2,6 +2,8 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod admin;
+mod adopt;
+mod after_publish;
 mod cancel;
 mod doctor;
 mod enqueue;
@@ -9,48 +11,33 @@ mod fleet;
 mod inbox;
 mod outbox;
 mod received;
-mod schema;
 mod store;
 mod table;
+mod version;
 
-// The hidden modules serve only our own adapters, which are released together with this crate.
-#[doc(hidden)]
-pub mod adopt;
-#[doc(hidden)]
-pub mod backend;
-#[doc(hidden)]
+// What adapters are built on.
 pub mod database;
-#[doc(hidden)]
 pub mod diagnosis;
-#[doc(hidden)]
 pub mod dialect;
-#[doc(hidden)]
 pub mod drivers;
-#[doc(hidden)]
+pub mod error_table;
 pub mod finding;
-#[doc(hidden)]
 pub mod operations;
-#[doc(hidden)]
+pub mod owner;
 pub mod reader;
-#[doc(hidden)]
 pub mod record;
-#[doc(hidden)]
+pub mod schema;
 pub mod statement;
 
-#[doc(inline)]
-pub use adopt::{Adoption, AdoptionPlan, Field, Shape};
-pub use backend::AfterPublish;
-#[doc(inline)]
+pub use adopt::Adoptable;
+pub use after_publish::AfterPublish;
 pub use cancel::Cancellation;
+pub use dialect::Dialect;
 #[cfg(feature = "diesel-async")]
-#[doc(inline)]
 pub use drivers::diesel_async::DieselTransaction;
 #[cfg(feature = "sqlx")]
-#[doc(inline)]
 pub use drivers::sqlx::OwnedTransaction;
-#[doc(inline)]
 pub use drivers::{Begin, Pool, Transaction};
-#[doc(inline)]
 pub use finding::{Finding, Severity};
 pub use fleet::Fleet;
 pub use inbox::SqlInbox;

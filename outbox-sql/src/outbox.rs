@@ -3,11 +3,16 @@ use std::sync::Arc;
 
 use txoutbox_core::{Consumer, Enqueue, Intake, Message, Result, Uuid};
 
-use crate::backend::Backend;
 use crate::database::Database;
-use crate::dialect::HasLog;
+use crate::dialect::{Dialect, HasLog};
 use crate::drivers::{Begin, Pool, Transaction};
-use crate::{Finding, SqlInbox, SqlReceived, SqlStore, Table, doctor, enqueue, schema};
+use crate::finding::Finding;
+use crate::inbox::SqlInbox;
+use crate::owner::Owner;
+use crate::received::SqlReceived;
+use crate::store::SqlStore;
+use crate::table::Table;
+use crate::{doctor, enqueue, schema};
 
 /// An outbox table. It holds no connection: each method borrows the service's own transaction or
 /// pool. The default table is `outbox`.
@@ -42,7 +47,7 @@ pub struct Outbox<D> {
     dialect: PhantomData<D>,
 }
 
-impl<D: Backend> Outbox<D> {
+impl<D: Dialect> Outbox<D> {
     /// The outbox in `table`, which is `name` or `schema.name`. Only the schema may have capitals or a `-`.
     pub fn new(table: &str) -> Result<Self> {
         Ok(Self { table: table.parse()?, ..Self::default() })
@@ -151,7 +156,7 @@ impl<D: Backend> Outbox<D> {
 
     /// The events that a consumer has received and not yet handled, which the operator's queries can reach.
     pub fn received<P: Pool<D> + Begin<D> + Clone>(&self, pool: P, consumer: &str) -> SqlReceived<D, P> {
-        SqlReceived::new(Database { consumer: Some(consumer.into()), ..self.database(pool.clone()) }, pool)
+        SqlReceived::new(self.database(pool.clone()).for_owner(Owner::Consumer(consumer.into())), pool)
     }
 
     /// A publisher that delivers to these consumers in this database, with no broker.
@@ -165,16 +170,7 @@ impl<D: Backend> Outbox<D> {
 
     /// The names of the consumers that have run on this database, or been delivered to.
     pub async fn consumers(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<String>> {
-        let database = self.database(pool.clone());
-        match database.column("consumers", &[]).await {
-            Err(error)
-                if error.kind() == txoutbox_core::ErrorKind::Schema
-                    && schema::check(&database).await? == 1 =>
-            {
-                Ok(Vec::new())
-            }
-            names => names,
-        }
+        self.database(pool.clone()).column("consumers", &[]).await
     }
 
     /// Checks the schema, the indexes, the grants and the database's health.
@@ -183,18 +179,19 @@ impl<D: Backend> Outbox<D> {
     }
 
     /// The table and a pool together, for an adapter's own statements.
-    #[doc(hidden)]
     pub fn database(&self, pool: impl Pool<D>) -> Database<D> {
         Database {
             pool: Arc::new(pool),
             table: self.table.clone(),
-            consumer: None,
+            owner: Owner::Outbox,
+            outbox_statements: D::statements(),
+            received_statements: D::received_statements(),
             trusts_id_order: self.trusts_id_order,
         }
     }
 }
 
-impl<D: Backend, Tx: Transaction<D>> Enqueue<Tx> for Outbox<D> {
+impl<D: Dialect, Tx: Transaction<D>> Enqueue<Tx> for Outbox<D> {
     fn enqueue_all(
         &self,
         transaction: &mut Tx,

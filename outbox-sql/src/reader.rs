@@ -7,7 +7,6 @@ use txoutbox_core::Result;
 use txoutbox_core::store::{Key, Read, Row};
 
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::operations::{Found, LARGEST_CONTENTS, SHELVES, id_and_stamp};
 use crate::statement::Hole;
 
@@ -39,7 +38,7 @@ impl Reader {
 
     /// `own` fills the holes that only this database's statements have. With `doubtful` it first asks
     /// whether there are any.
-    pub async fn fresh<D: Dialect>(
+    pub async fn fresh<D: 'static>(
         &self,
         database: &Database<D>,
         read: &Read,
@@ -64,7 +63,7 @@ impl Reader {
 
     /// The steps have separate snapshots. That is safe because a key's earlier rows are always parked
     /// before its later ones, so a row can leave a run between steps but cannot appear ahead of it.
-    pub(crate) async fn due<D: Dialect>(&self, database: &Database<D>, read: &Read) -> Result<Vec<Row>> {
+    pub(crate) async fn due<D: 'static>(&self, database: &Database<D>, read: &Read) -> Result<Vec<Row>> {
         if read.shards.is_empty() {
             return Ok(Vec::new());
         }
@@ -93,7 +92,7 @@ impl Reader {
 
     /// The due keys with their heads, and the due rows that have no key. A paused topic's backlog is
     /// never scanned. Each read starts at another topic, so that one cannot starve the rest.
-    async fn due_heads<D: Dialect>(
+    async fn due_heads<D: 'static>(
         &self,
         database: &Database<D>,
         read: &Read,
@@ -140,7 +139,7 @@ impl Reader {
     }
 
     /// Keeps the rows that fit, and fetches the contents of the large ones among them.
-    async fn complete<D: Dialect>(
+    async fn complete<D: 'static>(
         &self,
         database: &Database<D>,
         read: &Read,

@@ -8,12 +8,16 @@ use tokio::sync::OnceCell;
 use txoutbox_core::consumer::{Batch, Load, Received, TopicLoad};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
 
-use crate::backend::{AfterPublish, Backend};
+use crate::after_publish::AfterPublish;
 use crate::database::Database;
-use crate::drivers::{Begin, Transaction, finish};
+use crate::dialect::Dialect;
+use crate::drivers::ending::finish;
+use crate::drivers::{Begin, Transaction};
+use crate::finding::Finding;
 use crate::record::Record;
 use crate::statement::{Hole, Value};
-use crate::{Finding, SqlStore, doctor, holes};
+use crate::store::SqlStore;
+use crate::{doctor, holes};
 
 /// Every server takes a statement of this size.
 const SMALL_STATEMENT: usize = 1 << 20;
@@ -35,13 +39,13 @@ const SMALL_STATEMENT: usize = 1 << 20;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct SqlReceived<D: Backend, P> {
+pub struct SqlReceived<D: Dialect, P> {
     store: SqlStore<D>,
     pool: P,
     registered: Arc<OnceCell<()>>,
 }
 
-impl<D: Backend, P> SqlReceived<D, P> {
+impl<D: Dialect, P> SqlReceived<D, P> {
     pub(crate) fn new(database: Database<D>, pool: P) -> Self {
         Self {
             store: SqlStore::new(database).after_publish(AfterPublish::Delete),
@@ -66,9 +70,9 @@ impl<D: Backend, P> SqlReceived<D, P> {
 }
 
 #[async_trait]
-impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
+impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
     fn consumer(&self) -> &str {
-        self.store.database.consumer.as_deref().unwrap_or_default()
+        self.store.database.owner.consumer_name().unwrap_or_default()
     }
 
     fn store(&self) -> Arc<dyn Store> {
@@ -141,8 +145,8 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
     }
 }
 
-impl<D: Backend, P> fmt::Debug for SqlReceived<D, P> {
+impl<D: Dialect, P> fmt::Debug for SqlReceived<D, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SqlReceived").field("consumer", &self.store.database.consumer).finish_non_exhaustive()
+        f.debug_struct("SqlReceived").field("owner", &self.store.database.owner).finish_non_exhaustive()
     }
 }

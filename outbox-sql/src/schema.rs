@@ -5,15 +5,13 @@ use txoutbox_core::{Error, ErrorKind, Result, limits};
 
 use crate::database::Database;
 use crate::dialect::Dialect;
+use crate::holes;
+use crate::owner::Owner;
 use crate::record::Record;
 use crate::statement::Template;
-use crate::{Table, holes};
+use crate::table::Table;
+use crate::version::Version;
 
-/// The schema's `version`, or 0 if there is none, and its `usable_from`.
-type Version = (usize, Option<usize>);
-
-/// The first version that has a consumer's tables.
-pub(crate) const WITH_CONSUMERS: usize = 2;
 /// The tables that came after version 1: the version that makes each, and a column that tells it from someone else's.
 const LATER_TABLES: [(usize, &str, &str); 10] = [
     (2, "_signing", "secret"),
@@ -51,13 +49,13 @@ pub(crate) fn statements(script: &str) -> Vec<String> {
 }
 
 fn fill<D: Dialect>(migration: &str, table: &Table) -> Result<String> {
-    let filled = Template::parse(migration).fill::<D>(table, &[], None);
+    let filled = Template::parse(migration).fill(&D::SYNTAX, table, &[], None);
     filled.map(|filled| filled.sql).map_err(|fault| Error::new(ErrorKind::Other, fault))
 }
 
 pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
     database.misconnection().await?;
-    let installed = version(database).await?.0;
+    let installed = version(database).await?.number;
     for (_, suffix, telltale) in LATER_TABLES.iter().filter(|(since, ..)| installed < *since) {
         let columns = database.own_columns(suffix).await?;
         if !columns.is_empty() && !columns.iter().any(|column| column == telltale) {
@@ -71,9 +69,9 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
         for is_last_try in [false, true] {
             let Err(cause) = database.pool.script(&script).await else { break };
             // MySQL hides the outbox table from a role that only consumes.
-            let as_consumer = Database { consumer: Some("".into()), ..database.clone() };
+            let as_consumer = database.for_owner(Owner::Consumer("".into()));
             let seen_by = if cause.kind() == ErrorKind::Config { &as_consumer } else { database };
-            if version(seen_by).await?.0 > done {
+            if version(seen_by).await?.number > done {
                 break;
             } else if is_last_try || cause.kind() != ErrorKind::Other {
                 return Err(
@@ -85,15 +83,19 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless the schema is ours and can be used. Returns its version.
-pub(crate) async fn check<D: Dialect>(database: &Database<D>) -> Result<usize> {
+/// Fails unless the owner's statements can run here, on a schema that is ours and current.
+pub async fn check<D: Dialect>(database: &Database<D>) -> Result<()> {
     database.misconnection().await?;
     database.refusals(None, None).await?;
+    check_version(database).await
+}
+
+/// Fails unless the schema is ours and current.
+pub async fn check_version<D: Dialect>(database: &Database<D>) -> Result<()> {
     let version = version(database).await?;
-    if let Some(consumer) = &database.consumer {
-        limits::check_name("consumer name", consumer)
-            .map_err(|fault| Error::new(ErrorKind::Config, fault))?;
-        if version.0 < WITH_CONSUMERS {
+    if let Owner::Consumer(name) = &database.owner {
+        limits::check_name("consumer name", name).map_err(|fault| Error::new(ErrorKind::Config, fault))?;
+        if version.number == 0 {
             let message = format!(
                 "the table {}_received does not exist, or this role cannot see it; check the name and the grants, or run `outbox migrate`",
                 database.table
@@ -101,26 +103,11 @@ pub(crate) async fn check<D: Dialect>(database: &Database<D>) -> Result<usize> {
             return Err(Error::new(ErrorKind::Schema, message));
         }
     }
-    check_version::<D>(&database.table, version).map(|()| version.0)
-}
-
-/// Every older schema works, and so does a newer one that says it does. That allows a rolling upgrade,
-/// and a way back.
-pub(crate) fn check_version<D: Dialect>(table: &Table, (found, usable_from): Version) -> Result<()> {
-    let latest = D::MIGRATIONS.len();
-    let message = match found {
-        0 => format!("the table {table} does not exist; check its name, or create it with `outbox migrate`"),
-        _ if found.min(usable_from.unwrap_or(found)) <= latest => return Ok(()),
-        _ => format!(
-            "{table} has schema version {found}, from a newer release than this one, which knows {latest}; \
-             upgrade txoutbox"
-        ),
-    };
-    Err(Error::new(ErrorKind::Schema, message))
+    version.check_usable(&database.table, D::MIGRATIONS.len())
 }
 
 /// It fails for a foreign table and for a newer release's.
-async fn version<D: Dialect>(database: &Database<D>) -> Result<Version> {
+pub(crate) async fn version<D: Dialect>(database: &Database<D>) -> Result<Version> {
     let table = &database.table;
     let foreign = |suffix: &str| {
         let message = format!(
@@ -131,8 +118,8 @@ async fn version<D: Dialect>(database: &Database<D>) -> Result<Version> {
     };
     let has = |columns: &[String], wanted: &str| columns.iter().any(|column| column == wanted);
 
-    let (own, companions) =
-        if database.consumer.is_some() { ("_received", &[][..]) } else { ("", D::COMPANIONS) };
+    let own = database.owner.table_suffix();
+    let companions = if database.owner == Owner::Outbox { D::COMPANIONS } else { &[] };
     let own_columns = database.own_columns(own).await?;
     if own.is_empty() && has(&own_columns, "unfinished_runs") {
         let message =
@@ -149,20 +136,18 @@ async fn version<D: Dialect>(database: &Database<D>) -> Result<Version> {
     let record_columns = database.own_columns("_schema").await?;
     match taken {
         Some(suffix) if record_columns.is_empty() => return foreign(suffix),
-        _ if record_columns.is_empty() => return Ok((0, None)),
+        _ if record_columns.is_empty() => return Ok(Version::NONE),
         _ if !has(&record_columns, "shard_count") => return foreign("_schema"),
         _ => {}
     }
-    let decode = |record: &mut Record| {
-        Ok(((record.get("version")?, record.get("usable_from")?), record.get::<i64>("shard_count")?))
-    };
+    let decode = |record: &mut Record| Ok((Version::decode(record)?, record.get::<i64>("shard_count")?));
     let Some((version, shards)) = database.select("version", &[], decode).await?.pop() else {
-        return Ok((0, None));
+        return Ok(Version::NONE);
     };
-    check_version::<D>(table, version)?;
+    version.check_not_too_new(table, D::MIGRATIONS.len())?;
     if shards != i64::from(Shards::MAX) {
         let message = format!("{table}_schema records {shards} shards; set it back to {}", Shards::MAX);
         return Err(Error::new(ErrorKind::Schema, message));
     }
-    Ok(if own_columns.is_empty() { (0, None) } else { version })
+    Ok(if own_columns.is_empty() { Version::NONE } else { version })
 }

@@ -12,12 +12,14 @@ use txoutbox_core::admin::Status;
 use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
-use crate::backend::{AfterPublish, Backend};
+use crate::after_publish::AfterPublish;
 use crate::database::Database;
-use crate::fleet::Watcher;
+use crate::dialect::Dialect;
+use crate::fleet::watcher::Watcher;
 use crate::operations::{Failure, References};
+use crate::owner::Owner;
 use crate::reader::Reader;
-use crate::{adopt, schema};
+use crate::schema;
 
 /// Keeps a statement, with its error texts, well within a packet.
 const FAILURES_PER_STATEMENT: usize = 1000;
@@ -44,7 +46,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct SqlStore<D: Backend> {
+pub struct SqlStore<D: Dialect> {
     pub(crate) database: Database<D>,
     after_publish: AfterPublish,
     memory: Arc<Memory<D>>,
@@ -53,19 +55,26 @@ pub struct SqlStore<D: Backend> {
 
 /// What the store remembers between calls. Losing it costs only time.
 #[derive(Default)]
-struct Memory<D: Backend> {
-    own: D::Memory,
+struct Memory<D: Dialect> {
+    dialect: D::Memory,
     reader: Reader,
     checked: AtomicBool,
     has_claimed: AtomicBool,
     has_reported: AtomicBool,
-    /// When it last looked for problems, and those that it has logged.
-    watched: Mutex<(Option<Instant>, Vec<String>)>,
+    last_watch: Mutex<LastWatch>,
     /// Where a sweep that was cut short goes on.
     swept_to: Mutex<Option<Key>>,
 }
 
-impl<D: Backend> SqlStore<D> {
+/// The last look for problems.
+#[derive(Default)]
+struct LastWatch {
+    at: Option<Instant>,
+    /// What it found, which is not logged again.
+    problems: Vec<String>,
+}
+
+impl<D: Dialect> SqlStore<D> {
     pub(crate) fn new(database: Database<D>) -> Self {
         Self { database, after_publish: AfterPublish::Mark, memory: Arc::default(), watcher: None }
     }
@@ -80,15 +89,9 @@ impl<D: Backend> SqlStore<D> {
         Self { after_publish, ..self }
     }
 
-    /// The table and its pool, for an adapter's own statements.
-    #[doc(hidden)]
-    pub fn database(&self) -> &Database<D> {
-        &self.database
-    }
-
-    #[doc(hidden)]
-    pub fn backend_memory(&self) -> &D::Memory {
-        &self.memory.own
+    /// What it keeps for its database between calls.
+    pub fn dialect_memory(&self) -> &D::Memory {
+        &self.memory.dialect
     }
 
     /// The database, once it is known to have an outbox that this store can use.
@@ -116,10 +119,10 @@ impl<D: Backend> SqlStore<D> {
     /// Adds to `status` what the counts cannot show.
     pub(crate) async fn describe(&self, status: &mut Status) -> Result<()> {
         self.database.refusals(None, None).await?;
-        if self.database.consumer.is_some() {
+        if self.database.owner != Owner::Outbox {
             return Ok(());
         }
-        status.problems = adopt::lost_triggers(&self.database).await?;
+        status.problems = self.database.lost_triggers().await?;
         D::describe(&self.database, status).await
     }
 
@@ -138,21 +141,21 @@ impl<D: Backend> SqlStore<D> {
 
     /// What was true at the start can change under a running relay.
     async fn watch(&self) -> Result<()> {
-        let (watched, logged) = &mut *self.memory.watched.lock().await;
-        if watched.is_none_or(|at| at.elapsed() >= WATCH_INTERVAL) {
+        let mut last = self.memory.last_watch.lock().await;
+        if last.at.is_none_or(|at| at.elapsed() >= WATCH_INTERVAL) {
             if !self.database.trusts_id_order {
                 self.check_id_order().await?;
             }
             self.checked().await?;
             let mut status = Status::default();
             self.describe(&mut status).await?;
-            if let Some(fault) = D::refusal(&self.memory.own, &status) {
+            if let Some(fault) = D::refusal(&self.memory.dialect, &status) {
                 return Err(refusal(fault));
             }
-            for problem in status.problems.iter().filter(|problem| !logged.contains(problem)) {
+            for problem in status.problems.iter().filter(|problem| !last.problems.contains(problem)) {
                 tracing::error!("{}", printable(problem));
             }
-            (*watched, *logged) = (Some(Instant::now()), status.problems);
+            *last = LastWatch { at: Some(Instant::now()), problems: status.problems };
         }
         Ok(())
     }
@@ -179,7 +182,7 @@ fn refusal(fault: String) -> Error {
 }
 
 #[async_trait]
-impl<D: Backend> Store for SqlStore<D> {
+impl<D: Dialect> Store for SqlStore<D> {
     /// It reads the schema's version too, so that a relay stops when a newer release migrates under it.
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
         // A relay that is leaving must be able to give up its shards.
@@ -189,7 +192,7 @@ impl<D: Backend> Store for SqlStore<D> {
         let database = self.checked().await?;
         if let Some(claim) = claim {
             if !self.memory.has_claimed.load(Relaxed) {
-                if database.consumer.is_some() {
+                if let Owner::Consumer(_) = database.owner {
                     database.execute("register", &[]).await?;
                 }
                 // Every start adds a row, so every start removes those that are long gone.
@@ -199,14 +202,14 @@ impl<D: Backend> Store for SqlStore<D> {
             database.claim(claim).await?;
         }
         let (leases, version) = database.leases().await?;
-        if version.0 == 0 {
+        if version.number == 0 {
             database.refusals(None, None).await?;
         }
-        schema::check_version::<D>(&database.table, version).map(|()| leases)
+        version.check_usable(&database.table, D::MIGRATIONS.len()).map(|()| leases)
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-        D::fresh(&self.database, &self.memory.own, &self.memory.reader, read).await
+        D::fresh(&self.database, &self.memory.dialect, &self.memory.reader, read).await
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
@@ -230,7 +233,7 @@ impl<D: Backend> Store for SqlStore<D> {
             }
         }
         if let Some(rows) = References::new(published) {
-            D::published(&self.database, &self.memory.own, self.after_publish, &rows).await?;
+            D::published(&self.database, &self.memory.dialect, self.after_publish, &rows).await?;
         }
         let mut failures = failures.into_iter();
         while let Some(rows) = References::new(failures.by_ref().take(FAILURES_PER_STATEMENT)) {
@@ -288,7 +291,7 @@ impl<D: Backend> Store for SqlStore<D> {
     }
 }
 
-impl<D: Backend> fmt::Debug for SqlStore<D> {
+impl<D: Dialect> fmt::Debug for SqlStore<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SqlStore")
             .field("table", &self.database.table)

@@ -5,6 +5,9 @@
 -- without an offset, or seconds since 1970; `at` is that in our own form. There is no hash function, so a
 -- key's shard comes from its ends, where keys mostly differ. The id serves as the stamp, because
 -- AUTOINCREMENT never gives one twice.
+--
+-- In all of this folder, `+x` has the value of the column `x`, but is an expression. So SQLite chooses no index for it,
+-- and does not convert what it is compared with to the column's type, which would keep that side's index out of use.
 
 -- name: fresh
 -- A delayed row is `later` even when its time has come, so that `uncancelled` alone guards `cancel`.

@@ -23,6 +23,6 @@ DELETE FROM {table_reports} WHERE consumer = {owner:text} AND reported_at < strf
 
 -- name: receipts
 SELECT i.event_id, coalesce(CAST(round(unixepoch(i.applied_at, 'subsec') * 1000) AS INTEGER) * 1000, 0) AS applied_at,
-       {if has_discards}EXISTS (SELECT 1 FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
-                                AND d.discarded_at >= i.applied_at){else}0{end} AS discarded
+       EXISTS (SELECT 1 FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
+                                AND d.discarded_at >= i.applied_at) AS discarded
 FROM {table_inbox} i WHERE i.consumer = {inbox:text} AND i.event_id IN {event_ids:texts};

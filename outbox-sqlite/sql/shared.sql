@@ -27,14 +27,14 @@ FROM ({each list UNION ALL} SELECT id FROM ({list:sql}) {end}) GROUP BY 1;
 SELECT CAST(round(unixepoch(applied_at, 'subsec') * 1000) AS INTEGER) * 1000 FROM {table_inbox} i WHERE true
   {if from}AND i.applied_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
   {if consumer}AND +i.consumer = {consumer:text}{end}
-  {if spares}AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer){end}
+  AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer)
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
 -- name: delete_markers
 DELETE FROM {table_inbox} AS i WHERE applied_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
   {if from}AND i.applied_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
   {if consumer}AND +i.consumer = {consumer:text}{end}
-  {if spares}AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer){end};
+  AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer);
 
 -- name: delete_discards
 DELETE FROM {table_discards} WHERE (consumer, event_id) IN (

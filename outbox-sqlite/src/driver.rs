@@ -9,7 +9,7 @@ use txoutbox_sql::drivers::{Begin, Pool, Transaction};
 use txoutbox_sql::record::{Cell, Record};
 use txoutbox_sql::statement::Statement;
 
-use crate::Sqlite;
+use crate::dialect::Sqlite;
 
 /// The settings under which writers and a relay share a file: WAL, and a busy timeout of 30 s. The
 /// file is created if it is missing. Writers also begin with `pool.begin_with("BEGIN IMMEDIATE")`.
@@ -38,6 +38,12 @@ impl SqlxDialect for Sqlite {
         } else {
             row.try_get_unchecked(index).map(Cell::Bytes)
         }
+    }
+
+    /// The low byte of an extended result code is the primary one.
+    fn codes(answer: &dyn sqlx::error::DatabaseError) -> Vec<String> {
+        let extended = answer.code().and_then(|code| code.parse::<u32>().ok());
+        extended.map_or_else(Vec::new, |extended| vec![extended.to_string(), (extended & 0xff).to_string()])
     }
 
     fn rows_affected(done: &SqliteQueryResult) -> u64 {

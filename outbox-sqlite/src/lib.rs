@@ -1,10 +1,10 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod backend;
 mod dialect;
 #[cfg(feature = "sqlx")]
 mod driver;
+mod errors;
 
 pub use dialect::Sqlite;
 #[cfg(feature = "sqlx")]
@@ -17,8 +17,8 @@ pub use sqlx;
 pub use txoutbox_sql::OwnedTransaction;
 #[doc(inline)]
 pub use txoutbox_sql::{
-    Adoption, AdoptionPlan, AfterPublish, Begin, Cancellation, Field, Finding, Fleet, Outbox, Pool, Severity,
-    Shape, SqlInbox, SqlReceived, SqlStore, Table, Transaction,
+    AfterPublish, Begin, Cancellation, Dialect, Finding, Fleet, Outbox, Pool, Severity, SqlInbox,
+    SqlReceived, SqlStore, Table, Transaction,
 };
 
 /// An outbox table in SQLite.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use serde::Deserialize;
-use txoutbox_sql::Adoption;
+use txoutbox::postgres::Adoption;
 
 mod credentials;
 mod file;

@@ -5,8 +5,7 @@ use diesel_async::AsyncMysqlConnection;
 use txoutbox_sql::drivers::diesel_async::DieselDialect;
 use txoutbox_sql::record::Cell;
 
-use crate::MySql;
-use crate::dialect::READ_COMMITTED;
+use crate::dialect::{MySql, READ_COMMITTED};
 
 impl DieselDialect for MySql {
     type Backend = Mysql;

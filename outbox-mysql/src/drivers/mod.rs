@@ -4,7 +4,7 @@ mod diesel_async;
 mod sqlx;
 
 #[cfg(feature = "sea-orm")]
-impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for crate::MySql {
+impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for crate::dialect::MySql {
     const BACKEND: sea_orm::DbBackend = sea_orm::DbBackend::MySql;
 
     fn pool(connection: &sea_orm::DatabaseConnection) -> Option<&::sqlx::MySqlPool> {

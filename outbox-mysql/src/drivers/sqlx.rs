@@ -1,5 +1,5 @@
 use async_trait::async_trait;
-use sqlx::mysql::{MySqlQueryResult, MySqlRow};
+use sqlx::mysql::{MySqlDatabaseError, MySqlQueryResult, MySqlRow};
 use sqlx::{MySqlConnection, MySqlPool, Row, TypeInfo, ValueRef};
 use txoutbox_core::Result;
 use txoutbox_sql::dialect::Dialect;
@@ -8,7 +8,7 @@ use txoutbox_sql::drivers::{Pool, Transaction};
 use txoutbox_sql::record::{Cell, Record};
 use txoutbox_sql::statement::Statement;
 
-use crate::MySql;
+use crate::dialect::MySql;
 
 impl SqlxDialect for MySql {
     type Sqlx = sqlx::MySql;
@@ -25,6 +25,12 @@ impl SqlxDialect for MySql {
             return digits.parse().map(Cell::Int).map_err(|cause| sqlx::Error::Decode(cause.into()));
         }
         row.try_get_unchecked(index).map(Cell::Bytes)
+    }
+
+    fn codes(answer: &dyn sqlx::error::DatabaseError) -> Vec<String> {
+        let number =
+            answer.try_downcast_ref::<MySqlDatabaseError>().map(|answer| answer.number().to_string());
+        number.into_iter().chain(answer.code().map(String::from)).collect()
     }
 
     fn rows_affected(done: &MySqlQueryResult) -> u64 {

@@ -13,25 +13,30 @@ use txoutbox_sql::diagnosis::{Cause, Diagnosis};
 use txoutbox_sql::dialect::Dialect;
 
 use super::frames::{Frame, Frames};
+use super::route::Route;
 use super::server::{Binding, Server};
 use super::socket::{Socket, lost};
-use super::target::Route;
-use crate::Postgres;
+use crate::postgres::Postgres;
 
 /// Room for the largest payload as hex.
 const MAX_VALUE: usize = 2 * limits::PAYLOAD_BYTES + 1024;
 const READ_SIZE: usize = 256 << 10;
 
-pub(crate) struct Connection {
+/// A connection that speaks the protocol itself, as replication needs.
+#[expect(missing_debug_implementations, reason = "it holds payloads")]
+pub struct Connection {
     socket: Socket,
     frames: Frames<MAX_VALUE>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Mode {
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    /// Ordinary statements.
     Queries,
-    /// With `raw_text`, text comes as it is stored, which need not be UTF-8.
+    /// Streaming a slot.
     Replication {
+        /// Whether text comes as it is stored, which need not be UTF-8.
         raw_text: bool,
     },
 }
@@ -59,14 +64,13 @@ impl Connection {
     }
 
     /// When the server started. It fails unless that takes writes.
-    pub(crate) async fn primary_since(&mut self) -> Result<String> {
-        let query =
-            Postgres::statements().fill::<Postgres>("primary_since", &txoutbox_sql::Table::default(), &[])?;
+    pub async fn primary_since(&mut self) -> Result<String> {
+        let query = Postgres::statements().fill("primary_since", &txoutbox_sql::Table::default(), &[])?;
         self.run(&query).await?.pop().ok_or_else(|| lost("the server is a standby, or read-only"))
     }
 
     /// Starts to stream from where the slot was last confirmed.
-    pub(crate) async fn stream(&mut self, slot: &str, binary: bool) -> Result<()> {
+    pub async fn stream(&mut self, slot: &str, binary: bool) -> Result<()> {
         self.run("SET bytea_output = hex; SET DateStyle = ISO; SET TimeZone = UTC").await?;
         let options =
             format!("proto_version '1', publication_names '\"{slot}\"', binary '{binary}', messages 'true'");
@@ -74,7 +78,7 @@ impl Connection {
     }
 
     /// Returns the values of the result, without its NULLs, once that ends or a stream begins.
-    pub(crate) async fn run(&mut self, command: &str) -> Result<Vec<String>> {
+    pub async fn run(&mut self, command: &str) -> Result<Vec<String>> {
         self.send(|out| frontend::query(command, out)).await?;
         let mut values = Vec::new();
         loop {
@@ -95,7 +99,7 @@ impl Connection {
     }
 
     async fn authenticate(&mut self, server: &Server) -> Result<()> {
-        let refused = |cause: BoxError| Diagnosis(ErrorKind::Config, Some(Cause::Login)).error(cause);
+        let refused = |cause: BoxError| Diagnosis::new(ErrorKind::Config, Cause::Login).error(cause);
         let password = server.password.as_deref().unwrap_or_default().as_bytes();
         let (mut scram, mut is_bound) = (None, false);
         loop {
@@ -143,14 +147,14 @@ impl Connection {
     }
 
     /// Lets the server discard the log up to `position`, and asks it to show that it is there.
-    pub(crate) async fn confirm(&mut self, position: u64, ask: bool) -> Result<()> {
+    pub async fn confirm(&mut self, position: u64, ask: bool) -> Result<()> {
         let position = position.to_be_bytes();
         let status = [&b"r"[..], &position, &position, &position, &[0; 8], &[ask.into()]].concat();
         self.send(|out| frontend::CopyData::new(&status[..]).map(|data| data.write(out))).await
     }
 
     /// Returns once the server has hung up, and so has read everything that we sent.
-    pub(crate) async fn close(mut self) -> Result<()> {
+    pub async fn close(mut self) -> Result<()> {
         let terminate = |out: &mut BytesMut| {
             frontend::terminate(out);
             Ok(())
@@ -176,7 +180,7 @@ impl Connection {
     }
 
     /// Reads once. It is safe to cancel.
-    pub(crate) async fn fill(&mut self) -> Result<()> {
+    pub async fn fill(&mut self) -> Result<()> {
         let incoming = &mut self.frames.incoming;
         if incoming.capacity() - incoming.len() < READ_SIZE / 4 {
             incoming.reserve(READ_SIZE);
@@ -188,7 +192,7 @@ impl Connection {
     }
 
     /// The next message, if it has arrived.
-    pub(crate) fn buffered(&mut self) -> Result<Option<Frame>> {
+    pub fn buffered(&mut self) -> Result<Option<Frame>> {
         let frame = self.frames.pop();
         if let Some(Frame { tag: b'E', body, .. }) = &frame {
             let field = |code| body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(&[code]));
@@ -210,7 +214,7 @@ fn failure(code: &str, message: String) -> Error {
             "the next row in the log takes over 1 GB as text, so PostgreSQL cannot send it; run `outbox remove-slot \
              --force`, and the relay will start again from the rows in the table"
         }
-        _ => return Diagnosis::of_answer::<Postgres>(code, &message).error(message),
+        _ => return Postgres::ERRORS.diagnose(&[code], &message).error(message),
     };
     Error::new(ErrorKind::Schema, cause).with_source(message)
 }

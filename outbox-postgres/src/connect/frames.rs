@@ -4,7 +4,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 
 /// Stands for a value of an insert that was left out. The server never sends it.
-pub(crate) const OMITTED: u8 = b'!';
+pub const OMITTED: u8 = b'!';
 /// What comes before an insert's values. It ends in their number.
 const INSERT_HEAD: usize = 33;
 
@@ -26,9 +26,13 @@ struct Long {
     remaining: usize,
 }
 
+/// One message of the server's.
 #[derive(PartialEq)]
-pub(crate) struct Frame {
+#[expect(missing_debug_implementations, reason = "it holds payloads")]
+pub struct Frame {
+    /// Its type.
     pub tag: u8,
+    /// What follows its length.
     pub body: Bytes,
 }
 

@@ -1,10 +1,11 @@
 //! Connects as libpq would, for the replication connection and for our own pool.
 
 mod connection;
-pub(crate) mod frames;
+pub mod frames;
 #[cfg(feature = "tokio-postgres")]
 mod pool;
 mod primary;
+mod route;
 mod server;
 mod servers;
 mod settings;
@@ -12,8 +13,8 @@ mod socket;
 mod target;
 mod url;
 
-pub(crate) use self::connection::{Connection, Mode};
+pub use self::connection::{Connection, Mode};
 #[cfg(feature = "tokio-postgres")]
 pub use self::pool::{pool, rotating_pool};
-pub(crate) use self::socket::lost;
+pub use self::socket::lost;
 pub use self::target::Target;

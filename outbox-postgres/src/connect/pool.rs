@@ -14,11 +14,13 @@ use tokio_postgres::{AsyncMessage, Client, Config, Connection};
 use txoutbox_core::futures::future::BoxFuture;
 use txoutbox_core::{BoxError, Error, RelayHandle, Result, Rotating};
 
+use super::route::Route;
 use super::server::Binding;
 use super::socket::{Socket, lost};
-use super::target::{Route, Target};
+use super::target::Target;
 use crate::drivers::tokio_postgres::diagnose;
-use crate::{PgOutbox, notify};
+use crate::notify;
+use crate::postgres::PgOutbox;
 
 /// A pool of up to `size` connections that reads `url` as libpq does. With several hosts, or with
 /// `target_session_attrs=read-write`, it finds the primary, and moves as soon as another takes over.
@@ -90,7 +92,7 @@ impl Target {
             .ssl_negotiation(SslNegotiation::Direct)
             .connect_raw(tokio::io::empty(), Opener(route))
             .await
-            .inspect_err(|error| self.servers.failed(&Error::new(diagnose(error).0, "cannot log in")))
+            .inspect_err(|error| self.servers.failed(&Error::new(diagnose(error).kind, "cannot log in")))
     }
 }
 

@@ -14,10 +14,10 @@ use txoutbox_core::futures::stream::{FuturesUnordered, StreamExt};
 use txoutbox_core::{Error, ErrorKind, Result};
 
 use super::connection::{Connection, Mode};
+use super::route::Route;
 use super::server::Server;
 use super::servers::Servers;
 use super::socket::lost;
-use super::target::Route;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// After this long without an answer, the other servers are asked too.
@@ -31,7 +31,7 @@ pub(super) struct Primary {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Sighting {
+pub(super) struct PrimaryStatus {
     /// The last one that was found.
     pub primary: Option<Primary>,
     /// Why there is none now.
@@ -39,13 +39,14 @@ pub(super) struct Sighting {
 }
 
 /// Starts a task, which ends with the last receiver.
-pub(super) fn follow(servers: Arc<Servers>) -> watch::Receiver<Sighting> {
-    let (sender, sightings) = watch::channel(Sighting::default());
+pub(super) fn follow(servers: Arc<Servers>) -> watch::Receiver<PrimaryStatus> {
+    let (sender, statuses) = watch::channel(PrimaryStatus::default());
     tokio::spawn(async move {
         let following = async {
             loop {
                 let (primary, mut connection) = search(&servers, &sender).await;
-                let former = sender.send_replace(Sighting { primary: Some(primary.clone()), failure: None });
+                let former =
+                    sender.send_replace(PrimaryStatus { primary: Some(primary.clone()), failure: None });
                 if former.primary.is_some_and(|former| former != primary) {
                     tracing::info!(
                         address = servers.current()[primary.place].name(),
@@ -63,11 +64,11 @@ pub(super) fn follow(servers: Arc<Servers>) -> watch::Receiver<Sighting> {
         };
         tokio::select! { () = sender.closed() => {}, () = following => {} }
     });
-    sightings
+    statuses
 }
 
 /// Asks each server at its own pace, so that a silent one delays no other.
-async fn search(servers: &Servers, sender: &watch::Sender<Sighting>) -> (Primary, Connection) {
+async fn search(servers: &Servers, sender: &watch::Sender<PrimaryStatus>) -> (Primary, Connection) {
     let ask = |place: usize, wait| {
         let patience = servers.current()[place].timeout;
         let asking = async move {
@@ -90,7 +91,7 @@ async fn search(servers: &Servers, sender: &watch::Sender<Sighting>) -> (Primary
         }
         answers.push(ask(place, LOOK_INTERVAL / 2));
         if let Some(failures) = failures.iter().map(Option::as_ref).collect::<Option<Vec<_>>>() {
-            sender.send_modify(|sighting| sighting.failure = Some(summary(&servers.current(), &failures)));
+            sender.send_modify(|status| status.failure = Some(summary(&servers.current(), &failures)));
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A URL's servers, and the latest way to log in to them.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use txoutbox_core::{BoxError, Error, ErrorKind, Rotating, printable};
 
 use super::server::Server;
@@ -32,7 +33,7 @@ impl Servers {
 
     /// Always the same servers in the same order, because connections that are open stay in use.
     pub(super) fn current(&self) -> List {
-        let (list, read) = &mut *self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let (list, read) = &mut *self.latest.lock();
         if let Some(url) = self.url.as_ref().map(Rotating::current).filter(|url| read.as_ref() != Some(url)) {
             match parse(&url) {
                 Ok(new) if places(&new) == places(list) => *list = new,
@@ -54,7 +55,7 @@ impl Servers {
     /// After a refused login the URL is asked for again, and the certificates and password file are read again.
     pub(super) fn failed(&self, error: &Error) {
         if let Some(url) = self.url.as_ref().filter(|_| error.kind() == ErrorKind::Config) {
-            self.latest.lock().unwrap_or_else(PoisonError::into_inner).1 = None;
+            self.latest.lock().1 = None;
             url.refused();
         }
     }

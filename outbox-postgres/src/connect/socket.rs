@@ -13,8 +13,8 @@ use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 use txoutbox_sql::diagnosis::{Cause, Diagnosis};
 use x509_cert::der::Decode;
 
+use super::route::Route;
 use super::server::{Binding, Server};
-use super::target::Route;
 
 const REPLACED: &str = "another server has become the primary";
 
@@ -31,12 +31,13 @@ pub(crate) struct Socket {
 
 type Opened = (Box<dyn Stream>, Option<Vec<u8>>);
 
-pub(crate) fn lost(cause: impl Into<BoxError>) -> Error {
+/// The error for a connection that has failed.
+pub fn lost(cause: impl Into<BoxError>) -> Error {
     Diagnosis::from(ErrorKind::Unavailable).error(cause)
 }
 
 fn no_tls(cause: impl Into<BoxError>) -> Error {
-    Diagnosis(ErrorKind::Config, Some(Cause::Tls)).error(cause)
+    Diagnosis::new(ErrorKind::Config, Cause::Tls).error(cause)
 }
 
 impl Socket {

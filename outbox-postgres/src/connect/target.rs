@@ -1,15 +1,15 @@
 //! Where a URL leads: to its one server, or to whichever of its servers is the primary.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use txoutbox_core::futures::FutureExt;
-use txoutbox_core::futures::future::BoxFuture;
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Rotating};
 
 use super::connection::{Connection, Mode};
-use super::primary::{self, Sighting};
-use super::server::Server;
+use super::primary::{self, PrimaryStatus};
+use super::route::Route;
 use super::servers::{Servers, places};
 use super::settings;
 use super::socket::lost;
@@ -20,20 +20,7 @@ use super::socket::lost;
 pub struct Target {
     pub(super) servers: Arc<Servers>,
     /// If it follows the primary: what the task that does so has seen, once that runs.
-    sightings: Option<Arc<Mutex<Option<watch::Receiver<Sighting>>>>>,
-}
-
-/// Where to connect now.
-pub(crate) struct Route {
-    pub server: Arc<Server>,
-    /// Resolves when another server has taken its place.
-    pub replaced: BoxFuture<'static, ()>,
-}
-
-impl From<&Arc<Server>> for Route {
-    fn from(server: &Arc<Server>) -> Self {
-        Self { server: Arc::clone(server), replaced: std::future::pending().boxed() }
-    }
+    statuses: Option<Arc<Mutex<Option<watch::Receiver<PrimaryStatus>>>>>,
 }
 
 impl Target {
@@ -54,7 +41,7 @@ impl Target {
             Some("read-write" | "primary") => true,
             Some(_) => return Err("an outbox needs the primary; use target_session_attrs=read-write".into()),
         };
-        Ok(Self { servers: servers.into(), sightings: follows.then(Arc::default) })
+        Ok(Self { servers: servers.into(), statuses: follows.then(Arc::default) })
     }
 
     /// Where it is, without credentials.
@@ -67,25 +54,26 @@ impl Target {
         places(&self.servers.current())
     }
 
-    pub(crate) async fn open(&self, mode: Mode) -> Result<Connection> {
+    /// Opens a connection that needs no driver.
+    pub async fn open(&self, mode: Mode) -> Result<Connection> {
         Connection::open(self.route().await?, mode).await.inspect_err(|error| self.servers.failed(error))
     }
 
     pub(super) async fn route(&self) -> Result<Route> {
-        let Some(shared) = &self.sightings else { return Ok((&self.servers.current()[0]).into()) };
-        let mut sightings = {
-            let mut shared = shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(shared) = &self.statuses else { return Ok((&self.servers.current()[0]).into()) };
+        let mut statuses = {
+            let mut shared = shared.lock();
             // The task ends with its runtime, which a pool can outlive.
-            shared.take_if(|sightings| sightings.has_changed().is_err());
+            shared.take_if(|statuses| statuses.has_changed().is_err());
             shared.get_or_insert_with(|| primary::follow(Arc::clone(&self.servers))).clone()
         };
-        let sighting = sightings.wait_for(|seen| seen.primary.is_some() || seen.failure.is_some());
-        let Sighting { primary, failure } = sighting.await.map_err(lost)?.clone();
+        let status = statuses.wait_for(|seen| seen.primary.is_some() || seen.failure.is_some());
+        let PrimaryStatus { primary, failure } = status.await.map_err(lost)?.clone();
         if let Some((kind, message)) = failure {
             return Err(Error::new(kind, message));
         }
         let server = Arc::clone(&self.servers.current()[primary.as_ref().map_or(0, |primary| primary.place)]);
-        let replaced = async move { drop(sightings.wait_for(|seen| seen.primary != primary).await) };
+        let replaced = async move { drop(statuses.wait_for(|seen| seen.primary != primary).await) };
         Ok(Route { server, replaced: replaced.boxed() })
     }
 }

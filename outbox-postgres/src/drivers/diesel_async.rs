@@ -4,7 +4,8 @@ use txoutbox_sql::drivers::diesel_async::DieselDialect;
 use txoutbox_sql::record::Cell;
 
 use crate::binary;
-use crate::dialect::{Postgres, bounded_settings};
+use crate::isolation::bounded_settings;
+use crate::postgres::Postgres;
 
 impl DieselDialect for Postgres {
     type Backend = Pg;

@@ -6,7 +6,7 @@ mod sqlx;
 pub(crate) mod tokio_postgres;
 
 #[cfg(feature = "sea-orm")]
-impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for crate::dialect::Postgres {
+impl txoutbox_sql::drivers::sea_orm::SeaOrmDialect for crate::postgres::Postgres {
     const BACKEND: sea_orm::DbBackend = sea_orm::DbBackend::Postgres;
 
     fn pool(connection: &sea_orm::DatabaseConnection) -> Option<&::sqlx::PgPool> {

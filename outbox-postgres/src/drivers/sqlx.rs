@@ -9,7 +9,7 @@ use txoutbox_sql::record::{Cell, Record};
 use txoutbox_sql::statement::Statement;
 
 use crate::binary::oid;
-use crate::dialect::Postgres;
+use crate::postgres::Postgres;
 
 impl SqlxDialect for Postgres {
     type Sqlx = sqlx::Postgres;

@@ -15,7 +15,8 @@ use txoutbox_sql::record::{Cell, Record, Records};
 use txoutbox_sql::statement::{Param, Statement};
 
 use crate::binary;
-use crate::dialect::{Postgres, bounded_settings};
+use crate::isolation::bounded_settings;
+use crate::postgres::Postgres;
 
 /// An error from our own socket.
 fn ours(error: &tokio_postgres::Error) -> Option<&Error> {
@@ -26,11 +27,11 @@ pub(crate) fn diagnose(error: &tokio_postgres::Error) -> Diagnosis {
     // It has no other way to tell these from a lost connection.
     let is = |kind| error.to_string().starts_with(kind);
     match (error.as_db_error(), ours(error)) {
-        (Some(refusal), _) => Diagnosis::of_answer::<Postgres>(refusal.code().code(), refusal.message()),
+        (Some(refusal), _) => Postgres::ERRORS.diagnose(&[refusal.code().code()], refusal.message()),
         (_, Some(ours)) => ours.kind().into(),
-        _ if is("authentication error") => Diagnosis(ErrorKind::Config, Some(Cause::Login)),
-        _ if is("invalid configuration") => Diagnosis(ErrorKind::Config, Some(Cause::Url)),
-        _ if is("error performing TLS handshake") => Diagnosis(ErrorKind::Unavailable, Some(Cause::Tls)),
+        _ if is("authentication error") => Diagnosis::new(ErrorKind::Config, Cause::Login),
+        _ if is("invalid configuration") => Diagnosis::new(ErrorKind::Config, Cause::Url),
+        _ if is("error performing TLS handshake") => Diagnosis::new(ErrorKind::Unavailable, Cause::Tls),
         _ => ErrorKind::Unavailable.into(),
     }
 }
@@ -103,7 +104,7 @@ impl PooledTransaction {
                     PoolError::Closed => Some(Cause::PoolClosed),
                     _ => None,
                 };
-                Err(Diagnosis(ErrorKind::Unavailable, cause).error(failure))
+                Err(Diagnosis { kind: ErrorKind::Unavailable, cause }.error(failure))
             }
         };
         let idle = || async { if pool.status().available > 0 { get().await.ok() } else { None } };

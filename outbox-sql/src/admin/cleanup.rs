@@ -6,11 +6,10 @@ use tokio::time::{Instant, sleep};
 use txoutbox_core::admin::Progress;
 use txoutbox_core::{ErrorKind, Result, tracing};
 
-use super::BATCH;
-use crate::backend::Backend;
+use super::scans::BATCH;
 use crate::database::Database;
+use crate::dialect::Dialect;
 use crate::operations::micros;
-use crate::schema;
 
 /// Cleanup works a third of the time, so that writers and relays keep their pace.
 async fn rest_after(began: Instant) {
@@ -18,11 +17,11 @@ async fn rest_after(began: Instant) {
 }
 
 /// It is fixed for a pass, so that the pass ends.
-async fn cutoff<D: Backend>(database: &Database<D>, retention: Duration) -> Result<i64> {
+async fn cutoff<D: Dialect>(database: &Database<D>, retention: Duration) -> Result<i64> {
     Ok((database.now().await? - micros(retention)).max(0))
 }
 
-pub(super) async fn published<D: Backend>(
+pub(super) async fn published<D: Dialect>(
     database: &Database<D>,
     retention: Duration,
     progress: Progress<'_>,
@@ -46,33 +45,29 @@ pub(super) async fn published<D: Backend>(
     Ok(done + D::clean_up_elsewhere(database, cutoff).await?)
 }
 
-pub(super) async fn markers<D: Backend>(
+pub(super) async fn markers<D: Dialect>(
     database: &Database<D>,
     retention: Duration,
     progress: Progress<'_>,
 ) -> Result<u64> {
     let (cutoff, mut done) = (cutoff(database, retention).await?, 0);
-    // A row that is handled and not yet deleted would be handled again without its marker.
-    let spares = schema::check(database).await? >= schema::WITH_CONSUMERS;
     // Each batch starts where the last ended, or it would read again the old markers that other consumers keep.
     let mut from = None;
     while from < Some(cutoff) {
         let began = Instant::now();
-        let next = database.marker_time(from, BATCH, spares).await?.map(|time| time + 2000);
+        let next = database.marker_time(from, BATCH).await?.map(|time| time + 2000);
         let before = next.filter(|&time| Some(time) > from).map_or(cutoff, |time| time.min(cutoff));
-        done += database.delete_markers(from, before, spares).await?;
+        done += database.delete_markers(from, before).await?;
         from = Some(before);
         progress(done);
         rest_after(began).await;
     }
-    if spares {
-        discards(database).await?;
-    }
+    discards(database).await?;
     Ok(done)
 }
 
 /// A discard's note only explains its marker, and goes with it.
-async fn discards<D: Backend>(database: &Database<D>) -> Result<()> {
+async fn discards<D: Dialect>(database: &Database<D>) -> Result<()> {
     loop {
         let began = Instant::now();
         match database.delete_discards(10 * BATCH).await {
@@ -91,7 +86,7 @@ async fn discards<D: Backend>(database: &Database<D>) -> Result<()> {
 }
 
 /// No index serves it, because that would slow every gate down. So its batches are large.
-pub(super) async fn versions<D: Backend>(
+pub(super) async fn versions<D: Dialect>(
     database: &Database<D>,
     retention: Duration,
     progress: Progress<'_>,

@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod repair;
+mod scans;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,46 +16,15 @@ use txoutbox_core::admin::{
 use txoutbox_core::store::Key;
 use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits, tracing};
 
-use crate::backend::Backend;
-use crate::database::Database;
-use crate::operations::Scan;
-use crate::{SqlStore, holes};
+use self::scans::scans;
+use crate::dialect::Dialect;
+use crate::holes;
+use crate::owner::Owner;
+use crate::store::SqlStore;
 
-/// Rows per statement: a few milliseconds of work.
-const BATCH: usize = 1000;
-
-/// The scans that together find the rows that match `filter` and are in one of `allowed`. Fresh rows come
-/// first and dead ones last, because that is the way that rows move.
-fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
-    let is_received = database.consumer.is_some();
-    let among = |states: &[State], state| {
-        states.is_empty()
-            || states.contains(&state)
-            || (matches!(state, State::Failing | State::Held) && states.contains(&State::Pending))
-    };
-    let wanted =
-        State::ALL.iter().copied().filter(|&state| among(&filter.states, state) && among(allowed, state));
-    let states: Vec<_> = wanted.collect();
-    let stored_as = |stored| {
-        states.iter().any(|state| match state {
-            State::Dead => stored == 2,
-            State::Failing => stored == 1,
-            _ => stored < 2,
-        })
-    };
-    let stored_states = match filter.event_ids.as_ref().map(Vec::len) {
-        Some(ids) if ids == 0 || states.is_empty() => Vec::new(),
-        None if is_received || !states.contains(&State::Published) => {
-            (0..3).filter(|&stored| stored_as(stored)).map(Some).collect()
-        }
-        _ => vec![None],
-    };
-    stored_states.into_iter().map(|stored_state| Scan::new(filter, states.clone(), stored_state)).collect()
-}
-
-impl<D: Backend> SqlStore<D> {
+impl<D: Dialect> SqlStore<D> {
     fn check_can(&self, repair: Repair) -> Result<()> {
-        if repair == Repair::Replay && self.database.consumer.is_some() {
+        if repair == Repair::Replay && self.database.owner != Owner::Outbox {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "a consumer keeps no handled event, so it has none to replay",
@@ -84,11 +54,11 @@ impl<D: Backend> SqlStore<D> {
 }
 
 #[async_trait]
-impl<D: Backend> Admin for SqlStore<D> {
+impl<D: Dialect> Admin for SqlStore<D> {
     async fn status(&self) -> Result<Status> {
         let leases = self.lease(None).await?;
         let (mut status, mut topics) = (Status::default(), BTreeMap::<String, TopicStatus>::new());
-        status.consumer = self.database.consumer.as_deref().map(str::to_owned);
+        status.consumer = self.database.owner.consumer_name().map(str::to_owned);
         self.describe(&mut status).await?;
         for (topic, more) in self.database.backlog().await? {
             for backlog in [&mut topics.entry(topic).or_default().backlog, &mut status.backlog] {
@@ -202,11 +172,12 @@ impl<D: Backend> Admin for SqlStore<D> {
 
     async fn local_consumers(&self) -> Result<Vec<(String, Arc<dyn Admin>)>> {
         let database = self.checked().await?;
-        if database.consumer.is_some() || database.own_columns("_consumers").await?.is_empty() {
+        // MySQL hides the table from a role that has no right on it.
+        if database.owner != Owner::Outbox || database.own_columns("_consumers").await?.is_empty() {
             return Ok(Vec::new());
         }
         let of = |name: String| {
-            let store = Self::new(Database { consumer: Some(name.as_str().into()), ..database.clone() });
+            let store = Self::new(database.for_owner(Owner::Consumer(name.as_str().into())));
             (name, Arc::new(store) as _)
         };
         Ok(database.column("consumers", &[]).await?.into_iter().map(of).collect())
@@ -222,10 +193,9 @@ impl<D: Backend> Admin for SqlStore<D> {
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {
         let database = self.checked().await?;
-        if database.consumer.is_some() {
-            Ok(0)
-        } else {
-            cleanup::published(database, retention, progress).await
+        match database.owner {
+            Owner::Outbox => cleanup::published(database, retention, progress).await,
+            Owner::Consumer(_) => Ok(0),
         }
     }
 
@@ -239,7 +209,7 @@ impl<D: Backend> Admin for SqlStore<D> {
 }
 
 #[async_trait]
-impl<D: Backend> Reports for SqlStore<D> {
+impl<D: Dialect> Reports for SqlStore<D> {
     async fn record(&self, report: &Report) -> Result<()> {
         self.checked().await?.report(report).await?;
         self.forget_old_reports_once().await

@@ -9,11 +9,12 @@ use txoutbox_core::admin::{Filter, Progress, Repair, State};
 use txoutbox_core::store::Scope;
 use txoutbox_core::{Error, ErrorKind, Result, Store, tracing};
 
-use super::{BATCH, scans};
-use crate::SqlStore;
-use crate::backend::Backend;
+use super::scans::{BATCH, scans};
 use crate::database::Database;
+use crate::dialect::Dialect;
 use crate::operations::{IdSet, Listed, References, Scan, Trail};
+use crate::owner::Owner;
+use crate::store::SqlStore;
 
 /// A row can dodge one pass by changing. One that is still there after this many cannot be deleted.
 const FRUITLESS_PASSES: u32 = 5;
@@ -22,7 +23,7 @@ const RELAYS_NOTICE: Duration = Duration::from_millis(750);
 /// Rows per statement that reads headers, of which each can have 64 KiB.
 const HEADERS_BATCH: usize = 250;
 
-pub(super) async fn preview<D: Backend>(
+pub(super) async fn preview<D: Dialect>(
     database: &Database<D>,
     repair: Repair,
     filter: &Filter,
@@ -37,7 +38,7 @@ pub(super) async fn preview<D: Backend>(
     Ok(count)
 }
 
-pub(super) async fn run<D: Backend>(
+pub(super) async fn run<D: Dialect>(
     store: &SqlStore<D>,
     repair: Repair,
     filter: &Filter,
@@ -45,7 +46,7 @@ pub(super) async fn run<D: Backend>(
     trail: &mut Trail,
 ) -> Result<u64> {
     let (database, discarding) = (&store.database, repair == Repair::Discard);
-    if discarding && database.consumer.is_none() {
+    if discarding && database.owner == Owner::Outbox {
         let states = if filter.states.is_empty() { repair.states(filter) } else { &filter.states };
         D::before_discard(database, states).await?;
     }
@@ -69,14 +70,14 @@ pub(super) async fn run<D: Backend>(
         }
     }
     // A consumer needs no such wait, because its discard leaves a marker.
-    let may_still_send = discarding && run.relays_may_hold_rows && database.consumer.is_none();
+    let may_still_send = discarding && run.relays_may_hold_rows && database.owner == Owner::Outbox;
     if may_still_send && !store.lease(None).await?.live.is_empty() {
         tokio::time::sleep(RELAYS_NOTICE).await;
     }
     Ok(run.done)
 }
 
-async fn choose<D: Backend>(database: &Database<D>, repair: Repair, filter: &Filter) -> Result<IdSet> {
+async fn choose<D: Dialect>(database: &Database<D>, repair: Repair, filter: &Filter) -> Result<IdSet> {
     let scans = scans(database, filter, repair.states(filter));
     let mut chosen = database.matching(&scans).await?;
     for scan in scans.into_iter().filter(|_| repair == Repair::Replay) {
@@ -89,7 +90,7 @@ async fn choose<D: Backend>(database: &Database<D>, repair: Repair, filter: &Fil
 }
 
 /// Gives `visit` the id of each row of the scan that is past its expiry, and returns how many there are.
-async fn each_expired<D: Backend>(
+async fn each_expired<D: Dialect>(
     database: &Database<D>,
     mut scan: Scan<'_>,
     mut visit: impl FnMut(i64),
@@ -109,7 +110,7 @@ async fn each_expired<D: Backend>(
 }
 
 /// A repair under way.
-struct Run<'a, D: Backend> {
+struct Run<'a, D: Dialect> {
     store: &'a SqlStore<D>,
     repair: Repair,
     filter: &'a Filter,
@@ -121,7 +122,7 @@ struct Run<'a, D: Backend> {
     relays_may_hold_rows: bool,
 }
 
-impl<D: Backend> Run<'_, D> {
+impl<D: Dialect> Run<'_, D> {
     /// Repairs the chosen rows that still match, and returns how many it found.
     async fn pass(&mut self) -> Result<usize> {
         let database = &self.store.database;
@@ -147,7 +148,11 @@ impl<D: Backend> Run<'_, D> {
 
     async fn repair_page(&mut self, page: Vec<Listed>) -> Result<()> {
         let Some(rows) = References::new(page.iter().map(|row| (row.reference, ()))) else { return Ok(()) };
-        self.done += D::repair(&self.store.database, self.repair, &rows, self.trail).await?;
+        let database = &self.store.database;
+        self.done += match database.owner {
+            Owner::Outbox => D::repair(database, self.repair, &rows, self.trail).await?,
+            Owner::Consumer(_) => database.repair(self.repair, &rows, self.trail).await?,
+        };
         let mut keys = Vec::new();
         for row in page {
             // A row that is retried may die again before the scan of dead rows comes to it.

@@ -14,7 +14,6 @@ use futures::TryStreamExt;
 use txoutbox_core::{Error, ErrorKind, Result};
 
 use super::outside_transaction;
-use crate::diagnosis::Diagnosis;
 use crate::dialect::Dialect;
 use crate::record::{Cell, Record, Records};
 use crate::statement::{Param, Statement};
@@ -38,12 +37,12 @@ fn error<D: Dialect>(error: DieselError) -> Error {
     let diagnosis = match &error {
         DieselError::DatabaseError(DatabaseErrorKind::UniqueViolation, _) => ErrorKind::Duplicate.into(),
         DieselError::DatabaseError(_, details) => match details.sqlstate() {
-            Some(state) => Diagnosis::of_answer::<D>(&state.to_string(), details.message()),
-            None => Diagnosis::of_text::<D>(ErrorKind::Unavailable, details.message()),
+            Some(state) => D::ERRORS.diagnose(&[state.to_string()], details.message()),
+            None => D::ERRORS.diagnose_connection(details.message()),
         },
         _ => ErrorKind::Other.into(),
     };
-    diagnosis.statement_error::<D>(error)
+    D::ERRORS.statement_error(diagnosis, error)
 }
 
 fn check_open<C: AsyncConnection>(connection: &mut C) -> Result<()> {
@@ -134,9 +133,7 @@ impl<C: AsyncConnection + 'static> DieselTransaction<C> {
         got: Result<P, impl std::error::Error + Send + Sync + 'static>,
         close: fn(P),
     ) -> Result<Self> {
-        let object = got.map_err(|cause| {
-            Diagnosis::of_text::<D>(ErrorKind::Unavailable, &cause.to_string()).error(cause)
-        })?;
+        let object = got.map_err(|cause| D::ERRORS.diagnose_connection(&cause.to_string()).error(cause))?;
         Ok(Self(Box::new(Pooled { object: Some(object), close })))
     }
 
@@ -211,7 +208,6 @@ impl<C: AsyncConnection + 'static> DieselTransaction<C> {
 
 /// Implements the driver traits for a dialect's connection and its pools. It is a macro because
 /// the pools' bounds cannot be stated for a generic connection.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! diesel_connection {
     ($dialect:ty, $connection:ty) => {

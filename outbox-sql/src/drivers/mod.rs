@@ -2,6 +2,7 @@
 
 #[cfg(feature = "diesel-async")]
 pub mod diesel_async;
+pub mod ending;
 #[cfg(feature = "sea-orm")]
 pub mod sea_orm;
 #[cfg(feature = "sqlx")]
@@ -12,13 +13,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use txoutbox_core::{Error, ErrorKind, Result};
 
-use crate::dialect::Dialect;
 use crate::record::Record;
 use crate::statement::Statement;
 
 /// A transaction that the caller has open. Enqueue needs this.
 ///
-/// Use it as a bound. Only our drivers implement it, [`Begin`] and [`Pool`].
+/// Services use it as a bound. Its methods, like those of [`Begin`] and [`Pool`], are for drivers and adapters.
 #[async_trait]
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a transaction on `{D}`",
@@ -27,17 +27,14 @@ use crate::statement::Statement;
 pub trait Transaction<D>: Send {
     /// Runs a statement, and returns how many rows it matched. It fails with
     /// [`outside_transaction`] if no transaction is open.
-    #[doc(hidden)]
     async fn run(&mut self, statement: Statement) -> Result<u64>;
 
     /// Like [`run`](Self::run), for a statement that cannot be prepared.
-    #[doc(hidden)]
     async fn run_unprepared(&mut self, sql: &str) -> Result<()> {
         self.run(Statement { sql: sql.to_owned(), params: None, recurs: false }).await.map(drop)
     }
 
     /// The same, for one that is empty in a database that does not need it.
-    #[doc(hidden)]
     async fn run_if_any(&mut self, sql: &str) -> Result<()> {
         if sql.is_empty() { Ok(()) } else { self.run_unprepared(sql).await }
     }
@@ -51,19 +48,15 @@ pub trait Begin<D>: Send + Sync {
 
     /// Begins a transaction that will write. If this is cancelled, no connection may return to the
     /// pool inside a transaction.
-    #[doc(hidden)]
     async fn begin_writing(&self) -> Result<Self::Transaction>;
 
     /// Commits it.
-    #[doc(hidden)]
     async fn commit(transaction: Self::Transaction) -> Result<()>;
 
     /// Rolls it back. Some drivers close the connection of one that is only dropped.
-    #[doc(hidden)]
     async fn roll_back(transaction: Self::Transaction);
 
     /// The most connections that it opens.
-    #[doc(hidden)]
     fn size(&self) -> Option<usize>;
 }
 
@@ -75,48 +68,25 @@ pub trait Begin<D>: Send + Sync {
 #[async_trait]
 pub trait Pool<D>: Send + Sync + 'static {
     /// Runs a query whose columns are integers, text and bytes.
-    #[doc(hidden)]
     async fn query(&self, sql: &str) -> Result<Vec<Record>>;
 
     /// The same without the dialect's settings, which an engine that only speaks its protocol may refuse.
-    #[doc(hidden)]
     async fn query_as_it_is(&self, sql: &str) -> Result<Vec<Record>> {
         self.query(sql).await
     }
 
     /// Runs statements that return nothing.
-    #[doc(hidden)]
     async fn execute(&self, sql: &str) -> Result<()> {
         self.change(sql).await.map(drop)
     }
 
     /// Runs one statement, and returns how many rows it changed.
-    #[doc(hidden)]
     async fn change(&self, sql: &str) -> Result<u64>;
 
     /// Runs a script, which is atomic where the database has transactional DDL.
-    #[doc(hidden)]
     async fn script(&self, sql: &str) -> Result<()> {
         self.execute(sql).await
     }
-}
-
-/// Commits the transaction if its `work` has succeeded, and otherwise gives it up.
-pub async fn finish<D: Dialect, P: Begin<D>>(transaction: P::Transaction, work: Result<()>) -> Result<()> {
-    match work {
-        Ok(()) => P::commit(transaction).await,
-        Err(error) => Err(give_up::<D, P>(transaction, error).await),
-    }
-}
-
-/// Ends a transaction that has failed with `error`. A server that cannot write may be a former primary, so
-/// its connection must not go back to the pool. Not every driver can close one in a transaction, but the server can.
-pub(crate) async fn give_up<D: Dialect, P: Begin<D>>(mut transaction: P::Transaction, error: Error) -> Error {
-    if error.kind() == ErrorKind::Unavailable {
-        let _ = transaction.run_if_any(D::HANG_UP).await;
-    }
-    P::roll_back(transaction).await;
-    error
 }
 
 /// A pool's connection, even if the server allows fewer than the pool would open. `get` may try to open

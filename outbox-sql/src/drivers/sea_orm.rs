@@ -10,7 +10,6 @@ use txoutbox_core::{Error, ErrorKind, Result};
 use super::sqlx::SqlxDialect;
 use super::{Begin, Pool, Transaction};
 use crate::diagnosis::{Cause, Diagnosis};
-use crate::dialect::Dialect;
 use crate::record::Record;
 use crate::statement::{Param, Statement};
 
@@ -23,18 +22,18 @@ pub trait SeaOrmDialect: SqlxDialect {
     fn pool(connection: &DatabaseConnection) -> Option<&sqlx::Pool<Self::Sqlx>>;
 }
 
-fn error<D: Dialect>(error: DbErr) -> Error {
+fn error<D: SqlxDialect>(error: DbErr) -> Error {
     let diagnosis = match &error {
         DbErr::Conn(RuntimeErr::SqlxError(cause))
         | DbErr::Exec(RuntimeErr::SqlxError(cause))
         | DbErr::Query(RuntimeErr::SqlxError(cause)) => super::sqlx::diagnose::<D>(cause),
         DbErr::ConnectionAcquire(sea_orm::ConnAcquireErr::Timeout) => {
-            Diagnosis(ErrorKind::Unavailable, Some(Cause::PoolBusy))
+            Diagnosis::new(ErrorKind::Unavailable, Cause::PoolBusy)
         }
-        DbErr::ConnectionAcquire(_) => Diagnosis(ErrorKind::Unavailable, Some(Cause::PoolClosed)),
+        DbErr::ConnectionAcquire(_) => Diagnosis::new(ErrorKind::Unavailable, Cause::PoolClosed),
         _ => ErrorKind::Other.into(),
     };
-    diagnosis.statement_error::<D>(error)
+    D::ERRORS.statement_error(diagnosis, error)
 }
 
 /// SeaORM has one transaction type for all databases, so the compiler cannot check this.

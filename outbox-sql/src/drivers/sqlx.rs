@@ -29,26 +29,27 @@ pub trait SqlxDialect: Dialect {
     /// Reads one column.
     fn cell(row: &<Self::Sqlx as sqlx::Database>::Row, index: usize) -> sqlx::Result<Cell>;
 
+    /// The codes of a server's answer, with the most exact first.
+    fn codes(answer: &dyn sqlx::error::DatabaseError) -> Vec<String> {
+        Vec::from_iter(answer.code().map(String::from))
+    }
+
     /// How many rows a statement matched.
     fn rows_affected(done: &<Self::Sqlx as sqlx::Database>::QueryResult) -> u64;
 }
 
-pub(super) fn diagnose<D: Dialect>(error: &sqlx::Error) -> Diagnosis {
+pub(super) fn diagnose<D: SqlxDialect>(error: &sqlx::Error) -> Diagnosis {
     use ErrorKind::{Config, Unavailable};
     use sqlx::Error as E;
     match error {
         E::Database(error) if error.is_unique_violation() => ErrorKind::Duplicate.into(),
-        E::Database(error) => {
-            Diagnosis::of_answer::<D>(&error.code().unwrap_or_default(), &error.to_string())
-        }
+        E::Database(error) => D::ERRORS.diagnose(&D::codes(&**error), error.message()),
         // How rustls reports a certificate that it does not trust.
-        E::Io(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-            Diagnosis(Config, Some(Cause::Tls))
-        }
-        E::Tls(_) => Diagnosis(Config, Some(Cause::Tls)),
-        E::Configuration(_) => Diagnosis(Config, Some(Cause::Url)),
-        E::PoolTimedOut => Diagnosis(Unavailable, Some(Cause::PoolBusy)),
-        E::PoolClosed => Diagnosis(Unavailable, Some(Cause::PoolClosed)),
+        E::Io(error) if error.kind() == std::io::ErrorKind::InvalidData => Diagnosis::new(Config, Cause::Tls),
+        E::Tls(_) => Diagnosis::new(Config, Cause::Tls),
+        E::Configuration(_) => Diagnosis::new(Config, Cause::Url),
+        E::PoolTimedOut => Diagnosis::new(Unavailable, Cause::PoolBusy),
+        E::PoolClosed => Diagnosis::new(Unavailable, Cause::PoolClosed),
         E::Io(_) | E::Protocol(_) | E::WorkerCrashed => Unavailable.into(),
         _ => ErrorKind::Other.into(),
     }
@@ -67,8 +68,8 @@ pub fn refusal<'a>(
 }
 
 /// Wraps an error of sqlx's.
-pub fn error<D: Dialect>(error: sqlx::Error) -> Error {
-    diagnose::<D>(&error).statement_error::<D>(error)
+pub fn error<D: SqlxDialect>(error: sqlx::Error) -> Error {
+    D::ERRORS.statement_error(diagnose::<D>(&error), error)
 }
 
 /// [`Transaction::run`] for a connection, which keeps the statement prepared if it `may_name` it.

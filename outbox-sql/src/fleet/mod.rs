@@ -1,7 +1,7 @@
 //! The many outboxes of one database.
 
 mod rounds;
-mod watcher;
+pub(crate) mod watcher;
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,12 +9,15 @@ use std::sync::Arc;
 use txoutbox_core::{Error, Result};
 
 use self::rounds::Rounds;
-pub(crate) use self::watcher::Watcher;
-use crate::backend::Backend;
+use self::watcher::Watcher;
 use crate::database::Database;
+use crate::dialect::Dialect;
 use crate::drivers::Pool;
+use crate::holes;
+use crate::outbox::Outbox;
 use crate::record::Record;
-use crate::{Outbox, SqlStore, Table, holes};
+use crate::store::SqlStore;
+use crate::table::Table;
 
 /// The outboxes that one pool reaches, such as one for each tenant. Cheap to clone.
 ///
@@ -44,7 +47,7 @@ pub struct Fleet<D> {
     rounds: Arc<Rounds<D>>,
 }
 
-impl<D: Backend> Fleet<D> {
+impl<D: Dialect> Fleet<D> {
     /// The outboxes that `pool` reaches. About 16 connections serve any number of them.
     pub fn new(pool: impl Pool<D>) -> Self {
         let database = Outbox::default().database(pool);
@@ -77,7 +80,6 @@ impl<D: Backend> Fleet<D> {
 
     /// The names to [migrate](Outbox::migrate). If only the pattern's schema has a `*`, that is one for every schema
     /// that matches, whether or not it has an outbox yet. Otherwise it is what [`find`](Self::find) gives.
-    #[doc(hidden)]
     pub async fn find_to_migrate(&self, pattern: &str) -> Result<Vec<String>> {
         match parts(pattern)? {
             (Some(schema), name) if !name.contains('*') => {

@@ -6,7 +6,6 @@ use txoutbox_core::consumer::{Arrival, Batch};
 use txoutbox_core::{Error, ErrorKind, Event, Result};
 
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
 use crate::statement::{Hole, Statement};
 
@@ -77,11 +76,11 @@ pub fn stored_headers(event: &Event) -> Option<Vec<u8>> {
         .and_then(|headers| serde_json::to_vec(headers).ok())
 }
 
-impl<D: Dialect> Database<D> {
+impl<D: 'static> Database<D> {
     /// The statement, with these parameters and the consumer's name.
     pub fn stage_arrivals(&self, holes: &[Hole<'_>]) -> Result<Statement> {
-        let holes = [holes, &holes![consumer = self.consumer.as_deref()]].concat();
-        D::received_statements().bind::<D>("stage_arrivals", &self.table, &holes)
+        let holes = [holes, &holes![consumer = self.owner.consumer_name()]].concat();
+        self.received_statements.bind("stage_arrivals", &self.table, &holes)
     }
 
     pub(crate) fn stage_as_json(&self, batch: &Batch) -> Result<Statement> {

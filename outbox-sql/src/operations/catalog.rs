@@ -3,7 +3,6 @@
 use txoutbox_core::{Error, ErrorKind, Result};
 
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
 
 /// A column of any table.
@@ -30,7 +29,7 @@ impl Column {
     }
 }
 
-impl<D: Dialect> Database<D> {
+impl<D: 'static> Database<D> {
     /// In their order, or none if there is no such table.
     pub async fn columns(&self, schema: Option<&str>, name: &str) -> Result<Vec<Column>> {
         self.select("columns", &holes![in_schema = schema, of_table = name], |record| {
@@ -51,8 +50,9 @@ impl<D: Dialect> Database<D> {
         self.misconnection_for(false).await
     }
 
-    pub(crate) async fn misconnection_for(&self, adopts: bool) -> Result<()> {
-        if !D::statements().has("misconnection") {
+    /// The same, and with `adopts` also if no table can be adopted there.
+    pub async fn misconnection_for(&self, adopts: bool) -> Result<()> {
+        if !self.statements().has("misconnection") {
             return Ok(());
         }
         match self.pool.query_as_it_is(&self.sql("misconnection", &holes![adopts])?).await?.pop() {
@@ -62,9 +62,36 @@ impl<D: Dialect> Database<D> {
     }
 
     /// Fails if statements on our tables, or on this other one, would succeed with a wrong result.
-    pub(crate) async fn refusals(&self, schema: Option<&str>, other: Option<&str>) -> Result<()> {
+    pub async fn refusals(&self, schema: Option<&str>, other: Option<&str>) -> Result<()> {
         let holes = holes![in_schema = if other.is_some() { schema } else { self.table.schema() }, other];
         let refusal = self.column::<String>("refusals", &holes).await?.pop();
         refusal.map_or(Ok(()), |message| Err(Error::new(ErrorKind::Config, message)))
+    }
+
+    /// Whether a table has ever been adopted, which makes the record of them.
+    pub async fn has_adoptions(&self) -> Result<bool> {
+        Ok(!self.own_columns("_adoptions").await?.is_empty())
+    }
+
+    /// A problem for each adopted table that no longer feeds the outbox.
+    pub(crate) async fn lost_triggers(&self) -> Result<Vec<String>> {
+        if !self.has_adoptions().await? {
+            return Ok(Vec::new());
+        }
+        let holes = holes![in_schema = self.table.schema()];
+        let lost = self.select("lost_triggers", &holes, |record| {
+            let table: String = record.get("source")?;
+            let cause: String = record.get("cause")?;
+            Ok(format!(
+                "the adopted table {table} {cause}, so its new rows are not sent; run `outbox adopt {table}` again, or \
+                 with --undo if it is out of use"
+            ))
+        });
+        match lost.await {
+            Err(error) if error.kind() == ErrorKind::Config => {
+                Ok(vec![format!("cannot check the adopted tables: {error:#}")])
+            }
+            lost => lost,
+        }
     }
 }

@@ -7,11 +7,13 @@ use txoutbox_core::admin::{Backlog, Entry, Failure, Filter, State};
 use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Event, Result, Uuid};
 
-use super::rows::{self, Id, LARGEST_CONTENTS, id_and_stamp, parse_headers};
-use super::{IdSet, epoch_micros, spelling};
+use super::id_set::IdSet;
+use super::rows::{self, EventIds, LARGEST_CONTENTS, id_and_stamp, parse_headers};
+use super::spelling;
+use super::time::epoch_micros;
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
+use crate::owner::Owner;
 use crate::record::Record;
 use crate::statement::{Hole, Value};
 
@@ -69,12 +71,11 @@ pub(crate) struct Listed {
     pub entry: Entry,
 }
 
-fn listed(record: &mut Record, is_received: bool) -> Result<Listed> {
+fn listed(record: &mut Record, owner: &Owner) -> Result<Listed> {
     let reference = rows::reference(record)?;
-    let event_id = if is_received {
-        record.get("event_id")?
-    } else {
-        spelling::shown(&record.get::<Vec<u8>>("event_id")?)
+    let event_id = match owner {
+        Owner::Outbox => spelling::shown(&record.get::<Vec<u8>>("event_id")?),
+        Owner::Consumer(_) => record.get("event_id")?,
     };
     let (id, state) = (id_and_stamp(reference.id).0, record.get::<String>("standing")?.parse()?);
     let mut entry = Entry::new(id, event_id, state, record.get("topic")?, record.get("created_at")?);
@@ -86,7 +87,7 @@ fn listed(record: &mut Record, is_received: bool) -> Result<Listed> {
     Ok(Listed { reference, order_key: record.get("ordered_by")?, entry })
 }
 
-impl<D: Dialect> Database<D> {
+impl<D: 'static> Database<D> {
     /// The unpublished rows of each topic.
     pub(crate) async fn backlog(&self) -> Result<Vec<(String, Backlog)>> {
         self.select("backlog", &[], |record| {
@@ -120,7 +121,7 @@ impl<D: Dialect> Database<D> {
         newest_first: bool,
     ) -> Result<Vec<Listed>> {
         self.select("list", &scan.holes(Some(limit), newest_first, false), |record| {
-            listed(record, self.consumer.is_some())
+            listed(record, &self.owner)
         })
         .await
     }
@@ -157,9 +158,12 @@ impl<D: Dialect> Database<D> {
 
     /// The event, or why it cannot be read.
     pub(crate) async fn event(&self, event_id: &str) -> Result<Option<Result<Event, String>>> {
-        let id = if self.consumer.is_some() { Id::Received } else { Id::AnySpelling };
+        let ids = match self.owner {
+            Owner::Outbox => EventIds::AnySpelling,
+            Owner::Consumer(_) => EventIds::Received,
+        };
         let decode = |record: &mut Record| {
-            Ok(rows::event(record, LARGEST_CONTENTS, id)?.0.map_err(|(fault, _)| fault))
+            Ok(rows::event(record, LARGEST_CONTENTS, ids)?.event.map_err(|unreadable| unreadable.fault))
         };
         let (uuid, spellings) =
             (event_id.parse::<Uuid>().ok().map(|id| id.to_string()), spelling::stored(event_id));
@@ -188,13 +192,8 @@ impl<D: Dialect> Database<D> {
         self.select("expired", &holes![from, cutoff, limit], decode).await
     }
 
-    /// The time of the marker that has `skip` older ones since `from`. With `spares`, those of received rows are left out.
-    pub(crate) async fn marker_time(
-        &self,
-        from: Option<i64>,
-        skip: usize,
-        spares: bool,
-    ) -> Result<Option<i64>> {
-        Ok(self.column("marker_time", &holes![from, skip, spares]).await?.pop())
+    /// The time of the marker that has `skip` older ones since `from`. Those of received rows are left out.
+    pub(crate) async fn marker_time(&self, from: Option<i64>, skip: usize) -> Result<Option<i64>> {
+        Ok(self.column("marker_time", &holes![from, skip]).await?.pop())
     }
 }

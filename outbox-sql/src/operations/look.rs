@@ -4,20 +4,20 @@ use txoutbox_core::Result;
 use txoutbox_core::store::Prospect;
 
 use crate::database::Database;
-use crate::dialect::Dialect;
+use crate::holes;
 use crate::record::Record;
-use crate::{Table, holes};
+use crate::table::Table;
 
-pub(crate) struct Sight {
+pub(crate) struct TableState {
     pub prospect: Prospect,
     /// What gives its rows their ids, where that can be read.
     pub sequence: Option<i64>,
 }
 
-impl<D: Dialect> Database<D> {
-    /// A sight for each table, in their order.
-    pub(crate) async fn look(&self, tables: &[&Table]) -> Result<Vec<Sight>> {
-        let of = |table: &Table, name, holes: &[_]| D::statements().fill::<D>(name, table, holes);
+impl<D: 'static> Database<D> {
+    /// The state of each table, in their order.
+    pub(crate) async fn look(&self, tables: &[&Table]) -> Result<Vec<TableState>> {
+        let of = |table: &Table, name, holes: &[_]| self.outbox_statements.fill(name, table, holes);
         let looks = tables.iter().enumerate().map(|(place, table)| of(table, "lowest_state", &holes![place]));
         let decode = |record: &mut Record| {
             Ok((record.get("place")?, record.get("state")?, record.get("id_sequence")?))
@@ -27,7 +27,7 @@ impl<D: Dialect> Database<D> {
 
         let parked = tables.iter().zip(&states).filter(|(_, (_, state, _))| *state == Some(1));
         let looks = parked.map(|(table, &(place, ..))| {
-            D::statements().fill::<D>(
+            self.outbox_statements.fill(
                 "any_due",
                 table,
                 &holes![place, due_topics = of(table, "due_topics", &[])?],
@@ -41,7 +41,7 @@ impl<D: Dialect> Database<D> {
         };
         Ok(states
             .iter()
-            .map(|&(place, state, sequence)| Sight { prospect: prospect(place, state), sequence })
+            .map(|&(place, state, sequence)| TableState { prospect: prospect(place, state), sequence })
             .collect())
     }
 

@@ -14,10 +14,9 @@ mod read;
 mod reports;
 mod rows;
 mod spelling;
+mod time;
 mod trail;
 mod write;
-
-use std::time::{Duration, SystemTime};
 
 pub use self::arrivals::{new_stamp, rows_as_json, stored_headers};
 pub use self::catalog::Column;
@@ -26,16 +25,6 @@ pub(crate) use self::inspect::{Listed, Scan};
 pub(crate) use self::read::SHELVES;
 pub(crate) use self::rows::{Found, LARGEST_CONTENTS};
 pub use self::rows::{References, UNREADABLE, id_and_stamp, parse_headers, reference};
+pub(crate) use self::time::{epoch_micros, micros};
 pub use self::trail::Trail;
 pub(crate) use self::write::Failure;
-
-/// Rounded up, and within what every database can add to a time.
-pub(crate) fn micros(duration: Duration) -> i64 {
-    const LONGEST: Duration = Duration::from_secs(7000 * 365 * 86_400);
-    duration.min(LONGEST).as_nanos().div_ceil(1000) as i64
-}
-
-/// A time as the statements take it.
-pub fn epoch_micros(time: SystemTime) -> i64 {
-    micros(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
-}

@@ -7,9 +7,10 @@ use txoutbox_core::store::{Key, Lease, Leases, Read, RowId, Shards};
 
 use super::rows::{Found, id_and_stamp};
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
+use crate::owner::Owner;
 use crate::statement::{Hole, Value};
+use crate::version::Version;
 
 /// The `due_topic` of scheduled rows, and of retries, until their time comes. Looking for due rows visits
 /// each value of that column, so it would slow down if thousands of topics each had one that waits.
@@ -39,7 +40,7 @@ fn wanted<'a>(read: &Read, more: &[Hole<'a>]) -> Vec<Hole<'a>> {
     [&holes![shards, skip], more].concat()
 }
 
-impl<D: Dialect> Database<D> {
+impl<D: 'static> Database<D> {
     /// The first `limit` fresh rows, with the contents of those that have at most `share` bytes.
     pub(crate) async fn fresh(
         &self,
@@ -49,7 +50,7 @@ impl<D: Dialect> Database<D> {
         own: &[Hole<'_>],
     ) -> Result<Vec<Found>> {
         let holes = wanted(read, &[&holes![limit, share], own].concat());
-        self.select("fresh", &holes, |record| Found::decode(record, share, self.consumer.is_some())).await
+        self.select("fresh", &holes, |record| Found::decode(record, share, &self.owner)).await
     }
 
     /// Whether [`fresh`](Self::fresh) would find a row. It is cheaper to plan.
@@ -60,8 +61,7 @@ impl<D: Dialect> Database<D> {
     /// These rows, with the readiness that they have as held ones.
     pub(crate) async fn rows_by_id(&self, ids: Vec<i64>, share: usize) -> Result<Vec<Found>> {
         let holes = holes![count = ids.len(), id = ids, share];
-        self.select("rows_by_id", &holes, |record| Found::decode(record, share, self.consumer.is_some()))
-            .await
+        self.select("rows_by_id", &holes, |record| Found::decode(record, share, &self.owner)).await
     }
 
     /// Each `due_topic` that has a due row.
@@ -89,7 +89,7 @@ impl<D: Dialect> Database<D> {
     /// Those of these rows that no longer exist.
     pub(crate) async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
         // A consumer's discard leaves a marker, which stops the handler.
-        if rows.is_empty() || self.consumer.is_some() {
+        if rows.is_empty() || self.owner != Owner::Outbox {
             return Ok(Vec::new());
         }
         let id_of = |row: &RowId| id_and_stamp(*row).0;
@@ -124,9 +124,10 @@ impl<D: Dialect> Database<D> {
         self.exists("any_keyless_to_send", &[]).await
     }
 
-    /// The live leases and the paused topics, and the schema's `version` and `usable_from`.
-    pub(crate) async fn leases(&self) -> Result<(Leases, (usize, Option<usize>))> {
-        let (mut leases, mut version) = (Leases::default(), (0, None));
+    /// The live leases and the paused topics, and the schema's version.
+    pub(crate) async fn leases(&self) -> Result<(Leases, Version)> {
+        let mut leases = Leases::default();
+        let mut version = Version::NONE;
         self.select("leases", &[], |record| {
             if let Some(relay) = record.get::<Option<String>>("relay")? {
                 let shards = Shards::from_bits(record.get::<i64>("shards")? as u64);
@@ -137,7 +138,7 @@ impl<D: Dialect> Database<D> {
             } else if let Some(topic) = record.get("paused")? {
                 leases.paused_topics.push(topic);
             } else {
-                version = (record.get("version")?, record.get("usable_from")?);
+                version = Version::decode(record)?;
             }
             Ok(())
         })

@@ -4,14 +4,13 @@ use txoutbox_core::admin::{Receipt, Report};
 use txoutbox_core::{Error, ErrorKind, Result};
 
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
 use crate::record::Record;
 use crate::statement::Value;
 
 const MOST_INBOXES: usize = 100;
 
-impl<D: Dialect> Database<D> {
+impl<D: 'static> Database<D> {
     pub(crate) async fn report(&self, report: &Report) -> Result<()> {
         self.execute(
             "report",
@@ -31,7 +30,6 @@ impl<D: Dialect> Database<D> {
 
     /// The markers' key starts with the consumer, so each inbox is asked in turn.
     pub(crate) async fn receipts(&self, event_ids: &[&str]) -> Result<Vec<Receipt>> {
-        let has_discards = !self.own_columns("_discards").await?.is_empty();
         let (mut receipts, mut inbox) = (Vec::new(), String::new());
         for _ in 0..=MOST_INBOXES {
             let Some(next) = self.column("next_inbox", &holes![after = inbox]).await?.pop() else {
@@ -44,7 +42,7 @@ impl<D: Dialect> Database<D> {
                 receipt.discarded = record.get("discarded")?;
                 Ok(receipt)
             };
-            let holes = holes![inbox = &*inbox, event_ids = Value::each(event_ids, |id| *id), has_discards];
+            let holes = holes![inbox = &*inbox, event_ids = Value::each(event_ids, |id| *id)];
             receipts.extend(self.select("receipts", &holes, decode).await?);
         }
         Err(Error::new(

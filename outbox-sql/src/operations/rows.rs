@@ -7,6 +7,7 @@ use txoutbox_core::store::{Readiness, Row, RowId, RowRef};
 use txoutbox_core::{Error, ErrorKind, Event, Result, Uuid, limits};
 
 use crate::holes;
+use crate::owner::Owner;
 use crate::record::Record;
 use crate::statement::{Hole, Value};
 
@@ -70,19 +71,27 @@ pub(crate) struct Found {
 }
 
 impl Found {
-    pub(super) fn decode(record: &mut Record, share: usize, is_received: bool) -> Result<Self> {
+    pub(super) fn decode(record: &mut Record, share: usize, owner: &Owner) -> Result<Self> {
         let mut row =
             Row::new(reference(record)?, record.get("shard")?, record.get("order_key")?, Err(String::new()));
-        (row.attempts, row.age) = (record.get("attempts")?, record.get("age")?);
+        row.attempts = record.get("attempts")?;
+        row.age = record.get("age")?;
         let readiness: Vec<u8> = record.get("readiness")?;
-        let (event, bytes) = event(record, share, if is_received { Id::Received } else { Id::Uuid })?;
-        if is_received {
-            row.unfinished_runs = record.get("unfinished_runs")?;
-        }
-        let enqueued_at: Option<SystemTime> = if is_received { None } else { record.get("enqueued_at")? };
-        row.event = match event {
-            Ok(event) => Ok(enqueued_at.into_iter().fold(event, Event::with_enqueued_at)),
-            Err((fault, remains)) => {
+        let mut enqueued_at: Option<SystemTime> = None;
+        let Decoded { event, bytes } = match owner {
+            Owner::Outbox => {
+                enqueued_at = record.get("enqueued_at")?;
+                event(record, share, EventIds::Uuid)?
+            }
+            Owner::Consumer(_) => {
+                row.unfinished_runs = record.get("unfinished_runs")?;
+                event(record, share, EventIds::Received)?
+            }
+        };
+        row.event = match (event, enqueued_at) {
+            (Ok(event), Some(time)) => Ok(event.with_enqueued_at(time)),
+            (Ok(event), None) => Ok(event),
+            (Err(Unreadable { fault, remains }), _) => {
                 row.remains = Some(remains);
                 Err(fault)
             }
@@ -103,49 +112,56 @@ impl Found {
     }
 }
 
-/// Why a row is dead, and an event of its id and its topic.
-type Unreadable = (String, Event);
+pub(super) struct Decoded {
+    pub event: Result<Event, Unreadable>,
+    /// The size of its headers and its payload.
+    pub bytes: usize,
+}
 
-/// What a row's event id is.
+pub(super) struct Unreadable {
+    /// Why the row is dead.
+    pub fault: String,
+    /// An event with only its id and its topic.
+    pub remains: Event,
+}
+
+/// What the rows' event ids are.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Id {
+pub(super) enum EventIds {
     Uuid,
     /// An operator also opens a row of the outbox whose id is no UUID.
     AnySpelling,
     Received,
 }
 
-/// The event, and its size. The statement has left out contents over `share`.
-pub(super) fn event(
-    record: &mut Record,
-    share: usize,
-    kind: Id,
-) -> Result<(Result<Event, Unreadable>, usize)> {
+/// The statement has left out contents over `share`.
+pub(super) fn event(record: &mut Record, share: usize, kind: EventIds) -> Result<Decoded> {
     let (id, topic): (Vec<u8>, Vec<u8>) = (record.get("event_id")?, record.get("topic")?);
     let (key, event_type): (Option<Vec<u8>>, Option<Vec<u8>>) =
         (record.get("message_key")?, record.get("event_type")?);
     let (replays, fault) =
-        if kind == Id::Received { (0, record.get("fault")?) } else { (record.get("replays")?, None) };
-    let sizes: [Option<usize>; 2] = [record.get("headers_bytes")?, record.get("payload_bytes")?];
-    let bytes = sizes.iter().flatten().sum();
+        if kind == EventIds::Received { (0, record.get("fault")?) } else { (record.get("replays")?, None) };
+    let headers_bytes: Option<usize> = record.get("headers_bytes")?;
+    let payload_bytes: Option<usize> = record.get("payload_bytes")?;
+    let bytes = headers_bytes.unwrap_or(0) + payload_bytes.unwrap_or(0);
     // Only a column with no size may be NULL, or a payload could turn into a tombstone.
     let mut content = |name, size: Option<usize>| {
         size.filter(|_| bytes <= share).map(|_| record.get::<Vec<u8>>(name)).transpose()
     };
-    let (headers, payload) = (content("headers", sizes[0])?, content("payload", sizes[1])?);
+    let (headers, payload) = (content("headers", headers_bytes)?, content("payload", payload_bytes)?);
 
     let build = || {
         if let Some(fault) = fault {
             return Err(fault);
-        } else if sizes[0] > Some(HEADERS_JSON_BYTES) {
+        } else if headers_bytes > Some(HEADERS_JSON_BYTES) {
             return Err(limits::too_many_headers());
         }
-        limits::check_payload(sizes[1].unwrap_or(0))?;
+        limits::check_payload(payload_bytes.unwrap_or(0))?;
         let id = match (kind, Uuid::try_parse_ascii(&id)) {
-            (Id::Received, _) => text("event_id", &id)?,
+            (EventIds::Received, _) => text("event_id", &id)?,
             (_, Ok(id)) => id.to_string(),
-            (Id::AnySpelling, _) => super::spelling::shown(&id),
-            (Id::Uuid, _) => return Err("event_id is not a UUID".into()),
+            (EventIds::AnySpelling, _) => super::spelling::shown(&id),
+            (EventIds::Uuid, _) => return Err("event_id is not a UUID".into()),
         };
         let mut event = Event::new(id, text("topic", &topic)?).with_replays(replays);
         if let Some(key) = key {
@@ -157,10 +173,13 @@ pub(super) fn event(
         if let Some(json) = headers {
             event = event.with_headers(parse_headers(&json)?);
         }
-        Ok(payload.into_iter().fold(event, Event::with_payload))
+        if let Some(payload) = payload {
+            event = event.with_payload(payload);
+        }
+        Ok(event)
     };
     let remains = || Event::new(String::from_utf8_lossy(&id), String::from_utf8_lossy(&topic));
-    Ok((build().map_err(|fault| (fault, remains())), bytes))
+    Ok(Decoded { event: build().map_err(|fault| Unreadable { fault, remains: remains() }), bytes })
 }
 
 fn text(column: &str, bytes: &[u8]) -> Result<String, String> {

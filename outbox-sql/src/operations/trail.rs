@@ -4,7 +4,6 @@ use txoutbox_core::admin::{Action, Actor, AuditRecord};
 use txoutbox_core::{Error, ErrorKind, Result, Uuid};
 
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
 use crate::record::Record;
 use crate::statement::Hole;
@@ -17,15 +16,15 @@ pub struct Trail {
     parts: usize,
 }
 
-impl<D: Dialect> Database<D> {
-    /// MySQL also hides the table from a role that has no right on it, as after an upgrade.
+impl<D: 'static> Database<D> {
+    /// MySQL hides the table from a role that has no right on it, as after an upgrade.
     pub(crate) async fn require_trail(&self) -> Result<()> {
         if self.own_columns("_audit").await?.iter().any(|column| column == "acted_at") {
             return Ok(());
         }
         let message = format!(
-            "actions cannot be recorded, so they are refused: the table {}_audit does not exist or this role cannot see it; run \
-             `outbox migrate`, and grant SELECT and INSERT on it",
+            "actions cannot be recorded, so they are refused: the table {}_audit does not exist or this role cannot see it; \
+             grant SELECT and INSERT on it",
             self.table
         );
         Err(Error::new(ErrorKind::Schema, message))

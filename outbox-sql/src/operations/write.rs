@@ -10,9 +10,10 @@ use txoutbox_core::admin::{Action, Repair};
 use txoutbox_core::store::Lease;
 
 use super::rows::References;
-use super::{Trail, micros};
+use super::time::micros;
+use super::trail::Trail;
+use crate::after_publish::AfterPublish;
 use crate::database::Database;
-use crate::dialect::Dialect;
 use crate::holes;
 use crate::statement::Value;
 
@@ -27,13 +28,13 @@ pub(crate) struct Failure<'a> {
     pub error: &'a str,
 }
 
-impl<D: Dialect> Database<D> {
-    pub(crate) async fn mark_published(&self, rows: &References) -> Result<()> {
-        self.execute("mark_published", &rows.holes([])).await
-    }
-
-    pub(crate) async fn delete_published(&self, rows: &References) -> Result<()> {
-        self.execute("delete_published", &rows.holes([])).await
+impl<D: 'static> Database<D> {
+    /// Marks or deletes them, which every database can.
+    pub async fn settle_published(&self, how: AfterPublish, rows: &References) -> Result<()> {
+        match how {
+            AfterPublish::Delete => self.execute("delete_published", &rows.holes([])).await,
+            _ => self.execute("mark_published", &rows.holes([])).await,
+        }
     }
 
     /// `after` is -1 for a dead row.
@@ -90,7 +91,7 @@ impl<D: Dialect> Database<D> {
         self.execute("forget_old_relays", &[]).await
     }
 
-    /// Repairs those rows of the outbox table that are as they were listed, and returns how many.
+    /// Repairs those rows that are as they were listed, and returns how many.
     pub async fn repair(&self, repair: Repair, rows: &References, trail: &mut Trail) -> Result<u64> {
         self.change_on_record(Action::from(repair).as_str(), &rows.holes([]), trail).await
     }
@@ -100,8 +101,9 @@ impl<D: Dialect> Database<D> {
         self.change("delete_expired", &holes![count = ids.len(), id = ids, cutoff]).await
     }
 
-    pub(crate) async fn delete_markers(&self, from: Option<i64>, before: i64, spares: bool) -> Result<u64> {
-        self.change("delete_markers", &holes![from, before, spares]).await
+    /// It spares those of received rows, because a row that is handled and not yet deleted would be handled again.
+    pub(crate) async fn delete_markers(&self, from: Option<i64>, before: i64) -> Result<u64> {
+        self.change("delete_markers", &holes![from, before]).await
     }
 
     /// Deletes notes of a discard whose markers have gone.

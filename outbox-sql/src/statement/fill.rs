@@ -1,37 +1,7 @@
-use std::fmt::Write;
-
 use super::parse::{Piece, Template};
+use super::syntax::Syntax;
 use super::value::{Hole, Type, Value};
-use crate::Table;
-
-/// How a database writes names and values.
-pub trait Syntax: Sized {
-    /// What quotes an identifier.
-    const QUOTE: char = '"';
-
-    /// A literal that stays text whatever it contains and whatever the session's settings.
-    fn text(value: &str) -> String;
-
-    /// A literal to compare with a key or a topic.
-    fn key(value: &[u8]) -> String {
-        format!("X'{}'", const_hex::encode(value))
-    }
-
-    /// A literal for a list, which may be empty. `None` if an element has another type.
-    fn list(values: &[Value<'_>], of: Type) -> Option<String> {
-        let mut list = String::from("(");
-        for (position, value) in values.iter().enumerate() {
-            list += if position == 0 { "" } else { "," };
-            literal::<Self>(&mut list, value, of)?;
-        }
-        Some(list + ")")
-    }
-
-    /// The `number`th parameter, from 1.
-    fn placeholder(_number: usize) -> String {
-        "?".to_owned()
-    }
-}
+use crate::table::Table;
 
 /// SQL for a writer's transaction.
 #[expect(missing_debug_implementations, reason = "it holds payloads")]
@@ -65,37 +35,23 @@ pub enum Param {
     Bytes(Option<Vec<u8>>),
 }
 
-/// Quotes any identifier.
-pub fn identifier<S: Syntax>(name: &str) -> String {
-    let quote = S::QUOTE;
-    format!("{quote}{}{quote}", name.replace(quote, &format!("{quote}{quote}")))
-}
-
-/// Quotes a name that may be in a schema.
-pub fn qualified<S: Syntax>(schema: Option<&str>, name: &str) -> String {
-    schema.map_or_else(String::new, |schema| identifier::<S>(schema) + ".") + &identifier::<S>(name)
-}
-
-/// The quoted name of `table`, or of its companion with this suffix.
-pub fn quoted<S: Syntax>(table: &Table, suffix: &str) -> String {
-    qualified::<S>(table.schema(), &format!("{}{suffix}", table.name()))
-}
-
 impl Template {
     /// With `params`, values go there and not in the text.
-    pub(crate) fn fill<S: Syntax>(
+    pub(crate) fn fill(
         &self,
+        syntax: &Syntax,
         table: &Table,
         holes: &[&[Hole<'_>]],
         params: Option<Vec<Param>>,
     ) -> Result<Statement, String> {
         let mut statement = Statement { sql: String::new(), params, recurs: true };
-        self.write::<S>(&mut statement, table, holes, None).map(|()| statement)
+        self.write(syntax, &mut statement, table, holes, None).map(|()| statement)
     }
 
     /// Inside an `{each}`, a list stands for its element at `row`.
-    fn write<S: Syntax>(
+    fn write(
         &self,
+        syntax: &Syntax,
         out: &mut Statement,
         table: &Table,
         holes: &[&[Hole<'_>]],
@@ -118,28 +74,29 @@ impl Template {
         for piece in &self.0 {
             match piece {
                 Piece::Sql(sql) => out.sql += sql,
-                Piece::Table(suffix) => out.sql += &quoted::<S>(table, suffix),
+                Piece::Table(suffix) => out.sql += &syntax.table(table, suffix),
                 Piece::Name => out.sql += table.name(),
-                Piece::Schema => out.sql.extend(table.schema().map(|schema| identifier::<S>(schema) + ".")),
+                Piece::Schema => out.sql.extend(table.schema().map(|schema| syntax.identifier(schema) + ".")),
                 Piece::One(name, kind) => match &mut out.params {
                     Some(params) => {
                         params.push(param(value(name)?, *kind).ok_or_else(|| mistyped(name, *kind))?);
-                        out.sql += &S::placeholder(params.len());
+                        out.sql += &(syntax.placeholder)(params.len());
                     }
-                    None => literal::<S>(&mut out.sql, value(name)?, *kind)
+                    None => syntax
+                        .write_literal(&mut out.sql, value(name)?, *kind)
                         .ok_or_else(|| mistyped(name, *kind))?,
                 },
                 Piece::List(name, kind) => {
-                    out.sql += &S::list(list(name)?, *kind).ok_or_else(|| mistyped(name, *kind))?
+                    out.sql += &syntax.list(list(name)?, *kind).ok_or_else(|| mistyped(name, *kind))?
                 }
                 Piece::If(name, then, otherwise) => {
                     let absent = matches!(value(name)?, Value::Null | Value::Flag(false));
-                    if absent { otherwise } else { then }.write::<S>(out, table, holes, row)?;
+                    if absent { otherwise } else { then }.write(syntax, out, table, holes, row)?;
                 }
                 Piece::Each(name, between, section) => {
                     for row in 0..list(name)?.len() {
                         out.sql += if row == 0 { "" } else { between };
-                        section.write::<S>(out, table, holes, Some(row))?;
+                        section.write(syntax, out, table, holes, Some(row))?;
                     }
                 }
                 Piece::Malformed(fault) => return Err(fault.clone()),
@@ -147,21 +104,6 @@ impl Template {
         }
         Ok(())
     }
-}
-
-fn literal<S: Syntax>(out: &mut String, value: &Value<'_>, kind: Type) -> Option<()> {
-    match (kind, value) {
-        (_, Value::Null) => *out += "NULL",
-        (Type::Int, Value::Int(number)) => write!(out, "{number}").ok()?,
-        (Type::Int, Value::Flag(flag)) => out.push(if *flag { '1' } else { '0' }),
-        (Type::Text, Value::Text(text)) => *out += &S::text(text),
-        (Type::Key, Value::Text(text)) => *out += &S::key(text.as_bytes()),
-        (Type::Key, Value::Bytes(bytes)) => *out += &S::key(bytes),
-        (Type::Hex, Value::Text(text)) => *out += &const_hex::encode(text.as_bytes()),
-        (Type::Sql, Value::Text(sql)) => *out += sql,
-        _ => return None,
-    }
-    Some(())
 }
 
 fn param(value: &Value<'_>, kind: Type) -> Option<Param> {

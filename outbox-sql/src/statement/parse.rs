@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use super::value::Type;
 
 /// SQL with holes. Braces that are no hole are just SQL.
@@ -24,6 +26,28 @@ impl Template {
         let (mut template, closer) = Self::section(&mut text);
         template.0.extend(closer.map(|closer| Piece::Malformed(format!("{{{closer}}} ends nothing"))));
         template
+    }
+
+    pub(super) fn collect_holes<'a>(&'a self, holes: &mut BTreeSet<&'a str>) -> Result<(), String> {
+        for piece in &self.0 {
+            match piece {
+                Piece::Sql(_) | Piece::Table(_) | Piece::Name | Piece::Schema => {}
+                Piece::One(name, _) | Piece::List(name, _) => {
+                    holes.insert(name);
+                }
+                Piece::If(name, then, otherwise) => {
+                    holes.insert(name);
+                    then.collect_holes(holes)?;
+                    otherwise.collect_holes(holes)?;
+                }
+                Piece::Each(name, _, section) => {
+                    holes.insert(name);
+                    section.collect_holes(holes)?;
+                }
+                Piece::Malformed(fault) => return Err(fault.clone()),
+            }
+        }
+        Ok(())
     }
 
     /// Reads up to the next `{else}` or `{end}` of this level, and returns that word too.

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 pub type Hole<'a> = (&'static str, Value<'a>);
 
 /// `holes![limit, after = key]` gives the holes of those names their values.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! holes {
     (@value $name:ident) => { $name };

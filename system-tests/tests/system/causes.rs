@@ -5,13 +5,13 @@ use txoutbox::postgres::diesel_async::pooled_connection::{
 };
 use txoutbox::postgres::diesel_async::{AsyncMysqlConnection, AsyncPgConnection};
 use txoutbox::postgres::{deadpool_postgres, sea_orm, tokio_postgres};
+use txoutbox_sql::Dialect;
 use txoutbox_sql::Outbox;
-use txoutbox_sql::backend::Backend;
 use txoutbox_sql::drivers::Pool;
 
 use crate::support::{Db, Kind, Pools};
 
-async fn failure<D: Backend>(_: &Outbox<D>, table: &str, pool: impl Pool<D> + Clone) -> String {
+async fn failure<D: Dialect>(_: &Outbox<D>, table: &str, pool: impl Pool<D> + Clone) -> String {
     let error = Outbox::<D>::new(table).unwrap().migrate(&pool).await.unwrap_err();
     format!("{error:#}")
 }
@@ -76,3 +76,29 @@ async fn sqlite_names_what_is_wrong_with_its_file(db: Db) {
     db.run(&format!("migrate --wait 0s --database {}?mode=ro", db.url)).await.fails(1, "is read-only");
 }
 on!([sqlite]: sqlite_names_what_is_wrong_with_its_file);
+
+#[test]
+fn a_value_in_the_message_never_decides() {
+    use txoutbox::ErrorKind::{Conflict, Other, Schema, Unavailable};
+    use txoutbox::mysql::MySql;
+    use txoutbox::sqlite::Sqlite;
+
+    // diesel gives only the SQLSTATE and the message.
+    let by_diesel = |state: &str, message: &str| MySql::ERRORS.diagnose(&[state], message).kind;
+    let waited = "Lock wait timeout exceeded; try restarting transaction";
+    assert_eq!(by_diesel("HY000", waited), Conflict);
+    assert_eq!(
+        by_diesel(
+            "HY000",
+            &format!("target: shop.0.primary: vttablet: rpc error: code = Aborted desc = {waited}")
+        ),
+        Conflict
+    );
+    assert_eq!(by_diesel("45000", waited), Other);
+    assert_eq!(by_diesel("45000", "1205 orders are open"), Other);
+    assert_eq!(by_diesel("22007", "Incorrect integer value: 'Lock wait timeout exceeded'"), Other);
+    assert_eq!(by_diesel("HY000", "Incorrect string value: 'password has expired'"), Unavailable);
+
+    assert_eq!(Sqlite::ERRORS.diagnose(&["1"], "no such table: outbox").kind, Schema);
+    assert_eq!(Sqlite::ERRORS.diagnose(&["1"], "bad JSON path: 'no such table'").kind, Other);
+}

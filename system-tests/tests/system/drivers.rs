@@ -14,15 +14,15 @@ use txoutbox::postgres::sea_orm::TransactionTrait;
 use txoutbox::postgres::{AfterPublish, PgOutbox, Postgres, deadpool_postgres, sea_orm, tokio_postgres};
 use txoutbox::{BoxError, ErrorKind, Inbox, Message, Uuid};
 use txoutbox_sql::Cancellation;
+use txoutbox_sql::Dialect;
 use txoutbox_sql::Outbox;
-use txoutbox_sql::backend::Backend;
 use txoutbox_sql::drivers::{Begin, Pool, Transaction};
 use txoutbox_testkit::{check_inbox, check_received, check_store, enqueued};
 
 use crate::support::{Db, Kind, SECOND, begin, texts};
 
 /// What a driver with a store must do. `pool` writes too.
-async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D, Transaction: 'static> + Clone>(
+async fn check_store_driver<D: Dialect, P: Pool<D> + Begin<D, Transaction: 'static> + Clone>(
     db: &Db,
     outbox: &Outbox<D>,
     pool: P,
@@ -39,7 +39,7 @@ async fn check_store_driver<D: Backend, P: Pool<D> + Begin<D, Transaction: 'stat
 }
 
 /// Every idle connection stays read-only for good, as those to a former primary do. New ones can write.
-async fn check_leaves_read_only_connections<D: Backend, P: Pool<D> + Begin<D> + Clone>(
+async fn check_leaves_read_only_connections<D: Dialect, P: Pool<D> + Begin<D> + Clone>(
     db: &Db,
     outbox: &Outbox<D>,
     pool: P,
@@ -74,14 +74,14 @@ async fn check_leaves_read_only_connections<D: Backend, P: Pool<D> + Begin<D> + 
     }
 }
 
-async fn commit<D: Backend, P: Begin<D>>(outbox: &Outbox<D>, pool: &P, messages: Vec<Message>) {
+async fn commit<D: Dialect, P: Begin<D>>(outbox: &Outbox<D>, pool: &P, messages: Vec<Message>) {
     let mut transaction = begin(outbox, pool).await;
     outbox.enqueue_all(&mut transaction, messages).await.unwrap();
     P::commit(transaction).await.unwrap();
 }
 
 /// What every driver must do.
-async fn check_writer<D: Backend, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool: P) {
+async fn check_writer<D: Dialect, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool: P) {
     let named = |name: &'static str| Message::new("t", name);
     let with_id = |name, id| named(name).event_id(Uuid::from_u128(id));
 
@@ -179,7 +179,7 @@ async fn check_writer<D: Backend, P: Begin<D>>(db: &Db, outbox: &Outbox<D>, pool
     assert!(inbox.once("c", "doomed", async |_| Ok::<_, BoxError>(())).await.unwrap().is_applied());
 }
 
-async fn assert_refused_outside_a_transaction<D: Backend>(
+async fn assert_refused_outside_a_transaction<D: Dialect>(
     outbox: &Outbox<D>,
     connection: &mut impl Transaction<D>,
 ) {
@@ -197,7 +197,7 @@ async fn assert_only_the_outer_one_is_kept(db: &Db) {
     );
 }
 
-async fn check_nested_diesel<D: Backend, C: AsyncConnection + Transaction<D>>(
+async fn check_nested_diesel<D: Dialect, C: AsyncConnection + Transaction<D>>(
     db: &Db,
     outbox: &Outbox<D>,
     connection: &mut C,

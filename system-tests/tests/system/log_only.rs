@@ -108,23 +108,23 @@ async fn it_is_refused_where_nothing_would_read_it() {
     let mut writer = connected_with(&db, "GRANT INSERT ON outbox TO ROLE").await;
     assert!(refusal(&mut writer, EMIT).await.contains("no replication slot"));
     db.run("create-slot").await.ok();
-    db.sql("INSERT INTO outbox_relays VALUES ('makes no reports', 1, 'infinity')").await;
-    assert!(refusal(&mut writer, EMIT).await.contains("too old"));
-    db.sql("DELETE FROM outbox_relays").await;
 
     let mut open = writer.begin().await.unwrap();
     sqlx::raw_sql(EMIT).execute(&mut *open).await.unwrap();
     db.sql(EMIT).await;
     db.run("remove-slot").await.fails(1, "an open transaction");
     open.commit().await.unwrap();
-    assert_eq!(db.int("SELECT usable_from FROM outbox_schema").await, 2, "older relays are shut out");
     db.run("remove-slot").await.fails(1, "2 messages exist only in the log");
     assert_eq!(db.payloads("--source cdc").await, ["x", "x"]);
     eventually("nothing reads the slot", async || db.count("pg_replication_slots WHERE active").await == 0)
         .await;
     db.run("remove-slot").await.ok();
     assert!(refusal(&mut writer, EMIT).await.contains("no replication slot"));
-    assert_eq!(db.int("SELECT usable_from FROM outbox_schema").await, 1);
+    assert_eq!(
+        db.int("SELECT usable_from FROM outbox_schema").await,
+        2,
+        "relays that cannot read them stay shut out"
+    );
 
     db.run("create-slot").await.ok();
     db.sql("ALTER SYSTEM SET max_slot_wal_keep_size = 0").await;
@@ -179,19 +179,6 @@ async fn a_stranger_can_neither_forge_one_nor_stop_the_stream() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn a_relay_that_began_before_the_migration_reads_them() {
-    let (db, endpoint, _server) = database().await;
-    db.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
-    db.sql(&format!("{}; DELETE FROM outbox", include_str!("../versions/1/postgres.sql"))).await;
-    let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
-    db.run("migrate").await.ok();
-    eventually("the relay has reported", async || db.try_sql("SELECT outbox_emit('t', 'x')").await.is_ok())
-        .await;
-    assert_eq!(texts(&endpoint.receives(1).await), ["x"]);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server; run dev/test"]
 async fn writers_emit_on_through_the_migration_to_version_3() {
     let (db, endpoint, _server) = database().await;
     db.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
@@ -199,8 +186,6 @@ async fn writers_emit_on_through_the_migration_to_version_3() {
     db.sql(&format!("{}; DELETE FROM outbox", dumps.concat())).await;
     txoutbox::postgres::create_slot(&PgOutbox::default(), db.pg(), None).await.unwrap();
     db.sql("SELECT outbox_emit('t', '0', 'k0')").await;
-    let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
-    endpoint.receives(1).await;
     let mut migration = db.spawn("migrate");
     let mut count = 1;
     while !migration.has_ended() {
@@ -209,6 +194,7 @@ async fn writers_emit_on_through_the_migration_to_version_3() {
     }
     migration.wait().await.ok();
     assert_eq!(db.int("SELECT usable_from FROM outbox_schema WHERE version = 3").await, 2);
+    let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
     db.sql("UPDATE outbox_signing SET secret = DEFAULT").await;
     db.sql(&format!("SELECT outbox_emit('t', '{count}', 'k0')")).await;
     assert_complete_and_ordered(&endpoint.receives(count + 1).await, count as i64 + 1, 1);

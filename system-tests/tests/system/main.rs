@@ -47,6 +47,7 @@ mod simulation;
 mod sns;
 mod sources;
 mod sqs;
+mod statements;
 mod text;
 mod traces;
 mod tutorial;

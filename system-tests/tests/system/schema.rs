@@ -120,20 +120,19 @@ async fn a_consumers_rows_open_and_drain(db: Db, version: usize) {
     assert_eq!(consumed().await, " behind-dead  dead ");
 }
 
-async fn relays_and_writers_run_on_through_the_migrations(db: Db) {
+async fn writers_run_on_through_the_migrations(db: Db) {
     db.sql(dumps(&db)[0]).await;
     db.sql("DELETE FROM outbox").await;
-    db.run("consume --consumer c --publish stdout:").await.fails(1, "outbox migrate");
-    db.run("status").await.ok();
-    let endpoint = crate::support::Endpoint::start().await;
-    let _relay = db.spawn(&format!("relay --publish {} --inbox-retention 1s", endpoint.url));
+    for command in ["consume --consumer c --publish stdout:", "relay --publish stdout:", "status"] {
+        db.run(command).await.fails(1, "outbox migrate");
+    }
     let writes = async {
         for n in 0..100 {
             db.fill("t", n..n + 1, 5).await;
         }
     };
-    tokio::join!(writes, async { (endpoint.receives(1).await, db.run("migrate").await.ok()) });
-    crate::support::assert_complete_and_ordered(&endpoint.receives(100).await, 100, 5);
+    tokio::join!(writes, async { db.run("migrate").await.ok() });
+    crate::support::assert_complete_and_ordered(&db.drain().await, 100, 5);
     db.run("consume --consumer c --publish stdout: --until-empty").await.ok();
 }
 
@@ -184,7 +183,7 @@ on_every_database!(
     a_database_of_version_1_opens_and_drains,
     a_consumers_rows_of_version_2_open_and_drain,
     a_consumers_rows_of_version_3_open_and_drain,
-    relays_and_writers_run_on_through_the_migrations,
+    writers_run_on_through_the_migrations,
 );
 
 async fn a_relay_starts_during_a_backup(kind: Kind) {

@@ -164,7 +164,7 @@ async fn an_action_is_refused_until_its_role_can_record_it(db: Db) {
         }
         is_paused
     };
-    assert!(!is_recorded().await);
+    db.run(&format!("pause t --database {url}")).await.fails(1, "outbox migrate");
     db.run("audit").await.fails(1, "outbox migrate");
     db.run("migrate").await.ok();
     // MySQL's migration cannot pass rights on.

@@ -1,0 +1,23 @@
+#![doc = include_str!("../README.md")]
+
+mod database;
+mod decoder;
+mod emitted;
+mod error;
+mod history;
+mod ids;
+mod layout;
+mod logged;
+mod pgoutput;
+mod reader;
+mod session;
+mod slot;
+mod source;
+mod standbys;
+mod store;
+mod table;
+
+pub use slot::{create_slot, remove_slot};
+pub use store::CdcStore;
+// The fuzzer has `frames` and `pgoutput` side by side too.
+use txoutbox_postgres::internal::frames;

@@ -1,0 +1,299 @@
+//! What the relay that reads the log has taken from it, and not yet settled.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
+
+use txoutbox_core::Event;
+use txoutbox_core::Result;
+use txoutbox_core::store::{Change, Read, Readiness, Row, RowId, RowRef};
+use txoutbox_postgres::Postgres;
+use txoutbox_sql::database::Database;
+use txoutbox_sql::operations::id_and_stamp;
+
+use crate::emitted::{Forgeries, Secrets};
+use crate::history::History;
+use crate::logged::Logged;
+use crate::reader::Reader;
+use crate::slot::Capture;
+use crate::standbys::Standbys;
+use crate::table::{self, Placement, Snapshot, ToPark, Writer};
+
+/// Marks the id of a message from the log. A table row's id never has this bit.
+const FROM_LOG: u128 = 1 << 127;
+/// Between the position and that bit is the session's number.
+const POSITION_BITS: u32 = 112;
+const SESSION_NUMBERS: u16 = 1 << (127 - POSITION_BITS);
+const LAST_CONFIRMATION: Duration = Duration::from_millis(250);
+/// A parked message may still be in flight. If its row is forgotten by then, it is only sent again.
+const REMEMBERED_PARKED: usize = 32_768;
+
+pub(crate) fn is_from_log(id: RowId) -> bool {
+    id.0 & FROM_LOG != 0
+}
+
+struct Taken {
+    logged: Logged,
+    /// Its row in the table, once that is known.
+    row: Option<RowRef>,
+}
+
+#[derive(Default)]
+pub(crate) struct Session {
+    pub reader: Option<Reader>,
+    pub is_binary: bool,
+    /// While rows from before the slot may be waiting: the highest id among them.
+    pub backlog_to: Option<i64>,
+    /// Whether some messages of the log have no id in our table: log-only ones, or a source table's.
+    pub is_mixed: bool,
+    pub capture: Capture,
+    pub capture_checked: Option<Instant>,
+    /// In log order.
+    unsettled: BTreeMap<u128, Taken>,
+    parked: BTreeMap<u128, RowRef>,
+    last_taken: u128,
+    complete_to: u64,
+    standbys: Standbys,
+    history: History,
+    /// It is in the id of each message, so that a change to a message of an earlier session does nothing. Such changes
+    /// have gaps, where that session had ended, and would park a key's later message before an earlier one. This session
+    /// offers those messages again, in order.
+    number: u16,
+    secrets: Secrets,
+    forgeries: Forgeries,
+}
+
+impl Session {
+    pub(crate) fn is_new(&self) -> bool {
+        self.last_taken == 0
+    }
+
+    /// Leaves a new session in its place.
+    pub(crate) fn end(&mut self) -> Self {
+        let number = if self.is_new() { self.number } else { (self.number + 1) % SESSION_NUMBERS };
+        std::mem::replace(self, Self { history: self.history.clone(), number, ..Self::default() })
+    }
+
+    /// Sends the last confirmation, so that the next relay repeats nothing.
+    pub(crate) async fn close(mut self, database: &Database<Postgres>) {
+        let settled = self.settled_to();
+        let replicated = async {
+            while self.standbys.allow(settled) < settled
+                && self.standbys.look(database, settled).await.is_ok()
+            {
+                tokio::time::sleep(LAST_CONFIRMATION / 25).await;
+            }
+        };
+        let _ = tokio::time::timeout(LAST_CONFIRMATION, replicated).await;
+        self.confirm();
+        if let Some(reader) = self.reader {
+            reader.close().await;
+        }
+    }
+
+    /// In another history it forgets what it has read, so that only the slot says where to go on.
+    pub(crate) fn enter(&mut self, history: History) {
+        if history != self.history {
+            self.end();
+            self.history = history;
+        }
+    }
+
+    /// Drops the connection if the pool has moved to another server.
+    pub(crate) fn check_history(&mut self, started: Option<String>) -> Result<()> {
+        self.history.check(started).inspect_err(|_| self.reader = None)
+    }
+
+    pub(crate) async fn fresh(&mut self, database: &Database<Postgres>, read: &Read) -> Result<Vec<Row>> {
+        if self.standbys.is_due() {
+            self.standbys.look(database, self.settled_to()).await?;
+        }
+        loop {
+            let ids = self.next_ids(read).await?;
+            let before = self.unsettled.len();
+            let rows = if ids.is_empty() { Vec::new() } else { self.rows(database, &ids).await? };
+            self.confirm();
+            // If all of them had been settled before, there may be more behind them.
+            if !rows.is_empty() || self.unsettled.len() == before {
+                return Ok(rows);
+            }
+        }
+    }
+
+    async fn rows(&mut self, database: &Database<Postgres>, ids: &[u128]) -> Result<Vec<Row>> {
+        let mut snapshot = Snapshot::take(database).await?;
+        self.check_history(snapshot.started.take())?;
+        let is_visible = |id: &u128| snapshot.shows(self.unsettled[id].logged.origin.xid);
+        let mut ids: Vec<_> = ids.iter().copied().take_while(is_visible).collect();
+        self.drop_forged(database, &mut ids).await?;
+        let messages = || ids.iter().map(|id| &self.unsettled[id].logged);
+        let stored = table::stored(database, messages().filter_map(|message| message.id).collect()).await?;
+        // Another relay may have parked one of them since the snapshot, and that one is left out below.
+        let any_held = snapshot.any_held || stored.values().any(|row| row.fresh.is_none());
+        let keys = messages().filter(|_| any_held).filter_map(Logged::key);
+        let held = table::held_keys(database, keys.collect()).await?;
+
+        let mut fresh = Vec::new();
+        for id in ids {
+            let Some(Taken { logged, row: reference }) = self.unsettled.get_mut(&id) else { continue };
+            match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
+                Some(Some(row)) => *reference = Some(row),
+                None if logged.deliver_at.is_none() || logged.id.is_none() => {}
+                // It was settled before, or it was delayed and has been cancelled.
+                _ => {
+                    self.unsettled.remove(&id);
+                    continue;
+                }
+            }
+            let event = logged
+                .defect
+                .as_ref()
+                .map_or_else(|| Ok(logged.event.clone()), |(reason, _)| Err(reason.clone()));
+            let mut row = Row::new(RowRef { id: RowId(id), version: 0 }, 0, logged.key(), event);
+            row.age = logged.origin.committed().elapsed().unwrap_or_default();
+            row.remains = logged.defect.as_ref().map(|_| Event::new(logged.event.id(), logged.event.topic()));
+            if logged.deliver_at.is_some() {
+                row.readiness = Readiness::NotDue;
+            } else if row.order_key.as_ref().is_some_and(|key| held.contains(key)) {
+                row.readiness = Readiness::Held;
+            }
+            fresh.push(row);
+        }
+        Ok(fresh)
+    }
+
+    /// Checks the signatures of the log-only messages among `ids`, and forgets those that are forged.
+    async fn drop_forged(&mut self, database: &Database<Postgres>, ids: &mut Vec<u128>) -> Result<()> {
+        if ids.iter().all(|id| self.unsettled[id].logged.unchecked.is_none()) {
+            return Ok(());
+        }
+        self.secrets.refresh(database).await?;
+        ids.retain(|id| {
+            let Entry::Occupied(mut taken) = self.unsettled.entry(*id) else { return false };
+            let Logged { unchecked, origin, .. } = &mut taken.get_mut().logged;
+            let is_genuine = unchecked.take().is_none_or(|signed| self.secrets.have_signed(&signed, *origin));
+            if !is_genuine {
+                self.forgeries.note(taken.remove().logged.origin);
+            }
+            is_genuine
+        });
+        Ok(())
+    }
+
+    /// The first messages that the relay does not have, taking more from the reader as needed.
+    async fn next_ids(&mut self, read: &Read) -> Result<Vec<u128>> {
+        let skip: HashSet<_> = read.skip.iter().map(|id| id.0).collect();
+        // The relay bounds the memory of what it has, but it is given only the reason for a defect.
+        let defective =
+            self.unsettled.iter().filter(|(id, taken)| taken.logged.defect.is_some() && skip.contains(id));
+        let (mut ids, mut bytes, mut from) =
+            (Vec::new(), defective.map(|(_, taken)| taken.logged.size()).sum::<usize>(), 0);
+        if bytes > read.bytes {
+            return Ok(ids);
+        }
+        loop {
+            for (&id, taken) in self.unsettled.range(from..).filter(|(id, _)| !skip.contains(id)) {
+                ids.push(id);
+                bytes +=
+                    taken.logged.defect.as_ref().map_or(taken.logged.event.size(), |_| taken.logged.size());
+                if ids.len() >= read.rows || bytes >= read.bytes {
+                    return Ok(ids);
+                }
+            }
+            from = self.last_taken + 1;
+            let Some(reader) = &mut self.reader else { return Ok(ids) };
+            let Some(batch) = reader.next().await.inspect_err(|_| self.reader = None)? else {
+                return Ok(ids);
+            };
+            for row in batch.rows {
+                // A new connection starts again from the last confirmation.
+                let id = FROM_LOG | u128::from(self.number) << POSITION_BITS | row.origin.position();
+                if id > self.last_taken {
+                    (self.last_taken, self.is_mixed) = (id, self.is_mixed || row.id.is_none());
+                    self.unsettled.insert(id, Taken { logged: row, row: None });
+                }
+            }
+            self.complete_to = self.complete_to.max(batch.complete_to);
+        }
+    }
+
+    /// The row in the table that the relay means by `reference`, if there is one.
+    pub(crate) fn in_table(&self, reference: RowRef) -> Option<RowRef> {
+        let id = reference.id.0;
+        if !is_from_log(reference.id) {
+            return Some(reference);
+        }
+        self.unsettled.get(&id).map_or_else(|| self.parked.get(&id).copied(), |taken| taken.row)
+    }
+
+    /// The row of a message that is no longer taken from the log. Until then, a writer may delete the row and still
+    /// have the message sent.
+    pub(crate) fn only_in_table(&self, id: RowId) -> Option<RowId> {
+        if is_from_log(id) { self.parked.get(&id.0).map(|row| row.id) } else { Some(id) }
+    }
+
+    /// Gives a parked row to each message that is to be parked, retried or dead, unless they all have their rows.
+    pub(crate) async fn park_in_table(
+        &mut self,
+        database: &Database<Postgres>,
+        writer: &dyn Writer,
+        changes: &[(RowRef, Change)],
+    ) -> Result<()> {
+        // In log order.
+        let mut to_park = BTreeMap::new();
+        for (reference, change) in changes.iter().filter(|(_, change)| *change != Change::Published) {
+            let Some(taken) = self.unsettled.get(&reference.id.0) else { continue };
+            // The sweep finds a key whose failure is then not recorded, but it finds no row without a key.
+            let due = if let Change::Park { due } = change { *due } else { taken.logged.key().is_none() };
+            let placement = self.placement(taken);
+            to_park.entry(reference.id.0).or_insert(ToPark { logged: &taken.logged, placement, due });
+        }
+        if to_park.values().all(|message| matches!(message.placement, Placement::Stays(_))) {
+            return Ok(());
+        }
+        let (ids, messages): (Vec<_>, Vec<_>) = to_park.into_iter().unzip();
+        let rows = table::park(database, writer, &messages).await?;
+        for (id, row) in ids.into_iter().zip(rows) {
+            self.unsettled.entry(id).and_modify(|taken| taken.row = Some(row));
+        }
+        Ok(())
+    }
+
+    /// Held rows are ordered by id, and a message that has none would get a later one than the rows behind it. So
+    /// where there are such messages, each row of a key gets a new id when it is parked.
+    fn placement(&self, Taken { logged, row }: &Taken) -> Placement {
+        let renumbers = self.is_mixed && logged.key().is_some();
+        match *row {
+            Some(row) if renumbers && row.version == 0 => Placement::Moves(id_and_stamp(row.id).0),
+            Some(row) => Placement::Stays(row),
+            None => Placement::New(logged.id.filter(|_| !renumbers)),
+        }
+    }
+
+    pub(crate) fn settled(&mut self, changes: &[(RowRef, Change)]) {
+        for (reference, change) in changes {
+            if let Some(taken) = self.unsettled.remove(&reference.id.0)
+                && let (Some(row), Change::Park { .. }) = (taken.row, change)
+            {
+                self.parked.insert(reference.id.0, row);
+            }
+        }
+        while self.parked.len() > REMEMBERED_PARKED {
+            self.parked.pop_first();
+        }
+        self.confirm();
+    }
+
+    /// Everything in the log up to here is published or durably parked.
+    fn settled_to(&self) -> u64 {
+        self.unsettled
+            .first_key_value()
+            .map_or(self.complete_to, |(_, taken)| taken.logged.origin.resume_from)
+    }
+
+    fn confirm(&self) {
+        if let Some(reader) = &self.reader {
+            reader.confirm(self.standbys.allow(self.settled_to()));
+        }
+    }
+}
