@@ -14,7 +14,8 @@ use txoutbox_sql::holes;
 use txoutbox_sql::operations::{References, id_and_stamp, reference};
 use txoutbox_sql::record::Record;
 
-use crate::{Postgres, slot_status};
+use crate::postgres::Postgres;
+use crate::slot_status;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(5);
@@ -31,12 +32,12 @@ struct Progress {
 }
 
 /// Fails unless no message that is, or would be, in one of `states` can still come from the log.
-pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[State]) -> Result<()> {
+pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[State]) -> Result<bool> {
     if states.iter().all(|state| *state == State::Published) {
-        return Ok(());
+        return Ok(false);
     }
-    let Some(slot) = readable_slot(database).await? else { return Ok(()) };
-    let Some(mut last) = progress(database, &slot).await? else { return Ok(()) };
+    let Some(slot) = readable_slot(database).await? else { return Ok(false) };
+    let Some(mut last) = progress(database, &slot).await? else { return Ok(false) };
     let awaited = last.written;
     let began = Instant::now();
     let mut moved = began;
@@ -45,7 +46,7 @@ pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[S
             match refuse_unread(database, &slot, states).await {
                 // A relay has just taken the slot.
                 Err(error) if error.kind() == ErrorKind::Unavailable => {}
-                result => return result,
+                result => return result.map(|()| true),
             }
         }
         if moved.elapsed() > LONGEST_STANDSTILL || began.elapsed() > LONGEST_WAIT {
@@ -55,13 +56,13 @@ pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[S
             ));
         }
         sleep(LOOK_INTERVAL).await;
-        let Some(now) = progress(database, &slot).await? else { return Ok(()) };
+        let Some(now) = progress(database, &slot).await? else { return Ok(true) };
         if now.confirmed > last.confirmed {
             moved = Instant::now();
         }
         last = now;
     }
-    Ok(())
+    Ok(true)
 }
 
 /// Leaves out the rows that were committed after that wait, and that the relay will send from the log in any case.

@@ -6,17 +6,24 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
 use txoutbox_core::consumer::{Batch, Load, Received, TopicLoad};
-use txoutbox_core::{Admin, Error, ErrorKind, Result, Store};
+use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid};
 
-use crate::backend::{AfterPublish, Backend};
+use crate::after_publish::AfterPublish;
 use crate::database::Database;
-use crate::drivers::{Begin, Transaction, finish};
+use crate::dialect::Dialect;
+use crate::drivers::ending::give_up;
+use crate::drivers::{Begin, Transaction};
+use crate::finding::Finding;
 use crate::record::Record;
 use crate::statement::{Hole, Value};
-use crate::{Finding, SqlStore, doctor, holes};
+use crate::store::SqlStore;
+use crate::{doctor, holes};
 
 /// Every server takes a statement of this size.
 const SMALL_STATEMENT: usize = 1 << 20;
+
+/// The stream and the topic of the row that tests a write.
+const PROBE: &str = "outbox.probe";
 
 /// The [`Received`] rows of one consumer in a SQL database. Cheap to clone.
 ///
@@ -35,13 +42,13 @@ const SMALL_STATEMENT: usize = 1 << 20;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct SqlReceived<D: Backend, P> {
+pub struct SqlReceived<D: Dialect, P> {
     store: SqlStore<D>,
     pool: P,
     registered: Arc<OnceCell<()>>,
 }
 
-impl<D: Backend, P> SqlReceived<D, P> {
+impl<D: Dialect, P> SqlReceived<D, P> {
     pub(crate) fn new(database: Database<D>, pool: P) -> Self {
         Self {
             store: SqlStore::new(database).after_publish(AfterPublish::Delete),
@@ -65,19 +72,9 @@ impl<D: Backend, P> SqlReceived<D, P> {
     }
 }
 
-#[async_trait]
-impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
-    fn consumer(&self) -> &str {
-        self.store.database.consumer.as_deref().unwrap_or_default()
-    }
-
-    fn store(&self) -> Arc<dyn Store> {
-        Arc::new(self.store.clone())
-    }
-
-    async fn insert(&self, batch: &Batch) -> Result<()> {
-        let database = self.store.checked().await?;
-        self.registered.get_or_try_init(|| database.execute("register", &[])).await?;
+impl<D: Dialect, P: Begin<D>> SqlReceived<D, P> {
+    /// Writes the batch in one transaction, which a trial rolls back.
+    async fn write(&self, database: &Database<D>, batch: &Batch, is_trial: bool) -> Result<()> {
         let stage = D::stage_arrivals(database, batch)?;
         if stage.size() > SMALL_STATEMENT
             && let largest = database.value::<usize>("largest_statement", &[]).await?
@@ -89,7 +86,7 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (names, positions): (Vec<_>, Vec<_>) = batch.streams().unzip();
-        let turns = holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions];
+        let turns = holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions, is_trial];
 
         let mut transaction = self.pool.begin_writing().await?;
         let [before, after] = ["before_arrivals", "after_arrivals"].map(|name| database.sql(name, &turns));
@@ -98,8 +95,45 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
             transaction.run(stage).await?;
             transaction.run_if_any(&after?).await
         };
-        let stored = stored.await;
-        finish::<D, P>(transaction, stored).await
+        match stored.await {
+            Ok(()) if is_trial => {
+                P::roll_back(transaction).await;
+                Ok(())
+            }
+            Ok(()) => P::commit(transaction).await,
+            Err(error) => Err(give_up::<D, P>(transaction, error).await),
+        }
+    }
+
+    /// Writes a row and takes it back. A full disk can refuse rows and still commit an empty batch.
+    async fn try_a_row(&self, database: &Database<D>) -> Result<()> {
+        let mut batch = Batch::new();
+        batch.push(PROBE, Event::new(Uuid::now_v7().to_string(), PROBE));
+        match self.write(database, &batch, true).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+            // Any other error may come from a constraint or a trigger that refuses just this row.
+            _ => Ok(()),
+        }
+    }
+}
+
+#[async_trait]
+impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
+    fn consumer(&self) -> &str {
+        self.store.database.owner.consumer_name().unwrap_or_default()
+    }
+
+    fn store(&self) -> Arc<dyn Store> {
+        Arc::new(self.store.clone())
+    }
+
+    async fn insert(&self, batch: &Batch) -> Result<()> {
+        let database = self.store.checked().await?;
+        self.registered.get_or_try_init(|| database.execute("register", &[])).await?;
+        if batch.arrivals().is_empty() && batch.streams().next().is_none() {
+            self.try_a_row(database).await?;
+        }
+        self.write(database, batch, false).await
     }
 
     async fn position(&self, stream: &str) -> Result<Option<String>> {
@@ -141,8 +175,8 @@ impl<D: Backend, P: Begin<D>> Received for SqlReceived<D, P> {
     }
 }
 
-impl<D: Backend, P> fmt::Debug for SqlReceived<D, P> {
+impl<D: Dialect, P> fmt::Debug for SqlReceived<D, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SqlReceived").field("consumer", &self.store.database.consumer).finish_non_exhaustive()
+        f.debug_struct("SqlReceived").field("owner", &self.store.database.owner).finish_non_exhaustive()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use txoutbox::consumer::Received;
 use txoutbox::postgres::{Adoption, AdoptionPlan, AfterPublish, Begin, Finding, Fleet, Outbox, Pool, Shape};
 use txoutbox::{Admin, Intake, Publisher, Result, Source, Store, async_trait};
-use txoutbox_sql::backend::Backend;
+use txoutbox_sql::Dialect;
 
 use crate::config::Settings;
 use crate::worker::{self, Worker};
@@ -65,19 +65,19 @@ pub(crate) struct SqlTable<D, P> {
     trusts_id_order: bool,
 }
 
-fn outbox<D: Backend>(name: &str, trusts_id_order: bool) -> Result<Outbox<D>> {
+fn outbox<D: Dialect>(name: &str, trusts_id_order: bool) -> Result<Outbox<D>> {
     let outbox = Outbox::new(name)?;
     Ok(if trusts_id_order { outbox.trust_id_order() } else { outbox })
 }
 
-impl<D: Backend, P> SqlTable<D, P> {
+impl<D: Dialect, P> SqlTable<D, P> {
     pub(super) fn new(name: &str, pool: P, trusts_id_order: bool) -> Result<Self> {
         Ok(Self { outbox: outbox(name, trusts_id_order)?, pool, trusts_id_order })
     }
 }
 
 #[async_trait]
-impl<D: Backend, P: Pool<D> + Begin<D, Transaction: 'static> + Clone> Table for SqlTable<D, P> {
+impl<D: Dialect, P: Pool<D> + Begin<D, Transaction: 'static> + Clone> Table for SqlTable<D, P> {
     fn name(&self) -> String {
         self.outbox.table().to_string()
     }

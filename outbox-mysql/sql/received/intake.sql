@@ -33,7 +33,7 @@ FROM JSON_TABLE(CONVERT(@txoutbox_rows USING utf8mb4), '$[*]' COLUMNS (
 WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:key} AND i.event_id = CAST(r.event_id AS BINARY)) IS NULL
 ORDER BY r.place
 ON DUPLICATE KEY UPDATE state = state;
-COMMIT;
+{if is_trial}ROLLBACK{else}COMMIT{end};
 SET @txoutbox_rows = NULL;
 
 -- name: load

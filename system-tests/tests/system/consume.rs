@@ -165,3 +165,27 @@ async fn wrong_usage_is_named(db: Db) {
     }
 }
 on!([sqlite]: a_crash_repeats_only_the_request_that_was_open, wrong_usage_is_named);
+
+async fn the_test_of_a_write_leaves_nothing_and_notices_a_full_disk(db: Db) {
+    use txoutbox::consumer::{Batch, Received};
+
+    let db = db.migrated().await;
+    with_pool!(db, |outbox, pool| {
+        let received = outbox.received(pool.clone(), "c");
+        received.insert(&Batch::new()).await.unwrap();
+        assert_eq!(db.count("outbox_received").await, 0);
+        assert_eq!(db.count("outbox_streams").await, 0);
+
+        if db.kind == crate::support::Kind::Postgres {
+            db.sql(
+                "CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql AS \
+                 $$ BEGIN RAISE 'no space left' USING ERRCODE = 'disk_full'; END $$; \
+                 CREATE TRIGGER full_disk BEFORE INSERT ON outbox_received FOR EACH ROW EXECUTE FUNCTION full_disk()",
+            )
+            .await;
+            let error = received.insert(&Batch::new()).await.unwrap_err();
+            assert_eq!(error.kind(), txoutbox::ErrorKind::Unavailable);
+        }
+    });
+}
+on_every_database!(the_test_of_a_write_leaves_nothing_and_notices_a_full_disk);

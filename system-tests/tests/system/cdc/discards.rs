@@ -5,7 +5,7 @@ use txoutbox::postgres::{CdcStore, PgOutbox};
 use txoutbox::store::{Change, Read, Shards};
 
 use super::{database, insert_and_delete, reading};
-use crate::support::{eventually, texts};
+use crate::support::{eventually, serve, texts};
 
 const ERASE: &str = "discard --key k0 --state all";
 
@@ -90,4 +90,21 @@ async fn a_message_in_the_relays_memory_counts_as_deleted_only_once_it_was_parke
     db.sql("DELETE FROM outbox WHERE message_key <> 'k0'").await;
     let ids = Vec::from_iter(rows.iter().map(|row| row.reference.id));
     assert_eq!(store.deleted(&ids).await.unwrap(), [ids[1]]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_discard_fails_if_its_messages_are_sent_while_it_waits() {
+    let (db, _, _server) = database().await;
+    let (open, gate) = tokio::sync::watch::channel(false);
+    let answer = async move || drop(gate.clone().wait_for(|&is_open| is_open).await);
+    let url = serve(axum::Router::new().fallback(answer)).await;
+    let _relay = reading(&db, &format!("--publish {url}")).await;
+    db.fill("t", 0..5, 1).await;
+
+    let discard = db.spawn(ERASE);
+    let waiting = "pg_stat_activity WHERE query LIKE '%is_read%' AND pid <> pg_backend_pid() AND query NOT LIKE '%LIKE%'";
+    eventually("the discard waits for the slot", async || db.count(waiting).await > 0).await;
+    open.send_replace(true);
+    discard.wait().await.fails(1, "sent 5 of the messages");
 }
