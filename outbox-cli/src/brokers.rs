@@ -3,15 +3,15 @@
 use anyhow::{Context, Result};
 
 use crate::config::{Route, Tls};
-use crate::secrets::{Secret, Watched};
+use crate::secrets::{Secret, Url, Watched};
 
 const ACCEPT_LOSS: &str = "accept_loss";
 
-/// The URL and its scheme.
-pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
-    let (url, scheme) = secret.url()?;
+/// Reads a broker's URL, and refuses an option that its client would ignore.
+pub(crate) fn url(secret: &Secret) -> Result<Url> {
+    let url = secret.url()?;
     // These clients ignore an option that they do not know. HTTP's query is the receiver's, and Kafka checks its own.
-    let heeded: Option<&[&str]> = match scheme.as_str() {
+    let heeded: Option<&[&str]> = match url.scheme.as_str() {
         "stdout" | "nats" | "tls" => Some(&[]),
         "redis" | "rediss" | "valkey" | "valkeys" | "sns" => Some(&[ACCEPT_LOSS]),
         "amqp" | "amqps" => Some(&[
@@ -25,7 +25,7 @@ pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
         _ => None,
     };
     if let Some(heeded) = heeded {
-        for (name, value) in options(&url) {
+        for (name, value) in options(&url.text) {
             if !heeded.contains(&name.as_str()) {
                 return Err(txoutbox_core::url_options::unknown(&name).into());
             }
@@ -35,13 +35,14 @@ pub(crate) fn url(secret: &Secret) -> Result<(String, String)> {
             );
         }
     }
-    Ok((url.clone(), scheme))
+    Ok(url)
 }
 
 /// The options of a URL, or of each in a list. A `+` stays what it is, as it must in a password or a path.
 fn options(urls: &str) -> Vec<(String, String)> {
-    let next_server = format!(",{}://", urls.split_once(':').unwrap_or_default().0);
-    let queries = urls.split(&next_server).map(|url| url.split_once('?').unwrap_or_default().1);
+    let (scheme, _) = urls.split_once(':').unwrap_or_default();
+    let next_server = format!(",{scheme}://");
+    let queries = urls.split(&next_server).filter_map(|url| url.split_once('?')).map(|(_, query)| query);
     let parse = |query: &str| {
         Vec::from_iter(url::form_urlencoded::parse(query.replace('+', "%2B").as_bytes()).into_owned())
     };
@@ -55,38 +56,46 @@ pub(crate) fn accepts_loss(url: &str) -> bool {
 
 /// Adds what the client for this URL is built from. Other brokers' sections may name secrets that are not there.
 pub(crate) async fn watch(route: &Route, watched: &mut Watched) -> Result<()> {
-    fn add_kafkas(properties: &toml::Table, watched: &mut Watched) {
+    fn add_kafka_properties(properties: &toml::Table, watched: &mut Watched) {
         for (name, value) in properties {
             match (value.clone().try_into(), value) {
                 (Ok(Secret::Text(path)), _) if name.ends_with("location") => watched.paths.push(path),
                 (Ok(secret), _) => watched.secrets.push(secret),
-                (_, toml::Value::Table(nested)) => add_kafkas(nested, watched),
+                (_, toml::Value::Table(nested)) => add_kafka_properties(nested, watched),
                 _ => {}
             }
         }
     }
 
     route.publish.read(txoutbox::Reading::Routine).await?;
-    let ((url, scheme), route) = (route.publish.url()?, route.clone());
-    let (secrets, tls): (Vec<_>, _) = match (&*scheme, route.http, route.nats, route.rabbitmq) {
-        ("http" | "https", Some(http), ..) => (
-            http.headers.into_values().chain(http.bearer_token).chain(http.signing_secret).collect(),
-            http.tls,
-        ),
-        ("nats" | "tls", _, Some(nats), _) => {
-            ([nats.token, nats.nkey, nats.credentials].into_iter().flatten().collect(), nats.tls)
+    let url = route.publish.url()?;
+    let route = route.clone();
+    let tls = match url.scheme.as_str() {
+        "http" | "https" => {
+            let http = route.http.unwrap_or_default();
+            watched
+                .secrets
+                .extend(http.headers.into_values().chain(http.bearer_token).chain(http.signing_secret));
+            http.tls
         }
-        ("amqp" | "amqps", .., Some(rabbitmq)) => (Vec::new(), rabbitmq.tls),
-        ("kafka", ..) => {
-            let locations = options(&url).into_iter().filter(|(name, _)| name.ends_with("location"));
+        "nats" | "tls" => {
+            let nats = route.nats.unwrap_or_default();
+            watched.secrets.extend([nats.token, nats.nkey, nats.credentials].into_iter().flatten());
+            nats.tls
+        }
+        "amqp" | "amqps" => route.rabbitmq.unwrap_or_default().tls,
+        "kafka" => {
+            let locations = options(&url.text).into_iter().filter(|(name, _)| name.ends_with("location"));
             watched.paths.extend(locations.map(|(_, path)| path));
-            add_kafkas(&route.kafka.unwrap_or_default(), watched);
-            (Vec::new(), None)
+            add_kafka_properties(&route.kafka.unwrap_or_default(), watched);
+            None
         }
-        _ => (Vec::new(), None),
+        _ => None,
     };
-    let pems = tls.into_iter().flat_map(|tls| [Some(tls.ca), tls.certificate, tls.key]).flatten();
-    watched.secrets.extend(secrets.into_iter().chain(pems).chain([route.publish]));
+    if let Some(tls) = tls {
+        watched.secrets.extend([Some(tls.ca), tls.certificate, tls.key].into_iter().flatten());
+    }
+    watched.secrets.push(route.publish);
     Ok(())
 }
 

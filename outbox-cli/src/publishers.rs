@@ -12,7 +12,7 @@ use crate::brokers::{self, reveal, rustls_config};
 use crate::config::{Http, Route, Settings};
 use crate::database::Database;
 use crate::error::usage;
-use crate::secrets::Watched;
+use crate::secrets::{Url, Watched};
 use crate::stdout::StdoutPublisher;
 
 /// The routes, each with the broker sections that apply to it. `--publish` takes the topics that no route does.
@@ -46,7 +46,7 @@ pub(crate) async fn routes(settings: &Settings) -> Result<Vec<Routed>> {
         }
         let mut watched = Watched::default();
         brokers::watch(&route, &mut watched).await?;
-        has_kafka |= route.publish.url()?.1 == "kafka";
+        has_kafka |= route.publish.url()?.scheme == "kafka";
         let (topics, settings) = (route.topics.clone(), settings.clone());
         let build = move || connect(route.clone(), settings.clone()).map_err(usage);
         let publisher =
@@ -81,7 +81,7 @@ pub(crate) fn router(routes: Vec<Routed>) -> Router {
 }
 
 async fn connect(route: Route, settings: Settings) -> Result<Box<dyn Publisher>> {
-    let (url, scheme) = brokers::url(&route.publish)?;
+    let Url { text: url, scheme } = brokers::url(&route.publish)?;
     let mut publisher: Box<dyn Publisher> = match scheme.as_str() {
         "stdout" => Box::new(StdoutPublisher::default()),
         "inbox" => Box::new(intake(&url, &settings).await?),
@@ -174,7 +174,8 @@ fn http(url: &str, section: Http) -> Result<HttpPublisher> {
 /// `inbox:billing,shipping`.
 async fn intake(url: &str, settings: &Settings) -> Result<txoutbox::Intake> {
     ensure!(settings.pattern().is_none(), "inbox: delivers within one outbox, and takes no pattern");
-    let names = url.split_once(':').unwrap_or_default().1.trim_start_matches("//").split(',').map(str::trim);
+    let names =
+        url.strip_prefix("inbox:").unwrap_or_default().trim_start_matches("//").split(',').map(str::trim);
     let names: std::collections::BTreeSet<_> = names.collect();
     for name in &names {
         txoutbox::limits::check_name("consumer name", name)

@@ -65,7 +65,7 @@ pub(crate) fn credential<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Se
 }
 
 impl Secret {
-    /// Without the line end that files and some shells add. A command must have been [read](Self::read).
+    /// The text, without the line end that files and some shells add. A command must have been [read](Self::read).
     pub(crate) fn reveal(&self) -> Result<String> {
         self.unless_empty(self.text()?)
     }
@@ -127,8 +127,7 @@ impl Secret {
         }
     }
 
-    /// The URL, with its scheme in lower case, and that scheme.
-    pub(crate) fn url(&self) -> Result<(String, String)> {
+    pub(crate) fn url(&self) -> Result<Url> {
         let text = self.reveal()?;
         let (scheme, rest) = text.trim().split_once(':').unwrap_or_default();
         let scheme = scheme.to_ascii_lowercase();
@@ -137,8 +136,14 @@ impl Secret {
                 "a URL is ambiguous; {ENCODE_THE_PASSWORD}, and any `@` after the host"
             )));
         }
-        Ok((format!("{scheme}:{rest}"), scheme))
+        Ok(Url { text: format!("{scheme}:{rest}"), scheme })
     }
+}
+
+/// A URL that may hold a password. Its scheme is in lower case.
+pub(crate) struct Url {
+    pub text: String,
+    pub scheme: String,
 }
 
 pub(crate) const ENCODE_THE_PASSWORD: &str = "percent-encode any `/`, `#`, `?` or `@` in the password";
@@ -256,7 +261,7 @@ mod tests {
             "https://u:12#34@h",
             "nats://a,nats://u:P@ss//1@b",
         ] {
-            assert!(read(url).unwrap_err().to_string().contains("percent-encode"), "{url}");
+            assert!(read(url).err().unwrap().to_string().contains("percent-encode"), "{url}");
         }
         for url in [
             "postgres://u:P@ss@db/d?application_name=me@here",
@@ -265,7 +270,7 @@ mod tests {
             "sqlite:///home/a@b/c@d.db",
             "kafka://h?sasl.username=a@b",
         ] {
-            assert_eq!(read(url).unwrap().0, url);
+            assert_eq!(read(url).unwrap().text, url);
         }
     }
 }

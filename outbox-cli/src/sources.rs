@@ -5,6 +5,7 @@ use txoutbox::Source;
 
 use crate::brokers;
 use crate::config::Settings;
+use crate::secrets::Url;
 use crate::values::Start;
 
 #[cfg_attr(
@@ -21,7 +22,8 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
         );
         return Ok(Vec::new());
     };
-    let ((url, scheme), is_latest) = (brokers::url(from)?, settings.receiving.start == Some(Start::Latest));
+    let Url { text: url, scheme } = brokers::url(from)?;
+    let is_latest = settings.receiving.start == Some(Start::Latest);
     ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
     ensure!(
         !is_latest || matches!(&*scheme, "kafka" | "nats" | "tls"),
@@ -32,20 +34,24 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
         "kafka" => {
             use txoutbox::kafka::KafkaSource;
             let mut config = brokers::kafka(&url, settings.kafka.as_ref())?;
-            let source = match brokers::kafka_tokens(&mut config).await? {
+            let mut source = match brokers::kafka_tokens(&mut config).await? {
                 Some(tokens) => KafkaSource::with_tokens(&config, tokens)?,
                 None => KafkaSource::new(&config)?,
             };
-            let source = topics.into_iter().fold(source, KafkaSource::topic);
+            for topic in topics {
+                source = source.topic(topic);
+            }
             Box::new(if is_latest { source.start_at_latest() } else { source })
         }
         #[cfg(feature = "nats")]
         "nats" | "tls" => {
             use txoutbox::nats::NatsSource;
-            let source =
+            let mut source =
                 NatsSource::connect_with(&url, brokers::nats(settings.nats.clone().unwrap_or_default())?)
                     .await?;
-            let source = topics.into_iter().fold(source, NatsSource::subject);
+            for subject in topics {
+                source = source.subject(subject);
+            }
             Box::new(if is_latest { source.start_at_latest() } else { source })
         }
         #[cfg(feature = "rabbitmq")]

@@ -23,7 +23,8 @@ impl StdoutPublisher {
         let turn = Arc::clone(&self.0).lock_owned().await;
         let lines: String = events.iter().map(|event| escaped(&format!("{}\n", event_json(event)))).collect();
         let written = tokio::task::spawn_blocking(move || {
-            let (_turn, mut stdout) = (turn, std::io::stdout().lock());
+            let _turn = turn;
+            let mut stdout = std::io::stdout().lock();
             stdout.write_all(lines.as_bytes()).and_then(|()| stdout.flush())
         });
         written.await.map_err(PublishError::unavailable)?.map_err(|error| {

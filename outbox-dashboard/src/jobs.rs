@@ -86,7 +86,8 @@ impl Jobs {
             );
             job.outcome.send_replace(Some(Outcome::new(OutcomeKind::Failed, text)));
         } else {
-            let (work, job) = (tokio::spawn(work(Arc::clone(&job))), Arc::clone(&job));
+            let work = tokio::spawn(work(Arc::clone(&job)));
+            let job = Arc::clone(&job);
             let broken = |_| {
                 Outcome::new(
                     OutcomeKind::Failed,

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::sections::{Route, Tls};
 use super::settings::Settings;
 use crate::error::usage;
-use crate::secrets::Secret;
+use crate::secrets::{Secret, Url};
 
 /// Kafka's properties that begin like this say who the client is.
 const KAFKA_LOGINS: [&str; 5] = ["sasl", "ssl.key", "ssl.certificate", "ssl_key", "ssl_certificate"];
@@ -120,8 +120,8 @@ fn destinations<'a>(section: Section, settings: &'a Settings, owner: &str) -> Ve
         // Another entry's command is not ours to run.
         let text = if matches!(url, Secret::Command { .. }) { None } else { url.url().ok() };
         match text {
-            Some((_, scheme)) if !section.applies_to(&scheme) => {}
-            Some((text, scheme)) => {
+            Some(Url { scheme, .. }) if !section.applies_to(&scheme) => {}
+            Some(Url { text, scheme }) => {
                 destinations.push(Destination { place, url, servers: servers(&text, &scheme) })
             }
             None => destinations.push(Destination { place, url, servers: None }),

@@ -61,7 +61,12 @@ impl Pattern {
     /// The health of each outbox. Unless its last search succeeded, the pattern itself is listed too, as not ready.
     pub(super) fn health(&self) -> BTreeMap<String, Health> {
         let mut all = self.set.health();
-        if self.search.matches().succeeded != Some(true) {
+        let matches = self.search.matches();
+        // An outbox that has only just been found has no relay yet.
+        for table in matches.tables {
+            all.entry(table).or_default();
+        }
+        if matches.succeeded != Some(true) {
             all.insert(self.search.pattern.clone(), Health::default());
         }
         all

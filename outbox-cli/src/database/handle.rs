@@ -18,6 +18,7 @@ use super::sqlite::SqliteFile;
 use super::table::{Matching, Table};
 use crate::config::Settings;
 use crate::error::usage;
+use crate::secrets::Url;
 use crate::values;
 
 const SHORTEST_PING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -121,7 +122,7 @@ async fn shared_server(settings: &Settings, creates: bool) -> Result<Arc<dyn Ser
         return Err(usage("no database is named; give --database URL, or set DATABASE_URL"));
     };
     secret.read(Reading::Routine).await?;
-    let (url, scheme) = secret.url()?;
+    let Url { text: url, scheme } = secret.url()?;
     let login = Login { secret, url, password: settings.target.database_password.clone(), creates };
 
     let mut open = OPEN.lock().await;

@@ -47,7 +47,7 @@ impl Login {
         let places = |url: &str| Target::parse(url).map(|target| target.places()).map_err(usage);
         let first = places(&self.url)?;
         let latest = move |login: &Self| {
-            let mut url = login.secret.url()?.0;
+            let mut url = login.secret.url()?.text;
             if let Some(password) = &login.password {
                 let encoded =
                     String::from_iter(url::form_urlencoded::byte_serialize(password.reveal()?.as_bytes()));
@@ -65,7 +65,7 @@ impl Login {
         let first = mysql_place(&mysql_url::parse(&self.url).map_err(usage)?);
         let latest = move |login: &Self| {
             let options =
-                mysql_url::parse(&login.secret.url()?.0).map_err(usage)?.disable_statement_logging();
+                mysql_url::parse(&login.secret.url()?.text).map_err(usage)?.disable_statement_logging();
             // No statement of ours needs that mode, and Vitess refuses it.
             let mut options = options.pipes_as_concat(false);
             if let Some(password) = &login.password {

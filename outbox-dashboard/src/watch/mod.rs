@@ -99,7 +99,7 @@ impl Watch {
             state.urgency(if state.is_quiet() { quiet_interval } else { interval })
         };
         let mut due = Vec::from_iter(members.iter().filter_map(|member| Some((urgency(member)?, member))));
-        due.sort_by(|a, b| b.0.total_cmp(&a.0));
+        due.sort_by(|(one, _), (other, _)| other.total_cmp(one));
         for (_, member) in due.into_iter().take_while(|_| began.elapsed() < TURN) {
             let _ = timeout(TURN, member.watched.read_if_older(interval)).await;
         }
