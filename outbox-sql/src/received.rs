@@ -86,7 +86,8 @@ impl<D: Dialect, P: Begin<D>> SqlReceived<D, P> {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (names, positions): (Vec<_>, Vec<_>) = batch.streams().unzip();
-        let turns = holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions, is_trial];
+        let turns =
+            holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions, is_trial];
 
         let mut transaction = self.pool.begin_writing().await?;
         let [before, after] = ["before_arrivals", "after_arrivals"].map(|name| database.sql(name, &turns));
