@@ -167,7 +167,7 @@ pub(crate) struct RelayArgs {
     #[command(flatten, next_help_heading = "Reading the outbox")]
     #[serde(flatten)]
     pub capture: Capture,
-    #[command(flatten, next_help_heading = "With --source-table")]
+    #[command(flatten, next_help_heading = "Coming from another tool")]
     #[serde(flatten)]
     pub shape: Shape,
     #[command(flatten, next_help_heading = "Cleanup")]
