@@ -190,6 +190,8 @@ fn every_database_gives_each_owner_the_same_shared_statements() {
         [txoutbox_adopt::statements::<D>(), D::received_statements()].map(|statements| {
             let mut names = statements.names();
             names.retain(|name| !OPTIONAL.contains(name) && !name.starts_with("check_"));
+            // Shared code has this word only as the name of a finding.
+            names.remove("engine");
             names.retain(|name| files.iter().any(|file| file.names(name)));
             names
         })
