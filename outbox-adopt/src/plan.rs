@@ -50,7 +50,8 @@ impl AdoptionPlan {
             ask_about_columns(&shape, adoption, total, to_send)?;
             ask_about_placeholders(database, &shape, adoption).await?;
         }
-        let (rows, mut unmatched) = (Rows { database, shape: &shape }, Vec::new());
+        let rows = Rows { database, shape: &shape };
+        let mut unmatched = Vec::new();
         for source in shape.fields.values() {
             let Source::Column(column, path) = source else { continue };
             let Some(member) = path.last() else { continue };

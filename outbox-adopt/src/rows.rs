@@ -81,7 +81,8 @@ impl<D: Dialect> Rows<'_, D> {
     /// Whether `row` is still to be sent.
     pub(crate) fn waiting(&self, row: &str) -> Result<String> {
         let Some(source) = self.shape.fields.get(&Field::Waiting) else { return Ok("1 = 1".to_owned()) };
-        let (value, waiting) = (self.read(row, source)?, &self.shape.waiting);
+        let value = self.read(row, source)?;
+        let waiting = &self.shape.waiting;
         let values = Some(waiting.values.clone()).filter(|values| !values.is_empty());
         self.convert(
             "is_waiting",
@@ -92,7 +93,8 @@ impl<D: Dialect> Rows<'_, D> {
 
     /// The holes for each of the outbox's columns and for `source_id` and `waiting`. The event id may be NULL.
     pub fn values(&self, row: &str) -> Result<Vec<Hole<'static>>> {
-        let (shape, text) = (self.shape, |field| self.field(row, field, "as_text"));
+        let shape = self.shape;
+        let text = |field| self.field(row, field, "as_text");
         let payload = self.read(row, &shape.fields[&Field::Payload])?;
         let given_id = match text(Field::EventId)? {
             None if !matches!(payload.kind, "binary" | "uuid_bytes" | "large_object") => {

@@ -112,7 +112,8 @@ fn client_identity(tls: &Tls) -> Result<Option<(String, String)>> {
 }
 
 pub(crate) fn rustls_config(tls: &Tls) -> Result<txoutbox::http::rustls::ClientConfig> {
-    let (authorities, identity) = (Some(tls.ca.reveal()?), client_identity(tls)?);
+    let authorities = Some(tls.ca.reveal()?);
+    let identity = client_identity(tls)?;
     let config = txoutbox_tls::Tls { authorities, identity, ..Default::default() }.config();
     config.context("check `tls`; to read a file, write ca = { file = \"path\" }")
 }

@@ -67,7 +67,8 @@ pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST_COLUMN)
     });
     rows.iter().try_for_each(|row| {
-        let (last, padded) = (row.last().map_or("", String::as_str), row.iter().zip(widths).take(N - 1));
+        let last = row.last().map_or("", String::as_str);
+        let padded = row.iter().zip(widths).take(N - 1);
         line((padded.map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>() + last).trim_end())
     })
 }

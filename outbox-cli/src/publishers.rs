@@ -37,7 +37,8 @@ pub(crate) struct Routed {
 }
 
 pub(crate) async fn routes(settings: &Settings) -> Result<Vec<Routed>> {
-    let (mut routes, mut has_kafka) = (Vec::new(), false);
+    let mut routes = Vec::new();
+    let mut has_kafka = false;
     for route in listed(settings) {
         if route.topics.is_empty()
             || route.topics.iter().any(|topic| topic.trim_end_matches('*').contains('*'))
@@ -47,7 +48,8 @@ pub(crate) async fn routes(settings: &Settings) -> Result<Vec<Routed>> {
         let mut watched = Watched::default();
         brokers::watch(&route, &mut watched).await?;
         has_kafka |= route.publish.url()?.scheme == "kafka";
-        let (topics, settings) = (route.topics.clone(), settings.clone());
+        let topics = route.topics.clone();
+        let settings = settings.clone();
         let build = move || connect(route.clone(), settings.clone()).map_err(usage);
         let publisher =
             if watched.can_change() { Box::new(watched.follow(build).await?) } else { build().await? };

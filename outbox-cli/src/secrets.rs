@@ -171,7 +171,8 @@ async fn run(command: &[String]) -> Result<String> {
     let running = async {
         let mut child = tokio::process::Command::new(program);
         let child = child.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let (mut child, mut output) = (child.kill_on_drop(true).spawn()?, Vec::new());
+        let mut child = child.kill_on_drop(true).spawn()?;
+        let mut output = Vec::new();
         child
             .stdout
             .take()
@@ -230,7 +231,8 @@ impl Watched {
         build: impl Fn() -> F + Send + Sync + 'static,
     ) -> Result<Rotating<T>> {
         let count_empty = |texts: &[String]| texts.iter().filter(|text| text.is_empty()).count();
-        let (empty_at_first, watched) = (count_empty(&self.read(Reading::Routine).await?), Arc::new(self));
+        let empty_at_first = count_empty(&self.read(Reading::Routine).await?);
+        let watched = Arc::new(self);
         let provider = move |reading| {
             let watched = Arc::clone(&watched);
             async move {

@@ -86,8 +86,8 @@ pub(crate) fn diagnose(
 
 fn of_the_reading(masking: Masking<'_>, state: &ReadingState) -> Option<Trouble> {
     let running = state.running_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
-    let (usual, age) =
-        (state.took.as_secs_f64(), state.reading.as_ref().map(|reading| reading.at.elapsed().as_secs_f64()));
+    let usual = state.took.as_secs_f64();
+    let age = state.reading.as_ref().map(|reading| reading.at.elapsed().as_secs_f64());
     if let Some(error) = &state.error {
         let remedy = "Mend the database, or this page's access to it, which `outbox doctor` checks. The page and the relays resume by themselves.";
         Some(Trouble::new(Level::Bad, "The database cannot be read.", masking.database_error(error), remedy))
@@ -127,7 +127,8 @@ impl Diagnosis<'_> {
     }
 
     fn set_up(&self) -> Vec<Trouble> {
-        let (status, mut troubles) = (&self.reading.status, Vec::new());
+        let status = &self.reading.status;
+        let mut troubles = Vec::new();
         let mut bad = |title: &str, cause: &str, remedy: &str| {
             troubles.push(Trouble::new(Level::Bad, title, cause, remedy))
         };

@@ -21,7 +21,8 @@ async fn conforms(variable: &str) {
     let name = format!("test_{}", txoutbox_core::Uuid::now_v7().simple());
     sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&server).await.unwrap();
     let options = (*server.connect_options()).clone().database(&name);
-    let (outbox, pool) = (MySqlOutbox::default(), sqlx::MySqlPool::connect_lazy_with(options));
+    let outbox = MySqlOutbox::default();
+    let pool = sqlx::MySqlPool::connect_lazy_with(options);
     let begin = async |messages: Vec<Message>| {
         let mut transaction = pool.begin().await.unwrap();
         outbox.enqueue_all(&mut transaction, messages).await.unwrap();

@@ -11,7 +11,8 @@ use frames::{Frame, Frames};
 use pgoutput::{Message, Value, parse};
 
 fn frames_of(data: &[u8], chunk_size: usize) -> Vec<Frame> {
-    let (mut frames, mut read) = (Frames::<40>::default(), Vec::new());
+    let mut frames = Frames::<40>::default();
+    let mut read = Vec::new();
     for chunk in data.chunks(chunk_size) {
         frames.incoming.extend(chunk);
         read.extend(std::iter::from_fn(|| frames.pop()));

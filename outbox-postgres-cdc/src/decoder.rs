@@ -83,7 +83,8 @@ impl Decoder {
             }
             Message::Commit { end } => {
                 self.release_inserts();
-                (self.transaction, self.batch.complete_to) = (None, end.max(self.batch.complete_to));
+                self.transaction = None;
+                self.batch.complete_to = end.max(self.batch.complete_to);
             }
             Message::Relation { oid, columns } => {
                 let layout = Layout::new(&columns, self.source.as_ref())?;

@@ -156,7 +156,8 @@ impl Layout {
             return None;
         }
 
-        let (id, payload) = (row.bytes(Field::Id), row.bytes(Field::Payload));
+        let id = row.bytes(Field::Id);
+        let payload = row.bytes(Field::Payload);
         let given_id = match self.fields.contains_key(&Field::EventId) {
             true => row.text(Field::EventId),
             false => payload.as_deref().and_then(|json| member(json, &["eventId".to_owned()])),
@@ -175,8 +176,8 @@ impl Layout {
         event = row.text(Field::EventType).into_iter().fold(event, Event::with_event_type);
         event = payload.into_iter().fold(event, Event::with_payload);
 
-        let (order_key, headers) =
-            (row.text(Field::OrderKey), row.text(Field::Headers).filter(|json| !json.is_empty()));
+        let order_key = row.text(Field::OrderKey);
+        let headers = row.text(Field::Headers).filter(|json| !json.is_empty());
         let committed = origin.time.saturating_add(EPOCH_SHIFT.as_micros() as i64);
         let deliver_at = row.time(Field::DeliverAt).filter(|&time| is_own || time > committed);
         let mut defect =

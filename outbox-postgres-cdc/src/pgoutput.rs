@@ -84,8 +84,10 @@ impl<'a> Reader<'a> {
     }
 
     fn emitted(&mut self) -> Option<Message<'a>> {
-        let (is_transactional, position, prefix, length) =
-            (self.byte()? == 1, self.u64()?, self.text()?, self.u32()?);
+        let is_transactional = self.byte()? == 1;
+        let position = self.u64()?;
+        let prefix = self.text()?;
+        let length = self.u32()?;
         is_transactional.then_some(Message::Emitted {
             position,
             prefix,
@@ -118,17 +120,23 @@ pub(crate) fn parse(data: &[u8]) -> Option<Message<'_>> {
         // Flags and the commit's own position come first.
         b'C' => Message::Commit { end: reader.take(9).and_then(|_| reader.u64())? },
         b'R' => {
-            let (oid, _schema, _name, _identity) =
-                (reader.u32()?, reader.text()?, reader.text()?, reader.byte()?);
+            let oid = reader.u32()?;
+            let _schema = reader.text()?;
+            let _name = reader.text()?;
+            let _identity = reader.byte()?;
             let columns = (0..reader.u16()?).map(|_| {
-                let (_flags, name, kind, _modifier) =
-                    (reader.byte()?, reader.text()?, reader.u32()?, reader.u32()?);
+                let _flags = reader.byte()?;
+                let name = reader.text()?;
+                let kind = reader.u32()?;
+                let _modifier = reader.u32()?;
                 Some((name, kind))
             });
             Message::Relation { oid, columns: columns.collect::<Option<_>>()? }
         }
         b'I' => {
-            let (relation, _new, count) = (reader.u32()?, reader.byte()?, reader.u16()?);
+            let relation = reader.u32()?;
+            let _new = reader.byte()?;
+            let count = reader.u16()?;
             Message::Insert {
                 position,
                 relation,

@@ -85,7 +85,10 @@ async fn run(
     let room = Arc::new(tokio::sync::Semaphore::new(WAITING_PARTS));
     let mut ticks = interval(CONFIRM_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut heard, mut pinged, mut last_confirmed, mut last_handed) = (Instant::now(), Instant::now(), 0, 0);
+    let mut heard = Instant::now();
+    let mut pinged = Instant::now();
+    let mut last_confirmed = 0;
+    let mut last_handed = 0;
     loop {
         while !decoder.is_full()
             && let Some(frame) = connection.buffered()?
@@ -105,7 +108,8 @@ async fn run(
             biased;
             () = batches.closed() => break,
             _ = ticks.tick() => {
-                let (position, ping) = (*confirmed.borrow(), pinged.elapsed() >= PING_INTERVAL);
+                let position = *confirmed.borrow();
+                let ping = pinged.elapsed() >= PING_INTERVAL;
                 // What came before a row that cannot be read is sent first.
                 if decoder.stopped.is_some() && position >= decoder.batch.complete_to {
                     break;
@@ -116,7 +120,8 @@ async fn run(
                 }
                 if ping || position != last_confirmed || std::mem::take(&mut decoder.reply_wanted) {
                     connection.confirm(position, ping && !decoder.is_full() && heard.elapsed() > SILENCE / 10).await?;
-                    (pinged, last_confirmed) = (Instant::now(), position);
+                    pinged = Instant::now();
+                    last_confirmed = position;
                 }
             }
             Ok(permit) = Arc::clone(&room).acquire_many_owned(needed), if has_news => {

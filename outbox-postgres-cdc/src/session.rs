@@ -186,8 +186,9 @@ impl Session {
         // The relay bounds the memory of what it has, but it is given only the reason for a defect.
         let defective =
             self.unsettled.iter().filter(|(id, taken)| taken.logged.defect.is_some() && skip.contains(id));
-        let (mut ids, mut bytes, mut from) =
-            (Vec::new(), defective.map(|(_, taken)| taken.logged.size()).sum::<usize>(), 0);
+        let mut ids = Vec::new();
+        let mut bytes = defective.map(|(_, taken)| taken.logged.size()).sum::<usize>();
+        let mut from = 0;
         if bytes > read.bytes {
             return Ok(ids);
         }
@@ -209,7 +210,8 @@ impl Session {
                 // A new connection starts again from the last confirmation.
                 let id = FROM_LOG | u128::from(self.number) << POSITION_BITS | row.origin.position();
                 if id > self.last_taken {
-                    (self.last_taken, self.is_mixed) = (id, self.is_mixed || row.id.is_none());
+                    self.last_taken = id;
+                    self.is_mixed = self.is_mixed || row.id.is_none();
                     self.unsettled.insert(id, Taken { logged: row, row: None });
                 }
             }

@@ -47,8 +47,8 @@ pub(crate) async fn prepare(database: &Database<Postgres>, adoption: Option<&Ado
         Some(adoption) => Some(SourceTable::discover(database, &slot, adoption).await.map_err(refused)?),
         None => None,
     };
-    let (is_recorded, found) =
-        (database.exists("slot_record", &[]).await?, find_slot(database, &slot).await?);
+    let is_recorded = database.exists("slot_record", &[]).await?;
+    let found = find_slot(database, &slot).await?;
     if database.exists("slot_is_lost", &holes![slot = &*slot]).await? {
         return Err(fatal(format!(
             "the replication slot {slot} was dropped or invalidated, so messages that existed only in the log are \
@@ -76,7 +76,8 @@ async fn create(
     has_slot: bool,
     source: Option<(&SourceTable, &Adoption)>,
 ) -> Result<()> {
-    let (holes, mut copy) = (holes![slot = &*capture.slot], Vec::new());
+    let holes = holes![slot = &*capture.slot];
+    let mut copy = Vec::new();
     if let Some((source, adoption)) = source {
         let plan = AdoptionPlan::make(database, source.shape.clone(), adoption, false).await?;
         tracing::info!("{}", printable(&plan.to_string()));
@@ -168,7 +169,8 @@ pub async fn remove_slot(
     let database = database(outbox, pool.clone());
     schema::check_version(&database).await?;
     let name: String = database.value("slot_name", &[]).await?;
-    let (slot, holes) = (find_slot(&database, &name).await?, holes![slot = &*name]);
+    let slot = find_slot(&database, &name).await?;
+let holes = holes![slot = &*name];
     let refusal = |message: String| Err(Error::new(ErrorKind::Other, message));
     if slot.as_ref().is_some_and(|slot| slot.active) {
         return refusal(format!("a relay is reading the slot {name}; stop it first"));

@@ -46,9 +46,12 @@ impl Standbys {
             ))
         };
         let positions = database.select("standby_positions", &[], decode).await?.pop();
-        (self.are_listed, self.looked) = (positions.is_some(), Some(Instant::now()));
+        self.are_listed = positions.is_some();
+        self.looked = Some(Instant::now());
         let Some((written, replicated, absent)) = positions else {
-            (self.safe, self.awaited, self.absent) = (settled, None, None);
+            self.safe = settled;
+            self.awaited = None;
+            self.absent = None;
             return Ok(());
         };
         if let Some(absent) = absent.as_ref().filter(|_| absent != self.absent) {

@@ -40,7 +40,8 @@ impl Snapshot {
                 .skip(1)
                 .filter_map(|xid| xid.parse::<u64>().ok())
                 .map(|xid| xid as u32);
-            let (any_held, started) = (record.get("any_held")?, record.get("started")?);
+            let any_held = record.get("any_held")?;
+            let started = record.get("started")?;
             Ok(xids.next().map(|xmax| Self { xmax, running: xids.collect(), any_held, started }))
         };
         let snapshot = database.select("snapshot", &[], decode).await?.pop().flatten();

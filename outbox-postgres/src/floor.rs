@@ -67,12 +67,16 @@ impl Floor {
         if self.rows_since_check >= CHECK_ROWS || self.checked.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL)
         {
             self.check(database).await?;
-            (self.checked, self.rows_since_check, self.caught_up) = (Some(Instant::now()), 0, false);
+            self.checked = Some(Instant::now());
+            self.rows_since_check = 0;
+            self.caught_up = false;
         }
         if read.shards != self.shards
             || self.fully_scanned.is_none_or(|at| at.elapsed() >= FULL_SCAN_INTERVAL)
         {
-            (self.shards, self.floor, self.fully_scanned) = (read.shards, 0, Some(Instant::now()));
+            self.shards = read.shards;
+            self.floor = 0;
+            self.fully_scanned = Some(Instant::now());
         }
         let sequence = self.sequence.as_ref().map(|sequence| sequence.oid);
         let era = self.sequence.as_ref().map(|sequence| sequence.era.as_str());
@@ -88,7 +92,8 @@ impl Floor {
             if value == self.floor {
                 return Ok(Vec::new());
             }
-            (self.last_value, doubtful) = (self.last_value.max(value), false);
+            self.last_value = self.last_value.max(value);
+            doubtful = false;
         }
         let rows = reader.fresh(database, read, &holes, doubtful).await?;
         self.rows_since_check += rows.len();
@@ -123,7 +128,8 @@ impl Floor {
         let holders = database.column::<Option<String>>("sequence_users", &holes![sequence]).await?;
         let Some(holders) = holders.into_iter().collect::<Option<Vec<_>>>() else { return Ok(()) };
         if holders.is_empty() {
-            (self.settled, self.awaited) = (value, None);
+            self.settled = value;
+            self.awaited = None;
         } else if let Some(ended) =
             self.awaited.take_if(|awaited| !awaited.holders.iter().any(|id| holders.contains(id)))
         {

@@ -14,9 +14,11 @@ const MUCH_LOG: u64 = 1 << 30;
 pub async fn find(database: &Database<Postgres>, slot: &str) -> Result<Option<SlotStatus>> {
     let decode = |record: &mut Record| {
         let mut status = SlotStatus::default();
-        (status.name, status.active, status.lost) =
-            (slot.to_owned(), record.get("active")?, record.get("lost")?);
-        (status.lag_bytes, status.retained_bytes) = (record.get("lag_bytes")?, record.get("retained_bytes")?);
+        status.name = slot.to_owned();
+        status.active = record.get("active")?;
+        status.lost = record.get("lost")?;
+        status.lag_bytes = record.get("lag_bytes")?;
+        status.retained_bytes = record.get("retained_bytes")?;
         Ok(status)
     };
     Ok(database.select("slot", &holes![slot], decode).await?.pop())

@@ -11,7 +11,8 @@ async fn postgres_conforms() {
     let name = format!("test_{}", txoutbox_core::Uuid::now_v7().simple());
     sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&server).await.unwrap();
     let options = (*server.connect_options()).clone().database(&name);
-    let (outbox, pool) = (PgOutbox::default(), sqlx::PgPool::connect_lazy_with(options));
+    let outbox = PgOutbox::default();
+    let pool = sqlx::PgPool::connect_lazy_with(options);
     let begin = async |messages: Vec<Message>| {
         let mut transaction = pool.begin().await.unwrap();
         outbox.enqueue_all(&mut transaction, messages).await.unwrap();

@@ -23,7 +23,8 @@ pub(crate) async fn lock_keys<D: Dialect>(
     rows: &[NewRow],
 ) -> Result<()> {
     let keys = Vec::from_iter(rows.iter().filter_map(NewRow::effective_order_key).collect::<BTreeSet<_>>());
-    let (none, sql) = (keys.is_empty(), D::statements().fill("lock_keys", table, &holes![key = keys])?);
+    let none = keys.is_empty();
+    let sql = D::statements().fill("lock_keys", table, &holes![key = keys])?;
     if none { Ok(()) } else { transaction.run_if_any(&sql).await }
 }
 
@@ -133,7 +134,8 @@ fn statement<D: Dialect>(
     rows: &[NewRow],
     pass_over_repeats: bool,
 ) -> Result<(Statement, usize)> {
-    let (mut headers, mut bytes) = (Vec::new(), 0);
+    let mut headers = Vec::new();
+    let mut bytes = 0;
     for NewRow { event, .. } in rows.iter().take(STATEMENT_ROWS) {
         let json = headers_json(event);
         bytes += event.payload().map_or(0, |payload| payload.len()) + json.as_ref().map_or(0, String::len);

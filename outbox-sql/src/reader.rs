@@ -110,13 +110,16 @@ impl Reader {
         topics.retain(|topic| !is_shelf(topic) && !skipped.contains(topic.as_bytes()));
         let (before, from) = topics.split_at(self.due_reads.fetch_add(1, Relaxed) % topics.len().max(1));
 
-        let (limit, mut heads) = (rows.div_ceil(self.due_run.load(Relaxed).clamp(1, LONG_RUN)), Vec::new());
+        let limit = rows.div_ceil(self.due_run.load(Relaxed).clamp(1, LONG_RUN));
+        let mut heads = Vec::new();
         for topics in [from, before] {
             if !topics.is_empty() && heads.len() < limit {
                 heads.extend(database.due_heads(read, topics, limit - heads.len()).await?);
             }
         }
-        let (mut keys, mut ids, mut delayed) = (BTreeMap::new(), Vec::new(), Vec::new());
+        let mut keys = BTreeMap::new();
+        let mut ids = Vec::new();
+        let mut delayed = Vec::new();
         for head in heads {
             match head.key {
                 // Two snapshots can each have a head for one key.
@@ -147,9 +150,11 @@ impl Reader {
     ) -> Result<Vec<Row>> {
         // Sorted here, because a database would carry the payloads through its sort.
         found.sort_unstable_by_key(id_of);
-        let (mut bytes, mut fitting) = (0, 0);
+        let mut bytes = 0;
+        let mut fitting = 0;
         while bytes < read.bytes && fitting < found.len() {
-            (bytes, fitting) = (bytes + found[fitting].bytes, fitting + 1);
+            bytes = bytes + found[fitting].bytes;
+            fitting += 1;
         }
         found.truncate(fitting);
         if !found.is_empty() {

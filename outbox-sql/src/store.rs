@@ -219,7 +219,9 @@ impl<D: Dialect> Store for SqlStore<D> {
     /// A key's published rows come before its failed row, and that before its parked ones. So this
     /// order of statements applies a prefix of each key's changes wherever it stops.
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
-        let (mut published, mut failures, mut parks) = (Vec::new(), Vec::new(), Vec::new());
+        let mut published = Vec::new();
+        let mut failures = Vec::new();
+        let mut parks = Vec::new();
         for &(row, ref change) in changes {
             match *change {
                 Change::Published => published.push((row, ())),

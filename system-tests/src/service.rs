@@ -19,14 +19,16 @@ async fn source(from: &str, topic: &str) -> anyhow::Result<Box<dyn Source>> {
 #[tokio::main(flavor = "multi_thread", worker_threads = 2)]
 pub(crate) async fn run(from: &str, topic: &str) -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
-    let (url, source) = (std::env::var("DATABASE_URL")?, source(from, topic).await?);
+    let url = std::env::var("DATABASE_URL")?;
+    let source = source(from, topic).await?;
     macro_rules! consume {
         ($outbox:ty, $pool:expr, |$tx:ident: $transaction:ty, $n:ident, $key:ident| $insert:expr) => {{
             let handler = async |$tx: &mut $transaction, event: Event| {
                 if event.payload().is_some_and(|payload| payload == "abort") {
                     std::process::abort();
                 }
-                let ($n, $key) = (event.json::<i64>()?, event.key());
+                let $n = event.json::<i64>()?;
+                let $key = event.key();
                 $insert.await?;
                 anyhow::Ok(())
             };

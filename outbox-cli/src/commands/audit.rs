@@ -10,7 +10,8 @@ const PAGE: usize = 1000;
 
 /// Prints a page at a time, so any number of records fits in memory.
 pub(super) async fn list(admin: &dyn Admin, limit: usize, as_json: bool) -> Result<()> {
-    let (mut left, mut before) = (if limit == 0 { usize::MAX } else { limit }, None);
+    let mut left = if limit == 0 { usize::MAX } else { limit };
+    let mut before = None;
     loop {
         let records = admin.audit(before, left.min(PAGE)).await?;
         if as_json {
@@ -30,7 +31,8 @@ pub(super) async fn list(admin: &dyn Admin, limit: usize, as_json: bool) -> Resu
         } else {
             let heading = ["WHEN", "WHO", "VIA", "ACTION", "COUNT", "REASON", "OF WHAT"].map(str::to_owned);
             let rows = records.iter().cloned().map(|record| {
-                let (action, count) = (record.action.to_string(), record.count.to_string());
+                let action = record.action.to_string();
+                let count = record.count.to_string();
                 [
                     output::time(record.at),
                     record.by.name,
@@ -43,7 +45,8 @@ pub(super) async fn list(admin: &dyn Admin, limit: usize, as_json: bool) -> Resu
             });
             output::table(before.is_none().then_some(heading).into_iter().chain(rows))?;
         }
-        (left, before) = (left - records.len(), records.last().map(|record| record.id).or(before));
+        left -= records.len();
+        before = records.last().map(|record| record.id).or(before);
         if left == 0 && !admin.audit(before, 1).await?.is_empty() {
             tracing::info!("there are more records; raise --limit, or give 0 for all");
         }

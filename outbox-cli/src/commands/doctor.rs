@@ -27,7 +27,9 @@ pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool)
 }
 
 pub(super) async fn check_brokers(outboxes: &[Database], settings: &Settings) -> Result<Vec<Finding>> {
-    let (routes, mut reachable, mut findings) = (publishers::routes(settings).await?, true, Vec::new());
+    let routes = publishers::routes(settings).await?;
+    let mut reachable = true;
+    let mut findings = Vec::new();
     for Routed { topics, publisher } in &routes {
         let answer = tokio::time::timeout(PING_TIMEOUT, publisher.ping()).await;
         let Some(answer) = answer.unwrap_or_else(|_| Some(Err(PublishError::unavailable("no answer"))))

@@ -26,7 +26,8 @@ impl<T> Outcomes<T> {
         for (name, error) in &self.failed {
             tracing::error!(outbox = name, error, "this outbox has a fault");
         }
-        let (failed, all) = (self.failed.len(), self.failed.len() + self.done.len());
+        let failed = self.failed.len();
+        let all = self.failed.len() + self.done.len();
         ensure!(failed == 0, "{failed} of {all} outboxes have a fault; see above");
         Ok(())
     }

@@ -99,7 +99,8 @@ pub(super) fn row(name: String, of: &Backlog) -> [String; 6] {
 }
 
 pub(super) fn check_limits(backlog: &Backlog, args: &StatusArgs) -> Result<()> {
-    let (age, dead) = (backlog.oldest_pending_seconds, backlog.dead);
+    let age = backlog.oldest_pending_seconds;
+    let dead = backlog.dead;
     ensure!(
         args.max_age.is_none_or(|max| age <= max.as_secs_f64()),
         "a row has been pending for {age:.1}s, past --max-age"
@@ -110,7 +111,8 @@ pub(super) fn check_limits(backlog: &Backlog, args: &StatusArgs) -> Result<()> {
 
 /// Prints a page at a time, so any number of rows fits in memory.
 pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json: bool) -> Result<()> {
-    let (mut left, mut before) = (if limit == 0 { usize::MAX } else { limit }, None);
+    let mut left = if limit == 0 { usize::MAX } else { limit };
+    let mut before = None;
     loop {
         let entries = admin.list(filter, before, left.min(PAGE)).await?;
         if json {
@@ -132,7 +134,8 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
             });
             table(before.is_none().then(|| heading.map(str::to_owned)).into_iter().chain(rows))?;
         }
-        (left, before) = (left - entries.len(), entries.last().map(|entry| entry.id).or(before));
+        left -= entries.len();
+        before = entries.last().map(|entry| entry.id).or(before);
         if left == 0 && !admin.list(filter, before, 1).await?.is_empty() {
             tracing::info!("there are more rows; raise --limit, or give 0 for all");
         }

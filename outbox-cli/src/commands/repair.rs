@@ -87,9 +87,11 @@ impl Cleaned {
 
     pub(super) fn print(self, settings: &Settings, json: bool) -> Result<()> {
         let Self { rows, markers, gates } = self;
-        let (mut result, mut text) = (json!({ "rows": rows, "inbox_markers": markers }), String::new());
+        let mut result = json!({ "rows": rows, "inbox_markers": markers });
+        let mut text = String::new();
         if settings.cleanup.version_retention.is_some() {
-            (result["version_gates"], text) = (gates.into(), format!(", and {gates} version gates"));
+            result["version_gates"] = gates.into();
+            text = format!(", and {gates} version gates");
         }
         if json {
             line(result)

@@ -79,7 +79,8 @@ fn dropped_lines() -> String {
 /// A restart may mend a refused login, with a new variable for example. It would not mend an outage, and it would
 /// disturb the relays that do work.
 async fn liveness(State(entries): Running) -> (StatusCode, &'static str) {
-    let (entries, mut refused) = (entries.borrow().clone(), Vec::new());
+    let entries = entries.borrow().clone();
+    let mut refused = Vec::new();
     for entry in &entries {
         let patience = entry.settings.delivery.lease.map_or(USUAL_LEASE, |lease| lease.0) * LEASES_OF_REFUSAL;
         let running = entry.health().into_values().filter(|health| health.running);
@@ -93,7 +94,9 @@ async fn liveness(State(entries): Running) -> (StatusCode, &'static str) {
 }
 
 async fn readiness(State(entries): Running) -> (StatusCode, String) {
-    let (entries, mut status, mut report) = (entries.borrow().clone(), StatusCode::OK, String::new());
+    let entries = entries.borrow().clone();
+    let mut status = StatusCode::OK;
+    let mut report = String::new();
     for entry in &entries {
         let all = entry.health();
         let faults = Vec::from_iter(all.iter().filter_map(|(name, health)| match entry.pattern {

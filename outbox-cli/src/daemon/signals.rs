@@ -8,7 +8,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[cfg(unix)]
 pub(super) fn termination() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move { drop(futures::future::select(terminate.recv().boxed(), interrupt.recv().boxed()).await) })
 }
 

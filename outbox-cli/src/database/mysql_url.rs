@@ -30,7 +30,8 @@ pub(super) fn parse(url: &str) -> Result<MySqlConnectOptions> {
     url_options::refuse_a_list(url)?;
     let given = Url::parse(url)
         .map_err(|cause| anyhow!("the database URL is malformed ({cause}); {ENCODE_THE_PASSWORD}"))?;
-    let (mut url, mut asked) = (given.clone(), None);
+    let mut url = given.clone();
+    let mut asked = None;
     url.set_query(None);
     for (name, value) in options(given.query().unwrap_or_default()) {
         let plain = url_options::spelled_plainly(&name);

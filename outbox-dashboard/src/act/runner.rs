@@ -129,7 +129,8 @@ impl Runner {
 
     async fn repair_all(&self, confirmed: &Confirmation) -> Result<Outcome> {
         // The trail does not tell an action that was cut short from one that ended, but these two lines do.
-        let (outbox, action) = (&*self.member.name, self.job.verb);
+        let outbox = &*self.member.name;
+        let action = self.job.verb;
         tracing::info!(
             outbox,
             action,
@@ -145,7 +146,8 @@ impl Runner {
     }
 
     fn summary(&self, repair: Repair) -> Outcome {
-        let (done, verb) = (self.job.done(), past(repair.into()));
+        let done = self.job.done();
+        let verb = past(repair.into());
         let effect = match repair {
             Repair::Discard => "deleted for good",
             Repair::Replay => "to be sent again under the same event ids",

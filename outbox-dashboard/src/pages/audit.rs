@@ -37,7 +37,8 @@ async fn records(visit: &Visit, member: &Member) -> Result<Vec<AuditRecord>, Pag
 }
 
 pub(crate) async fn audit(visit: &Visit, member: &Member) -> Result<Response, PageError> {
-    let (mut records, frame) = (records(visit, member).await, Frame::new(visit, "audit"));
+    let mut records = records(visit, member).await;
+    let frame = Frame::new(visit, "audit");
     let older = records.as_mut().ok().filter(|records| records.len() > RECORDS).map(|records| {
         records.truncate(RECORDS);
         frame.here.with("before", records[RECORDS - 1].id)

@@ -39,8 +39,9 @@ pub(super) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     pub(super) fn new(visit: &'a Visit, tab: &'static str) -> Self {
-        let (site, member, user) =
-            (&visit.site, visit.member.as_ref(), visit.user.as_ref().map(|user| &user.name));
+        let site = &visit.site;
+        let member = visit.member.as_ref();
+        let user = visit.user.as_ref().map(|user| &user.name);
         let state = member.map(|member| member.watched.state.borrow().clone()).unwrap_or_default();
         let (verdict, troubles) =
             member.map(|member| trouble::diagnose(visit.masking(member), member, &state)).unzip();

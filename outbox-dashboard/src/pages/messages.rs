@@ -81,8 +81,9 @@ async fn question(visit: &Visit, member: &Member, repair: Repair, filter: &Filte
 }
 
 pub(crate) async fn messages(visit: &Visit, member: &Member) -> Result<Response, PageError> {
-    let (before, filter, frame) =
-        (visit.before()?, visit.filter(member).await, Frame::new(visit, "messages"));
+    let before = visit.before()?;
+    let filter = visit.filter(member).await;
+    let frame = Frame::new(visit, "messages");
     let mut page = Messages {
         frame,
         narrowed_to: Vec::new(),

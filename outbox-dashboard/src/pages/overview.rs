@@ -38,8 +38,9 @@ struct Overview<'a> {
 fn summary(lines: &[Line]) -> Trouble {
     let at =
         |levels: &[Level]| lines.iter().filter(|line| levels.contains(&line.verdict.level)).count() as u64;
-    let (all, troubled, unread) =
-        (text::count(lines.len() as u64), at(&[Level::Bad, Level::Warn]), at(&[Level::Unknown]));
+    let all = text::count(lines.len() as u64);
+    let troubled = at(&[Level::Bad, Level::Warn]);
+    let unread = at(&[Level::Unknown]);
     let (level, title) = match lines.first().map(|worst| worst.verdict.level) {
         None => (Level::Warn, "No outbox is found.".to_owned()),
         Some(level) if troubled > 0 => (level, format!("Trouble in {} of {all}.", text::count(troubled))),
@@ -61,8 +62,8 @@ pub(crate) fn overview(visit: &Visit) -> Response {
         let state = member.watched.state.borrow().clone();
         let (verdict, troubles) = trouble::diagnose(visit.masking(member), member, &state);
         let reading = state.reading.filter(|_| state.error.is_none());
-        let (home, own_link) =
-            (visit.home(member), member.listing.link.clone().filter(|_| member.is_listed()));
+        let home = visit.home(member);
+        let own_link = member.listing.link.clone().filter(|_| member.is_listed());
         Line {
             name: printable(&member.name),
             link: own_link.unwrap_or(home.to_string()),

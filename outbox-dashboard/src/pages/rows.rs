@@ -32,10 +32,11 @@ impl Row {
     }
 
     pub(super) fn showing(visit: &Visit, member: &Member, mut entry: Entry, masking: Masking<'_>) -> Self {
-        let (home, keys) =
-            (visit.home(member), [("key_of", entry.key.take()), ("order_key_of", entry.order_key.take())]);
+        let home = visit.home(member);
+        let keys = [("key_of", entry.key.take()), ("order_key_of", entry.order_key.take())];
         let [key, order_key] = keys.map(|(of_event, key)| {
-            let (key, page) = (key?, home.with("view", "key"));
+            let key = key?;
+            let page = home.with("view", "key");
             let is_hidden = visit.site.mask.is_some() || key.is_empty();
             let link = if is_hidden { page.with(of_event, &entry.event_id) } else { page.with("key", &key) };
             Some(Linked { text: masking.show(Sensitive::Key, &key), link: visit.user.as_ref().map(|_| link) })

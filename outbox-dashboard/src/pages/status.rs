@@ -88,10 +88,8 @@ pub(crate) async fn status(visit: &Visit, member: &Member) -> Response {
     let grouped = frame.reading.iter().filter(|_| visit.user.is_some());
     let groups = grouped.flat_map(|reading| &reading.failures).map(group).collect();
     let history = member.watched.history.lock();
-    let (backlog_chart, age_chart) = (
-        history.chart(|backlog| backlog.pending as f64),
-        history.chart(|backlog| backlog.oldest_pending_seconds),
-    );
+    let backlog_chart = history.chart(|backlog| backlog.pending as f64);
+    let age_chart = history.chart(|backlog| backlog.oldest_pending_seconds);
     drop(history);
     let has_failed = frame.is_unreadable || !visit.is_browser && (rows.is_err() || frame.reading.is_none());
     let code = if has_failed { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };

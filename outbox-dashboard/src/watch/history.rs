@@ -93,8 +93,8 @@ impl History {
         let then = then
             .filter(|then| (Duration::from_millis(500)..=LONGEST_RATE_SPAN).contains(&(now.at - then.at)))?;
         let unpublished = |of: &Sample| (of.backlog.pending + of.backlog.scheduled + of.backlog.dead) as f64;
-        let (published, seconds) =
-            ((now.totals.published - then.totals.published) as f64, (now.at - then.at).as_secs_f64());
+        let published = (now.totals.published - then.totals.published) as f64;
+        let seconds = (now.at - then.at).as_secs_f64();
         let latency_seconds =
             now.totals.latency_millis.wrapping_sub(then.totals.latency_millis) as f64 / 1000.0;
         Some(Rates {
@@ -127,15 +127,17 @@ mod tests {
 
     fn report(relay: &str, age_seconds: u64, published: u64) -> Report {
         let mut report = Report::default();
-        (report.relay, report.started_unix_seconds) =
-            (relay.to_owned(), UNIX_EPOCH.elapsed().unwrap().as_secs() - age_seconds);
-        (report.published, report.latency_sum_millis) = (published, published * 20);
+        report.relay = relay.to_owned();
+        report.started_unix_seconds = UNIX_EPOCH.elapsed().unwrap().as_secs() - age_seconds;
+        report.published = published;
+        report.latency_sum_millis = published * 20;
         report
     }
 
     #[tokio::test(start_paused = true)]
     async fn rates_count_a_new_relay_from_nothing_and_an_old_one_from_its_first_report() {
-        let (mut history, mut backlog) = (History::default(), Backlog::default());
+        let mut history = History::default();
+        let mut backlog = Backlog::default();
         history.add(backlog, &[report("known", 900, 5000)]);
         assert!(history.rates().is_none());
         tokio::time::advance(Duration::from_secs(10)).await;

@@ -68,7 +68,8 @@ impl Watch {
 
     pub(crate) async fn members(&self) -> Vec<Member> {
         let listings = (self.list)().await;
-        let (mut known, mut members) = (self.known.lock(), Vec::with_capacity(listings.len()));
+        let mut known = self.known.lock();
+        let mut members = Vec::with_capacity(listings.len());
         let mut former = std::mem::take(&mut *known);
         let address = |admin: &Option<Arc<dyn Admin>>| admin.as_ref().map(|admin| Arc::as_ptr(admin).addr());
         for listing in listings.into_iter().map(Arc::new) {
@@ -92,7 +93,8 @@ impl Watch {
 
     /// Reads those that are most overdue, for about a turn.
     async fn read_some(&self, interval: Duration) {
-        let (members, began) = (self.members().await, Instant::now());
+        let members = self.members().await;
+        let began = Instant::now();
         let quiet_interval = interval.max(QUIET_INTERVAL_PER_MEMBER * members.len() as u32);
         let urgency = |member: &Member| {
             let state = member.watched.state.borrow();
@@ -110,7 +112,8 @@ impl Watch {
 pub(crate) async fn keep_reading(fleet: Weak<Watch>) {
     while let Some(fleet) = fleet.upgrade() {
         let began = Instant::now();
-        let (is_watched, first_visit) = (fleet.is_watched(), Arc::clone(&fleet.first_visit));
+        let is_watched = fleet.is_watched();
+        let first_visit = Arc::clone(&fleet.first_visit);
         if is_watched {
             fleet.read_some(INTERVAL_WATCHED).await;
         } else if fleet.members().await.len() <= FEW {

@@ -128,7 +128,8 @@ impl Watched {
     }
 
     async fn ask(&self) -> Result<(Reading, Vec<(String, Arc<Self>)>)> {
-        let (at, admin) = (Instant::now(), self.admin()?);
+        let at = Instant::now();
+        let admin = self.admin()?;
         let status = admin.status().await?;
         let mut reports = match admin.reports() {
             Some(reports) => if_there(reports.latest().await)?,

@@ -101,7 +101,8 @@ impl Connection {
     async fn authenticate(&mut self, server: &Server) -> Result<()> {
         let refused = |cause: BoxError| Diagnosis::new(ErrorKind::Config, Cause::Login).error(cause);
         let password = server.password.as_deref().unwrap_or_default().as_bytes();
-        let (mut scram, mut is_bound) = (None, false);
+        let mut scram = None;
+        let mut is_bound = false;
         loop {
             let Frame { tag: b'R', mut body } = self.next().await? else { continue };
             let step = body.try_get_u32().map_err(lost)?;

@@ -75,8 +75,9 @@ impl<const MAX: usize> Frames<MAX> {
             } else {
                 long.kept.extend([OMITTED]);
             }
-            (long.to_discard, long.remaining, long.values) =
-                (length, long.remaining - length, long.values - 1);
+            long.to_discard = length;
+            long.remaining -= length;
+            long.values -= 1;
         }
     }
 }
@@ -89,9 +90,11 @@ mod tests {
     fn messages_come_back_however_the_bytes_arrive_and_only_long_values_are_left_out() {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
-            let (mut stream, mut expected) = (Vec::new(), Vec::new());
+            let mut stream = Vec::new();
+            let mut expected = Vec::new();
             for _ in 0..random.usize(..6) {
-                let (tag, count) = ([b'd', b'N'][random.usize(..2)], random.u8(..5));
+                let tag = [b'd', b'N'][random.usize(..2)];
+                let count = random.u8(..5);
                 let mut body = [&[0; 25][..], b"I\0\0\0\0N\0", &[count]].concat();
                 let mut kept = body.clone();
                 for _ in 0..count {
@@ -108,7 +111,8 @@ mod tests {
                 kept.truncate(if tag == b'N' && body.len() > 100 { INSERT_HEAD } else { usize::MAX });
                 expected.push(Frame { tag, body: kept.into() });
             }
-            let (mut frames, mut read) = (Frames::<100>::default(), Vec::new());
+            let mut frames = Frames::<100>::default();
+            let mut read = Vec::new();
             for chunk in stream.chunks(random.usize(1..30)) {
                 frames.incoming.extend(chunk);
                 read.extend(std::iter::from_fn(|| frames.pop()));

@@ -75,7 +75,8 @@ impl Target {
     }
 
     async fn log_in(&self) -> Result<(Client, Connection<Empty, Socket>), tokio_postgres::Error> {
-        let (route, mut config) = (self.route().await, Config::new());
+        let route = self.route().await;
+        let mut config = Config::new();
         let server = route
             .as_ref()
             .map_or_else(|_| Arc::clone(&self.servers.current()[0]), |route| Arc::clone(&route.server));

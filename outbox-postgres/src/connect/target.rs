@@ -35,7 +35,8 @@ impl Target {
     }
 
     fn new(url: &str, rotating: Option<Rotating<String>>) -> Result<Self, BoxError> {
-        let (settings, servers) = (settings::read(url)?, Servers::new(url, rotating)?);
+        let settings = settings::read(url)?;
+        let servers = Servers::new(url, rotating)?;
         let follows = match settings.get("targetsessionattrs").map(|kind| kind.to_lowercase()).as_deref() {
             None | Some("any") => servers.current().len() > 1,
             Some("read-write" | "primary") => true,

@@ -188,8 +188,8 @@ fn records(rows: Vec<tokio_postgres::Row>) -> Result<Vec<Record>, tokio_postgres
 impl Pool<Postgres> for deadpool_postgres::Pool {
     /// A simple query's result must be UTF-8 here. The three messages go out together, in this order.
     async fn query(&self, sql: &str) -> Result<Vec<Record>> {
-        let (client, begin) =
-            (PooledTransaction::borrow(self).await?, format!("BEGIN; {}", bounded_settings()));
+        let client = PooledTransaction::borrow(self).await?;
+        let begin = format!("BEGIN; {}", bounded_settings());
         let (begun, rows, ended) = tokio::join!(biased; client.batch_execute(&begin), client.query_typed(sql, &[]), client.batch_execute("COMMIT"));
         let rows = begun.and(rows).and_then(|rows| ended.map(|()| rows));
         rows.and_then(records).map_err(error).inspect(|_| client.give_back())

@@ -26,7 +26,9 @@ pub(super) async fn published<D: Dialect>(
     retention: Duration,
     progress: Progress<'_>,
 ) -> Result<u64> {
-    let (cutoff, mut from, mut done) = (cutoff(database, retention).await?, None, 0);
+    let cutoff = cutoff(database, retention).await?;
+    let mut from = None;
+    let mut done = 0;
     loop {
         let began = Instant::now();
         let rows = database.expired(from, cutoff, BATCH).await?;
@@ -50,7 +52,8 @@ pub(super) async fn markers<D: Dialect>(
     retention: Duration,
     progress: Progress<'_>,
 ) -> Result<u64> {
-    let (cutoff, mut done) = (cutoff(database, retention).await?, 0);
+    let cutoff = cutoff(database, retention).await?;
+    let mut done = 0;
     // Each batch starts where the last ended, or it would read again the old markers that other consumers keep.
     let mut from = None;
     while from < Some(cutoff) {
@@ -91,7 +94,8 @@ pub(super) async fn versions<D: Dialect>(
     retention: Duration,
     progress: Progress<'_>,
 ) -> Result<u64> {
-    let (cutoff, mut done) = (cutoff(database, retention).await?, 0);
+    let cutoff = cutoff(database, retention).await?;
+    let mut done = 0;
     loop {
         let began = Instant::now();
         match database.delete_versions(cutoff, 10 * BATCH).await? {

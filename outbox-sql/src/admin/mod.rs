@@ -57,7 +57,8 @@ impl<D: Dialect> SqlStore<D> {
 impl<D: Dialect> Admin for SqlStore<D> {
     async fn status(&self) -> Result<Status> {
         let leases = self.lease(None).await?;
-        let (mut status, mut topics) = (Status::default(), BTreeMap::<String, TopicStatus>::new());
+        let mut status = Status::default();
+        let mut topics = BTreeMap::<String, TopicStatus>::new();
         status.consumer = self.database.owner.consumer_name().map(str::to_owned);
         self.describe(&mut status).await?;
         for (topic, more) in self.database.backlog().await? {
@@ -74,7 +75,8 @@ impl<D: Dialect> Admin for SqlStore<D> {
         }
         for lease in leases.live {
             let mut relay = RelayStatus::default();
-            (relay.id, relay.shards) = (lease.relay, lease.shards.len());
+            relay.id = lease.relay;
+            relay.shards = lease.shards.len();
             status.relays.push(relay);
         }
         status.relays.sort_by(|a, b| a.id.cmp(&b.id));
@@ -82,7 +84,8 @@ impl<D: Dialect> Admin for SqlStore<D> {
     }
 
     async fn list(&self, filter: &Filter, before: Option<i64>, limit: usize) -> Result<Vec<Entry>> {
-        let (database, mut entries) = (self.checked().await?, Vec::<Entry>::new());
+        let database = self.checked().await?;
+        let mut entries = Vec::<Entry>::new();
         for mut scan in scans(database, filter, &[]) {
             let first =
                 entries.last().filter(|_| entries.len() == limit).map_or(*scan.ids.start(), |last| last.id);
@@ -142,7 +145,8 @@ impl<D: Dialect> Admin for SqlStore<D> {
             let message = format!("a topic has 1 to {} bytes", limits::TEXT_BYTES);
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let (database, action) = (self.checked().await?, if paused { Action::Pause } else { Action::Resume });
+        let database = self.checked().await?;
+        let action = if paused { Action::Pause } else { Action::Resume };
         let mut trail = database.begin_trail(by, action, Filter::default().topic(topic).summary()).await?;
         database.change_on_record(action.as_str(), &holes![topic], &mut trail).await.map(drop)
     }

@@ -118,7 +118,8 @@ async fn fetch_as_it_is<'e, D: SqlxDialect>(
     sql: String,
 ) -> Result<(Vec<Record>, u64)> {
     let mut results = executor.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql)));
-    let (mut records, mut changed) = (Records::default(), 0);
+    let mut records = Records::default();
+    let mut changed = 0;
     while let Some(result) = results.try_next().await.map_err(error::<D>)? {
         match result {
             Either::Left(done) => changed += D::rows_affected(&done),

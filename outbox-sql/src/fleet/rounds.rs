@@ -88,11 +88,12 @@ impl<D: 'static> Rounds<D> {
     }
 
     async fn run(running: Running<D>) {
-        let (rounds, mut next) = (&running.0, Instant::now() + INTERVAL / 10);
+        let rounds = &running.0;
+        let mut next = Instant::now() + INTERVAL / 10;
         loop {
             sleep_until(next).await;
-            let (began, requests) =
-                (Instant::now(), rounds.requests.lock().replace(Vec::new()).unwrap_or_default());
+            let began = Instant::now();
+            let requests = rounds.requests.lock().replace(Vec::new()).unwrap_or_default();
             if requests.is_empty() {
                 return;
             }

@@ -33,7 +33,8 @@ impl<D: 'static> Database<D> {
     /// In their order, or none if there is no such table.
     pub async fn columns(&self, schema: Option<&str>, name: &str) -> Result<Vec<Column>> {
         self.select("columns", &holes![in_schema = schema, of_table = name], |record| {
-            let (name, kind) = (record.get("name")?, record.get("kind")?);
+            let name = record.get("name")?;
+            let kind = record.get("kind")?;
             Ok(Column { name, kind, filled: record.get("filled")?, holds_time: record.get("holds_time")? })
         })
         .await

@@ -77,12 +77,17 @@ fn listed(record: &mut Record, owner: &Owner) -> Result<Listed> {
         Owner::Outbox => spelling::shown(&record.get::<Vec<u8>>("event_id")?),
         Owner::Consumer(_) => record.get("event_id")?,
     };
-    let (id, state) = (id_and_stamp(reference.id).0, record.get::<String>("standing")?.parse()?);
+    let id = id_and_stamp(reference.id).0;
+    let state = record.get::<String>("standing")?.parse()?;
     let mut entry = Entry::new(id, event_id, state, record.get("topic")?, record.get("created_at")?);
-    (entry.key, entry.order_key) = (record.get("message_key")?, record.get("order_key")?);
-    (entry.event_type, entry.payload_bytes) = (record.get("event_type")?, record.get("payload_bytes")?);
-    (entry.attempts, entry.last_error) = (record.get("attempts")?, record.get("last_error")?);
-    (entry.due_at, entry.published_at) = (record.get("due_at")?, record.get("published_at")?);
+    entry.key = record.get("message_key")?;
+    entry.order_key = record.get("order_key")?;
+    entry.event_type = record.get("event_type")?;
+    entry.payload_bytes = record.get("payload_bytes")?;
+    entry.attempts = record.get("attempts")?;
+    entry.last_error = record.get("last_error")?;
+    entry.due_at = record.get("due_at")?;
+    entry.published_at = record.get("published_at")?;
     entry.held = record.get("held")?;
     Ok(Listed { reference, order_key: record.get("ordered_by")?, entry })
 }
@@ -91,9 +96,12 @@ impl<D: 'static> Database<D> {
     /// The unpublished rows of each topic.
     pub(crate) async fn backlog(&self) -> Result<Vec<(String, Backlog)>> {
         self.select("backlog", &[], |record| {
-            let (topic, mut backlog) = (record.get("topic")?, Backlog::default());
-            (backlog.pending, backlog.held) = (record.get("pending")?, record.get("held")?);
-            (backlog.scheduled, backlog.dead) = (record.get("scheduled")?, record.get("dead")?);
+            let topic = record.get("topic")?;
+            let mut backlog = Backlog::default();
+            backlog.pending = record.get("pending")?;
+            backlog.held = record.get("held")?;
+            backlog.scheduled = record.get("scheduled")?;
+            backlog.dead = record.get("dead")?;
             backlog.oldest_pending_seconds = record.get::<Duration>("oldest")?.as_secs_f64();
             Ok((topic, backlog))
         })
@@ -165,8 +173,8 @@ impl<D: 'static> Database<D> {
         let decode = |record: &mut Record| {
             Ok(rows::event(record, LARGEST_CONTENTS, ids)?.event.map_err(|unreadable| unreadable.fault))
         };
-        let (uuid, spellings) =
-            (event_id.parse::<Uuid>().ok().map(|id| id.to_string()), spelling::stored(event_id));
+        let uuid = event_id.parse::<Uuid>().ok().map(|id| id.to_string());
+        let spellings = spelling::stored(event_id);
         let holes = holes![
             event_id,
             uuid,

@@ -108,7 +108,9 @@ impl<D: 'static> Database<D> {
     /// The heads of the next `limit` held keys, without reading the rows behind them.
     pub(crate) async fn heads(&self, after: Option<&Key>, limit: usize) -> Result<Vec<Head>> {
         self.select("heads", &holes![after = after.map(Key::as_bytes), limit], |record| {
-            let (id, key, shard) = (record.get("id")?, record.get("held_key")?, record.get("shard")?);
+            let id = record.get("id")?;
+            let key = record.get("held_key")?;
+            let shard = record.get("shard")?;
             Ok(Head { id, key, shard, parked: record.get("is_parked")?, timed: record.get("is_timed")? })
         })
         .await

@@ -30,7 +30,8 @@ impl<D: 'static> Database<D> {
 
     /// The markers' key starts with the consumer, so each inbox is asked in turn.
     pub(crate) async fn receipts(&self, event_ids: &[&str]) -> Result<Vec<Receipt>> {
-        let (mut receipts, mut inbox) = (Vec::new(), String::new());
+        let mut receipts = Vec::new();
+        let mut inbox = String::new();
         for _ in 0..=MOST_INBOXES {
             let Some(next) = self.column("next_inbox", &holes![after = inbox]).await?.pop() else {
                 return Ok(receipts);

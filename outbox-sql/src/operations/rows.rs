@@ -148,7 +148,8 @@ pub(super) fn event(record: &mut Record, share: usize, kind: EventIds) -> Result
     let mut content = |name, size: Option<usize>| {
         size.filter(|_| bytes <= share).map(|_| record.get::<Vec<u8>>(name)).transpose()
     };
-    let (headers, payload) = (content("headers", headers_bytes)?, content("payload", payload_bytes)?);
+    let headers = content("headers", headers_bytes)?;
+    let payload = content("payload", payload_bytes)?;
 
     let build = || {
         if let Some(fault) = fault {

@@ -86,7 +86,8 @@ impl<D: 'static> Database<D> {
                 .get::<String>("id")?
                 .parse()
                 .map_err(|_| Error::new(ErrorKind::Other, "an id is no UUID"))?;
-            (record.at, record.count) = (row.get("acted_at")?, row.get("changed")?);
+            record.at = row.get("acted_at")?;
+            record.count = row.get("changed")?;
             Ok(record)
         };
         self.select("audit", &holes![before = before.map(|id| id.to_string()), limit], decode).await

@@ -123,7 +123,8 @@ mod tests {
 
     #[test]
     fn holes_take_their_values_and_a_value_is_never_read_as_a_hole() {
-        let (statements, table) = (Statements::new(PLAIN, &[FILE]), Table::default());
+        let statements = Statements::new(PLAIN, &[FILE]);
+        let table = Table::default();
         let holes =
             holes![n = 7i64, none = None::<i64>, ns = vec![Some(1i64), None], words = vec!["{n:int}", "b"]];
         let filled = statements.fill("all", &table, &holes).unwrap();
@@ -132,7 +133,8 @@ mod tests {
 
     #[test]
     fn a_missing_or_mistyped_value_is_an_error_that_names_it() {
-        let (statements, table) = (Statements::new(PLAIN, &[FILE]), Table::default());
+        let statements = Statements::new(PLAIN, &[FILE]);
+        let table = Table::default();
         for (name, holes, fault) in [
             ("all", &holes![n = "text"][..], "n is not Int"),
             ("all", &holes![n = 1i64], "no value for none"),

@@ -112,7 +112,8 @@ impl KafkaTopic {
 
     /// Everything that the broker has stored and we have not read.
     pub(crate) async fn read_to_end(&self) -> Vec<Event> {
-        let (end, mut events) = (self.end_offsets().await, Vec::new());
+        let end = self.end_offsets().await;
+        let mut events = Vec::new();
         eventually("the topic is read", async || {
             events.extend(self.messages().iter().map(|message| kafka::event_from(message, None).unwrap()));
             let positions = self.consumer().position().unwrap();
@@ -158,7 +159,8 @@ pub(crate) struct NatsTopic {
 
 impl NatsTopic {
     pub(crate) async fn new(url: &str) -> Self {
-        let (name, context) = (unique("subject"), jetstream::new(async_nats::connect(url).await.unwrap()));
+        let name = unique("subject");
+        let context = jetstream::new(async_nats::connect(url).await.unwrap());
         let stream = context.create_stream(name.as_str()).await.unwrap();
         let config = jetstream::consumer::pull::Config {
             durable_name: Some("test".to_owned()),
@@ -225,7 +227,8 @@ impl RabbitQueue {
     }
 
     pub(crate) async fn with(url: &str, arguments: FieldTable) -> Self {
-        let (name, (_connection, channel)) = (unique("queue"), rabbit_channel(url).await);
+        let name = unique("queue");
+        let (_connection, channel) = rabbit_channel(url).await;
         channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
         Self { name, url: url.to_owned(), consumer: None }
     }
@@ -242,8 +245,8 @@ impl Topic for RabbitQueue {
 
     async fn receive(&mut self) -> Vec<Event> {
         if self.consumer.is_none() {
-            let ((connection, channel), options) =
-                (rabbit_channel(&self.url).await, BasicConsumeOptions { no_ack: true, ..Default::default() });
+            let (connection, channel) = rabbit_channel(&self.url).await;
+            let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
             let consumer = channel
                 .basic_consume(self.name.as_str().into(), "".into(), options, Default::default())
                 .await;
@@ -273,7 +276,8 @@ pub(crate) struct SqsQueue {
 
 impl SqsQueue {
     pub(crate) async fn new(endpoint: &str, fifo: bool) -> Self {
-        let (name, client) = (unique("queue") + if fifo { ".fifo" } else { "" }, sqs_client(endpoint));
+        let name = unique("queue") + if fifo { ".fifo" } else { "" };
+        let client = sqs_client(endpoint);
         let attributes = fifo.then(|| [(QueueAttributeName::FifoQueue, "true".to_owned())].into());
         let created = client.create_queue().queue_name(&name).set_attributes(attributes).send().await;
         Self { name, url: created.unwrap().queue_url.unwrap(), client }

@@ -59,7 +59,8 @@ impl Db {
             let url = format!("sqlite://{}", file.display());
             return Self { kind, url, pools: Pools::Sqlite(Outbox::default(), pool), folder };
         }
-        let (name, mut url) = (unique("test"), url::Url::parse(server).unwrap());
+        let name = unique("test");
+        let mut url = url::Url::parse(server).unwrap();
         let server = Self::connect(kind, server, folder);
         server.sql(&format!("CREATE DATABASE {name}")).await;
         url.set_path(&name);
@@ -211,7 +212,8 @@ impl Db {
 
     /// A new role that may do anything to the tables and owns none, and its URL.
     pub(crate) async fn role(&self) -> (String, String) {
-        let (role, mut url) = (unique("role"), url::Url::parse(&self.url).unwrap());
+        let role = unique("role");
+        let mut url = url::Url::parse(&self.url).unwrap();
         self.sql(&self.pick([
             format!("CREATE ROLE {role} LOGIN PASSWORD 'secret'; GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}"),
             format!("CREATE USER {role}@'127.0.0.1' IDENTIFIED BY 'secret'; GRANT ALL ON {}.* TO {role}@'127.0.0.1'", self.name()),

@@ -23,7 +23,8 @@ pub(crate) struct KafkaProxy {
 impl KafkaProxy {
     /// Returns it with its address.
     pub(crate) async fn start(broker: String) -> (Arc<Self>, String) {
-        let (proxy, listener) = (Arc::new(Self::default()), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let proxy = Arc::new(Self::default());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let lists = [&broker, &address].map(|address| {
             let port: u32 = address.rsplit(':').next().unwrap().parse().unwrap();
@@ -35,7 +36,8 @@ impl KafkaProxy {
             while let Ok((client, _)) = listener.accept().await {
                 let (requests, client) = client.into_split();
                 let (replies, server) = TcpStream::connect(&broker).await.unwrap().into_split();
-                let (proxy, lists) = (Arc::clone(&shared), lists.clone());
+                let proxy = Arc::clone(&shared);
+                let lists = lists.clone();
                 tokio::spawn(async move {
                     tokio::try_join!(proxy.requests(requests, server), proxy.replies(replies, client, lists))
                 });
@@ -72,7 +74,8 @@ impl KafkaProxy {
     ) -> io::Result<()> {
         loop {
             let mut reply = read(&mut server).await?;
-            let (list, unlist) = (find(&reply, &real), self.unlist.load(SeqCst));
+            let list = find(&reply, &real);
+            let unlist = self.unlist.load(SeqCst);
             if let Some(at) = list {
                 reply.splice(at..at + real.len(), if unlist { vec![1] } else { ours.clone() });
             }

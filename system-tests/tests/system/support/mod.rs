@@ -64,7 +64,8 @@ pub(crate) fn texts(events: &[Event]) -> Vec<String> {
 
 /// For each key, the numbers in its payloads, in the order of their first arrival.
 pub(crate) fn first_arrivals(events: &[Event]) -> BTreeMap<String, Vec<i64>> {
-    let (mut seen, mut by_key) = (HashSet::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut seen = HashSet::new();
+    let mut by_key = BTreeMap::<_, Vec<_>>::new();
     for event in events.iter().filter(|event| seen.insert(event.id())) {
         by_key.entry(event.key().unwrap().to_owned()).or_default().push(text(event).trim().parse().unwrap());
     }

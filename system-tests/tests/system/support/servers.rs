@@ -34,13 +34,15 @@ pub(crate) fn closed_address() -> String {
 
 /// A proxy through which the server's answers come at this rate, on all connections together.
 pub(crate) async fn slow_link(target: String, bytes_per_second: u32) -> String {
-    let (listener, wire) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(Mutex::new(())));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let wire = Arc::new(Mutex::new(()));
     let address = listener.local_addr().unwrap().to_string();
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             let (mut from_client, mut to_client) = client.into_split();
             let (mut from_server, mut to_server) = TcpStream::connect(&target).await.unwrap().into_split();
-            let (wire, mut buffer) = (Arc::clone(&wire), vec![0; 32 << 10]);
+            let wire = Arc::clone(&wire);
+            let mut buffer = vec![0; 32 << 10];
             tokio::spawn(async move { tokio::io::copy(&mut from_client, &mut to_server).await });
             tokio::spawn(async move {
                 while let length @ 1.. = from_server.read(&mut buffer).await? {

@@ -28,7 +28,9 @@ impl Writers {
     pub(crate) fn start(db: &Arc<Db>, topic: &str, count: i64, cdc: bool) -> Self {
         let orders = watch::Sender::new(Order::Write);
         let writers = (0..count).map(|writer| {
-            let (db, topic, orders) = (Arc::clone(db), topic.to_owned(), orders.subscribe());
+            let db = Arc::clone(db);
+            let topic = topic.to_owned();
+            let orders = orders.subscribe();
             async move { write(&db, &topic, writer, cdc, orders).await }
         });
         Self { tasks: writers.collect(), orders }

@@ -1,0 +1,12 @@
+//! The relay, from a store to a publisher, through crashes and failovers.
+
+mod chaos;
+mod clock;
+mod cloudevents;
+mod delivery;
+mod failover;
+mod fleet;
+mod isolation;
+mod kit;
+mod simulation;
+mod traces;
