@@ -170,7 +170,7 @@ pub async fn remove_slot(
     schema::check_version(&database).await?;
     let name: String = database.value("slot_name", &[]).await?;
     let slot = find_slot(&database, &name).await?;
-let holes = holes![slot = &*name];
+    let holes = holes![slot = &*name];
     let refusal = |message: String| Err(Error::new(ErrorKind::Other, message));
     if slot.as_ref().is_some_and(|slot| slot.active) {
         return refusal(format!("a relay is reading the slot {name}; stop it first"));

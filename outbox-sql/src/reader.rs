@@ -153,7 +153,7 @@ impl Reader {
         let mut bytes = 0;
         let mut fitting = 0;
         while bytes < read.bytes && fitting < found.len() {
-            bytes = bytes + found[fitting].bytes;
+            bytes += found[fitting].bytes;
             fitting += 1;
         }
         found.truncate(fitting);

@@ -6,7 +6,9 @@ use txoutbox::Publisher;
 use txoutbox::nats::{NatsPublisher, async_nats};
 use txoutbox::publisher::FailureClass;
 
-use crate::broker::common::{classes, event, rejects_wildcards_and_adds_nothing, sends_with_config, survives};
+use crate::broker::common::{
+    classes, event, rejects_wildcards_and_adds_nothing, sends_with_config, survives,
+};
 use crate::support::brokers::{NatsTopic, Topic};
 use crate::support::{Db, Kind, PrivateServer, eventually, unique, variable};
 

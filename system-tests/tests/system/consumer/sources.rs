@@ -299,7 +299,8 @@ async fn an_outage_of_the_database_costs_no_redelivery(scene: Scene, is_still_he
     eventually("it cannot store them", async || consumer.metric("outbox_sources_unavailable").await == 1.0)
         .await;
     let metrics = consumer.get("/metrics").await.1;
-    let words = include_str!("../../../../docs/alerts.yml").split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    let words =
+        include_str!("../../../../docs/alerts.yml").split(|c: char| !c.is_ascii_lowercase() && c != '_');
     for metric in
         words.filter(|word| word.starts_with("outbox_received") || word.starts_with("outbox_sources"))
     {

@@ -211,7 +211,8 @@ async fn metrics_are_bounded_and_have_what_the_alerts_use() {
     );
     let metrics = relay.get("/metrics").await.1;
     assert_eq!(metrics.lines().filter(|line| line.starts_with("outbox_published_total")).count(), 101);
-    let words = include_str!("../../../../docs/alerts.yml").split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    let words =
+        include_str!("../../../../docs/alerts.yml").split(|c: char| !c.is_ascii_lowercase() && c != '_');
     let of_others =
         |word: &str| ["slot", "received", "sources", "_set_"].iter().any(|part| word.contains(part));
     let used: Vec<_> = words.filter(|word| word.starts_with("outbox_") && !of_others(word)).collect();

@@ -112,9 +112,7 @@ async fn flags_come_before_variables_and_those_before_the_file() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_manual_has_every_command_and_option() {
     let manual = include_str!("../../../../docs/command.md");
-    let help = async |command: &str| {
-        Process::spawn(&mut outbox(command)).wait().await.ok()
-    };
+    let help = async |command: &str| Process::spawn(&mut outbox(command)).wait().await.ok();
     let overview = help("--help").await;
     let commands = overview.split("Commands:").nth(1).unwrap().split("  help ").next().unwrap();
     for command in commands.lines().filter_map(|line| line.split_whitespace().next()) {

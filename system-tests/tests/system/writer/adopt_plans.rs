@@ -4,8 +4,8 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::writer::adopt::create;
 use crate::support::{Db, Kind, PrivateServer, address_of, eventually, with_address};
+use crate::writer::adopt::create;
 
 async fn only_waiting_rows_are_sent_however_they_are_marked(db: Db) {
     let cases = [
