@@ -48,7 +48,8 @@ struct Connection {
     has_received: bool,
     is_open: bool,
     is_refused: bool,
-    owed: usize,
+    /// How many more messages are taken before the backlog is asked for room again.
+    rows_before_check: usize,
     errors: u32,
     database: Outage,
     broker: Throttle,
@@ -112,28 +113,29 @@ impl Receiver {
             self.subscription.room = self.backpressure.rows_left();
             let batch = match timeout(SOURCE_TIMEOUT, self.source.receive(&self.subscription)).await {
                 Ok(batch) => batch?,
-                Err(_) => return Err(self.silent().await),
+                Err(_) => return Err(self.close_after_timeout().await),
             };
             connection.has_received = true;
             let rows = batch.arrivals.len();
-            connection.owed = if rows == 0 { 0 } else { connection.owed.saturating_sub(rows) };
+            connection.rows_before_check =
+                if rows == 0 { 0 } else { connection.rows_before_check.saturating_sub(rows) };
             if !batch.streams.is_empty() {
                 self.store(batch, connection).await?;
                 return match timeout(SOURCE_TIMEOUT, self.source.acknowledge()).await {
                     Ok(acknowledged) => acknowledged.map(|()| false),
-                    Err(_) => Err(self.silent().await),
+                    Err(_) => Err(self.close_after_timeout().await),
                 };
             }
         }
         if !self.until_empty {
             return Ok(false);
         }
-        // A source that cannot tell ends the run, whatever it has received.
+        // A source that cannot say whether it is drained must end the run. Clearing this flag makes its error fatal.
         connection.has_received = false;
         within(SOURCE_TIMEOUT, "the broker", self.source.is_drained(&self.subscription)).await
     }
 
-    async fn silent(&mut self) -> Error {
+    async fn close_after_timeout(&mut self) -> Error {
         let _ = timeout(CLOSE_TIMEOUT, self.source.close()).await;
         Error::new(ErrorKind::Unavailable, format!("the broker did not answer within {SOURCE_TIMEOUT:?}"))
     }
@@ -141,25 +143,25 @@ impl Receiver {
     /// Nothing is asked of the broker until a write has succeeded, and the backlog has room.
     async fn wait_for_room(&mut self, connection: &mut Connection) -> Result<()> {
         let mut kept_alive = Instant::now();
-        while connection.owed == 0 || !connection.can_write {
+        while connection.rows_before_check == 0 || !connection.can_write {
             let asking = async {
                 if !connection.can_write {
                     call(self.received.insert(&Batch::new())).await?;
                 }
                 self.backpressure.has_room().await
             };
-            match beside(&mut self.source, &mut kept_alive, asking).await {
-                Ok(is_open) => {
+            match while_keeping_alive(&mut self.source, &mut kept_alive, asking).await {
+                Ok(has_room) => {
                     connection.database.end();
                     connection.can_write = true;
-                    if is_open {
+                    if has_room {
                         break;
                     }
-                    beside(&mut self.source, &mut kept_alive, sleep(LOOK_INTERVAL)).await;
+                    while_keeping_alive(&mut self.source, &mut kept_alive, sleep(LOOK_INTERVAL)).await;
                     if self.source.is_exclusive()
-                        && self.backpressure.has_room().await.is_ok_and(|is_open| is_open)
+                        && self.backpressure.has_room().await.is_ok_and(|has_room| has_room)
                     {
-                        connection.owed = LEAST_AFTER_A_WAIT;
+                        connection.rows_before_check = LEAST_AFTER_A_WAIT;
                     }
                 }
                 Err(error) if is_fatal(&error, connection.has_received) => return Err(error),
@@ -187,7 +189,7 @@ impl Receiver {
         let mut kept_alive = Instant::now();
         let mut parts = vec![batch];
         while let Err(error) =
-            beside(&mut self.source, &mut kept_alive, store(&*self.received, &mut parts)).await
+            while_keeping_alive(&mut self.source, &mut kept_alive, store(&*self.received, &mut parts)).await
         {
             if error.kind() == ErrorKind::Schema {
                 return Err(error);
@@ -208,7 +210,7 @@ impl Receiver {
         }
         let wait = sleep_until(since + ERROR_BACKOFF.after(connection.errors));
         connection.errors = connection.errors.saturating_add(1);
-        beside(&mut self.source, &mut Instant::now(), wait).await;
+        while_keeping_alive(&mut self.source, &mut Instant::now(), wait).await;
     }
 
     fn recovered(&self, connection: &mut Connection) {
@@ -231,8 +233,9 @@ fn is_fatal(error: &Error, has_received: bool) -> bool {
     error.kind() == ErrorKind::Schema || error.kind() == ErrorKind::Config && !has_received
 }
 
-/// Waits for `work`, and keeps the source alive meanwhile. The work may hold a lock, so it never waits for that.
-async fn beside<T>(
+/// Waits for `work`, and keeps the source alive meanwhile. The work may hold a lock, so it goes on during a
+/// keep-alive.
+async fn while_keeping_alive<T>(
     source: &mut Box<dyn Source>,
     kept_alive: &mut Instant,
     work: impl Future<Output = T>,

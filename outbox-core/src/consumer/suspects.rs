@@ -61,8 +61,9 @@ impl Suspects {
         }
     }
 
-    /// Whether a run of these events must be written down. Asking uses up their part of the inherited runs.
-    pub(super) fn watch(&self, deliveries: &[Delivery]) -> bool {
+    /// Whether a run of these events must be written down. After a process has died, a limited number of events are,
+    /// and each call counts against that number.
+    pub(super) fn should_record(&self, deliveries: &[Delivery]) -> bool {
         let less = |left: usize| (left > 0).then(|| left.saturating_sub(deliveries.len()));
         self.handle.inherited.try_update(Relaxed, Relaxed, less).is_ok() || unfinished_runs(deliveries) > 0
     }

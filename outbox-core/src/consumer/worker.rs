@@ -28,7 +28,8 @@ pub(super) struct Worker<E> {
 }
 
 impl<E: Effect> Worker<E> {
-    /// Halves what fails, until one event fails alone. Of a run it keeps the first half.
+    /// Halves what fails, until one event fails alone. If one key's run fails, only its first half is tried again, and
+    /// the engine sends the rest later.
     pub(super) async fn work(self: Arc<Self>, runs: Vec<Run>, queue: Arc<Queue>) {
         let mut parts = vec![runs];
         let mut kept = None;
@@ -39,7 +40,7 @@ impl<E: Effect> Worker<E> {
             }
             let Some(mut runs) = parts.pop() else { break };
             let deliveries: Vec<_> = runs.iter().flat_map(|run| &run.item).cloned().collect();
-            let is_watched = self.suspects.watch(&deliveries);
+            let is_watched = self.suspects.should_record(&deliveries);
             let result = self.apply(&deliveries, is_watched, &mut kept, &Waiters::new(&mut runs)).await;
             let blames_an_event =
                 result.as_ref().is_err_and(|error| error.class() != FailureClass::Unavailable);

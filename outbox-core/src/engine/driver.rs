@@ -192,7 +192,7 @@ impl<'a> Driver<'a> {
         }
         self.scheduler.set_active(active, now);
 
-        let dispatches = self.scheduler.next_sends(now);
+        let planned_sends = self.scheduler.next_sends(now);
         while self.started
             && let Some(call) = self.scheduler.next_call(now)
         {
@@ -203,8 +203,8 @@ impl<'a> Driver<'a> {
             };
             self.calling.push(calling.boxed());
         }
-        for dispatch in dispatches {
-            self.sending.push(InFlight::start(self.engine, self.sink, dispatch, self.send_timeout));
+        for planned in planned_sends {
+            self.sending.push(InFlight::start(self.engine, self.sink, planned, self.send_timeout));
         }
         self.health.report(Health {
             running: true,

@@ -20,7 +20,7 @@ pub(super) type Outcome = Result<usize, PublishError>;
 type Finished = Vec<(LaneId, Outcome)>;
 
 /// What the scheduler has decided to send together.
-pub(super) enum Dispatch {
+pub(super) enum PlannedSend {
     /// The fronts of different lanes.
     Batch(Vec<(LaneId, Delivery)>),
     /// The first rows of one lane.
@@ -29,11 +29,11 @@ pub(super) enum Dispatch {
     Unreadable(LaneId, Event, PublishError),
 }
 
-/// A [`Dispatch`] under way, which yields the outcomes as they come.
+/// A [`PlannedSend`] under way, which yields the outcomes as they come.
 pub(super) struct InFlight<'a> {
     engine: &'a Engine,
     outcomes: BoxStream<'a, (usize, Outcome)>,
-    /// The sends that have no outcome yet, by their position in the dispatch.
+    /// The sends that have no outcome yet, by their position in the plan.
     open: Vec<Option<(LaneId, Event)>>,
     open_count: usize,
     /// The deaths that hooks are hearing of. The timeout is the sink's, and does not apply to them.
@@ -45,19 +45,19 @@ impl<'a> InFlight<'a> {
     pub(super) fn start(
         engine: &'a Engine,
         sink: &'a dyn Sink,
-        dispatch: Dispatch,
+        planned: PlannedSend,
         timeout: Option<Duration>,
     ) -> Self {
-        let open = match &dispatch {
-            Dispatch::Batch(batch) => {
+        let open = match &planned {
+            PlannedSend::Batch(batch) => {
                 batch.iter().map(|(lane, delivery)| Some((*lane, delivery.event.clone()))).collect()
             }
-            Dispatch::Run(lane, run) => {
+            PlannedSend::Run(lane, run) => {
                 Vec::from_iter(run.first().map(|first| Some((*lane, first.event.clone()))))
             }
-            Dispatch::Unreadable(lane, event, _) => vec![Some((*lane, event.clone()))],
+            PlannedSend::Unreadable(lane, event, _) => vec![Some((*lane, event.clone()))],
         };
-        let outcomes = catch_unwind(AssertUnwindSafe(|| hand_to(sink, dispatch)))
+        let outcomes = catch_unwind(AssertUnwindSafe(|| hand_to(sink, planned)))
             .unwrap_or_else(|_| stream::empty().boxed());
         Self {
             engine,
@@ -100,20 +100,20 @@ impl<'a> InFlight<'a> {
     }
 }
 
-fn hand_to(sink: &dyn Sink, dispatch: Dispatch) -> BoxStream<'_, (usize, Outcome)> {
-    match dispatch {
-        Dispatch::Batch(batch) => {
+fn hand_to(sink: &dyn Sink, planned: PlannedSend) -> BoxStream<'_, (usize, Outcome)> {
+    match planned {
+        PlannedSend::Batch(batch) => {
             let outcomes = sink.send_batch(batch.into_iter().map(|(_, delivery)| delivery).collect());
             outcomes.map(|(position, outcome)| (position, outcome.map(|()| 1))).boxed()
         }
-        Dispatch::Run(_, run) => {
+        PlannedSend::Run(_, run) => {
             let outcome = sink.send_run(run).map(|outcome| match outcome {
                 Ok(0) => (0, Err(PublishError::unavailable("the publisher acknowledged none of a run"))),
                 outcome => (0, outcome),
             });
             outcome.into_stream().boxed()
         }
-        Dispatch::Unreadable(.., error) => stream::iter([(0, Err(error))]).boxed(),
+        PlannedSend::Unreadable(.., error) => stream::iter([(0, Err(error))]).boxed(),
     }
 }
 

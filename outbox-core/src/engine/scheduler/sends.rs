@@ -7,7 +7,7 @@ use crate::PublishError;
 use crate::engine::agenda::Turn;
 use crate::engine::budget::PATIENCE;
 use crate::engine::load::Load;
-use crate::engine::sending::{Dispatch, Outcome};
+use crate::engine::sending::{Outcome, PlannedSend};
 use crate::engine::topics::Topics;
 use crate::engine::window::{Front, LaneId};
 use crate::publisher::FailureKind;
@@ -24,10 +24,10 @@ impl Scheduler<'_> {
     }
 
     /// Chooses what to send now. No key is in the result twice.
-    pub(in crate::engine) fn next_sends(&mut self, now: Instant) -> Vec<Dispatch> {
+    pub(in crate::engine) fn next_sends(&mut self, now: Instant) -> Vec<PlannedSend> {
         let shortest_run = self.profile.shortest_run.unwrap_or(self.rows_per_key() / 2);
         let mut batch = Vec::new();
-        let mut dispatches = Vec::new();
+        let mut planned_sends = Vec::new();
         let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
         // Topics that share a limit take turns at it, and each gets one place before any gets a second.
         let mut topics: Vec<_> = by_name.iter_mut().filter(|(_, topic)| topic.has_waiting()).collect();
@@ -70,11 +70,11 @@ impl Scheduler<'_> {
                     let slots = run.len().max(1);
                     if let Some(fault) = &slot.fault {
                         let error = PublishError::of_kind(FailureKind::Unreadable, fault.as_str());
-                        dispatches.push(Dispatch::Unreadable(id, slot.delivery.event.clone(), error));
+                        planned_sends.push(PlannedSend::Unreadable(id, slot.delivery.event.clone(), error));
                     } else if slots == 1 {
                         batch.push((id, slot.delivery.clone()));
                     } else {
-                        dispatches.push(Dispatch::Run(id, run));
+                        planned_sends.push(PlannedSend::Run(id, run));
                     }
                     lane.front = Front::InFlight(now, slots);
                     for slot in lane.slots.range(..slots) {
@@ -85,9 +85,9 @@ impl Scheduler<'_> {
             }
         }
         if !batch.is_empty() {
-            dispatches.insert(0, Dispatch::Batch(batch));
+            planned_sends.insert(0, PlannedSend::Batch(batch));
         }
-        dispatches
+        planned_sends
     }
 
     /// A lane's send has ended.
