@@ -2,7 +2,7 @@
 
 use txoutbox_sql::operations::Column;
 
-/// So that `processed_on_utc` and `ProcessedOnUtc` are one name.
+/// Keeps only a name's letters, so that `processed_on_utc` and `ProcessedOnUtc` are one name.
 fn letters(column: &Column) -> String {
     column.name.to_lowercase().replace('_', "")
 }
@@ -24,7 +24,7 @@ pub(crate) fn marks_sent(column: &Column) -> bool {
     }
 }
 
-/// It may keep a row from being sent even where another column says that it has not been.
+/// A status column may keep a row from being sent even where another column says that it has not been.
 pub(crate) fn may_be_a_status(column: &Column) -> bool {
     mentions(column, &["status", "state", "phase", "stage", "step", "blocked", "cancel"])
 }

@@ -23,7 +23,7 @@ pub enum Source {
 /// Which rows are still to be sent: those whose `Field::Waiting` is NULL if `null`, or one of `values`.
 #[derive(Clone, Debug, Default)]
 pub struct Waiting {
-    /// As text in lower case.
+    /// The values, as text in lower case.
     pub values: Vec<String>,
     /// Whether NULL means that a row waits.
     pub null: bool,

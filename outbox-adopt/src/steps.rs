@@ -71,7 +71,7 @@ impl<'a, D: Dialect> Steps<'a, D> {
     pub(crate) async fn run(&self, skip_existing: bool) -> Result<()> {
         self.script(&[self.sql("prepare_adoption", &[])?, self.sql("create_staging", &[])?]).await?;
         let mut script = if self.is_feeding().await? {
-            // It is made again, since the mapping may have changed. Whatever is still staged was fed too.
+            // The trigger is made again, since the mapping may have changed. Whatever is still staged was fed too.
             self.script(&[self.sql("record_progress", &holes![upto = i64::MAX, done = i64::MAX - 1])?])
                 .await?;
             [vec![self.sql("delete_staged", &holes![seq = None::<i64>])?], self.replace_trigger(STAGE)?]

@@ -54,7 +54,7 @@ pub(crate) enum Secret {
     Command { command: Vec<String>, every: Option<Period> },
 }
 
-/// For a token or a key, which unlike a URL or a property cannot be checked by its form, or be meant to be empty.
+/// Reads a token or a key, which unlike a URL or a property cannot be checked by its form, or be meant to be empty.
 pub(crate) fn credential<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Secret>, D::Error> {
     match Secret::deserialize(from)? {
         Secret::Text(text) if text.trim().is_empty() => {

@@ -13,7 +13,7 @@ use crate::contents::Contents;
 
 const MOST_KEPT: usize = 256;
 const MOST_RUNNING: usize = 16;
-/// Also how long a revealed payload stays on its page.
+/// A finished job is remembered this long, and so a revealed payload stays on its page.
 const MEMORY: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Outcome {
 
 #[derive(Default)]
 pub(crate) struct Job {
-    /// It is the same for a form that is sent twice.
+    /// The id is the same for a form that is sent twice.
     pub id: String,
     pub outbox: String,
     pub user: Option<String>,

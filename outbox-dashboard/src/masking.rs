@@ -21,7 +21,7 @@ pub(crate) type Mask = Box<dyn Fn(Sensitive, &str) -> String + Send + Sync>;
 #[derive(Clone, Copy)]
 pub(crate) enum Masking<'a> {
     Visitor,
-    /// With the dashboard's mask, if it has one.
+    /// A user sees values through the dashboard's mask, if it has one.
     User(Option<&'a Mask>),
 }
 

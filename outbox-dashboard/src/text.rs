@@ -14,7 +14,7 @@ pub(crate) fn counted(number: impl Borrow<u64>, noun: &str) -> String {
     format!("{} {noun}{}", count(number.borrow()), if *number.borrow() == 1 { "" } else { "s" })
 }
 
-/// In its two largest units.
+/// Writes a duration in its two largest units.
 pub(crate) fn seconds(seconds: impl Borrow<f64>) -> String {
     let text = humantime::format_duration(Duration::from_secs(*seconds.borrow() as u64)).to_string();
     Vec::from_iter(text.split(' ').take(2)).join(" ")

@@ -39,7 +39,7 @@ impl Dialect for MySql {
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions", "_key_locks"];
     const EVENT_ID_INDEX: &str = "_event_id'";
     const HANG_UP: &str = "KILL CONNECTION_ID()";
-    /// It fails with the number of the last statement's error as its text.
+    /// This statement fails with the number of the last statement's error as its text.
     const ASK_FOR_THE_FAULT: &str = "GET DIAGNOSTICS @txoutbox_count = NUMBER; \
         GET DIAGNOSTICS CONDITION 1 @txoutbox_error = MYSQL_ERRNO; \
         SET @txoutbox_error = CONCAT('txoutbox asked for error ', IF(@txoutbox_count > 0, @txoutbox_error, 0)); \

@@ -14,7 +14,8 @@ use crate::pgoutput::{self, Message};
 use crate::source::SourceTable;
 
 /// A batch ends at this many rows or bytes.
-pub(crate) const BATCH: (usize, usize) = (1024, 512 << 10);
+pub(crate) const BATCH_ROWS: usize = 1024;
+pub(crate) const BATCH_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 pub(crate) struct Batch {
@@ -54,7 +55,7 @@ impl Decoder {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.stopped.is_some() || self.batch.rows.len() >= BATCH.0 || self.batch.bytes >= BATCH.1
+        self.stopped.is_some() || self.batch.rows.len() >= BATCH_ROWS || self.batch.bytes >= BATCH_BYTES
     }
 
     pub(crate) fn take(&mut self, data: &[u8]) {

@@ -56,7 +56,7 @@ pub(crate) async fn are_in_use(database: &Database<Postgres>) -> Result<bool> {
 
 struct Secret {
     bytes: Vec<u8>,
-    /// For a former one, the log position up to which it signed.
+    /// A former secret signed up to this position in the log.
     retired_at: Option<u64>,
 }
 

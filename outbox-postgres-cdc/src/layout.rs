@@ -28,7 +28,7 @@ enum Place {
 #[derive(Default)]
 pub(crate) struct Layout {
     fields: BTreeMap<Field, Place>,
-    /// For our own table, the position of `version`.
+    /// The position of `version`, which only our own table has.
     version: Option<usize>,
     waiting: Waiting,
     debezium: bool,
@@ -102,7 +102,7 @@ impl Layout {
         })
     }
 
-    /// As the column's cast to text would give it, except that bytes stay bytes.
+    /// Reads a value as the column's cast to text would give it, except that bytes stay bytes.
     fn bytes(&self, values: &[Value<'_>], field: Field) -> Result<Option<Vec<u8>>, Defect> {
         let (position, kind, is_bytea, path) = match self.fields.get(&field) {
             None => return Ok(None),
@@ -172,9 +172,15 @@ impl Layout {
             row.text(Field::Topic).map_or_else(String::new, |topic| [prefix, &topic].concat()),
         );
         event = event.with_enqueued_at(origin.committed());
-        event = row.text(Field::Key).into_iter().fold(event, Event::with_key);
-        event = row.text(Field::EventType).into_iter().fold(event, Event::with_event_type);
-        event = payload.into_iter().fold(event, Event::with_payload);
+        if let Some(key) = row.text(Field::Key) {
+            event = event.with_key(key);
+        }
+        if let Some(event_type) = row.text(Field::EventType) {
+            event = event.with_event_type(event_type);
+        }
+        if let Some(payload) = payload {
+            event = event.with_payload(payload);
+        }
 
         let order_key = row.text(Field::OrderKey);
         let headers = row.text(Field::Headers).filter(|json| !json.is_empty());
@@ -217,7 +223,7 @@ impl Reading<'_> {
         }))
     }
 
-    /// In microseconds since 1970. One without a zone is in UTC.
+    /// Reads a time in microseconds since 1970. A time without a zone is in UTC.
     fn time(&mut self, field: Field) -> Option<i64> {
         let text = self.text(field)?;
         let binary = text

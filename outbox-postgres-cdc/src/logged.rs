@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use txoutbox_core::store::Key;
 use txoutbox_core::{Bytes, Event, Uuid, limits};
 
-/// From 1970 to 2000, where PostgreSQL's times start.
+/// The time from 1970 to 2000, where PostgreSQL's times start.
 pub(crate) const EPOCH_SHIFT: Duration = Duration::from_secs(946_684_800);
 
 /// The transaction that is being read.
@@ -51,7 +51,7 @@ pub(crate) struct Logged {
 }
 
 impl Logged {
-    /// As the table's `held_key` would be.
+    /// The key, as the table's `held_key` would have it.
     pub(crate) fn key(&self) -> Option<Key> {
         let key = self.order_key.as_deref().or(self.event.key()).filter(|_| self.deliver_at.is_none())?;
         Some(Key::new(

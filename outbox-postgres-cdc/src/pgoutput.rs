@@ -8,7 +8,7 @@ pub(crate) enum Value<'a> {
     Null,
     Text(&'a [u8]),
     Binary(&'a [u8]),
-    /// It was too large to keep.
+    /// The value was too large to keep.
     Omitted,
 }
 

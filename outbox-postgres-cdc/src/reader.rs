@@ -10,7 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use txoutbox_core::Result;
 use txoutbox_postgres::internal::{Connection, lost};
 
-use crate::decoder::{BATCH, Batch, Decoder};
+use crate::decoder::{BATCH_BYTES, BATCH_ROWS, Batch, Decoder};
 use crate::source::SourceTable;
 
 /// What may wait for the relay, in parts of a batch: four whole ones, or many small ones.
@@ -101,8 +101,8 @@ async fn run(
         }
         let has_news = !decoder.batch.rows.is_empty() || decoder.batch.complete_to > last_handed;
         // A large row takes the room of several batches.
-        let parts = (PARTS_OF_A_BATCH * decoder.batch.bytes / BATCH.1)
-            .max(PARTS_OF_A_BATCH * decoder.batch.rows.len() / BATCH.0);
+        let parts = (PARTS_OF_A_BATCH * decoder.batch.bytes / BATCH_BYTES)
+            .max(PARTS_OF_A_BATCH * decoder.batch.rows.len() / BATCH_ROWS);
         let needed = parts.clamp(1, WAITING_PARTS) as u32;
         tokio::select! {
             biased;

@@ -42,13 +42,13 @@ struct Taken {
 pub(crate) struct Session {
     pub reader: Option<Reader>,
     pub is_binary: bool,
-    /// While rows from before the slot may be waiting: the highest id among them.
+    /// The highest id among the rows from before the slot, while any of them may be waiting.
     pub backlog_to: Option<i64>,
     /// Whether some messages of the log have no id in our table: log-only ones, or a source table's.
     pub is_mixed: bool,
     pub capture: Capture,
     pub capture_checked: Option<Instant>,
-    /// In log order.
+    /// The unsettled messages, in log order.
     unsettled: BTreeMap<u128, Taken>,
     parked: BTreeMap<u128, RowRef>,
     last_taken: u128,
@@ -91,7 +91,7 @@ impl Session {
         }
     }
 
-    /// In another history it forgets what it has read, so that only the slot says where to go on.
+    /// If the history is another, the session forgets what it has read, so that only the slot says where to go on.
     pub(crate) fn enter(&mut self, history: History) {
         if history != self.history {
             self.end();
@@ -139,7 +139,7 @@ impl Session {
             match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
                 Some(Some(row)) => *reference = Some(row),
                 None if logged.deliver_at.is_none() || logged.id.is_none() => {}
-                // It was settled before, or it was delayed and has been cancelled.
+                // The message was settled before, or it was delayed and has been cancelled.
                 _ => {
                     self.unsettled.remove(&id);
                     continue;
@@ -241,7 +241,7 @@ impl Session {
         writer: &dyn Writer,
         changes: &[(RowRef, Change)],
     ) -> Result<()> {
-        // In log order.
+        // The map keeps them in log order.
         let mut to_park = BTreeMap::new();
         for (reference, change) in changes.iter().filter(|(_, change)| *change != Change::Published) {
             let Some(taken) = self.unsettled.get(&reference.id.0) else { continue };

@@ -14,11 +14,11 @@ use txoutbox_sql::record::Record;
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const LOOK_INTERVAL_WITH_NONE: Duration = Duration::from_secs(1);
 
-/// Those in `synchronized_standby_slots`.
+/// The standbys in `synchronized_standby_slots`.
 #[derive(Default)]
 pub(crate) struct Standbys {
     are_listed: bool,
-    /// Those that it has last warned of.
+    /// The absent standbys that the last warning named.
     absent: Option<String>,
     looked: Option<Instant>,
     /// A settled position, and where the log ended once it was settled.

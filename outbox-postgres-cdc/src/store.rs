@@ -123,7 +123,7 @@ impl CdcStore {
 
     async fn connect(&self, session: &mut Session) -> Result<()> {
         let database = &self.database;
-        // Before the slot, which would keep the log for nobody if this fails.
+        // The check comes before the slot is made, which would keep the log for nobody if it failed.
         let mode = Mode::Replication { raw_text: slot::check_settings(database).await? };
         let mut connection = self.target.open(mode).await?;
         let history = History::of(&mut connection).await?;

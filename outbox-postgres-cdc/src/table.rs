@@ -26,7 +26,7 @@ pub(crate) struct Snapshot {
     xmax: u32,
     running: Vec<u32>,
     pub any_held: bool,
-    /// Of the server that answered, as `primary_since` has it.
+    /// When the server that answered was started, as `primary_since` has it.
     pub started: Option<String>,
 }
 

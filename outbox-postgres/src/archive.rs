@@ -24,7 +24,7 @@ impl Archive {
     /// Moves published rows to it.
     pub(crate) async fn store(&self, database: &Database<Postgres>, rows: &References) -> Result<()> {
         let mut extended = self.extended.lock().await;
-        // It is put back only on success, in case a missing partition was the cause.
+        // The time is put back only on success, in case a missing partition was the cause.
         let at = extended.take().filter(|at| at.elapsed() < EXTEND_EVERY);
         if at.is_none() {
             database.execute("extend_archive", &[]).await?;

@@ -11,7 +11,7 @@ pub(crate) const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTE
     SELECT WHERE getdatabaseencoding() = 'SQL_ASCII' AND set_config('client_encoding', 'SQL_ASCII', true) = '' \
     OR current_setting('synchronous_commit') = 'off' AND set_config('synchronous_commit', 'on', true) = '';";
 
-/// For a transaction of several messages, which a frozen process must not keep open.
+/// The settings for a transaction of several messages, which a frozen process must not keep open.
 pub fn bounded_settings() -> String {
     format!("{SETTINGS} SET LOCAL idle_in_transaction_session_timeout = '5s'")
 }

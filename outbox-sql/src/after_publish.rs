@@ -2,11 +2,11 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AfterPublish {
-    /// It gets a `published_at`, and can be replayed until cleanup deletes it.
+    /// The row gets a `published_at`, and can be replayed until cleanup deletes it.
     #[default]
     Mark,
-    /// It is deleted. This is the fastest, and leaves nothing to replay.
+    /// The row is deleted. This is the fastest, and leaves nothing to replay.
     Delete,
-    /// It moves to a table that is partitioned by day, whose old days are dropped whole. PostgreSQL only.
+    /// The row moves to a table that is partitioned by day, whose old days are dropped whole. PostgreSQL only.
     Archive,
 }

@@ -12,11 +12,11 @@ use crate::outbox::Outbox;
 #[non_exhaustive]
 #[must_use = "it may have been too late"]
 pub enum Cancellation {
-    /// It will not be sent, if the transaction commits.
+    /// The message will not be sent, if the transaction commits.
     Cancelled,
-    /// It is in the outbox, and its time has come or it was not delayed.
+    /// The message is in the outbox, and its time has come or it was not delayed.
     TooLate,
-    /// It is not in the outbox. It may have been sent, and then deleted or archived.
+    /// The message is not in the outbox. It may have been sent, and then deleted or archived.
     Unknown,
 }
 

@@ -44,7 +44,7 @@ async fn check_outbox<D: Dialect>(database: Database<D>) -> Result<Vec<Finding>>
         problem("schema", None, &format!("version {}", schema::version(&database).await?.number)),
         run(&database, &INDEXES).await?,
         match check_grants(&database, &role).await {
-            // As on a standby, which a later check names.
+            // A standby fails so, and a later check names it.
             Err(error) if error.kind() == ErrorKind::Unavailable => {
                 problem("grants", Some(format!("not checked: {error:#}")), "")
             }

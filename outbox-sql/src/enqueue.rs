@@ -16,7 +16,7 @@ use crate::table::Table;
 const STATEMENT_ROWS: usize = 2000;
 const STATEMENT_BYTES: usize = 4 << 20;
 
-/// In sorted order, so that two calls cannot deadlock, and before the rows get their ids.
+/// Locks the keys in sorted order, so that two calls cannot deadlock, and before the rows get their ids.
 pub(crate) async fn lock_keys<D: Dialect>(
     table: &Table,
     transaction: &mut impl Transaction<D>,

@@ -66,7 +66,7 @@ impl KnownError {
 /// A database's errors. The first row that matches counts, and an error with no row is of kind `Other`.
 #[derive(Clone, Copy, Debug)]
 pub struct ErrorTable {
-    /// Those with an exact code come before their class.
+    /// Rows with an exact code come before the row of their class.
     pub rows: &'static [KnownError],
     /// The server's own message, without what a proxy has put before it.
     pub without_prefix: fn(&str) -> &str,

@@ -176,7 +176,7 @@ impl<D: Dialect> SqlStore<D> {
     }
 }
 
-/// Of kind `Schema`, which ends the relay.
+/// Makes an error of kind `Schema`, which ends the relay.
 fn refusal(fault: String) -> Error {
     Error::new(ErrorKind::Schema, fault)
 }

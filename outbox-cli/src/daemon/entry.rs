@@ -36,7 +36,7 @@ pub(super) struct Entry {
     pub pattern: Option<Pattern>,
     /// Sends are counted only with `until_empty`.
     pub sends: Sends,
-    /// It changes with the secrets that a consumer's sources are built from.
+    /// This changes with the secrets that a consumer's sources are built from.
     pub source_secrets: Rotating<()>,
     /// What the database's URL was when the pool was made.
     url: Option<String>,

@@ -21,7 +21,7 @@ const RESTART_INTERVAL: Duration = Duration::from_secs(10);
 /// What becomes of an entry that cannot start, or fails.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum OnFailure {
-    /// It ends, and the process ends with the last one.
+    /// The entry ends, and the process ends with the last one.
     #[default]
     End,
     Restart,

@@ -22,7 +22,7 @@ pub(super) struct Login {
     pub secret: Secret,
     /// What the secret held when this login was made.
     pub url: String,
-    /// It takes the place of the one in the URL.
+    /// This takes the place of the password in the URL.
     pub password: Option<Secret>,
     /// A missing SQLite file is created, and the file is put in WAL mode.
     pub creates: bool,

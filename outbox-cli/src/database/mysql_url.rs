@@ -8,7 +8,7 @@ use url::Url;
 
 use crate::secrets::ENCODE_THE_PASSWORD;
 
-/// Under sqlx's names.
+/// The options that we heed, under sqlx's names.
 const HEEDED: [&str; 9] = [
     "ssl-mode",
     "ssl-ca",
@@ -57,7 +57,7 @@ pub(super) fn parse(url: &str) -> Result<MySqlConnectOptions> {
     Ok(match asked {
         Some(MySqlSslMode::VerifyIdentity) => options.ssl_mode(MySqlSslMode::VerifyIdentity),
         _ if has("ssl-mode") => options,
-        // As in MySQL's own client.
+        // MySQL's own client does the same.
         _ if has("ssl-ca") => options.ssl_mode(MySqlSslMode::VerifyCa),
         Some(mode) => options.ssl_mode(mode),
         None => options,

@@ -17,7 +17,7 @@ pub(crate) type MakeStore = Box<dyn Fn(&str) -> anyhow::Result<Box<dyn Store>> +
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Matching {
     Existing,
-    /// Those that should exist.
+    /// The outboxes that should exist.
     ToMigrate,
 }
 

@@ -20,7 +20,7 @@ const NOTICE_OF_SUCCESS: Duration = Duration::from_secs(20);
 pub(super) struct Frame<'a> {
     pub visit: &'a Visit,
     pub tab: &'static str,
-    /// Of the outbox, or else of the dashboard.
+    /// The name of the outbox, or else of the dashboard.
     pub name: String,
     /// This page, with no notice.
     pub here: Params,
@@ -32,7 +32,7 @@ pub(super) struct Frame<'a> {
     pub troubles: Vec<Trouble>,
     pub reading: Option<Arc<Reading>>,
     pub is_unreadable: bool,
-    /// Of the action that led here.
+    /// The outcome of the action that led here.
     pub outcome: Option<Outcome>,
     pub running: Vec<Arc<Job>>,
 }
@@ -50,7 +50,7 @@ impl<'a> Frame<'a> {
                 || job.user.as_ref() == user && member.is_some_and(|member| member.name == job.outbox)
         };
         let job = visit.params.get("done").and_then(|id| site.jobs.get(id)).filter(is_own);
-        // In this order, so that one which ends meanwhile is not missed.
+        // The jobs are read in this order, so that one which ends meanwhile is not missed.
         let running = member
             .filter(|_| user.is_some())
             .map(|member| site.jobs.running(&member.name))
@@ -71,7 +71,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Its class, and its text.
+    /// The notice's CSS class, and its text.
     pub(super) fn notice(&self) -> Option<(&'static str, &str)> {
         let outcome = self.outcome.as_ref()?;
         let class = match outcome.kind {

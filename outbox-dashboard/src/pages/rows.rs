@@ -14,7 +14,7 @@ pub(super) struct Linked {
 }
 
 pub(super) struct Row {
-    /// Without its keys and its error.
+    /// The entry, without its keys and its error.
     pub entry: Entry,
     pub id: Linked,
     pub topic: String,

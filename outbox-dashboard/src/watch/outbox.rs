@@ -44,7 +44,7 @@ pub(crate) struct ReadingState {
 }
 
 impl ReadingState {
-    /// By how many times its interval the next reading is due, if it is.
+    /// Says how overdue the next reading is, in intervals, if it is due.
     pub(super) fn urgency(&self, least: Duration) -> Option<f64> {
         let interval = (self.took * REST_FACTOR).min(LONGEST_REST).max(least);
         let urgency = self.ended.map_or(f64::MAX, |ended| ended.elapsed().div_duration_f64(interval));

@@ -124,8 +124,8 @@ fn in_home(file: &str) -> Option<PathBuf> {
     Some(std::env::home_dir()?.join(file)).filter(|path| path.exists())
 }
 
-/// Also whether TLS is required. Where libpq would want `root.crt` and there is none, the system's
-/// authorities serve.
+/// Returns the TLS set-up, and whether TLS is required. Where libpq would want `root.crt` and there is none, the
+/// system's authorities serve.
 fn tls(settings: &Settings) -> Result<(Option<Arc<ClientConfig>>, bool), BoxError> {
     let system = settings.get("sslrootcert").is_some_and(|root| root == "system");
     let read = |name: &str, usual: &str| match settings.get(name) {

@@ -12,7 +12,7 @@ type List = Arc<[Arc<Server>]>;
 
 pub(super) struct Servers {
     url: Option<Rotating<String>>,
-    /// With the URL that was last read, unless that is to be read again.
+    /// The list, and the URL that it was read from, unless that is to be read again.
     latest: Mutex<(List, Option<Arc<String>>)>,
 }
 

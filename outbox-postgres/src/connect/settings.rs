@@ -40,7 +40,7 @@ const OTHER_VARIABLES: [(&str, &str); 9] = [
     ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
 ];
 
-/// By the names in `OPTIONS`. `host`, `hostaddr` and `port` are lists, with commas.
+/// The settings have the names in `OPTIONS`. `host`, `hostaddr` and `port` are lists, with commas.
 pub(super) type Settings = HashMap<String, String>;
 
 /// Later sources override earlier ones: the environment, the URL's parts, and its options.
@@ -61,7 +61,7 @@ pub(super) fn read(url: &str) -> Result<Settings, BoxError> {
     for ((given, value), variable) in options.iter().map(|pair| (pair.clone(), None)).chain(variables) {
         let name = url_options::spelled_plainly(&given);
         match (&*name, &*value.to_lowercase()) {
-            // As from a variable that was not set. The default would be the weaker choice.
+            // An empty value may come from a variable that was not set, and the default would be the weaker choice.
             ("sslmode" | "channelbinding", "") => return Err(format!("its option {given} is empty").into()),
             _ if OPTIONS.iter().any(|(known, _)| *known == name) => drop(settings.insert(name, value)),
             // The next five are other drivers' spellings.

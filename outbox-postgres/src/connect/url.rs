@@ -6,7 +6,8 @@ use txoutbox_core::BoxError;
 
 /// Everything in it is decoded.
 pub(super) struct Url {
-    /// By the name of the option that each stands for, and empty if absent. Hosts and ports are lists, with commas.
+    /// Each part has the name of the option that it stands for, and is empty if absent. Hosts and ports are lists, with
+    /// commas.
     pub parts: [(&'static str, String); 5],
     pub options: Vec<(String, String)>,
 }

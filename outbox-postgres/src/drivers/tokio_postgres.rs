@@ -24,7 +24,7 @@ fn ours(error: &tokio_postgres::Error) -> Option<&Error> {
 }
 
 pub(crate) fn diagnose(error: &tokio_postgres::Error) -> Diagnosis {
-    // It has no other way to tell these from a lost connection.
+    // The driver has no other way to tell these from a lost connection.
     let is = |kind| error.to_string().starts_with(kind);
     match (error.as_db_error(), ours(error)) {
         (Some(refusal), _) => Postgres::ERRORS.diagnose(&[refusal.code().code()], refusal.message()),

@@ -16,7 +16,7 @@ async fn rest_after(began: Instant) {
     sleep(began.elapsed() * 2).await;
 }
 
-/// It is fixed for a pass, so that the pass ends.
+/// The cutoff is fixed for a pass, so that the pass ends.
 async fn cutoff<D: Dialect>(database: &Database<D>, retention: Duration) -> Result<i64> {
     Ok((database.now().await? - micros(retention)).max(0))
 }

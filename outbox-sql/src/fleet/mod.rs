@@ -100,7 +100,7 @@ fn parts(pattern: &str) -> Result<(Option<&str>, &str)> {
     Ok(pattern.split_once('.').map_or((None, pattern), |(schema, name)| (Some(schema), name)))
 }
 
-/// For `LIKE … ESCAPE '!'`. A name has neither `!` nor `%`.
+/// Writes a pattern for `LIKE … ESCAPE '!'`. A name has neither `!` nor `%`.
 fn like(pattern: &str) -> String {
     pattern.replace('_', "!_").replace('*', "%")
 }

@@ -152,7 +152,7 @@ impl<D: 'static> Rounds<D> {
         }
     }
 
-    /// Those that it cannot read are left out, so their tables are looked at.
+    /// Sequences that cannot be read are left out, so their tables are looked at.
     async fn sequence_values(&self, requests: &[Request]) -> HashMap<i64, i64> {
         let mut values = HashMap::new();
         for some in Vec::from_iter(requests.iter().filter_map(|request| request.last_look.sequence))

@@ -30,7 +30,7 @@ impl Column {
 }
 
 impl<D: 'static> Database<D> {
-    /// In their order, or none if there is no such table.
+    /// Lists a table's columns in their order, or none if there is no such table.
     pub async fn columns(&self, schema: Option<&str>, name: &str) -> Result<Vec<Column>> {
         self.select("columns", &holes![in_schema = schema, of_table = name], |record| {
             let name = record.get("name")?;

@@ -20,7 +20,8 @@ use crate::statement::{Hole, Value};
 /// The rows that match a filter, as far as one index finds them in id order.
 pub(crate) struct Scan<'a> {
     pub filter: &'a Filter,
-    /// In place of the filter's. Here a row has one state, so pending does not include failing or held.
+    /// These take the place of the filter's states. Here a row has one state, so pending does not include failing or
+    /// held.
     pub states: Vec<State>,
     /// Only unpublished rows with this in their `state` column.
     pub stored_state: Option<i64>,

@@ -81,12 +81,12 @@ impl<D: 'static> Database<D> {
         .await
     }
 
-    /// Those of these rows that no open transaction has cancelled.
+    /// Returns those of the rows that no open transaction has cancelled.
     pub(crate) async fn uncancelled(&self, ids: Vec<i64>) -> Result<Vec<i64>> {
         self.column("uncancelled", &holes![count = ids.len(), id = ids]).await
     }
 
-    /// Those of these rows that no longer exist.
+    /// Returns those of the rows that no longer exist.
     pub(crate) async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
         // A consumer's discard leaves a marker, which stops the handler.
         if rows.is_empty() || self.owner != Owner::Outbox {

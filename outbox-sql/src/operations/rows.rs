@@ -185,7 +185,7 @@ pub(super) fn event(record: &mut Record, share: usize, kind: EventIds) -> Result
 
 fn text(column: &str, bytes: &[u8]) -> Result<String, String> {
     match bytes.len() > limits::TEXT_BYTES {
-        // It was cut, perhaps inside a character. The relay names the limit.
+        // The text was cut, perhaps inside a character. The relay names the limit.
         true => Ok(String::from_utf8_lossy(bytes).into_owned()),
         false => str::from_utf8(bytes).map(str::to_owned).map_err(|_| format!("{column} is not UTF-8 text")),
     }

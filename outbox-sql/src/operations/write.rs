@@ -101,7 +101,8 @@ impl<D: 'static> Database<D> {
         self.change("delete_expired", &holes![count = ids.len(), id = ids, cutoff]).await
     }
 
-    /// It spares those of received rows, because a row that is handled and not yet deleted would be handled again.
+    /// The markers of received rows are spared, because a row that is handled and not yet deleted would be handled
+    /// again.
     pub(crate) async fn delete_markers(&self, from: Option<i64>, before: i64) -> Result<u64> {
         self.change("delete_markers", &holes![from, before]).await
     }

@@ -27,7 +27,7 @@ const COMMON: &str = include_str!("../../sql/common.sql");
 pub struct Statements {
     syntax: Syntax,
     templates: HashMap<&'static str, Template>,
-    /// Those that these were added to.
+    /// The statements that these were added to.
     base: Option<&'static Self>,
 }
 

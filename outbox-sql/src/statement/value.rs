@@ -62,7 +62,7 @@ impl From<i64> for Value<'_> {
     }
 }
 
-/// For limits, of which any huge one means the same.
+/// This is for limits, of which any huge one means the same.
 impl From<usize> for Value<'_> {
     fn from(value: usize) -> Self {
         Self::Int(value.min(i64::MAX as usize) as i64)
