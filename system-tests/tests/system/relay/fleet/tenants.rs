@@ -155,7 +155,7 @@ async fn tenants_come_and_go_and_passwords_rotate_under_load(db: Db) {
 }
 on!([postgres, mysql, mariadb]: tenants_come_and_go_and_passwords_rotate_under_load);
 
-async fn a_tenant_that_is_locked_failing_or_too_new_holds_up_no_other(db: Db) {
+async fn a_tenant_that_is_locked_failing_or_of_another_version_holds_up_no_other(db: Db) {
     let tenants = Tenants(db);
     let endpoint = Endpoint::start().await;
     let db = &tenants.0;
@@ -184,12 +184,9 @@ async fn a_tenant_that_is_locked_failing_or_too_new_holds_up_no_other(db: Db) {
             eventually("it goes on", async || tenants.events_of("good", &endpoint).len() > round as usize)
                 .await;
         }
-        eventually("the old one is relayed", async || {
-            tenants.events_of("old", &endpoint).len() == KEYS as usize
-        })
-        .await;
     });
     relay.logs("schema version 99").await;
+    relay.logs("outbox migrate").await;
     eventually("the dead are counted", async || relay.metric("outbox_dead").await == KEYS as f64).await;
     let metrics = relay.get("/metrics").await.1;
     assert!(!metrics.contains("good") && metrics.contains(&tenants.pattern()), "{metrics}");
@@ -203,10 +200,11 @@ async fn a_tenant_that_is_locked_failing_or_too_new_holds_up_no_other(db: Db) {
     endpoint.answer(|_| 200);
     db.run(&format!("retry --all --table {}", tenants.name("failing"))).await.ok();
     tenants.write("locked", 1..2).await;
-    endpoint.receives(3 + 2 * KEYS as usize + 2).await;
+    endpoint.receives(3 + KEYS as usize + 2).await;
+    assert!(tenants.events_of("old", &endpoint).is_empty());
     relay.stop().await.ok();
 }
-on!([postgres, pgbouncer, mysql, mariadb]: a_tenant_that_is_locked_failing_or_too_new_holds_up_no_other);
+on!([postgres, pgbouncer, mysql, mariadb]: a_tenant_that_is_locked_failing_or_of_another_version_holds_up_no_other);
 
 async fn the_commands_take_a_pattern(db: Db) {
     let tenants = Tenants(db);
