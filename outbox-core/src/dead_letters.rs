@@ -20,7 +20,7 @@ const HEADER_PREFIX: &str = "outbox-dead-";
 /// [endpoint](Publisher::endpoints) of other messages.
 ///
 /// If the copy is rejected too, or the message cannot be read, one with only those headers and `outbox-dead-stripped`
-/// goes instead. No copy is made of a copy, or of a message on the dead-letter topic itself.
+/// goes instead. No copy is made of a copy.
 ///
 /// ```
 /// # use txoutbox_core as txoutbox;
@@ -104,9 +104,8 @@ fn with_identity_set_aside(original: &Event) -> Event {
 #[async_trait]
 impl<P: Publisher> DeathHook for DeadLetters<P> {
     async fn died(&self, event: Event, error: PublishError) -> Result<(), BoxError> {
-        // Consumers that read their own or each other's dead letters would make copies of copies without end. And a
-        // copy on the original's own topic would reach the original's readers.
-        if is_dead_letter(&event) || event.topic() == self.topic {
+        // Consumers that read their own or each other's dead letters would make copies of copies without end.
+        if is_dead_letter(&event) {
             return Ok(());
         }
         let whole = (error.kind != FailureKind::Unreadable).then(|| with_identity_set_aside(&event));

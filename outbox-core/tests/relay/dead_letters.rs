@@ -79,17 +79,15 @@ async fn a_message_dies_even_if_every_form_of_its_letter_is_rejected() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_letter_and_a_message_on_the_letters_topic_die_with_no_copy() {
+async fn another_consumers_letter_dies_with_no_copy() {
     let store = MemoryStore::new();
     let broker = MemoryPublisher::new();
     let others_letter = Message::new("dead.billing", "paid").event_type("outbox.dead-letter");
-    for message in [others_letter, Message::new("dead", "paid")] {
-        store.enqueue(message.expires_at(SystemTime::UNIX_EPOCH)).unwrap();
-    }
+    store.enqueue(others_letter.expires_at(SystemTime::UNIX_EPOCH)).unwrap();
     let relay =
         Relay::new(store.clone(), broker.clone()).death_hook(DeadLetters::new(broker.clone(), "dead"));
     assert!(relay.run_until_empty(sleep(NEVER)).await.unwrap());
-    assert_eq!(store.dead().len(), 2);
+    assert_eq!(store.dead().len(), 1);
     assert_eq!(broker.events().len(), 0);
 }
 

@@ -120,6 +120,8 @@ impl Table for Logged {
         match self.0.admin().repair(Repair::Discard, &Filter::event(event_id), &|_| ()).await {
             // The slot is behind, so the message could still be sent.
             Err(error) if error.to_string().starts_with("nothing is discarded") => false,
+            // The message went out during the wait, so it needs no excuse.
+            Err(error) if error.to_string().contains("the CDC relay sent 1 ") => false,
             discarded => discarded.unwrap() > 0,
         }
     }
