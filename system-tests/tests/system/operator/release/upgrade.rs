@@ -34,8 +34,12 @@ async fn side_by_side(kind: Kind) {
     };
     write().await;
     db.sql("INSERT INTO outbox (topic, message_key, headers) VALUES ('refunds.eu', 'r', '[]'), ('refunds.eu', 'r', NULL)").await;
-    db.backlog_becomes("the old relay has left a key held", |backlog| (backlog.dead, backlog.held) == (1, 1))
-        .await;
+    // Today's library cannot read the status before the migration.
+    eventually("the old relay has left a key held", async || {
+        let status = run_old("status --json").await.json();
+        status["dead"] == 1 && status["held"] == 1
+    })
+    .await;
 
     tokio::join!(write(), async { db.run("migrate").await.ok() });
     let new = db.spawn(&relay);
