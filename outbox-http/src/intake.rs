@@ -116,10 +116,12 @@ impl HttpIntake {
             return refused("the signature is wrong");
         }
         let mut unsigned = headers.clone();
-        for name in
-            [wire::ID, "webhook-signature"].into_iter().chain((!body.is_empty()).then_some(wire::TOMBSTONE))
-        {
-            unsigned.remove(name);
+        unsigned.remove("webhook-signature");
+        if headers.get(wire::ID).is_some_and(|key| key != id) {
+            unsigned.remove(wire::ID);
+        }
+        if !body.is_empty() {
+            unsigned.remove(wire::TOMBSTONE);
         }
         let mut event = wire::event_from(&unsigned, body, Some(id))
             .map_err(|_| (StatusCode::BAD_REQUEST, "the request has no id"))?;

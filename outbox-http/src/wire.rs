@@ -72,11 +72,12 @@ pub(crate) fn headers(event: &Event, escapes: bool) -> Result<HeaderMap, Publish
 pub fn event_from(headers: &HeaderMap, body: Bytes, fallback_id: Option<&str>) -> Result<Event> {
     let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
     let get = |name: &str| headers.get(name).map(text);
-    let id = get(ID).or(fallback_id.map(str::to_owned)).or_else(|| get("webhook-id"));
+    let ours = get(ID).map(|id| (Event::ID_HEADER.to_owned(), id));
+    let fallback_id = fallback_id.map(str::to_owned).or_else(|| get("webhook-id"));
     let private = [header::AUTHORIZATION, header::PROXY_AUTHORIZATION, header::COOKIE];
     let others =
         headers.iter().filter(|(name, _)| !NOT_A_WRITERS.contains(&name.as_str()) && !private.contains(name));
-    let mut event = Event::from_wire(get(TOPIC).unwrap_or_default(), [], id.as_deref())?
+    let mut event = Event::from_wire(get(TOPIC).unwrap_or_default(), ours, fallback_id.as_deref())?
         .with_headers(others.map(|(name, value)| (name.to_string(), text(value))).collect());
     if let Some(key) = get(KEY) {
         event = event.with_key(percent_decode_str(&key).decode_utf8_lossy());

@@ -48,6 +48,25 @@ SELECT TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00', applied_at) F
   AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer) IS NULL
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
+-- name: expiring_consumers
+SELECT DISTINCT consumer FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied)
+WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND
+  {if from}AND i.applied_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
+  {if consumer}AND i.consumer = {consumer:text}{end}
+LIMIT 1000000;
+
+-- name: note_expiry
+INSERT IGNORE INTO {table_expiries} (consumer, noted_at) VALUES {each expiring ,}({expiring:key}, UTC_TIMESTAMP(6)){end};
+
+-- name: delete_claims
+DELETE d FROM (SELECT c.consumer, c.event_id FROM {table_claims} c FORCE INDEX ({name}_claims_claimed)
+               WHERE c.claimed_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND
+                 {if consumer}AND c.consumer = {consumer:text}{end}
+                 AND (SELECT 1 FROM {table_inbox} i WHERE i.consumer = c.consumer AND i.event_id = c.event_id) IS NULL
+                 AND (SELECT 1 FROM {table_received} r WHERE r.event_id = c.event_id AND r.consumer = c.consumer) IS NULL
+               LIMIT {limit:int}) old
+    STRAIGHT_JOIN {table_claims} d ON d.consumer = old.consumer AND d.event_id = old.event_id;
+
 -- name: delete_markers
 DELETE i FROM {table_inbox} i FORCE INDEX ({name}_inbox_applied)
 WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND

@@ -88,4 +88,47 @@ BEGIN
     END LOOP;
 END $$;
 
+-- What each message was whose id its producer chose, so that another event with that id is no repeat. It is private.
+CREATE TABLE IF NOT EXISTS {table_claims} (
+    topic      bigint NOT NULL,
+    contents   bigint NOT NULL,
+    claimed_at timestamptz NOT NULL DEFAULT statement_timestamp(),
+    consumer   text COLLATE "C",
+    event_id   text COLLATE "C",
+    PRIMARY KEY (consumer, event_id)
+);
+CREATE INDEX IF NOT EXISTS {name}_claims_claimed ON {table_claims} (claimed_at);
+
+-- Messages that a broker dropped unread, until an operator closes the gap. It is private.
+CREATE TABLE IF NOT EXISTS {table_gaps} (
+    consumer text COLLATE "C",
+    id       text COLLATE "C",
+    stream   text NOT NULL,
+    detail   text NOT NULL,
+    found_at timestamptz NOT NULL DEFAULT statement_timestamp(),
+    PRIMARY KEY (consumer, id)
+);
+
+-- The consumers that have lost a marker to cleanup, for which reading a log again could repeat an effect. It is private.
+CREATE TABLE IF NOT EXISTS {table_expiries} (consumer text COLLATE "C" PRIMARY KEY, noted_at timestamptz NOT NULL DEFAULT statement_timestamp());
+
+-- Roles that could receive, watch a consumer or clean up before must go on being able to.
+DO $$
+DECLARE
+    needed record;
+BEGIN
+    FOR needed IN
+        SELECT DISTINCT rights, relation, CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM (VALUES ('{table_received}', 'INSERT', 'SELECT, INSERT', '{table_claims}, {table_gaps}'),
+                     ('{table_received}', 'INSERT', 'SELECT', '{table_expiries}'),
+                     ('{table_received}', 'SELECT', 'SELECT', '{table_streams}, {table_gaps}'),
+                     ('{table_inbox}', 'DELETE', 'SELECT, DELETE', '{table_claims}'),
+                     ('{table_inbox}', 'DELETE', 'INSERT', '{table_expiries}')) rules (old, had, rights, relation),
+             pg_class, aclexplode(relacl)
+        WHERE oid = old::regclass AND privilege_type = had
+    LOOP
+        EXECUTE format('GRANT %s ON %s TO %s', needed.rights, needed.relation, needed.role);
+    END LOOP;
+END $$;
+
 UPDATE {table_schema} SET version = 3, usable_from = greatest(usable_from, 2);

@@ -86,6 +86,22 @@ SELECT (least(greatest(date_part('epoch', applied_at), 0), 2.5e11) * 1e6)::bigin
   AND (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND (r.consumer = i.consumer) IS TRUE) IS NULL
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
+-- name: expiring_consumers
+SELECT DISTINCT consumer || '' FROM {table_inbox} i WHERE applied_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+  {if from}AND i.applied_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
+  {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end};
+
+-- name: note_expiry
+INSERT INTO {table_expiries} (consumer) VALUES {each expiring ,}({expiring:text}){end} ON CONFLICT DO NOTHING;
+
+-- name: delete_claims
+DELETE FROM {table_claims} WHERE ctid = ANY(ARRAY(
+    SELECT ctid FROM {table_claims} c WHERE claimed_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+      {if consumer}AND (c.consumer = {consumer:text}) IS TRUE{end}
+      AND (SELECT 1 FROM {table_inbox} i WHERE i.consumer = c.consumer AND i.event_id = c.event_id) IS NULL
+      AND (SELECT 1 FROM {table_received} r WHERE r.event_id = c.event_id AND (r.consumer = c.consumer) IS TRUE) IS NULL
+    ORDER BY claimed_at LIMIT {limit:int}));
+
 -- name: delete_markers
 DELETE FROM {table_inbox} i WHERE applied_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
   {if from}AND i.applied_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}

@@ -19,6 +19,7 @@ pub(crate) fn stage(database: &Database<Postgres>, batch: &Batch) -> Result<Stat
     database.stage_arrivals(&holes![
         stream = column(Type::Text, batch.streams().map(|(stream, _)| stream))?,
         position = column(Type::Text, batch.streams().map(|(_, position)| position))?,
+        expected = column(Type::Text, batch.streams().map(|(stream, _)| batch.expected(stream)))?,
         event_id = column(Type::Text, events().map(|event| event.id()))?,
         stamp = column(Type::Int, events().map(|_| new_stamp()))?,
         shard = column(Type::Int, arrivals().map(|arrival| i64::from(arrival.shard())))?,

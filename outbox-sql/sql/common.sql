@@ -17,8 +17,22 @@ WHERE consumer = {consumer:text} AND event_key = {key:text} AND (version IS NULL
 -- name: consumers
 SELECT consumer FROM {table_consumers} ORDER BY consumer LIMIT 1000000;
 
--- name: position
-SELECT position FROM {table_streams} WHERE consumer = {consumer:text} AND stream = {stream:text};
+-- name: positions
+SELECT stream, position FROM {table_streams} WHERE consumer = {consumer:text} AND position IS NOT NULL LIMIT 1000000;
+
+-- name: rewind
+UPDATE {table_streams} SET position = {position:text} WHERE consumer = {consumer:text} AND stream = {stream:text};
+
+-- name: count_gaps
+SELECT count(*) FROM {table_gaps} WHERE consumer = {consumer:text};
+
+-- name: close_gaps
+DELETE FROM {table_gaps} WHERE consumer = {consumer:text} {if id}AND id = {id:text}{end};
+
+-- name: history
+SELECT (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} ORDER BY event_id LIMIT 1) AS marker,
+       (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} LIMIT 1) AS received,
+       (SELECT 1 FROM {table_expiries} WHERE consumer = {consumer:text}) AS expiry;
 
 -- name: record
 INSERT INTO {table_audit} (consumer, id, part, actor, via, action, target, reason, changed)

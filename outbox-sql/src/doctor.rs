@@ -65,7 +65,7 @@ async fn check_outbox<D: Dialect>(database: Database<D>) -> Result<Vec<Finding>>
 
     let status = SqlStore::new(database.clone()).status().await?;
     let problems = status.problems.into_iter().filter(|fault| Some(fault) != sequence_fault.as_ref());
-    findings.extend(problems.map(|fault| problem("writers", Some(fault), "")));
+    findings.extend(problems.map(|fault| problem(role.input, Some(fault), "")));
     let command = role.command;
     let option =
         database.owner.consumer_name().map(|name| format!(" --consumer {name:?}")).unwrap_or_default();
@@ -102,6 +102,8 @@ struct Role {
     name: &'static str,
     /// The subcommand that starts one.
     command: &'static str,
+    /// Where its rows come from.
+    input: &'static str,
     needs: &'static [Need],
 }
 
@@ -121,6 +123,7 @@ impl Role {
             Owner::Outbox => Self {
                 name: "relay",
                 command: "relay",
+                input: "writers",
                 needs: &[
                     Need { suffix: "", column: "state", rights: &["update", "delete", "select"] },
                     Need { suffix: "_relays", column: "id", rights: EVERY_RIGHT },
@@ -130,11 +133,15 @@ impl Role {
             Owner::Consumer(_) => Self {
                 name: "consumer",
                 command: "consume",
+                input: "streams",
                 needs: &[
                     Need { suffix: "_received", column: "consumer", rights: EVERY_RIGHT },
                     Need { suffix: "_consumer_relays", column: "id", rights: EVERY_RIGHT },
                     Need { suffix: "_streams", column: "stream", rights: &["insert", "update", "select"] },
                     Need { suffix: "_consumers", column: "consumer", rights: &["insert", "select"] },
+                    Need { suffix: "_claims", column: "consumer", rights: &["insert", "select"] },
+                    Need { suffix: "_gaps", column: "consumer", rights: &["insert", "select"] },
+                    Need { suffix: "_expiries", column: "consumer", rights: &["select"] },
                     Need { suffix: "_consumer_pauses", column: "topic", rights: &["select"] },
                     Need { suffix: "_inbox", column: "consumer, event_id", rights: &["insert", "select"] },
                 ],

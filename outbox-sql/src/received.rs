@@ -1,11 +1,13 @@
 //! A consumer's side of the received table.
 
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
-use txoutbox_core::consumer::{Batch, Load, Received, TopicLoad};
+use txoutbox_core::admin::Gap;
+use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received, TopicLoad};
 use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid};
 
 use crate::after_publish::AfterPublish;
@@ -86,8 +88,15 @@ impl<D: Dialect, P: Begin<D>> SqlReceived<D, P> {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (names, positions): (Vec<_>, Vec<_>) = batch.streams().unzip();
-        let turns =
-            holes![stream = Some(names).filter(|names| !names.is_empty()), position = positions, is_trial];
+        let (checked, expected): (Vec<_>, Vec<_>) =
+            names.iter().filter_map(|&name| Some((name, batch.expected(name)?))).unzip();
+        let turns = holes![
+            stream = Some(names).filter(|names| !names.is_empty()),
+            position = positions,
+            checked = Some(checked).filter(|names| !names.is_empty()),
+            expected,
+            is_trial
+        ];
 
         let mut transaction = self.pool.begin_writing().await?;
         let [before, after] = ["before_arrivals", "after_arrivals"].map(|name| database.sql(name, &turns));
@@ -106,15 +115,11 @@ impl<D: Dialect, P: Begin<D>> SqlReceived<D, P> {
         }
     }
 
-    /// Writes a row and takes it back. A full disk can refuse rows and still commit an empty batch.
-    async fn try_a_row(&self, database: &Database<D>) -> Result<()> {
-        let mut batch = Batch::new();
-        batch.push(PROBE, Event::new(Uuid::now_v7().to_string(), PROBE));
-        match self.write(database, &batch, true).await {
-            Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
-            // Any other error may come from a constraint or a trigger that refuses just this row.
-            _ => Ok(()),
-        }
+    /// The database, once it lists this consumer.
+    async fn registered(&self) -> Result<&Database<D>> {
+        let database = self.store.checked().await?;
+        self.registered.get_or_try_init(|| database.execute("register", &[])).await?;
+        Ok(database)
     }
 }
 
@@ -129,16 +134,39 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
     }
 
     async fn insert(&self, batch: &Batch) -> Result<()> {
-        let database = self.store.checked().await?;
-        self.registered.get_or_try_init(|| database.execute("register", &[])).await?;
-        if batch.arrivals().is_empty() && batch.streams().next().is_none() {
-            self.try_a_row(database).await?;
-        }
-        self.write(database, batch, false).await
+        self.write(self.registered().await?, batch, false).await
     }
 
-    async fn position(&self, stream: &str) -> Result<Option<String>> {
-        Ok(self.store.checked().await?.column("position", &holes![stream]).await?.pop().flatten())
+    /// It writes a row and takes it back, because a full disk can refuse rows and still commit an empty batch.
+    async fn try_writing(&self) -> Result<()> {
+        let database = self.registered().await?;
+        let mut batch = Batch::new();
+        batch.push(PROBE, Event::new(Uuid::now_v7().to_string(), PROBE));
+        match self.write(database, &batch, true).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+            // Any other error may come from a constraint or a trigger that refuses just this row.
+            _ => self.write(database, &Batch::new(), false).await,
+        }
+    }
+
+    async fn positions(&self) -> Result<BTreeMap<String, String>> {
+        self.store.checked().await?.positions().await
+    }
+
+    async fn history(&self) -> Result<History> {
+        self.store.checked().await?.history().await
+    }
+
+    async fn record_gap(&self, gap: &Gap) -> Result<()> {
+        self.store.checked().await?.record_gap(gap).await
+    }
+
+    async fn claim(&self, claims: &[(&str, Fingerprint)]) -> Result<()> {
+        self.store.checked().await?.claim_ids(claims).await
+    }
+
+    async fn claims(&self, event_ids: &[&str]) -> Result<HashMap<String, Fingerprint>> {
+        self.store.checked().await?.claims(event_ids).await
     }
 
     async fn load(&self) -> Result<Load> {

@@ -30,6 +30,22 @@ SELECT CAST(round(unixepoch(applied_at, 'subsec') * 1000) AS INTEGER) * 1000 FRO
   AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = i.event_id AND r.consumer = i.consumer)
 ORDER BY applied_at LIMIT 1 OFFSET {skip:int};
 
+-- name: expiring_consumers
+SELECT DISTINCT +consumer FROM {table_inbox} i WHERE applied_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
+  {if from}AND i.applied_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
+  {if consumer}AND +i.consumer = {consumer:text}{end};
+
+-- name: note_expiry
+INSERT INTO {table_expiries} (consumer) VALUES {each expiring ,}({expiring:text}){end} ON CONFLICT DO NOTHING;
+
+-- name: delete_claims
+DELETE FROM {table_claims} WHERE (consumer, event_id) IN (
+    SELECT consumer, event_id FROM {table_claims} c WHERE claimed_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
+      {if consumer}AND +c.consumer = {consumer:text}{end}
+      AND NOT EXISTS (SELECT 1 FROM {table_inbox} i WHERE i.consumer = c.consumer AND i.event_id = c.event_id)
+      AND NOT EXISTS (SELECT 1 FROM {table_received} r WHERE r.event_id = c.event_id AND r.consumer = c.consumer)
+    LIMIT {limit:int});
+
 -- name: delete_markers
 DELETE FROM {table_inbox} AS i WHERE applied_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
   {if from}AND i.applied_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}

@@ -2,6 +2,7 @@
 
 mod admin;
 mod helpers;
+mod hostile;
 mod inbox;
 mod proxy;
 mod publisher;
@@ -12,6 +13,7 @@ mod store;
 
 pub use admin::check_admin;
 pub use helpers::{assert_enqueued, consume, drain, enqueued, eventually};
+pub use hostile::{Case, HostileBroker, RawMessage, check_hostile_source};
 pub use inbox::check_inbox;
 pub use proxy::Proxy;
 pub use publisher::{check_publisher, check_publisher_failures};

@@ -1,13 +1,14 @@
 //! The conformance suite for [`Received`], and for what a consumer asks of an [`Inbox`].
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
-use txoutbox_core::consumer::{Arrival, Batch, Received};
+use txoutbox_core::admin::Gap;
+use txoutbox_core::consumer::{Arrival, Batch, Fingerprint, Received};
 use txoutbox_core::inbox::Work;
 use txoutbox_core::store::{Change, Lease, Read, Readiness, Row, Scope, Shards};
-use txoutbox_core::{Consumer, Event, Inbox};
+use txoutbox_core::{Consumer, ErrorKind, Event, Inbox};
 
 use crate::eventually;
 use crate::helpers::PATIENCE;
@@ -25,6 +26,8 @@ pub async fn check_received<R: Received + 'static, I: Inbox<Transaction: 'static
 ) {
     rows_come_back_intact(&received("check ' é \\")).await;
     repeats_are_left_out(&received("check"), &received("CHECK "), &inbox).await;
+    a_batch_needs_the_position_that_it_expects(&received("check-positions")).await;
+    the_first_claim_stays(&received("check-claims"), &received("check-other-claims")).await;
     failures_hold_their_keys(&received("check-failures"), &received("check-beside")).await;
     leases_are_the_consumers_own(&received("check-leases"), &received("check-other-leases")).await;
     overlapping_batches_keep_their_order(&received("check-overlap")).await;
@@ -66,7 +69,7 @@ async fn rows_come_back_intact(received: &impl Received) {
             .with_header("after", "a tombstone")
             .with_payload("last"),
     ];
-    received.insert(&Batch::new()).await.unwrap();
+    received.try_writing().await.unwrap();
     received.insert(&batch(events.clone())).await.unwrap();
     received.insert(&batch([Arrival::from(keyed("damaged", "k")).unreadable("the reason")])).await.unwrap();
     let rows = fresh(received).await;
@@ -101,19 +104,61 @@ async fn repeats_are_left_out<I: Inbox>(received: &impl Received, other: &impl R
     received.insert(&first).await.unwrap();
     received.insert(&batch(["a", "b"].map(|id| keyed(id, "k")))).await.unwrap();
     assert_eq!(ids(&fresh(received).await), ["a", "A", "a ", "b"], "what has a row or a marker is left out");
-    assert_eq!(
-        received.position("stream").await.unwrap().as_deref(),
-        Some("6"),
-        "a position lasts until the next"
-    );
+    assert_eq!(received.positions().await.unwrap()["stream"], "6", "a position lasts until the next");
 
     assert_eq!(
-        (other.position("stream").await.unwrap(), fresh(other).await.len()),
-        (None, 0),
+        (other.positions().await.unwrap().len(), fresh(other).await.len()),
+        (0, 0),
         "consumers share nothing"
     );
     other.insert(&first).await.unwrap();
     assert_eq!(ids(&fresh(other).await), ["a", "done", "A", "a ", "once"], "nor do they share markers");
+}
+
+async fn a_batch_needs_the_position_that_it_expects(received: &impl Received) {
+    let long = "'é\\".repeat(256);
+    let moving = |id, moves: &[(&str, &str, &str)]| {
+        let mut batch = batch([keyed(id, "k")]);
+        moves.iter().for_each(|&(stream, from, to)| batch.replace_position(stream, from, to));
+        batch
+    };
+    received.insert(&moving("1", &[("a", "", "1"), ("b", "", &long)])).await.unwrap();
+    for stale in [("b", "", "2"), ("b", "another", "2"), ("absent", "1", "2")] {
+        let error = received.insert(&moving("stale", &[("a", "1", "2"), stale])).await.unwrap_err();
+        assert_ne!(error.kind(), ErrorKind::Unavailable, "a stale batch is no outage");
+    }
+    received.insert(&moving("2", &[("a", "1", "3"), ("b", &long, "3"), ("c", "", "3")])).await.unwrap();
+    assert_eq!(ids(&fresh(received).await), ["1", "2"], "a stale batch stores nothing");
+    let positions = received.positions().await.unwrap();
+    assert_eq!(positions, ["a", "b", "c"].map(|stream| (stream.to_owned(), "3".to_owned())).into());
+
+    let gap = Gap::new("1".into(), "é'".into(), "é'".into(), SystemTime::now());
+    for _ in 0..2 {
+        received.record_gap(&gap).await.expect("a gap can be recorded twice");
+    }
+}
+
+async fn the_first_claim_stays(received: &impl Received, other: &impl Received) {
+    let first = Fingerprint { topic: i64::MIN, contents: i64::MAX };
+    let second = Fingerprint { topic: 1, contents: -1 };
+    assert!(!received.history().await.unwrap().has_had_events);
+    received.insert(&batch([keyed("row", "k")])).await.unwrap();
+    assert!(received.history().await.unwrap().has_had_events, "a row counts as an event");
+    received.mark(&["marker"]).await.unwrap();
+    received.claim(&[("a", first), ("marker", first), ("row", first), ("é'", first)]).await.unwrap();
+    received.claim(&[("A", second), ("a", second)]).await.unwrap();
+    let all = ["A", "a", "marker", "row", "é'", "none"];
+    let expected = [("A", second), ("a", first), ("é'", first)].map(|(id, claim)| (id.to_owned(), claim));
+    assert_eq!(
+        received.claims(&all).await.unwrap(),
+        expected.into(),
+        "an id with a row or a marker gets none"
+    );
+    assert!(other.claims(&all).await.unwrap().is_empty(), "consumers share no claims");
+
+    other.mark(&["marker"]).await.unwrap();
+    let history = other.history().await.unwrap();
+    assert!(history.has_had_events && !history.has_lost_markers);
 }
 
 async fn failures_hold_their_keys(received: &impl Received, other: &impl Received) {

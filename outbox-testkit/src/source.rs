@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use txoutbox_core::consumer::{Received, Subscription};
+use txoutbox_core::consumer::{Feed, Received, Subscription};
 use txoutbox_core::memory::MemoryInbox;
 use txoutbox_core::{Event, Publisher, Source, Uuid};
 
@@ -18,9 +18,14 @@ const EVENTS: usize = 150;
 ///
 /// # Panics
 /// At the first breach.
-pub async fn check_source<S: Source>(open: impl AsyncFn() -> S, publisher: impl Publisher, topic: &str) {
+pub async fn check_source<S: Source + 'static>(
+    open: impl AsyncFn() -> S,
+    publisher: impl Publisher,
+    topic: &str,
+) {
     let received = MemoryInbox::<()>::new().received(&format!("check-{}", Uuid::now_v7()));
     let subscription = Subscription::new(Arc::new(received.clone()), Duration::from_secs(3));
+    let open = async || Feed::new(open().await, subscription.clone());
     let mut sent = Vec::new();
     let mut send = async |count| {
         for _ in 0..count {
@@ -40,8 +45,8 @@ pub async fn check_source<S: Source>(open: impl AsyncFn() -> S, publisher: impl 
             sent.push(event);
         }
     };
-    let take = async |source: &mut S, stores: bool| {
-        let batch = source.receive(&subscription).await.unwrap();
+    let take = async |source: &mut Feed, stores: bool| {
+        let batch = source.receive().await.unwrap();
         if stores {
             received.insert(&batch).await.unwrap();
             source.acknowledge().await.unwrap();
@@ -53,10 +58,7 @@ pub async fn check_source<S: Source>(open: impl AsyncFn() -> S, publisher: impl 
     send(EVENTS / 3).await;
     for stores_first in [false, true] {
         let mut source = open().await;
-        assert!(
-            !source.is_drained(&subscription).await.unwrap(),
-            "a source with messages waiting is not drained"
-        );
+        assert!(!source.is_drained().await.unwrap(), "a source with messages waiting is not drained");
         if stores_first {
             eventually("what was sent before the source began arrives", async || {
                 take(&mut source, true).await > 0
@@ -73,7 +75,7 @@ pub async fn check_source<S: Source>(open: impl AsyncFn() -> S, publisher: impl 
     send(EVENTS / 3).await;
     eventually("the source is drained", async || {
         source.keep_alive().await;
-        take(&mut source, true).await == 0 && source.is_drained(&subscription).await.unwrap()
+        take(&mut source, true).await == 0 && source.is_drained().await.unwrap()
     })
     .await;
     let stored = received.waiting();
@@ -84,7 +86,7 @@ pub async fn check_source<S: Source>(open: impl AsyncFn() -> S, publisher: impl 
     source.close().await;
     eventually("it is drained after it has joined again", async || {
         assert_eq!(take(&mut source, true).await, 0, "what is acknowledged does not come again");
-        source.is_drained(&subscription).await.unwrap()
+        source.is_drained().await.unwrap()
     })
     .await;
     source.close().await;

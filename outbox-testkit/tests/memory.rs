@@ -1,11 +1,18 @@
 //! The in-memory adapters, the router and the helpers.
 
-use txoutbox_core::consumer::{Batch, Source, Subscription};
-use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryPublisher, MemoryStore, MemoryTransaction};
-use txoutbox_core::{Event, Message, Router};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use txoutbox_core::consumer::{Batch, Lookup, Offset, Source, Stream, Streams, Subscription};
+use txoutbox_core::memory::{
+    MemoryBroker, MemoryInbox, MemoryPublisher, MemorySource, MemoryStore, MemoryTransaction,
+};
+use txoutbox_core::{Event, Message, Publisher, Router};
 use txoutbox_testkit::{
-    assert_enqueued, check_inbox, check_late_commit, check_publisher, check_received, check_source,
-    check_store, consume, drain, enqueued,
+    Case, HostileBroker, RawMessage, assert_enqueued, check_hostile_source, check_inbox, check_late_commit,
+    check_publisher, check_received, check_source, check_store, consume, drain, enqueued,
 };
 
 #[tokio::test]
@@ -89,14 +96,18 @@ async fn a_consumer_runs_to_its_end_with_no_broker() {
     assert_eq!((inbox.state().await, inbox.received("sum").dead().len()), (3, 1));
 }
 
-/// Acknowledges as it receives, so what a dying process holds is lost.
-struct Hasty(txoutbox_core::memory::MemorySource);
+/// Forgets a message as it yields it, so what a dying process holds is lost.
+struct Hasty {
+    broker: MemoryBroker,
+}
 
 #[txoutbox_core::async_trait]
 impl Source for Hasty {
-    async fn receive(&mut self, subscription: &Subscription) -> txoutbox_core::Result<Batch> {
-        let batch = self.0.receive(subscription).await;
-        self.0.acknowledge().await.and(batch)
+    async fn receive(&mut self, _: &Subscription) -> txoutbox_core::Result<Batch> {
+        let mut batch = Batch::new();
+        self.broker.events().into_iter().for_each(|event| batch.push("queue", event));
+        self.broker.trim(0);
+        Ok(batch)
     }
 
     async fn acknowledge(&mut self) -> txoutbox_core::Result<()> {
@@ -105,8 +116,8 @@ impl Source for Hasty {
 
     async fn close(&mut self) {}
 
-    async fn is_drained(&mut self, subscription: &Subscription) -> txoutbox_core::Result<bool> {
-        self.0.is_drained(subscription).await
+    async fn is_drained(&mut self, _: &Subscription) -> txoutbox_core::Result<bool> {
+        Ok(self.broker.events().is_empty())
     }
 }
 
@@ -114,5 +125,113 @@ impl Source for Hasty {
 #[should_panic(expected = "with messages waiting is not drained")]
 async fn a_source_that_acknowledges_too_soon_does_not_conform() {
     let broker = MemoryBroker::new();
-    check_source(async || Hasty(broker.source()), broker.clone(), "topic").await;
+    check_source(async || Hasty { broker: broker.clone() }, broker.clone(), "topic").await;
+}
+
+/// Each topic is a log in memory, read by a source of its own.
+#[derive(Clone, Default)]
+struct Logs {
+    topics: Arc<Mutex<HashMap<String, MemoryBroker>>>,
+    /// The source claims that no message can be looked up.
+    is_blind: bool,
+}
+
+impl Logs {
+    fn log(&self, topic: &str) -> MemoryBroker {
+        self.topics.lock().entry(topic.to_owned()).or_default().clone()
+    }
+}
+
+impl HostileBroker for Logs {
+    fn excuse(&self, case: Case) -> Option<&'static str> {
+        match case {
+            Case::Restored => None,
+            _ if self.is_blind => Some("one breach is enough"),
+            Case::TopicAddedAtLatest | Case::SameIds | Case::MissingTopic => {
+                Some("a consumer has one such log")
+            }
+            _ => None,
+        }
+    }
+
+    async fn sources(&self, topics: &[&str], _: bool) -> Vec<Box<dyn Source>> {
+        let source = self.log(topics[0]).source();
+        vec![if self.is_blind { Box::new(Blind(source)) } else { Box::new(source) }]
+    }
+
+    async fn create(&self, _: &str) {}
+
+    async fn send(&self, topic: &str, messages: &[RawMessage]) {
+        for RawMessage { id, key, payload, .. } in messages {
+            let event = Event::new(id.as_ref().unwrap_or(payload), topic).with_key(key);
+            self.log(topic).publish(&event.with_payload(payload.clone())).await.unwrap();
+        }
+    }
+
+    async fn send_unreadable(&self, topic: &str) {
+        self.log(topic).publish(&Event::new("", topic).with_key("odd")).await.unwrap();
+    }
+
+    async fn trim(&self, topic: &str) {
+        self.log(topic).trim(0);
+    }
+
+    async fn delete(&self, topic: &str) {
+        self.log(topic).restore(0);
+    }
+
+    async fn restore_after(&self, topic: &str, meanwhile: impl Future<Output = ()>) {
+        let kept = self.log(topic).events().len();
+        meanwhile.await;
+        self.log(topic).restore(kept);
+    }
+}
+
+struct Blind(MemorySource);
+
+#[txoutbox_core::async_trait]
+impl Source for Blind {
+    async fn receive(&mut self, subscription: &Subscription) -> txoutbox_core::Result<Batch> {
+        self.0.receive(subscription).await
+    }
+
+    async fn acknowledge(&mut self) -> txoutbox_core::Result<()> {
+        Ok(())
+    }
+
+    async fn close(&mut self) {}
+
+    fn streams(&mut self) -> Option<&mut dyn Streams> {
+        Some(self)
+    }
+}
+
+#[txoutbox_core::async_trait]
+impl Streams for Blind {
+    async fn survey(&mut self, subscription: &Subscription) -> txoutbox_core::Result<Vec<Stream>> {
+        self.0.survey(subscription).await
+    }
+
+    async fn assign(&mut self, stream: &str, from: Option<&Offset>) -> txoutbox_core::Result<()> {
+        self.0.assign(stream, from).await
+    }
+
+    async fn message_before(&mut self, _: &str, _: &Offset) -> txoutbox_core::Result<Lookup> {
+        Ok(Lookup::Removed)
+    }
+
+    async fn offset_at(&mut self, stream: &str, time: SystemTime) -> txoutbox_core::Result<Offset> {
+        self.0.offset_at(stream, time).await
+    }
+}
+
+#[tokio::test]
+async fn the_source_survives_a_hostile_broker() {
+    check_hostile_source(Logs::default()).await;
+}
+
+#[tokio::test(start_paused = true)]
+#[should_panic(expected = "in the case Restored")]
+async fn a_source_that_cannot_look_at_a_message_does_not_survive() {
+    check_hostile_source(Logs { is_blind: true, ..Logs::default() }).await;
 }

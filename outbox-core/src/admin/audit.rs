@@ -98,12 +98,25 @@ pub enum Action {
     Resume,
     /// Read an event's payload and headers.
     Reveal,
+    /// Had a consumer read a log again.
+    Rewind,
+    /// Closed a consumer's gap.
+    #[serde(rename = "close-gap")]
+    CloseGap,
 }
 
 impl Action {
     /// Every action.
-    pub const ALL: &[Self] =
-        &[Self::Retry, Self::Discard, Self::Replay, Self::Pause, Self::Resume, Self::Reveal];
+    pub const ALL: &[Self] = &[
+        Self::Retry,
+        Self::Discard,
+        Self::Replay,
+        Self::Pause,
+        Self::Resume,
+        Self::Reveal,
+        Self::Rewind,
+        Self::CloseGap,
+    ];
 
     /// The name in the trail.
     pub fn as_str(self) -> &'static str {
@@ -114,6 +127,8 @@ impl Action {
             Self::Pause => "pause",
             Self::Resume => "resume",
             Self::Reveal => "reveal",
+            Self::Rewind => "rewind",
+            Self::CloseGap => "close-gap",
         }
     }
 }
@@ -157,7 +172,7 @@ pub struct AuditRecord {
     pub action: Action,
     /// The action's target, as [`Filter::summary`] puts it.
     pub target: String,
-    /// How many rows or topics it has changed, or events it has shown.
+    /// How many rows, topics, streams or gaps it has changed, or events it has shown.
     pub count: u64,
 }
 

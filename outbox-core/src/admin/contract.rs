@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use auto_impl::auto_impl;
 use uuid::Uuid;
 
-use super::{Actor, AuditRecord, Entry, Failure, Filter, Receipt, Repair, Reports, State, Status};
+use super::{Actor, AuditRecord, Entry, Failure, Filter, Receipt, Repair, Reports, Rewind, State, Status};
 use crate::{Error, ErrorKind, Event, Result};
 
 /// The operator's queries. They are safe beside running relays and writers.
@@ -136,6 +136,22 @@ pub trait Admin: Send + Sync {
     fn reports(&self) -> Option<&dyn Reports> {
         None
     }
+
+    /// What an operator can do to a consumer's positions. An outbox has none.
+    fn positions(&self) -> Option<&dyn Positions> {
+        None
+    }
+}
+
+/// An operator's acts on a consumer's positions, which [`Admin::status`] shows. Each is recorded in the audit trail.
+#[async_trait]
+pub trait Positions: Send + Sync {
+    /// Has the consumer read one log again, or with `None` all of them, and returns their names. It is safe while the
+    /// consumer runs, which then does so within a few seconds. Markers still drop the events that were applied.
+    async fn rewind(&self, by: &Actor, stream: Option<&str>, to: &Rewind) -> Result<Vec<String>>;
+
+    /// Closes the gap with this id, or with `None` all of them, and returns how many it closed.
+    async fn close_gaps(&self, by: &Actor, id: Option<&str>) -> Result<u64>;
 }
 
 /// Hears how many rows a long operation has done so far. Pass `&|_| ()` to ignore that.

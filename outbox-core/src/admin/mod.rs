@@ -4,12 +4,14 @@ mod audit;
 mod contract;
 mod entry;
 mod filter;
+mod positions;
 mod reports;
 mod status;
 
 pub use self::audit::{Action, Actor, AuditRecord};
-pub use self::contract::{Admin, Progress};
+pub use self::contract::{Admin, Positions, Progress};
 pub use self::entry::{Entry, Failure, Receipt};
 pub use self::filter::{Filter, Repair, State};
+pub use self::positions::{Gap, Rewind, StreamStatus};
 pub use self::reports::{Report, Reports, Stall};
 pub use self::status::{Backlog, RelayStatus, SlotStatus, Status, TopicStatus};

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::{Gap, StreamStatus};
+
 /// The state of an outbox.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -19,6 +21,14 @@ pub struct Status {
     /// The replication slot, if change data capture is set up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slot: Option<SlotStatus>,
+    /// Where a consumer is in each of its logs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub streams: Vec<StreamStatus>,
+    /// How many of a consumer's gaps are open.
+    pub gaps: u64,
+    /// The oldest twenty of them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub open_gaps: Vec<Gap>,
     /// What keeps messages from arriving or from keeping their order, though no count shows it. Each
     /// names its fix.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -19,13 +19,17 @@ pub struct Arrival {
     /// `None` for the event's key.
     order_key: Option<Option<String>>,
     fault: Option<String>,
+    /// Whether a message with the same id is surely a repeat.
+    has_unique_id: bool,
 }
 
 impl From<Event> for Arrival {
     fn from(event: Event) -> Self {
         let order_key =
             (event.order_key() != event.key().map(str::as_bytes)).then(|| event.order_key().map(storable));
-        let mut arrival = Self { event: event.as_sent(), order_key, fault: None };
+        // Our relay sends a UUID, and a layer may encrypt each copy anew, so the contents of those are not compared.
+        let has_unique_id = !event.has_fallback_id() && Uuid::try_parse(event.id()).is_ok();
+        let mut arrival = Self { event: event.as_sent(), order_key, fault: None, has_unique_id };
         if let Some(key) = arrival.event.key().filter(|key| !is_storable(key)).map(str::to_owned) {
             arrival = arrival.with_key(key.as_bytes());
         }
@@ -49,6 +53,13 @@ impl Arrival {
     /// message is dead until an operator retries it.
     pub fn no_id() -> String {
         format!("{NO_ID}{}", Uuid::now_v7())
+    }
+
+    /// Says that no other message can have its id, as with a [derived](Self::derived_id) one or the broker's own.
+    /// Otherwise the consumer compares the contents of messages that share an id, unless that is a UUID in `event-id`.
+    #[must_use]
+    pub fn with_unique_id(self) -> Self {
+        Self { has_unique_id: true, ..self }
     }
 
     /// Sets the key from any bytes. A key that is not text of up to 255 bytes becomes its hash.
@@ -91,20 +102,32 @@ impl Arrival {
     /// Takes the id, the type and the key of a CloudEvent from its attributes.
     pub(super) fn read_as_cloud_event(&mut self) {
         if CloudEvents::is_one(&self.event) || CloudEvents::is_structured(&self.event) {
-            let mut event = CloudEvents::with_type_and_key(self.event.clone());
-            if let Some(id) = CloudEvents::foreign_id(&event) {
-                event = event.with_id(id);
+            let id = CloudEvents::foreign_id(&self.event);
+            let event = CloudEvents::with_type_and_key(self.event.clone());
+            let mut read =
+                Self { fault: self.fault.take(), has_unique_id: self.has_unique_id, ..event.into() };
+            // A key that the broker gave for the order alone stays, unless the attributes name one.
+            if read.event.key() == self.event.key() {
+                read.order_key = self.order_key.take();
             }
-            *self = Self { fault: self.fault.take(), ..event.into() };
+            *self = match id {
+                Some(id) => read.with_id(id),
+                None => read,
+            };
         }
     }
 
     pub(super) fn with_id(self, id: String) -> Self {
-        Self { event: self.event.with_id(id), ..self }.mended()
+        let has_unique_id = self.has_unique_id && id == self.event.id();
+        Self { event: self.event.with_id(id), has_unique_id, ..self }.mended()
     }
 
-    pub(super) fn of_parts(event: Event, order_key: Option<String>, fault: Option<String>) -> Self {
-        Self { event, order_key: Some(order_key), fault }
+    pub(super) fn has_unique_id(&self) -> bool {
+        self.has_unique_id || lacks_an_id(&self.event)
+    }
+
+    pub(super) fn with_parts(&self, event: Event, order_key: Option<String>, fault: Option<String>) -> Self {
+        Self { event, order_key: Some(order_key), fault, has_unique_id: self.has_unique_id }
     }
 
     pub(super) fn map_event(self, change: impl FnOnce(Event) -> Event) -> Self {

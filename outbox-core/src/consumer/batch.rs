@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
-use super::Arrival;
+use super::arrival::storable;
+use super::{Arrival, Offset};
 
 /// Messages in the broker's order.
 ///
@@ -9,9 +10,37 @@ use super::Arrival;
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub(super) arrivals: Vec<Arrival>,
-    pub(super) streams: BTreeMap<String, Option<String>>,
+    streams: BTreeMap<String, Write>,
+    /// How far the source has read each log. The tracker makes positions of this.
+    pub(super) progress: BTreeMap<String, Progress>,
     bytes: usize,
     room: usize,
+}
+
+/// What a batch does to a stream's position.
+#[derive(Clone, Debug, Default)]
+struct Write {
+    position: Option<String>,
+    expected: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Progress {
+    /// The number of the first message, unless the source has accounted for what came before it.
+    first: Option<u64>,
+    /// The first number that is missing between two of the batch's messages.
+    hole: Option<u64>,
+    pub end: Option<Offset>,
+    /// The last message's place in the batch, and where it ends in the log.
+    pub last: Option<(usize, Offset)>,
+    pub is_interrupted: bool,
+}
+
+impl Progress {
+    /// The first number from `next` on that the source has neither yielded nor passed.
+    pub(super) fn first_hole(&self, next: &Offset) -> Option<u64> {
+        self.first.filter(|&first| first > next.number).map(|_| next.number).or(self.hole)
+    }
 }
 
 impl Batch {
@@ -32,16 +61,71 @@ impl Batch {
     /// Adds the next message of `stream`.
     pub fn push(&mut self, stream: &str, arrival: impl Into<Arrival>) {
         if !self.streams.contains_key(stream) {
-            self.streams.entry(super::arrival::storable(stream.as_bytes())).or_default();
+            self.write(stream);
         }
         let arrival = arrival.into();
         self.bytes += arrival.event().size();
         self.arrivals.push(arrival);
     }
 
-    /// Stores up to 255 bytes with the rows, for a broker that does not remember where a consumer is.
+    /// Adds the next message of a [log](super::Stream::log), which ends at `end`: its own number plus one. If numbers
+    /// are missing before it, the consumer asks whether the log has dropped them.
+    pub fn push_at(&mut self, stream: &str, end: impl Into<Offset>, arrival: impl Into<Arrival>) {
+        let end = end.into();
+        let place = self.arrivals.len();
+        self.push(stream, arrival);
+        let number = end.number.saturating_sub(1);
+        self.change_progress(stream, |progress| {
+            match &progress.end {
+                None => progress.first = Some(number),
+                Some(earlier) if earlier.number < number => {
+                    progress.hole = progress.hole.or(Some(earlier.number))
+                }
+                Some(_) => {}
+            }
+            progress.last = Some((place, end.clone()));
+            progress.end = Some(end);
+        });
+    }
+
+    /// Says that a log has no further message for this source before `offset`, and has dropped none there unread. What
+    /// lies between is, say, another subject's, or a transaction's marker.
+    pub fn pass(&mut self, stream: &str, offset: impl Into<Offset>) {
+        self.change_progress(stream, |progress| progress.end = Some(offset.into()));
+    }
+
+    /// Says that a log may have changed since its last message here, as it can while a connection is lost. The consumer
+    /// verifies it, and assigns it again. Add no more of its messages to this batch.
+    pub fn interrupt(&mut self, stream: &str) {
+        self.change_progress(stream, |progress| progress.is_interrupted = true);
+    }
+
+    fn change_progress(&mut self, stream: &str, change: impl FnOnce(&mut Progress)) {
+        match self.progress.get_mut(stream) {
+            Some(progress) => change(progress),
+            None => change(self.progress.entry(stream.to_owned()).or_default()),
+        }
+    }
+
+    /// Stores up to 255 bytes with the rows, for a source that keeps a position of its own and has no
+    /// [`Streams`](super::Streams).
     pub fn set_position(&mut self, stream: &str, position: impl Into<String>) {
-        self.streams.insert(super::arrival::storable(stream.as_bytes()), Some(position.into()));
+        self.write(stream).position = Some(position.into());
+    }
+
+    /// Like [`set_position`](Self::set_position), with up to 1,024 bytes. The batch is stored only if the position is
+    /// `expected` until then, which is empty for none.
+    pub fn replace_position(
+        &mut self,
+        stream: &str,
+        expected: impl Into<String>,
+        position: impl Into<String>,
+    ) {
+        *self.write(stream) = Write { position: Some(position.into()), expected: Some(expected.into()) };
+    }
+
+    fn write(&mut self, stream: &str) -> &mut Write {
+        self.streams.entry(storable(stream.as_bytes())).or_default()
     }
 
     /// Whether it is large enough: 1,000 messages unless it was given more room, or 2 MiB.
@@ -56,23 +140,25 @@ impl Batch {
 
     /// The streams that it writes for, sorted, each with any new position.
     pub fn streams(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        self.streams.iter().map(|(stream, position)| (stream.as_str(), position.as_deref()))
+        self.streams.iter().map(|(stream, write)| (stream.as_str(), write.position.as_deref()))
+    }
+
+    /// The position that one of its [`streams`](Self::streams) must have, if any must. Empty text stands for none.
+    pub fn expected(&self, stream: &str) -> Option<&str> {
+        self.streams.get(stream)?.expected.as_deref()
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Takes the first half away. The positions stay with the rest.
+    /// Takes the first half away. The new positions stay with the rest.
     pub(super) fn first_half(&mut self) -> Self {
         let arrivals: Vec<_> = self.arrivals.drain(..self.arrivals.len() / 2).collect();
         let bytes = arrivals.iter().map(|arrival| arrival.event().size()).sum();
         self.bytes = self.bytes.saturating_sub(bytes);
-        Self {
-            arrivals,
-            bytes,
-            room: 0,
-            streams: self.streams.keys().map(|stream| (stream.clone(), None)).collect(),
-        }
+        let mut streams = self.streams.clone();
+        streams.values_mut().for_each(|write| write.position = None);
+        Self { arrivals, bytes, streams, ..Self::default() }
     }
 }

@@ -120,7 +120,7 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
     }
 
     /// Takes the ids of its sources' messages from this function, where it gives one. Messages with the same
-    /// id take effect once, whatever their topics.
+    /// id and contents take effect once, whatever their topics.
     pub fn id_from(self, id: impl Fn(&Event) -> Option<String> + Send + Sync + 'static) -> Self {
         Self { identify: Some(Arc::new(id)), ..self }
     }

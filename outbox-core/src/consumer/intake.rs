@@ -58,7 +58,7 @@ impl Intake {
                 let received = Arc::clone(&received);
                 let mut batch = Batch::new();
                 runs.into_iter().flatten().for_each(|event| batch.push(STREAM, event));
-                async move { store(&*received, &mut vec![batch]).await.map_err(outage) }
+                async move { store(&*received, &mut vec![batch]).await.map(drop).map_err(outage) }
             });
             (name, queue)
         });

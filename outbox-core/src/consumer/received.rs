@@ -1,10 +1,11 @@
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use auto_impl::auto_impl;
 
-use super::Batch;
+use super::{Batch, Fingerprint};
+use crate::admin::Gap;
 use crate::{Result, Store};
 
 /// The events that one consumer has taken from its brokers and not yet handled. They are in the
@@ -25,7 +26,7 @@ use crate::{Result, Store};
 /// received.insert(&batch).await?;
 /// received.insert(&batch).await?; // A redelivery adds nothing.
 /// assert_eq!(received.load().await?.rows, 1);
-/// assert_eq!(received.position("partition 0").await?.as_deref(), Some("17"));
+/// assert_eq!(received.positions().await?["partition 0"], "17");
 /// # Ok(()) }
 /// ```
 #[async_trait]
@@ -41,13 +42,30 @@ pub trait Received: Send + Sync {
     /// Commits the batch's messages as fresh rows in their order, and its positions, all or nothing.
     /// It leaves out those that have a row or a marker. **Two calls that share a stream take turns.**
     ///
-    /// An error of kind [`InvalidInput`](crate::ErrorKind::InvalidInput) blames a message, and smaller batches
-    /// follow. One of kind [`Other`](crate::ErrorKind::Other) does so only if it lasts. An empty batch tests that it
-    /// can write.
+    /// **It fails, with any kind but [`Unavailable`](crate::ErrorKind::Unavailable), if a stream's position is not the
+    /// one that the batch [expects](Batch::expected).** Otherwise an error of kind
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) blames a message, and smaller batches follow. One of kind
+    /// [`Other`](crate::ErrorKind::Other) does so only if it lasts.
     async fn insert(&self, batch: &Batch) -> Result<()>;
 
-    /// The last position that was stored for `stream`.
-    async fn position(&self, stream: &str) -> Result<Option<String>>;
+    /// Fails if no message could be stored now. It leaves no row.
+    async fn try_writing(&self) -> Result<()>;
+
+    /// The last position that was stored for each stream.
+    async fn positions(&self) -> Result<BTreeMap<String, String>>;
+
+    /// What is left of the consumer's past.
+    async fn history(&self) -> Result<History>;
+
+    /// Keeps a gap for an operator, unless one with its id is there.
+    async fn record_gap(&self, gap: &Gap) -> Result<()>;
+
+    /// Commits a fingerprint for each of these event ids that has none, and no row or marker either. Keep it as long
+    /// as a marker of that time, and while the id has a row or a marker.
+    async fn claim(&self, claims: &[(&str, Fingerprint)]) -> Result<()>;
+
+    /// The fingerprints of those of the event ids that have one.
+    async fn claims(&self, event_ids: &[&str]) -> Result<HashMap<String, Fingerprint>>;
 
     /// How much is waiting.
     async fn load(&self) -> Result<Load>;
@@ -62,6 +80,16 @@ pub trait Received: Send + Sync {
     /// to `runs` if it is higher. So 0 clears it, and a caller that read it before that cannot bring it back.
     /// A recorded failure sets it to 1 if it is counted and the number is higher, and otherwise to 0.
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()>;
+}
+
+/// What is left of a consumer's past. It says whether a log can be read again with no event applied twice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct History {
+    /// Whether the consumer has a row or a marker, or has lost a marker.
+    pub has_had_events: bool,
+    /// Whether cleanup has deleted any of its markers.
+    pub has_lost_markers: bool,
 }
 
 /// The size of a consumer's backlog. Bytes are those of [`Event::size`](crate::Event::size).

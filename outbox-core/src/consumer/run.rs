@@ -17,7 +17,7 @@ use super::forward::Forward;
 use super::receiver::Receiver;
 use super::sink::{HandlerSink, Workers};
 use super::suspects::Suspects;
-use super::{Consumer, Intake, Subscription};
+use super::{Consumer, Feed, Intake, Subscription};
 use crate::engine::{DEFAULT_TIMEOUT, Engine, Until, check_timeout, drive, with_housekeeping};
 use crate::inbox::Capacity;
 use crate::{Error, ErrorKind, Inbox, Result, Store, limits};
@@ -139,11 +139,13 @@ impl<I: Inbox + 'static> Consumer<I> {
         let backpressure = self.backpressure();
         let span = tracing::info_span!("receiver", consumer = self.received.consumer());
         let mut receivers = JoinSet::new();
-        for source in self.sources.drain(..) {
+        let mut subscription = Subscription::new(Arc::clone(&self.received), self.engine.options.lease);
+        subscription.process.clone_from(&self.engine.id);
+        for (place, source) in self.sources.drain(..).enumerate() {
+            subscription.source = place;
             let receiver = Receiver {
-                source,
+                feed: Feed::new(source, subscription.clone()),
                 received: Arc::clone(&self.received),
-                subscription: Subscription::new(Arc::clone(&self.received), self.engine.options.lease),
                 backpressure: Arc::clone(&backpressure),
                 handle: self.engine.handle.clone(),
                 identify: self.identify.clone(),

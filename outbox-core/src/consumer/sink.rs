@@ -10,6 +10,7 @@ use futures::{FutureExt, StreamExt};
 use super::arrival::lacks_an_id;
 use super::batcher::Batcher;
 use super::effect::{Effect, RunOutcome};
+use super::identity::clashes;
 use super::store::Original;
 use super::suspects::Suspects;
 use super::worker::{Queue, Worker};
@@ -62,6 +63,12 @@ impl HandlerSink {
             return Err(PublishError::rejected(
                 "the message has no id, so a repeat cannot be told from a new one; have its producer send an \
                  `event-id` header or name the header that has it, or retry it to handle it as it is",
+            ));
+        }
+        if clashes(&delivery.event) && !delivery.is_retry {
+            return Err(PublishError::rejected(
+                "an earlier message of this topic had the same id and other contents, so this may be a repeat or a new \
+                 event; retry it to apply it, or discard it",
             ));
         }
         match Original::of(&delivery.event) {
@@ -139,5 +146,6 @@ fn panicked() -> RunOutcome {
 
 /// Whether it may share a transaction with others.
 fn may_share(delivery: &Delivery) -> bool {
-    !delivery.is_doubtful() && !lacks_an_id(&delivery.event) && Original::of(&delivery.event).is_none()
+    let event = &delivery.event;
+    !delivery.is_doubtful() && !lacks_an_id(event) && !clashes(event) && Original::of(event).is_none()
 }

@@ -1,11 +1,7 @@
-use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
-
 use async_trait::async_trait;
 use auto_impl::auto_impl;
 
-use super::{Batch, Received};
+use super::{Batch, Streams, Subscription};
 use crate::{Error, ErrorKind, Result};
 
 /// Takes messages from a broker. Only [`receive`](Self::receive), [`acknowledge`](Self::acknowledge) and
@@ -15,8 +11,9 @@ use crate::{Error, ErrorKind, Result};
 /// duplicates rest on one rule: **never yield a message while an earlier one of its key is neither
 /// acknowledged nor ahead of it in this batch.** Yielding a message again is always safe.
 ///
-/// After an error the source goes on from what is acknowledged. A future of `receive` or `acknowledge` is
-/// dropped only before `close`.
+/// After an error the source goes on from what is acknowledged. Its futures are dropped only before `close`.
+///
+/// For a broker that keeps a log, implement [`Streams`] too, and the consumer keeps the positions.
 ///
 /// ```
 /// # use txoutbox_core as txoutbox;
@@ -83,56 +80,22 @@ pub trait Source: Send {
     /// and should be quick.
     async fn keep_alive(&mut self) {}
 
-    /// Whether only one of a consumer's processes should receive. Handlers still run in all of them.
+    /// With these, the consumer says which streams `receive` reads, and from where.
+    fn streams(&mut self) -> Option<&mut dyn Streams> {
+        None
+    }
+
+    /// Whether only one of a consumer's processes should receive. Handlers still run in all of them. A source that has
+    /// [`streams`](Self::streams) needs no more than that.
     fn is_exclusive(&self) -> bool {
         false
     }
 
     /// Whether the broker has nothing more for now. Only
-    /// [`run_until_empty`](crate::Consumer::run_until_empty) asks, and also where another process receives.
+    /// [`run_until_empty`](crate::Consumer::run_until_empty) asks, and also where another process receives. The consumer
+    /// knows this of the logs among its [`streams`](Self::streams), so the answer is about the rest.
     async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
         let _ = subscription;
         Err(Error::new(ErrorKind::Config, "this source cannot tell when it is empty"))
-    }
-}
-
-/// Whom a [`Source`] receives for.
-#[derive(Clone)]
-pub struct Subscription {
-    received: Arc<dyn Received>,
-    lease: Duration,
-    pub(super) room: usize,
-}
-
-impl Subscription {
-    /// A consumer makes this, and so does a source's test.
-    pub fn new(received: Arc<dyn Received>, lease: Duration) -> Self {
-        Self { received, lease, room: 0 }
-    }
-
-    /// The consumer's name. Every name gets every message, and its processes share them.
-    pub fn consumer(&self) -> &str {
-        self.received.consumer()
-    }
-
-    /// About how soon the broker should give up on a receiver that has died.
-    pub fn lease(&self) -> Duration {
-        self.lease
-    }
-
-    /// How many more messages the backlog is known to have room for. One batch may be received even if that is none.
-    pub fn room(&self) -> usize {
-        self.room
-    }
-
-    /// What [`Batch::set_position`] last stored for `stream`.
-    pub async fn position(&self, stream: &str) -> Result<Option<String>> {
-        self.received.position(&super::arrival::storable(stream.as_bytes())).await
-    }
-}
-
-impl fmt::Debug for Subscription {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription").field("consumer", &self.consumer()).finish_non_exhaustive()
     }
 }

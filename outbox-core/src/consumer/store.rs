@@ -1,21 +1,18 @@
 //! Storing a batch, even if the database refuses one of its messages.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::arrival::storable;
-use super::calls::call;
+use super::calls::{BACKOFF, call};
+use super::identity::settle_ids;
 use super::{Arrival, Batch, Received};
-use crate::backoff::Backoff;
 use crate::{Error, ErrorKind, Event, Result, limits};
 
 /// The header of a stand-in, which has its [`Original`].
 const HEADER: &str = "outbox-refused";
 /// An error of unknown cause may pass, so the message is blamed only after this many tries, which take about 5 s.
 const TRIES: u32 = 9;
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
 
 /// The texts that a stand-in's columns lack. Headers are stored as bytes, so any database can hold them there.
 #[derive(Serialize, Deserialize)]
@@ -45,24 +42,45 @@ impl Original {
     }
 }
 
+/// Inserts a batch, and returns `false` if a position is not the one that it expects.
+pub(super) async fn insert(received: &dyn Received, batch: &Batch) -> Result<bool> {
+    let Err(error) = call(received.insert(batch)).await else { return Ok(true) };
+    let expected = || batch.streams().filter_map(|(stream, _)| Some((stream, batch.expected(stream)?)));
+    if error.kind() == ErrorKind::Unavailable || expected().next().is_none() {
+        return Err(error);
+    }
+    let positions = call(received.positions()).await?;
+    let is_in_step =
+        expected().all(|(stream, expected)| positions.get(stream).map_or("", |it| it) == expected);
+    if is_in_step { Err(error) } else { Ok(false) }
+}
+
 /// Inserts the last of `parts` until none is left. A part that the database refuses is halved, until one message is
 /// refused alone. Parts that are stored leave the list, so that the rest can be tried again after an outage.
-pub(super) async fn store(received: &dyn Received, parts: &mut Vec<Batch>) -> Result<()> {
+///
+/// It returns `false` if a position is not the one that they expect.
+pub(super) async fn store(received: &dyn Received, parts: &mut Vec<Batch>) -> Result<bool> {
     while let Some(batch) = parts.last_mut() {
-        match (call(received.insert(batch)).await, batch.arrivals.len()) {
-            (Ok(()), _) => drop(parts.pop()),
-            (Err(error), 1) if may_blame_a_message(&error) => {
-                store_alone(received, batch, error).await?;
-                parts.pop();
-            }
+        let is_stored = match (settle_and_insert(received, batch).await, batch.arrivals.len()) {
+            (Err(error), 1) if may_blame_a_message(&error) => store_alone(received, batch, error).await?,
             (Err(error), 2..) if may_blame_a_message(&error) => {
                 let first = batch.first_half();
                 parts.push(first);
+                continue;
             }
-            (Err(error), _) => return Err(error),
+            (outcome, _) => outcome?,
+        };
+        if !is_stored {
+            return Ok(false);
         }
+        parts.pop();
     }
-    Ok(())
+    Ok(true)
+}
+
+async fn settle_and_insert(received: &dyn Received, batch: &mut Batch) -> Result<bool> {
+    settle_ids(received, &mut batch.arrivals).await?;
+    insert(received, batch).await
 }
 
 fn may_blame_a_message(error: &Error) -> bool {
@@ -70,15 +88,15 @@ fn may_blame_a_message(error: &Error) -> bool {
 }
 
 /// Stores the one message of `batch`, which `refusal` has kept out, or else the most of it that the database takes.
-async fn store_alone(received: &dyn Received, batch: &Batch, mut refusal: Error) -> Result<()> {
+async fn store_alone(received: &dyn Received, batch: &mut Batch, mut refusal: Error) -> Result<bool> {
     for tries in 0..TRIES {
         if refusal.kind() != ErrorKind::Other {
             break;
         }
         sleep(BACKOFF.after(tries)).await;
         // A database that refuses everything has an outage.
-        call(received.insert(&Batch::new())).await?;
-        match call(received.insert(batch)).await {
+        call(received.try_writing()).await?;
+        match settle_and_insert(received, batch).await {
             Err(error) if may_blame_a_message(&error) => refusal = error,
             stored => return stored,
         }
@@ -86,7 +104,7 @@ async fn store_alone(received: &dyn Received, batch: &Batch, mut refusal: Error)
     for substitute in substitutes(&batch.arrivals[0], &refusal) {
         let mut batch = batch.clone();
         batch.arrivals[0] = substitute;
-        match call(received.insert(&batch)).await {
+        match settle_and_insert(received, &mut batch).await {
             Err(error) if may_blame_a_message(&error) => {}
             stored => return stored,
         }
@@ -124,7 +142,7 @@ fn stand_in(arrival: &Arrival, reason: &str) -> Arrival {
     if let Some(payload) = event.payload() {
         stand_in = stand_in.with_payload(payload.clone());
     }
-    Arrival::of_parts(stand_in, arrival.order_key().map(column), arrival.fault().map(ascii))
+    arrival.with_parts(stand_in, arrival.order_key().map(column), arrival.fault().map(ascii))
 }
 
 /// Removes the payload, and the headers too if they are too large.

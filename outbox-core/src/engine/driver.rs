@@ -214,6 +214,7 @@ impl<'a> Driver<'a> {
             unavailable_topics: self.scheduler.unavailable_topics(),
             shards: active.len(),
             leads: active.contains(0),
+            has_lease: self.membership.is_live(now),
             ..Health::default()
         });
         let deadlines = [self.membership.next_call(), self.scheduler.next_deadline(now)];

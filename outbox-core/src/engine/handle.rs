@@ -127,6 +127,8 @@ pub struct Health {
     pub shards: usize,
     /// Whether it is the one relay that cleans up, and that receives from a source that allows only one.
     pub(crate) leads: bool,
+    /// Whether it has renewed its lease in time.
+    pub(crate) has_lease: bool,
     /// How long the database or the broker has refused the relay's credentials. Waiting will not mend that.
     pub refused_for: Option<Duration>,
     /// The relay is in a [`RelaySet`](crate::RelaySet), and holds no lease until there is work.
@@ -143,6 +145,7 @@ impl Health {
         unavailable_sources: 0,
         shards: 0,
         leads: false,
+        has_lease: false,
         refused_for: None,
         asleep: true,
         is_empty: false,

@@ -213,6 +213,10 @@ impl Contents {
     }
 
     /// Unless it has a row already.
+    pub(super) fn has(&self, event_id: &str) -> bool {
+        self.ids.contains_key(event_id)
+    }
+
     pub(super) fn receive(&mut self, arrival: &Arrival) {
         if !self.ids.contains_key(arrival.event().id()) {
             self.last_id += 1;

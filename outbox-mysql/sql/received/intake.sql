@@ -14,10 +14,15 @@ SET @txoutbox_rows = {rows:text};
 
 -- name: after_arrivals
 -- The streams are locked first, because an insert reserves its ids before it looks for repeats. At READ
--- COMMITTED it reads the markers with no lock.
+-- COMMITTED it reads the markers with no lock. A stream whose position is not the expected one is inserted a second
+-- time, which fails the transaction.
 COMMIT;
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 START TRANSACTION;
+{if checked}INSERT INTO {table_streams} (consumer, stream) VALUES {each stream ,}({consumer:key}, {stream:key}){end}
+ON DUPLICATE KEY UPDATE position = position;
+INSERT INTO {table_streams} (consumer, stream) SELECT consumer, stream FROM {table_streams} FORCE INDEX (PRIMARY)
+WHERE consumer = {consumer:key} AND ({each checked OR} stream = {checked:key} AND COALESCE(position, '') <> {expected:key} {end});{end}
 {if stream}INSERT INTO {table_streams} (consumer, stream, position) VALUES {each stream ,}({consumer:key}, {stream:key}, {position:key}){end}
 ON DUPLICATE KEY UPDATE position = COALESCE(VALUES(position), position);{end}
 INSERT INTO {table_received} (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
@@ -78,3 +83,17 @@ INSERT IGNORE INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({
 UPDATE ({each event_id UNION ALL} SELECT {event_id:key} AS event_id{end}) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX ({name}_received_event_id) ON o.event_id = c.event_id AND o.consumer = {consumer:key}
 SET o.unfinished_runs = LEAST(o.unfinished_runs + 1, {runs:int});
+
+-- name: claim_ids
+INSERT INTO {table_claims} (consumer, event_id, topic, contents, claimed_at)
+SELECT {consumer:key}, c.event_id, c.topic, c.contents, UTC_TIMESTAMP(6)
+FROM ({each event_id UNION ALL} SELECT {event_id:key} AS event_id, {topic:int} AS topic, {contents:int} AS contents{end}) c
+WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:key} AND i.event_id = c.event_id) IS NULL
+  AND (SELECT 1 FROM {table_received} r FORCE INDEX ({name}_received_event_id) WHERE r.event_id = c.event_id AND r.consumer = {consumer:key}) IS NULL
+ON DUPLICATE KEY UPDATE claimed_at = claimed_at;
+
+-- name: claims
+SELECT event_id, topic, contents FROM {table_claims} FORCE INDEX (PRIMARY) WHERE consumer = {consumer:key} AND event_id IN {event_id:keys} LIMIT {count:int};
+
+-- name: record_gap
+INSERT IGNORE INTO {table_gaps} (consumer, id, stream, detail, found_at) VALUES ({consumer:key}, {id:key}, {stream:key}, {detail:key}, UTC_TIMESTAMP(6));

@@ -74,6 +74,10 @@ SELECT o.consumer, o.event_id, UTC_TIMESTAMP(6) FROM JSON_TABLE('[{each id ,}{id
 DELETE o FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
 
+-- name: gaps
+SELECT id, stream, detail, TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', found_at) AS found_at
+FROM {table_gaps} g WHERE consumer = {consumer:text} ORDER BY g.found_at, id LIMIT {limit:int};
+
 -- name: pause
 INSERT IGNORE INTO {table_consumer_pauses} (consumer, topic) VALUES ({consumer:key}, {topic:key});
 

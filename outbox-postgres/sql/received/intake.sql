@@ -14,11 +14,22 @@ SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL lock_timeout = '
 SELECT CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) END;
 
 -- name: stage_arrivals
--- The streams are locked before the first row takes an id, and only once the server has the whole message.
-WITH turn AS (
+-- The streams are locked before the first row takes an id, and only once the server has the whole message. A stream
+-- whose position is not the expected one gets NULL for its name, which fails the statement.
+WITH wanted AS (
+    SELECT unnest({stream:text}::text::text[]) AS stream, unnest({position:text}::text::text[]) AS position,
+           unnest({expected:text}::text::text[]) AS expected),
+turn AS (
     INSERT INTO {table_streams} AS s (consumer, stream, position)
-    SELECT {consumer:text}, unnest({stream:text}::text::text[]), unnest({position:text}::text::text[])
-    ON CONFLICT (consumer, stream) DO UPDATE SET position = coalesce(excluded.position, s.position) RETURNING 1)
+    SELECT {consumer:text},
+           CASE WHEN coalesce(w.expected, '') = ''
+                  OR (SELECT 1 FROM {table_streams} o WHERE o.consumer = {consumer:text} AND o.stream = w.stream) = 1 THEN w.stream END,
+           w.position
+    FROM wanted w
+    ON CONFLICT (consumer, stream) DO UPDATE
+    SET position = coalesce(excluded.position, s.position),
+        stream = CASE WHEN (SELECT w.expected <> coalesce(s.position, '') FROM wanted w WHERE w.stream = s.stream) IS NOT TRUE THEN s.stream END
+    RETURNING 1)
 INSERT INTO {table_received} (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
 SELECT {consumer:text}, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault,
        substr({headers:bytes}::bytea, headers_start, headers_bytes), substr({payloads:bytes}::bytea, payload_start, payload_bytes)
@@ -78,3 +89,17 @@ INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({e
 -- name: record_runs
 UPDATE {table_received} SET unfinished_runs = least(unfinished_runs + 1, {runs:int})
 WHERE event_id = ANY({event_id:texts}) AND (consumer = {consumer:text}) IS TRUE;
+
+-- name: claim_ids
+INSERT INTO {table_claims} (consumer, event_id, topic, contents)
+SELECT {consumer:text}, c.event_id, c.topic, c.contents FROM unnest({event_id:texts}, {topic:ints}, {contents:ints}) c(event_id, topic, contents)
+WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = c.event_id) IS NULL
+  AND (SELECT 1 FROM {table_received} r WHERE r.event_id = c.event_id AND (r.consumer = {consumer:text}) IS TRUE) IS NULL
+ON CONFLICT DO NOTHING;
+
+-- name: claims
+SELECT id AS event_id, c.topic, c.contents FROM unnest({event_id:texts}) id,
+     LATERAL (SELECT topic, contents FROM {table_claims} WHERE consumer = {consumer:text} AND event_id = id LIMIT 1) c;
+
+-- name: record_gap
+INSERT INTO {table_gaps} (consumer, id, stream, detail) VALUES ({consumer:text}, {id:text}, {stream:text}, {detail:text}) ON CONFLICT DO NOTHING;

@@ -70,6 +70,10 @@ noted AS (INSERT INTO {table_discards} (consumer, event_id, discarded_at) SELECT
           ON CONFLICT (consumer, event_id) DO UPDATE SET discarded_at = excluded.discarded_at){end}
 {record:sql};
 
+-- name: gaps
+SELECT id, stream, detail, (date_part('epoch', found_at) * 1e6)::bigint AS found_at
+FROM {table_gaps} g WHERE consumer = {consumer:text} ORDER BY g.found_at, id LIMIT {limit:int};
+
 -- name: pause
 INSERT INTO {table_consumer_pauses} (consumer, topic) VALUES ({consumer:text}, {topic:key}) ON CONFLICT DO NOTHING;
 

@@ -65,20 +65,25 @@ pub(super) async fn markers<D: Dialect>(
         progress(done);
         rest_after(began).await;
     }
-    discards(database).await?;
+    orphans(database, "_discards", || database.delete_discards(10 * BATCH)).await?;
+    orphans(database, "_claims", || database.delete_claims(cutoff, 10 * BATCH)).await?;
     Ok(done)
 }
 
-/// A discard's note only explains its marker, and goes with it.
-async fn discards<D: Dialect>(database: &Database<D>) -> Result<()> {
+/// A discard's note and an id's claim only explain a marker, and go with it.
+async fn orphans<D: Dialect, F: Future<Output = Result<u64>>>(
+    database: &Database<D>,
+    suffix: &str,
+    delete_some: impl Fn() -> F,
+) -> Result<()> {
     loop {
         let began = Instant::now();
-        match database.delete_discards(10 * BATCH).await {
+        match delete_some().await {
             Ok(0) => return Ok(()),
             Ok(_) => {}
             // The markers have gone, which is what the caller asked for.
             Err(error) if error.kind() == ErrorKind::Config => {
-                let table = database.name("_discards");
+                let table = database.name(suffix);
                 tracing::warn!(table, "this table keeps growing; grant SELECT and DELETE on it");
                 return Ok(());
             }

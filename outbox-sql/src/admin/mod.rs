@@ -1,6 +1,7 @@
 //! The operator's side of a SQL outbox.
 
 mod cleanup;
+mod positions;
 mod repair;
 mod scans;
 
@@ -10,8 +11,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use txoutbox_core::admin::{
-    Action, Actor, AuditRecord, Entry, Failure, Filter, Progress, Receipt, RelayStatus, Repair, Report,
-    Reports, State, Status, TopicStatus,
+    Action, Actor, AuditRecord, Entry, Failure, Filter, Positions, Progress, Receipt, RelayStatus, Repair,
+    Report, Reports, State, Status, TopicStatus,
 };
 use txoutbox_core::store::Key;
 use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits, tracing};
@@ -61,6 +62,9 @@ impl<D: Dialect> Admin for SqlStore<D> {
         let mut topics = BTreeMap::<String, TopicStatus>::new();
         status.consumer = self.database.owner.consumer_name().map(str::to_owned);
         self.describe(&mut status).await?;
+        if let Owner::Consumer(name) = &self.database.owner {
+            positions::describe(&self.database, name, &mut status).await?;
+        }
         for (topic, more) in self.database.backlog().await? {
             for backlog in [&mut topics.entry(topic).or_default().backlog, &mut status.backlog] {
                 *backlog += more;
@@ -193,6 +197,10 @@ impl<D: Dialect> Admin for SqlStore<D> {
 
     fn reports(&self) -> Option<&dyn Reports> {
         Some(self)
+    }
+
+    fn positions(&self) -> Option<&dyn Positions> {
+        (self.database.owner != Owner::Outbox).then_some(self)
     }
 
     async fn cleanup(&self, retention: Duration, progress: Progress<'_>) -> Result<u64> {

@@ -10,6 +10,7 @@ mod catalog;
 mod id_set;
 mod inspect;
 mod look;
+mod positions;
 mod read;
 mod reports;
 mod rows;

@@ -104,7 +104,18 @@ impl<D: 'static> Database<D> {
     /// The markers of received rows are spared, because a row that is handled and not yet deleted would be handled
     /// again.
     pub(crate) async fn delete_markers(&self, from: Option<i64>, before: i64) -> Result<u64> {
+        // The note comes first, so that no consumer trusts markers that have gone.
+        let expiring: Vec<String> = self.column("expiring_consumers", &holes![from, before]).await?;
+        if expiring.is_empty() {
+            return Ok(0);
+        }
+        self.execute("note_expiry", &holes![expiring]).await?;
         self.change("delete_markers", &holes![from, before]).await
+    }
+
+    /// Deletes old claims of ids that have no marker and no row.
+    pub(crate) async fn delete_claims(&self, before: i64, limit: usize) -> Result<u64> {
+        self.change("delete_claims", &holes![before, limit]).await
     }
 
     /// Deletes notes of a discard whose markers have gone.

@@ -7,6 +7,10 @@ INSERT INTO {table_consumers} (consumer) VALUES ({consumer:text}) ON CONFLICT DO
 SELECT 1000000000;
 
 -- name: before_arrivals
+-- A stream whose position is not the expected one is inserted with NULL for its name, which fails the transaction.
+{if checked}INSERT INTO {table_streams} (consumer, stream)
+SELECT {consumer:text}, NULL FROM (VALUES {each checked ,}({checked:text}, {expected:text}){end})
+WHERE column2 <> coalesce((SELECT position FROM {table_streams} WHERE consumer = {consumer:text} AND stream = column1), '');{end}
 {if stream}INSERT INTO {table_streams} (consumer, stream, position) VALUES {each stream ,}({consumer:text}, {stream:text}, {position:text}){end}
 ON CONFLICT DO UPDATE SET position = excluded.position WHERE excluded.position IS NOT NULL{end};
 
@@ -57,3 +61,16 @@ INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consume
 -- name: record_runs
 UPDATE {table_received} SET unfinished_runs = min(unfinished_runs + 1, {runs:int})
 WHERE event_id IN {event_id:texts} AND +consumer = {consumer:text};
+
+-- name: claim_ids
+INSERT INTO {table_claims} (consumer, event_id, topic, contents)
+SELECT {consumer:text}, column1, column2, column3 FROM (VALUES {each event_id ,}({event_id:text}, {topic:int}, {contents:int}){end})
+WHERE NOT EXISTS (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = column1)
+  AND NOT EXISTS (SELECT 1 FROM {table_received} WHERE event_id = column1 AND +consumer = {consumer:text})
+ON CONFLICT DO NOTHING;
+
+-- name: claims
+SELECT event_id, topic, contents FROM {table_claims} WHERE consumer = {consumer:text} AND event_id IN {event_id:texts};
+
+-- name: record_gap
+INSERT INTO {table_gaps} (consumer, id, stream, detail) VALUES ({consumer:text}, {id:text}, {stream:text}, {detail:text}) ON CONFLICT DO NOTHING;

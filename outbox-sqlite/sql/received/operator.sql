@@ -67,6 +67,10 @@ DELETE FROM {table_received} WHERE id IN (
     SELECT o.id FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
     CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL);
 
+-- name: gaps
+SELECT id, stream, detail, CAST(round(unixepoch(found_at, 'subsec') * 1000) AS INTEGER) * 1000 AS found_at
+FROM {table_gaps} g WHERE consumer = {consumer:text} ORDER BY g.found_at, id LIMIT {limit:int};
+
 -- name: pause
 INSERT INTO {table_consumer_pauses} (consumer, topic) VALUES ({consumer:text}, {topic:key}) ON CONFLICT DO NOTHING;
 

@@ -1,10 +1,12 @@
 //! The consumer's database, as one process sees it over a bad link.
 
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep};
-use txoutbox_core::consumer::{Batch, Load, Received};
+use txoutbox_core::admin::Gap;
+use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received};
 use txoutbox_core::inbox::{Marker, Transactions, Work};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result, Store, async_trait};
@@ -95,8 +97,34 @@ impl Received for Process {
         if self.has(Defect::IntakeAnswersBeforeItCommits) { Ok(()) } else { inserting }
     }
 
-    async fn position(&self, stream: &str) -> Result<Option<String>> {
-        self.world.received.position(stream).await
+    async fn try_writing(&self) -> Result<()> {
+        self.call(|_| async { Ok(()) }).await
+    }
+
+    async fn positions(&self) -> Result<BTreeMap<String, String>> {
+        self.call(|world| async move { world.received.positions().await }).await
+    }
+
+    async fn history(&self) -> Result<History> {
+        self.call(|world| async move { world.received.history().await }).await
+    }
+
+    async fn record_gap(&self, gap: &Gap) -> Result<()> {
+        let gap = gap.clone();
+        self.call(|world| async move { world.received.record_gap(&gap).await }).await
+    }
+
+    async fn claim(&self, claims: &[(&str, Fingerprint)]) -> Result<()> {
+        let claims = Vec::from_iter(claims.iter().map(|&(id, claim)| (id.to_owned(), claim)));
+        self.call(|world| async move {
+            world.received.claim(&Vec::from_iter(claims.iter().map(|(id, claim)| (&**id, *claim)))).await
+        })
+        .await
+    }
+
+    async fn claims(&self, event_ids: &[&str]) -> Result<HashMap<String, Fingerprint>> {
+        let ids = owned(event_ids);
+        self.call(|world| async move { world.received.claims(&borrowed(&ids)).await }).await
     }
 
     async fn load(&self) -> Result<Load> {

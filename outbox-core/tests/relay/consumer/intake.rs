@@ -1,11 +1,13 @@
 //! One message, or one topic, does not stop the intake.
 
+use std::collections::{BTreeMap, HashMap};
 use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tokio::time::sleep;
-use txoutbox_core::consumer::{Batch, Load, Received};
+use txoutbox_core::admin::Gap;
+use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received};
 use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryReceived, MemoryTransaction};
 use txoutbox_core::{Consumer, Error, ErrorKind, Event, PublishError, Result, Store, async_trait};
 
@@ -36,8 +38,28 @@ impl Received for Refusing {
         self.received.insert(batch).await
     }
 
-    async fn position(&self, stream: &str) -> Result<Option<String>> {
-        self.received.position(stream).await
+    async fn try_writing(&self) -> Result<()> {
+        self.received.try_writing().await
+    }
+
+    async fn positions(&self) -> Result<BTreeMap<String, String>> {
+        self.received.positions().await
+    }
+
+    async fn history(&self) -> Result<History> {
+        self.received.history().await
+    }
+
+    async fn record_gap(&self, gap: &Gap) -> Result<()> {
+        self.received.record_gap(gap).await
+    }
+
+    async fn claim(&self, claims: &[(&str, Fingerprint)]) -> Result<()> {
+        self.received.claim(claims).await
+    }
+
+    async fn claims(&self, event_ids: &[&str]) -> Result<HashMap<String, Fingerprint>> {
+        self.received.claims(event_ids).await
     }
 
     async fn load(&self) -> Result<Load> {

@@ -176,7 +176,7 @@ async fn the_test_of_a_write_leaves_nothing_and_notices_a_full_disk(db: Db) {
     let db = db.migrated().await;
     with_pool!(db, |outbox, pool| {
         let received = outbox.received(pool.clone(), "c");
-        received.insert(&Batch::new()).await.unwrap();
+        received.try_writing().await.unwrap();
         assert_eq!(db.count("outbox_received").await, 0);
         assert_eq!(db.count("outbox_streams").await, 0);
 
@@ -187,7 +187,7 @@ async fn the_test_of_a_write_leaves_nothing_and_notices_a_full_disk(db: Db) {
                  CREATE TRIGGER full_disk BEFORE INSERT ON outbox_received FOR EACH ROW EXECUTE FUNCTION full_disk()",
             )
             .await;
-            let error = received.insert(&Batch::new()).await.unwrap_err();
+            let error = received.try_writing().await.unwrap_err();
             assert_eq!(error.kind(), txoutbox::ErrorKind::Unavailable);
         }
     });

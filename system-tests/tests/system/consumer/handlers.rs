@@ -394,7 +394,7 @@ async fn a_frozen_intake_does_not_keep_its_stream(db: Db) {
             }
             Pools::Sqlite(..) => unreachable!(),
         };
-        received.insert(&Batch::new()).await.unwrap();
+        received.try_writing().await.unwrap();
         let mut inserting = Box::pin(async move { received.insert(&batch(polls)).await });
         let mut wakes = 0;
         let is_done = std::future::poll_fn(|context| {

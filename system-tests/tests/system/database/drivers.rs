@@ -46,7 +46,7 @@ async fn check_leaves_read_only_connections<D: Dialect, P: Pool<D> + Begin<D> + 
 ) {
     let inbox = outbox.inbox(pool.clone());
     let received = outbox.received(pool.clone(), "stale");
-    received.insert(&Batch::new()).await.unwrap();
+    received.try_writing().await.unwrap();
     let read_only =
         db.pick(["SET default_transaction_read_only = on", "SET SESSION TRANSACTION READ ONLY", ""]);
     for way in ["once", "work", "insert"] {
@@ -64,7 +64,7 @@ async fn check_leaves_read_only_connections<D: Dialect, P: Pool<D> + Begin<D> + 
         let attempt = async || match way {
             "once" => inbox.begin(&Marker::new("stale", way)).await.map(drop),
             "work" => inbox.begin_work(&Work::new("stale", &ids, SECOND), None).await.map(drop),
-            _ => received.insert(&Batch::new()).await,
+            _ => received.try_writing().await,
         };
         while let Err(error) = attempt().await {
             failures += 1;

@@ -1,0 +1,150 @@
+//! What a consumer stores of each stream, and how it judges a log by that. Nothing here does I/O.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Arrival, Lookup, Offset};
+use crate::admin::Rewind;
+
+/// It is stored as JSON, in the transaction that stores the messages before it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Position {
+    /// The lease of the process that reads the stream. Another takes over when that lease has ended.
+    pub reader: Option<String>,
+    /// Every message before this has a row or a marker. A queue has none.
+    pub next: Option<Offset>,
+    /// The last message that was read.
+    pub last: Option<Evidence>,
+    /// The message that was the last when the log was verified. If the log was replaced while it was being read,
+    /// `last` is of the new log already, and only this one shows the change.
+    pub verified: Option<Evidence>,
+    /// Whether the consumer has read the log from its start, under the ids that it gives today.
+    pub has_read_all: bool,
+    /// Whether the log is another, which only an operator may have read.
+    pub is_stopped: bool,
+    /// An operator's request, which the reader has yet to carry out.
+    pub rewind: Option<Rewind>,
+}
+
+/// A message by which to know a log again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Evidence {
+    /// Where the message ends.
+    pub end: Offset,
+    digest: String,
+}
+
+impl Evidence {
+    pub(super) fn of(arrival: &Arrival, end: Offset) -> Self {
+        let event = arrival.event();
+        let mut digest = Sha256::new();
+        for part in [event.id(), event.topic(), event.key().unwrap_or_default()] {
+            digest.update(part);
+            digest.update([0]);
+        }
+        digest.update(event.payload().map_or(&[][..], |payload| payload));
+        Self { end, digest: const_hex::encode(&digest.finalize()[..8]) }
+    }
+
+    /// An absent message is not a different one.
+    pub(super) fn is_refuted_by(&self, lookup: &Lookup) -> bool {
+        match lookup {
+            Lookup::Found(arrival) => Self::of(arrival, self.end.clone()) != *self,
+            Lookup::Removed => false,
+            Lookup::NeverThere => true,
+        }
+    }
+}
+
+/// What a log is, to a position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Same,
+    /// It is the same log, and has dropped messages that were not read.
+    Trimmed,
+    /// It was restored from a backup or made anew, or is on another server.
+    Replaced,
+}
+
+impl Position {
+    /// `None` for text that is no position of this kind, such as one that a source keeps for itself.
+    pub(crate) fn decode(stored: &str) -> Option<Self> {
+        serde_json::from_str(stored).ok()
+    }
+
+    pub(crate) fn encode(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    /// The messages that the log must still have, unless it has removed them.
+    pub(super) fn evidence(&self) -> impl Iterator<Item = &Evidence> {
+        self.last.iter().chain(self.verified.iter().filter(|&verified| Some(verified) != self.last.as_ref()))
+    }
+
+    /// Leaves it past the end of any log, so that only a rewind starts the reading.
+    pub(super) fn stop_for_good(&mut self) {
+        self.move_to(u64::MAX.into(), None);
+        self.is_stopped = true;
+    }
+
+    /// Moves to `next`, which follows the message `last`.
+    pub(super) fn move_to(&mut self, next: Offset, last: Option<Evidence>) {
+        self.next = Some(next);
+        self.verified.clone_from(&last);
+        self.last = last;
+    }
+}
+
+pub(super) fn judge(next: &Offset, extent: &Range<Offset>, is_refuted: bool) -> Verdict {
+    if is_refuted || extent.end.number < next.number {
+        Verdict::Replaced
+    } else if next.number < extent.start.number {
+        Verdict::Trimmed
+    } else {
+        Verdict::Same
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Event;
+
+    #[test]
+    fn a_log_is_judged_by_its_extent_and_our_last_message() {
+        let message = |payload| Arrival::from(Event::new("1", "t").with_payload(payload));
+        let found = |payload| Lookup::Found(message(payload).into());
+        let ours = Evidence::of(&message("ours"), 10.into());
+        for (extent, lookup, verdict) in [
+            (0..10, found("ours"), Verdict::Same),
+            (0..50, Lookup::Removed, Verdict::Same),
+            (10..10, Lookup::Removed, Verdict::Same),
+            (11..50, Lookup::Removed, Verdict::Trimmed),
+            (0..9, Lookup::Removed, Verdict::Replaced),
+            (0..50, found("another"), Verdict::Replaced),
+            (11..50, Lookup::NeverThere, Verdict::Replaced),
+        ] {
+            let offsets = extent.start.into()..extent.end.into();
+            assert_eq!(
+                judge(&10.into(), &offsets, ours.is_refuted_by(&lookup)),
+                verdict,
+                "{extent:?} {lookup:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_stored_position_keeps_its_meaning() {
+        let stored = r#"{"reader":"a","next":{"number":7,"id":"5-0"},"has_read_all":true,"rewind":"start",
+                         "last":{"end":{"number":7},"digest":"861e86c89a3e9b2c"}}"#;
+        let position = Position::decode(stored).unwrap();
+        assert_eq!(position.next, Some(Offset::from(7).with_id("5-0")));
+        assert!(position.has_read_all && position.rewind == Some(Rewind::Start));
+        let message = Arrival::from(Event::new("1", "t").with_key("k").with_payload("p"));
+        assert_eq!(position.last, Some(Evidence::of(&message, 7.into())));
+        assert_eq!(Position::decode("1700000000000-0"), None);
+    }
+}

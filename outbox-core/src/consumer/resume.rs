@@ -1,0 +1,130 @@
+//! Where to read a log from: its first position, and what becomes of a position when the log has changed.
+
+use std::ops::Range;
+
+use super::calls::call;
+use super::position::{Evidence, Position, Verdict, judge};
+use super::{Inheritance, Lookup, Offset, Received, Streams};
+use crate::Result;
+use crate::admin::{Gap, Rewind};
+
+/// One log, as a survey has just found it.
+pub(super) struct Log<'a> {
+    pub streams: &'a mut dyn Streams,
+    pub received: &'a dyn Received,
+    pub name: &'a str,
+    pub extent: &'a Range<Offset>,
+}
+
+impl Log<'_> {
+    /// The position of a log that has none yet.
+    pub(super) async fn first_position(
+        &mut self,
+        inheritance: Inheritance,
+        at_latest: bool,
+    ) -> Result<Position> {
+        let mut position = Position::default();
+        let history = call(self.received.history()).await?;
+        match inheritance {
+            Inheritance::Stored(offset) => self.move_to(&mut position, offset).await?,
+            // Markers show that this database did the reading. At `latest`, the offset only makes it skip less.
+            Inheritance::Committed(offset) if history.has_had_events || at_latest => {
+                self.move_to(&mut position, offset).await?;
+            }
+            Inheritance::OfAnotherLog => position.stop_for_good(),
+            Inheritance::StoredElsewhere
+                if history.has_had_events && (at_latest || history.has_lost_markers) =>
+            {
+                position.stop_for_good();
+            }
+            _ if at_latest => self.move_to(&mut position, self.extent.end.clone()).await?,
+            _ => self.begin_again(&mut position),
+        }
+        Ok(position)
+    }
+
+    /// Compares the log with `position`. With `look_closely` it also looks for the messages that the position knows.
+    pub(super) async fn judge(&mut self, position: &Position, look_closely: bool) -> Result<Verdict> {
+        let Some(next) = &position.next else { return Ok(Verdict::Replaced) };
+        let mut is_refuted = false;
+        for evidence in position.evidence().filter(|_| look_closely && next.number <= self.extent.end.number)
+        {
+            is_refuted |=
+                evidence.is_refuted_by(&self.streams.message_before(self.name, &evidence.end).await?);
+        }
+        Ok(judge(next, self.extent, is_refuted))
+    }
+
+    /// Makes `position` one that this log can be read from, or else stops it.
+    pub(super) async fn mend(&mut self, position: &mut Position, verdict: Verdict) -> Result<()> {
+        position.is_stopped = false;
+        if let (Verdict::Trimmed, Some(next)) = (verdict, &position.next) {
+            self.record_gap(next.number..self.extent.start.number).await?;
+            position.move_to(self.extent.start.clone(), None);
+        }
+        if let Some(rewind) = position.rewind.take() {
+            return self.rewind(position, &rewind, verdict).await;
+        }
+        if verdict != Verdict::Replaced {
+            return Ok(());
+        }
+        if self.can_begin_again(position).await? {
+            tracing::warn!(
+                stream = ?self.name,
+                "the stream was restored or replaced, so it is read from its start; markers drop the repeats"
+            );
+            self.begin_again(position);
+        } else {
+            position.is_stopped = true;
+        }
+        Ok(())
+    }
+
+    /// Whether a marker would stop every old event.
+    pub(super) async fn can_begin_again(&mut self, position: &Position) -> Result<bool> {
+        Ok(position.has_read_all && !call(self.received.history()).await?.has_lost_markers)
+    }
+
+    pub(super) async fn record_gap(&mut self, missing: Range<u64>) -> Result<()> {
+        let gap = Gap::before(self.name, &self.extent.start, missing);
+        call(self.received.record_gap(&gap)).await?;
+        tracing::error!(stream = ?self.name, gap = gap.id, "{}", gap.detail);
+        Ok(())
+    }
+
+    async fn rewind(&mut self, position: &mut Position, rewind: &Rewind, verdict: Verdict) -> Result<()> {
+        let Range { start, end } = self.extent;
+        let wanted = match rewind {
+            Rewind::Start => start.clone(),
+            Rewind::Time(time) => self.streams.offset_at(self.name, *time).await?,
+            Rewind::Position(text) => self.streams.offset_of(self.name, text).await?,
+        };
+        // In the same log, a rewind never passes over a message that has not been read.
+        let furthest = position.next.as_ref().filter(|_| verdict != Verdict::Replaced).unwrap_or(end).clone();
+        if wanted.number <= start.number {
+            self.begin_again(position);
+        } else {
+            position.has_read_all &= verdict != Verdict::Replaced;
+            self.move_to(position, if wanted.number < furthest.number { wanted } else { furthest }).await?;
+        }
+        tracing::info!(stream = ?self.name, to = position.next.as_ref().map(Offset::to_string), "rewound");
+        Ok(())
+    }
+
+    fn begin_again(&self, position: &mut Position) {
+        position.move_to(self.extent.start.clone(), None);
+        position.has_read_all = true;
+    }
+
+    async fn move_to(&mut self, position: &mut Position, next: Offset) -> Result<()> {
+        let mut last = None;
+        if self.extent.start.number < next.number
+            && next.number <= self.extent.end.number
+            && let Lookup::Found(arrival) = self.streams.message_before(self.name, &next).await?
+        {
+            last = Some(Evidence::of(&arrival, next.clone()));
+        }
+        position.move_to(next, last);
+        Ok(())
+    }
+}

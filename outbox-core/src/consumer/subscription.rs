@@ -1,0 +1,96 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::arrival::storable;
+use super::calls::call;
+use super::store::insert;
+use super::streams::Kind;
+use super::{Batch, Received, Stream};
+use crate::{Error, ErrorKind, Result, Uuid};
+
+/// The position under this name is the consumer's identity.
+const IDENTITY: &str = "identity";
+
+/// Whom a [`Source`](super::Source) receives for.
+#[derive(Clone)]
+pub struct Subscription {
+    pub(super) received: Arc<dyn Received>,
+    lease: Duration,
+    pub(super) room: usize,
+    /// The name of this process's lease.
+    pub(super) process: String,
+    /// The source's place among the consumer's.
+    pub(super) source: usize,
+    /// Which source each log belongs to.
+    logs: Arc<Mutex<HashMap<String, usize>>>,
+}
+
+impl Subscription {
+    /// A consumer makes this, and so does a source's test.
+    pub fn new(received: Arc<dyn Received>, lease: Duration) -> Self {
+        Self {
+            received,
+            lease,
+            room: 0,
+            process: Uuid::now_v7().to_string(),
+            source: 0,
+            logs: Arc::default(),
+        }
+    }
+
+    /// The consumer's name. Every name gets every message, and its processes share them.
+    pub fn consumer(&self) -> &str {
+        self.received.consumer()
+    }
+
+    /// About how soon the broker should give up on a receiver that has died.
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    /// How many more messages the backlog is known to have room for. One batch may be received even if that is none.
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
+    /// What [`Batch::set_position`] last stored for `stream`.
+    pub async fn position(&self, stream: &str) -> Result<Option<String>> {
+        Ok(call(self.received.positions()).await?.remove(&storable(stream.as_bytes())))
+    }
+
+    /// Random text that tells this consumer from one of the same name in another database. A restored copy has the same.
+    pub async fn identity(&self) -> Result<String> {
+        loop {
+            if let Some(identity) = self.position(IDENTITY).await? {
+                return Ok(identity);
+            }
+            let mut batch = Batch::new();
+            batch.replace_position(IDENTITY, "", Uuid::now_v7().to_string());
+            insert(&*self.received, &batch).await?;
+        }
+    }
+
+    /// Fails if another of the consumer's sources has a log of the same name, since they would share its position.
+    pub(super) fn note_own(&self, survey: &[Stream]) -> Result<()> {
+        let mut logs = self.logs.lock();
+        for Stream { name, .. } in survey.iter().filter(|stream| matches!(stream.kind, Kind::Log(_))) {
+            if *logs.entry(name.clone()).or_insert(self.source) != self.source {
+                let message = format!(
+                    "two sources read {name:?}; remove one, or if they are on different servers, give one a `server_label`"
+                );
+                return Err(Error::new(ErrorKind::Config, message));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription").field("consumer", &self.consumer()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,457 @@
+//! Which of a source's [`Streams`] this process reads, and how far it has got in each.
+//!
+//! Every write of a position names the one that it replaces, and fails if the database has another. So one rule covers
+//! a restored database, an operator's rewind and a second process: the write fails, and the tracker looks again.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::arrival::storable;
+use super::calls::call;
+use super::position::{Evidence, Position, Verdict};
+use super::resume::Log;
+use super::store::insert;
+use super::streams::Kind;
+use super::{Batch, Inheritance, Offset, Stream, Streams, Subscription};
+use crate::admin::StreamStatus;
+use crate::{Error, ErrorKind, Result};
+
+/// A log that is being read is looked at closely this often. That can take a fetch, which delays the reading.
+const VERIFY_INTERVAL: Duration = Duration::from_secs(5);
+/// Of many logs, only as many are verified in one check as fit in this time. The others wait for the next check.
+const VERIFY_BUDGET: Duration = Duration::from_millis(50);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(2);
+
+pub(super) struct Tracker {
+    subscription: Subscription,
+    reading: BTreeMap<String, Reading>,
+    /// The positions that the last batch stores.
+    unacknowledged: Vec<(String, Position)>,
+    next_check: Instant,
+    /// Streams that this process has given up are left to the others until this time.
+    claims_from: Instant,
+    /// What the last check found wrong with single streams.
+    pub troubles: Vec<Error>,
+    /// Whether the last check found every log stored up to its end.
+    pub is_at_the_end: bool,
+}
+
+/// A stream that this process has claimed.
+struct Reading {
+    position: Position,
+    /// The position as the database has it.
+    stored: String,
+    is_assigned: bool,
+    verified_at: Instant,
+    is_troubled: bool,
+    failing_since: Option<Instant>,
+}
+
+/// What one check has read from the database.
+struct Check {
+    positions: BTreeMap<String, String>,
+    /// The consumer's other live processes.
+    others: HashSet<String>,
+    verifies_until: Instant,
+}
+
+impl Tracker {
+    pub(super) fn new(subscription: Subscription) -> Self {
+        Self {
+            subscription,
+            reading: BTreeMap::new(),
+            unacknowledged: Vec::new(),
+            next_check: Instant::now(),
+            claims_from: Instant::now(),
+            troubles: Vec::new(),
+            is_at_the_end: false,
+        }
+    }
+
+    pub(super) fn next_check(&self) -> Instant {
+        self.next_check
+    }
+
+    pub(super) fn check_soon(&mut self) {
+        self.next_check = Instant::now();
+    }
+
+    pub(super) fn has_assignments(&self) -> bool {
+        self.reading.values().any(|reading| reading.is_assigned)
+    }
+
+    pub(super) fn has_a_queue(&self) -> bool {
+        self.reading.values().any(|reading| reading.is_assigned && reading.position.next.is_none())
+    }
+
+    fn interval(&self) -> Duration {
+        (self.subscription.lease() / 5).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+    }
+
+    /// Compares the broker's streams with the stored positions, and assigns those that this process is to read.
+    pub(super) async fn check(&mut self, streams: &mut dyn Streams) -> Result<()> {
+        let began = Instant::now();
+        self.is_at_the_end = false;
+        // The positions are read first, so that none of them can be past an end that the survey finds.
+        let mut check = self.read_database().await?;
+        self.give_up_on_failures(streams, &mut check).await?;
+        let survey = streams.survey(&self.subscription).await?;
+        self.subscription.note_own(&survey)?;
+        check.verifies_until = Instant::now() + VERIFY_BUDGET;
+        self.troubles = self.store_first_positions(streams, &survey, &mut check).await?;
+
+        let is_gone = |name: &String| {
+            !survey.iter().any(|stream| stream.name == *name && !matches!(stream.kind, Kind::Missing(_)))
+        };
+        for name in Vec::from_iter(self.reading.keys().filter(|name| is_gone(name)).cloned()) {
+            self.release(streams, &name, &mut check).await?;
+        }
+        let mut is_at_the_end = true;
+        for Stream { name, kind, .. } in survey {
+            let outcome = match kind {
+                Kind::Log(extent) => self.check_log(streams, &name, &extent, &mut check).await,
+                Kind::Queue => self.check_queue(streams, &name, &mut check).await.map(|()| true),
+                Kind::Missing(error) | Kind::Unreadable(error) => Err(error),
+            };
+            if let Some(reading) = self.reading.get_mut(&name) {
+                reading.is_troubled = outcome.is_err() && !reading.position.is_stopped;
+            }
+            match outcome {
+                Ok(has_all) => is_at_the_end &= has_all,
+                Err(error) => self.troubles.push(error),
+            }
+        }
+        self.is_at_the_end = is_at_the_end && self.troubles.is_empty();
+        self.next_check =
+            Instant::now() + self.interval().max(began.elapsed().min(self.subscription.lease()));
+        Ok(())
+    }
+
+    async fn read_database(&self) -> Result<Check> {
+        let received = &self.subscription.received;
+        let positions = call(received.positions()).await?;
+        let leases = call(received.store().lease(None)).await?;
+        let others = leases.live.into_iter().map(|lease| lease.relay);
+        let others = others.filter(|relay| *relay != self.subscription.process).collect();
+        Ok(Check { positions, others, verifies_until: Instant::now() })
+    }
+
+    /// This process may be the only one that cannot read a stream, so after a lease it lets another try.
+    async fn give_up_on_failures(&mut self, streams: &mut dyn Streams, check: &mut Check) -> Result<()> {
+        let lease = self.subscription.lease();
+        let mut failed = Vec::new();
+        for (name, reading) in &mut self.reading {
+            if reading.is_troubled
+                && reading.failing_since.get_or_insert_with(Instant::now).elapsed() >= lease
+            {
+                failed.push(name.clone());
+            }
+        }
+        for name in failed.iter().filter(|_| !check.others.is_empty()).collect::<Vec<_>>() {
+            self.release(streams, name, check).await?;
+            self.claims_from = Instant::now() + 2 * self.interval();
+        }
+        Ok(())
+    }
+
+    /// Any process does this, and not only a stream's reader, so that `latest` is chosen at once. It returns the errors
+    /// of single streams.
+    async fn store_first_positions(
+        &self,
+        streams: &mut dyn Streams,
+        survey: &[Stream],
+        check: &mut Check,
+    ) -> Result<Vec<Error>> {
+        let mut troubles = Vec::new();
+        let mut new = Vec::new();
+        // Of the topics that are to begin at their ends: those that have begun, and those that cannot be told yet.
+        let mut begun = HashSet::new();
+        let mut undecided = HashSet::new();
+        for stream in survey {
+            let topic = stream.latest_of.as_deref();
+            if check.has(&stream.name) || topic.is_some_and(|topic| check.has(&begun_name(topic))) {
+                begun.insert(topic);
+            }
+            match &stream.kind {
+                Kind::Log(extent) if !check.has(&stream.name) => {
+                    let inheritance = streams.inheritance(&stream.name, &self.subscription).await?;
+                    if matches!(inheritance, Inheritance::Stored(_) | Inheritance::Committed(_)) {
+                        begun.insert(topic);
+                    }
+                    new.push((stream, extent, inheritance));
+                }
+                Kind::Unreadable(_) => drop(undecided.insert(topic)),
+                _ => {}
+            }
+        }
+        for (stream, extent, inheritance) in new {
+            let topic = stream.latest_of.as_deref();
+            let at_latest = topic.is_some() && (inheritance != Inheritance::None || !begun.contains(&topic));
+            match self.log(streams, &stream.name, extent).first_position(inheritance, at_latest).await {
+                Ok(position) => drop(self.write(&stream.name, position.encode(), check).await?),
+                Err(error) => {
+                    undecided.insert(topic);
+                    troubles.push(error);
+                }
+            }
+        }
+        for topic in survey.iter().filter_map(|stream| stream.latest_of.as_deref()) {
+            if !undecided.contains(&Some(topic)) && !check.has(&begun_name(topic)) {
+                self.write(&begun_name(topic), "chosen".to_owned(), check).await?;
+            }
+        }
+        Ok(troubles)
+    }
+
+    /// Returns whether the log is stored up to its end.
+    async fn check_log(
+        &mut self,
+        streams: &mut dyn Streams,
+        name: &str,
+        extent: &Range<Offset>,
+        check: &mut Check,
+    ) -> Result<bool> {
+        let Some(stored) = check.get(name) else { return Ok(false) };
+        let mut position = Position::decode(stored).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Config,
+                format!("the stored position of {name:?} is damaged; delete its row"),
+            )
+        })?;
+        if self.may_claim(&position, check) {
+            position = self.resume(streams, name, extent, position, check).await?;
+        } else {
+            self.forget(streams, name).await?;
+        }
+        if position.is_stopped && position.rewind.is_none() {
+            let problem = StreamStatus::stopped(self.subscription.consumer(), name);
+            return Err(Error::invalid(problem));
+        }
+        Ok(position.rewind.is_none() && position.next.is_some_and(|next| next.number == extent.end.number))
+    }
+
+    /// Goes on reading a log if it is as this process left it, and else finds where to read it from.
+    async fn resume(
+        &mut self,
+        streams: &mut dyn Streams,
+        name: &str,
+        extent: &Range<Offset>,
+        mut position: Position,
+        check: &mut Check,
+    ) -> Result<Position> {
+        let is_current = |reading: &Reading| reading.is_assigned && check.get(name) == Some(&reading.stored);
+        if let Some(reading) = self.reading.get_mut(name).filter(|reading| is_current(reading)) {
+            let look_closely = reading.position.verified != reading.position.last
+                && reading.verified_at.elapsed() >= VERIFY_INTERVAL
+                && Instant::now() < check.verifies_until;
+            let mut log = Log { streams, received: &*self.subscription.received, name, extent };
+            if log.judge(&reading.position, look_closely).await? == Verdict::Same {
+                if look_closely {
+                    reading.position.verified.clone_from(&reading.position.last);
+                    reading.verified_at = Instant::now();
+                }
+                return Ok(position);
+            }
+        }
+        self.interrupt(streams, name).await?;
+        let mut log = self.log(streams, name, extent);
+        let verdict = log.judge(&position, true).await?;
+        log.mend(&mut position, verdict).await?;
+        // Only a message can be verified. After it, the log may have been restored and filled again.
+        if let Some(last) = position.last.clone().filter(|_| !position.is_stopped)
+            && last.end.number >= extent.start.number
+        {
+            position.move_to(last.end.clone(), Some(last));
+        }
+        self.claim(streams, name, position.clone(), check).await?;
+        Ok(position)
+    }
+
+    async fn check_queue(&mut self, streams: &mut dyn Streams, name: &str, check: &mut Check) -> Result<()> {
+        let stored = check.get(name).and_then(|stored| Position::decode(stored)).unwrap_or_default();
+        if !self.may_claim(&stored, check) {
+            return self.forget(streams, name).await;
+        }
+        self.claim(streams, name, Position::default(), check).await
+    }
+
+    fn may_claim(&self, position: &Position, check: &Check) -> bool {
+        match &position.reader {
+            Some(reader) if *reader == self.subscription.process => true,
+            Some(reader) if check.others.contains(reader) => false,
+            _ => Instant::now() >= self.claims_from,
+        }
+    }
+
+    /// Stores the position in this process's name, and has the source read from there.
+    async fn claim(
+        &mut self,
+        streams: &mut dyn Streams,
+        name: &str,
+        mut position: Position,
+        check: &mut Check,
+    ) -> Result<()> {
+        position.reader = Some(self.subscription.process.clone());
+        let stored = position.encode();
+        if !self.write(name, stored.clone(), check).await? {
+            return self.forget(streams, name).await;
+        }
+        let earlier = self.reading.remove(name);
+        let reading = Reading {
+            position,
+            stored,
+            is_assigned: earlier.as_ref().is_some_and(|earlier| earlier.is_assigned),
+            verified_at: Instant::now(),
+            is_troubled: false,
+            failing_since: earlier.and_then(|earlier| earlier.failing_since),
+        };
+        let reading = self.reading.entry(name.to_owned()).or_insert(reading);
+        if !reading.is_assigned && !reading.position.is_stopped {
+            streams.assign(name, Some(&reading.position.next.clone().unwrap_or_default())).await?;
+            reading.is_assigned = true;
+        }
+        Ok(())
+    }
+
+    /// Stops reading a stream until a check has verified it.
+    async fn interrupt(&mut self, streams: &mut dyn Streams, name: &str) -> Result<()> {
+        if let Some(reading) = self.reading.get_mut(name).filter(|reading| reading.is_assigned) {
+            streams.assign(name, None).await?;
+            reading.is_assigned = false;
+        }
+        Ok(())
+    }
+
+    async fn forget(&mut self, streams: &mut dyn Streams, name: &str) -> Result<()> {
+        self.interrupt(streams, name).await?;
+        self.reading.remove(name);
+        Ok(())
+    }
+
+    /// Leaves a stream to whichever process can read it.
+    async fn release(&mut self, streams: &mut dyn Streams, name: &str, check: &mut Check) -> Result<()> {
+        let stored = check.get(name).and_then(|stored| Position::decode(stored));
+        if let Some(position) = stored.filter(|it| it.reader.as_ref() == Some(&self.subscription.process)) {
+            self.write(name, Position { reader: None, ..position }.encode(), check).await?;
+        }
+        self.forget(streams, name).await
+    }
+
+    /// Returns whether the database has `position` now. It has another if that changed since the check read it.
+    async fn write(&self, name: &str, position: String, check: &mut Check) -> Result<bool> {
+        let expected = check.get(name).cloned().unwrap_or_default();
+        if expected == position {
+            return Ok(true);
+        }
+        let mut batch = Batch::new();
+        batch.replace_position(name, expected, position.clone());
+        let is_stored = insert(&*self.subscription.received, &batch).await?;
+        if is_stored {
+            check.positions.insert(storable(name.as_bytes()), position);
+        }
+        Ok(is_stored)
+    }
+
+    fn log<'a>(&'a self, streams: &'a mut dyn Streams, name: &'a str, extent: &'a Range<Offset>) -> Log<'a> {
+        Log { streams, received: &*self.subscription.received, name, extent }
+    }
+
+    /// Gives a batch the positions that follow its messages.
+    pub(super) async fn note_received(&mut self, streams: &mut dyn Streams, batch: &mut Batch) -> Result<()> {
+        let progress = std::mem::take(&mut batch.progress);
+        let mut holes = Vec::new();
+        self.unacknowledged.clear();
+        for (name, progress) in &progress {
+            let Some(reading) = self.reading.get(name).filter(|reading| reading.is_assigned) else {
+                return Err(Error::new(ErrorKind::Other, format!("the source has read {name:?} unassigned")));
+            };
+            let (Some(next), Some(end)) = (&reading.position.next, &progress.end) else { continue };
+            holes.extend(progress.first_hole(next).map(|hole| (name, hole)));
+            let mut position = reading.position.clone();
+            position.next = Some(end.clone());
+            if let Some((place, end)) = &progress.last {
+                position.last = Some(Evidence::of(&batch.arrivals[*place], end.clone()));
+                position.verified = position.verified.or_else(|| position.last.clone());
+            }
+            if position != reading.position {
+                batch.replace_position(name, reading.stored.clone(), position.encode());
+                self.unacknowledged.push((name.clone(), position));
+            }
+        }
+        self.look_into_holes(streams, holes).await?;
+        for (name, _) in progress.iter().filter(|(_, progress)| progress.is_interrupted) {
+            self.interrupt(streams, name).await?;
+            self.next_check = self.next_check.min(Instant::now() + SHORTEST_INTERVAL);
+        }
+        for reading in self.reading.values_mut().filter(|reading| !reading.is_troubled) {
+            reading.failing_since = None;
+        }
+        Ok(())
+    }
+
+    /// A hole is a gap if the log no longer reaches back to it. Otherwise it is a filter's, or compaction's.
+    async fn look_into_holes(&self, streams: &mut dyn Streams, holes: Vec<(&String, u64)>) -> Result<()> {
+        if holes.is_empty() {
+            return Ok(());
+        }
+        let survey = streams.survey(&self.subscription).await?;
+        for (name, hole) in holes {
+            let kind = survey.iter().find(|stream| stream.name == *name).map(|stream| &stream.kind);
+            let Some(Kind::Log(extent)) = kind else {
+                return Err(Error::new(ErrorKind::Unavailable, format!("cannot tell where {name:?} begins")));
+            };
+            if hole < extent.start.number {
+                self.log(streams, name, extent).record_gap(hole..extent.start.number).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_stored(&mut self) {
+        for (name, position) in self.unacknowledged.drain(..) {
+            if let Some(reading) = self.reading.get_mut(&name) {
+                reading.stored = position.encode();
+                reading.position = position;
+            }
+        }
+    }
+
+    /// After the source's error, no log is read before it is verified. A queue stays assigned, and its source rejoins.
+    pub(super) async fn note_error(&mut self, streams: &mut dyn Streams) -> Result<()> {
+        self.check_soon();
+        let mut logs = Vec::new();
+        for (name, reading) in &mut self.reading {
+            reading.is_troubled = true;
+            logs.extend(reading.position.next.as_ref().map(|_| name.clone()));
+        }
+        for name in logs {
+            self.interrupt(streams, &name).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_closed(&mut self) {
+        self.check_soon();
+        self.unacknowledged.clear();
+        self.reading.values_mut().for_each(|reading| reading.is_assigned = false);
+    }
+}
+
+impl Check {
+    fn get(&self, name: &str) -> Option<&String> {
+        self.positions.get(&storable(name.as_bytes()))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+}
+
+/// The row that says that `latest` has been chosen for a topic.
+fn begun_name(topic: &str) -> String {
+    format!("latest/{topic}")
+}
