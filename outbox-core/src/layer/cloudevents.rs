@@ -6,6 +6,8 @@ use crate::{Error, ErrorKind, Event, PublishError, Result};
 
 const KAFKA: &str = "ce_";
 const OTHERS: &str = "ce-";
+/// AMQP's binding has two spellings. Like Kafka's, it encodes nothing.
+const UNENCODED: [&str; 3] = [KAFKA, "cloudEvents_", "cloudEvents:"];
 /// What the HTTP binding has percent-encoded, beside all that is not ASCII.
 const RESERVED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 
@@ -66,21 +68,20 @@ impl CloudEvents {
     /// An attribute, such as `source` or `time`, of a CloudEvent that was received in binary mode.
     pub fn attribute(event: &Event, name: &str) -> Option<String> {
         let decoded = |value| percent_decode_str(value).decode_utf8_lossy().into_owned();
-        let in_kafka = event.header(&format!("{KAFKA}{name}")).map(str::to_owned);
-        in_kafka
+        let unencoded = UNENCODED.iter().find_map(|prefix| event.header(&format!("{prefix}{name}")));
+        unencoded
+            .map(str::to_owned)
             .or_else(|| event.header(&format!("{OTHERS}{name}")).map(decoded))
             .filter(|value| !value.is_empty())
     }
 
     /// Gives a received CloudEvent its type and its key, where it lacks ours.
     pub fn with_type_and_key(mut event: Event) -> Event {
-        if !Self::is_one(&event) {
-            return event;
-        }
-        if let Some(event_type) = Self::attribute(&event, "type").filter(|_| event.event_type().is_none()) {
+        let Attributes { r#type, partitionkey, .. } = Attributes::of(&event);
+        if let Some(event_type) = r#type.filter(|_| event.event_type().is_none()) {
             event = event.with_event_type(event_type);
         }
-        if let Some(key) = Self::attribute(&event, "partitionkey").filter(|_| event.key().is_none()) {
+        if let Some(key) = partitionkey.filter(|_| event.key().is_none()) {
             event = event.with_key(key);
         }
         event
@@ -89,11 +90,10 @@ impl CloudEvents {
     /// A layer that gives a CloudEvent from Kafka or RabbitMQ the headers of HTTP's binding, for a consumer that
     /// [forwards](crate::Consumer::forward) to an endpoint.
     pub async fn rebind_to_http(event: Event) -> Result<Option<Event>, PublishError> {
-        if event.header("ce_specversion").is_none() {
-            return Ok(Some(event));
-        }
-        let headers = event.headers().iter().map(|(name, value)| match name.split_at_checked(KAFKA.len()) {
-            Some((prefix, name)) if prefix.eq_ignore_ascii_case(KAFKA) => {
+        let is_used = |prefix: &&str| event.header(&format!("{prefix}specversion")).is_some();
+        let Some(used) = UNENCODED.into_iter().find(is_used) else { return Ok(Some(event)) };
+        let headers = event.headers().iter().map(|(name, value)| match name.split_at_checked(used.len()) {
+            Some((prefix, name)) if prefix.eq_ignore_ascii_case(used) => {
                 (format!("{OTHERS}{name}"), utf8_percent_encode(value, RESERVED).to_string())
             }
             _ => (name.clone(), value.clone()),
@@ -105,16 +105,9 @@ impl CloudEvents {
     /// Makes an id that tells another producer's CloudEvent from all others. Its `id` alone does so only within its
     /// source.
     pub(crate) fn foreign_id(event: &Event) -> Option<String> {
-        #[derive(serde::Deserialize)]
-        struct Identity {
-            source: String,
-            id: String,
-        }
-        let Identity { source, id } = match Self::is_one(event) {
-            true => Identity { source: Self::attribute(event, "source")?, id: Self::attribute(event, "id")? },
-            false => serde_json::from_slice(event.payload()?).ok().filter(|_| event.has_fallback_id())?,
-        };
-        (!id.is_empty() && (id != event.id() || event.has_fallback_id())).then(|| format!("{source} {id}"))
+        let Attributes { source, id, .. } = Attributes::of(event);
+        let is_foreign = |id: &String| event.has_fallback_id() || Self::is_one(event) && id != event.id();
+        Some(format!("{} {}", source?, id.filter(is_foreign)?))
     }
 
     /// Whether it has its attributes in its payload.
@@ -130,7 +123,41 @@ impl CloudEvents {
     }
 
     pub(crate) fn is_one(event: &Event) -> bool {
-        event.header("ce_specversion").or_else(|| event.header("ce-specversion")).is_some()
+        let is_the_version = |name: &String| {
+            let is_prefix =
+                |start: &str| UNENCODED.iter().chain([&OTHERS]).any(|it| it.eq_ignore_ascii_case(start));
+            let parts = name.split_at_checked(name.len().saturating_sub("specversion".len()));
+            parts.is_some_and(|(start, end)| end.eq_ignore_ascii_case("specversion") && is_prefix(start))
+        };
+        event.headers().keys().any(is_the_version)
+    }
+}
+
+/// The attributes that a consumer needs.
+#[derive(Default)]
+struct Attributes {
+    source: Option<String>,
+    id: Option<String>,
+    r#type: Option<String>,
+    partitionkey: Option<String>,
+}
+
+impl Attributes {
+    /// From the headers in binary mode, and from the payload in structured mode.
+    fn of(event: &Event) -> Self {
+        let from = |get: &dyn Fn(&str) -> Option<String>| Self {
+            source: get("source"),
+            id: get("id"),
+            r#type: get("type"),
+            partitionkey: get("partitionkey"),
+        };
+        if CloudEvents::is_one(event) {
+            return from(&|name| CloudEvents::attribute(event, name));
+        } else if !CloudEvents::is_structured(event) {
+            return Self::default();
+        }
+        let members: serde_json::Value = event.json().unwrap_or_default();
+        from(&|name| members[name].as_str().filter(|text| !text.is_empty()).map(str::to_owned))
     }
 }
 
