@@ -141,14 +141,12 @@ async fn rewound(run: Run<'_, impl HostileBroker>) {
     run.send(numbered(5..10)).await;
     run.expect(0..10).await;
 
-    let mut sent = 10;
-    for (to, repeats) in [(Rewind::Time(between), 5), (Rewind::Start, 11)] {
+    for (to, sent, repeats) in [(Rewind::Time(between), 10, 5), (Rewind::Start, 11, 11)] {
         let before = arrivals();
         run.database.rewind(&to).await;
         run.until_rewound().await;
         run.send(numbered(sent..sent + 1)).await;
-        sent += 1;
-        run.expect(0..sent).await;
+        run.expect(0..=sent).await;
         assert_eq!(arrivals() - before, repeats + 1, "a rewind to {to} reads just that much again");
     }
     process.stop().await;
