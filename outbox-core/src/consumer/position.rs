@@ -21,6 +21,8 @@ pub(crate) struct Position {
     /// The message that was the last when the log was verified. If the log was replaced while it was being read,
     /// `last` is of the new log already, and only this one shows the change.
     pub verified: Option<Evidence>,
+    /// Where the reading began, if no message is known there.
+    pub began: Option<Offset>,
     /// Whether the consumer has read the log from its start, under the ids that it gives today.
     pub has_read_all: bool,
     /// Whether the log is another, which only an operator may have read.
@@ -84,6 +86,11 @@ impl Position {
         self.last.iter().chain(self.verified.iter().filter(|&verified| Some(verified) != self.last.as_ref()))
     }
 
+    /// The furthest offset that can be verified. What was passed after it may since have been restored and filled again.
+    pub(super) fn verifiable(&self) -> Option<&Offset> {
+        self.last.as_ref().map(|last| &last.end).or(self.began.as_ref())
+    }
+
     /// Leaves it past the end of any log, so that only a rewind starts the reading.
     pub(super) fn stop_for_good(&mut self) {
         self.move_to(u64::MAX.into(), None);
@@ -92,6 +99,7 @@ impl Position {
 
     /// Moves to `next`, which follows the message `last`.
     pub(super) fn move_to(&mut self, next: Offset, last: Option<Evidence>) {
+        self.began = last.is_none().then(|| next.clone());
         self.next = Some(next);
         self.verified.clone_from(&last);
         self.last = last;

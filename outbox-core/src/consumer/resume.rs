@@ -60,7 +60,8 @@ impl Log<'_> {
         position.is_stopped = false;
         if let (Verdict::Trimmed, Some(next)) = (verdict, &position.next) {
             self.record_gap(next.number..self.extent.start.number).await?;
-            position.move_to(self.extent.start.clone(), None);
+            // A broker that deletes single messages may still have some from before the position, which its id passes over.
+            position.move_to(Offset { number: self.extent.start.number, id: next.id.clone() }, None);
         }
         if let Some(rewind) = position.rewind.take() {
             return self.rewind(position, &rewind, verdict).await;

@@ -90,6 +90,7 @@ pub struct Stream {
     pub(super) kind: Kind,
     /// The topic, if the consumer is to begin at its end.
     pub(super) latest_of: Option<String>,
+    pub(super) group: Option<String>,
 }
 
 #[derive(Debug)]
@@ -103,29 +104,35 @@ pub(super) enum Kind {
 impl Stream {
     /// A stream that keeps its messages, and has those in `extent`. Its name is stored, so it must not change.
     pub fn log(name: impl Into<String>, extent: Range<Offset>) -> Self {
-        Self { name: name.into(), kind: Kind::Log(extent), latest_of: None }
+        Self { name: name.into(), kind: Kind::Log(extent), latest_of: None, group: None }
     }
 
     /// A stream that deletes what is acknowledged, and that only one process may read at a time.
     pub fn queue(name: impl Into<String>) -> Self {
-        Self { name: name.into(), kind: Kind::Queue, latest_of: None }
+        Self { name: name.into(), kind: Kind::Queue, latest_of: None, group: None }
     }
 
     /// A topic of which the broker says that it does not exist. The error names the fix.
     pub fn missing(name: impl Into<String>, error: Error) -> Self {
-        Self { name: name.into(), kind: Kind::Missing(error), latest_of: None }
+        Self { name: name.into(), kind: Kind::Missing(error), latest_of: None, group: None }
     }
 
     /// A stream that cannot be read now. An error of kind [`Config`](crate::ErrorKind::Config) keeps a consumer from
     /// starting.
     pub fn unreadable(name: impl Into<String>, error: Error) -> Self {
-        Self { name: name.into(), kind: Kind::Unreadable(error), latest_of: None }
+        Self { name: name.into(), kind: Kind::Unreadable(error), latest_of: None, group: None }
     }
 
     /// Passes over what `topic`, to which this stream belongs, holds when the consumer first sees it. A stream that the
     /// topic gains later is read from its start, and so is a topic that was missing.
     pub fn start_at_latest(self, topic: impl Into<String>) -> Self {
         Self { latest_of: Some(topic.into()), ..self }
+    }
+
+    /// Has one process read all the streams of `group`, as those must be that share an order. A process takes none of them
+    /// while another has one.
+    pub fn in_group(self, group: impl Into<String>) -> Self {
+        Self { group: Some(group.into()), ..self }
     }
 }
 

@@ -57,6 +57,8 @@ struct Check {
     /// The consumer's other live processes.
     others: HashSet<String>,
     verifies_until: Instant,
+    /// Whether another process reads part of the group of the stream that is being checked.
+    is_in_anothers_group: bool,
 }
 
 impl Tracker {
@@ -111,7 +113,12 @@ impl Tracker {
             self.release(streams, &name, &mut check).await?;
         }
         let mut is_at_the_end = true;
-        for Stream { name, kind, .. } in survey {
+        let mut others_groups = check.others_groups(&survey);
+        for Stream { name, kind, group, .. } in survey {
+            check.is_in_anothers_group = group.as_ref().is_some_and(|group| others_groups.contains(group));
+            if check.is_in_anothers_group {
+                self.release(streams, &name, &mut check).await?;
+            }
             let outcome = match kind {
                 Kind::Log(extent) => self.check_log(streams, &name, &extent, &mut check).await,
                 Kind::Queue => self.check_queue(streams, &name, &mut check).await.map(|()| true),
@@ -119,6 +126,10 @@ impl Tracker {
             };
             if let Some(reading) = self.reading.get_mut(&name) {
                 reading.is_troubled = outcome.is_err() && !reading.position.is_stopped;
+            }
+            if outcome.is_ok() && !self.reading.contains_key(&name) {
+                // Another process was quicker to claim it.
+                others_groups.extend(group);
             }
             match outcome {
                 Ok(has_all) => is_at_the_end &= has_all,
@@ -137,7 +148,7 @@ impl Tracker {
         let leases = call(received.store().lease(None)).await?;
         let others = leases.live.into_iter().map(|lease| lease.relay);
         let others = others.filter(|relay| *relay != self.subscription.process).collect();
-        Ok(Check { positions, others, verifies_until: Instant::now() })
+        Ok(Check { positions, others, verifies_until: Instant::now(), is_in_anothers_group: false })
     }
 
     /// This process may be the only one that cannot read a stream, so after a lease it lets another try.
@@ -261,11 +272,10 @@ impl Tracker {
         let mut log = self.log(streams, name, extent);
         let verdict = log.judge(&position, true).await?;
         log.mend(&mut position, verdict).await?;
-        // Only a message can be verified. After it, the log may have been restored and filled again.
-        if let Some(last) = position.last.clone().filter(|_| !position.is_stopped)
-            && last.end.number >= extent.start.number
+        if let Some(offset) = position.verifiable().filter(|_| !position.is_stopped)
+            && offset.number >= extent.start.number
         {
-            position.move_to(last.end.clone(), Some(last));
+            position.move_to(offset.clone(), position.last.clone());
         }
         self.claim(streams, name, position.clone(), check).await?;
         Ok(position)
@@ -281,6 +291,7 @@ impl Tracker {
 
     fn may_claim(&self, position: &Position, check: &Check) -> bool {
         match &position.reader {
+            _ if check.is_in_anothers_group => false,
             Some(reader) if *reader == self.subscription.process => true,
             Some(reader) if check.others.contains(reader) => false,
             _ => Instant::now() >= self.claims_from,
@@ -448,6 +459,16 @@ impl Check {
 
     fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
+    }
+
+    /// The groups of which another live process reads a stream.
+    fn others_groups(&self, survey: &[Stream]) -> HashSet<String> {
+        let group_if_anothers = |stream: &Stream| {
+            let group = stream.group.as_ref()?;
+            let reader = Position::decode(self.get(&stream.name)?)?.reader?;
+            self.others.contains(&reader).then(|| group.clone())
+        };
+        survey.iter().filter_map(group_if_anothers).collect()
     }
 }
 
