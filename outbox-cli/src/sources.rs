@@ -26,8 +26,8 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
     let is_latest = settings.receiving.start == Some(Start::Latest);
     ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
     ensure!(
-        !is_latest || matches!(&*scheme, "kafka" | "nats" | "tls"),
-        "--start latest is for Kafka and NATS; a queue has no history to pass over, and Redis is read from the beginning"
+        !is_latest || !matches!(&*scheme, "amqp" | "amqps" | "sqs"),
+        "--start latest is for a log; a queue has no history to pass over"
     );
     let source: Box<dyn Source> = match scheme.as_str() {
         #[cfg(feature = "kafka")]
@@ -68,7 +68,10 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
         }
         #[cfg(feature = "redis")]
         "redis" | "rediss" | "valkey" | "valkeys" => {
-            let one = |stream| Ok(Box::new(txoutbox::redis::RedisSource::connect(&url, stream)?) as _);
+            let one = |stream| {
+                let source = txoutbox::redis::RedisSource::connect(&url, stream)?;
+                Ok(Box::new(if is_latest { source.start_at_latest() } else { source }) as _)
+            };
             return topics.into_iter().map(one).collect();
         }
         #[cfg(feature = "sqs")]

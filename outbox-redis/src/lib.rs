@@ -2,8 +2,11 @@
 
 mod durability;
 mod link;
+mod log;
 mod publisher;
+mod reader;
 mod source;
+mod streams;
 mod wire;
 mod writer;
 

@@ -1,5 +1,6 @@
 //! One connection, which is made when it is needed and dropped when it fails.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -33,6 +34,7 @@ type Connecting = Shared<BoxFuture<'static, Result<MultiplexedConnection, Publis
 pub(crate) struct Link {
     client: Client,
     current: Mutex<Option<Connecting>>,
+    connections: AtomicU64,
 }
 
 /// The URL stays out of the error, because it may hold a password.
@@ -57,7 +59,12 @@ pub(crate) fn classified(error: RedisError) -> PublishError {
 
 impl Link {
     pub(crate) fn new(client: Client) -> Self {
-        Self { client, current: Mutex::default() }
+        Self { client, current: Mutex::default(), connections: AtomicU64::new(0) }
+    }
+
+    /// The connection's number, which grows at each reconnection.
+    pub(crate) fn connection(&self) -> u64 {
+        self.connections.load(Relaxed)
     }
 
     fn current(&self) -> MutexGuard<'_, Option<Connecting>> {
@@ -65,6 +72,7 @@ impl Link {
     }
 
     fn connect(&self) -> Connecting {
+        self.connections.fetch_add(1, Relaxed);
         let client = self.client.clone();
         if matches!(client.get_connection_info().addr(), ConnectionAddr::TcpTls { .. }) {
             txoutbox_tls::ensure_a_default_provider();

@@ -1,21 +1,17 @@
 use std::fmt;
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use redis::{Client, Cmd, FromRedisValue, Value, cmd};
-use txoutbox_core::consumer::{Batch, Subscription};
-use txoutbox_core::{Error, ErrorKind, Result, Source, tracing};
+use redis::Client;
+use txoutbox_core::consumer::{Batch, Streams, Subscription};
+use txoutbox_core::{Result, Source};
 
 use crate::link::{Link, client};
-use crate::wire::{self, Fields};
+use crate::log::Log;
+use crate::reader::Reader;
+use crate::streams::{Count, PREFIX};
 
-const BEGINNING: &str = "0-0";
-const IDLE_MILLISECONDS: u32 = 500;
-/// Redis limits a reply only by its entries, so their number follows their size. It begins with one, which may be large.
-const MAX_COUNT: usize = 1000;
-const REPLY_BYTES: usize = 2 << 20;
-
-/// Receives one stream from its beginning, in one process at a time. It keeps its position in the consumer's database, and
-/// needs no group.
+/// Receives one stream, in one process at a time. Its position is in the consumer's database, so it needs no group.
 ///
 /// From an outbox through the broker to a handler.
 ///
@@ -45,30 +41,26 @@ const REPLY_BYTES: usize = 2 << 20;
 /// ```
 #[must_use]
 pub struct RedisSource {
-    link: Link,
-    stream: String,
+    pub(crate) log: Arc<Log>,
     server: Option<String>,
-    /// The id of the last entry that is stored, once it is known.
-    position: Option<String>,
-    unacknowledged: Option<String>,
-    count: usize,
-    /// Entries are trimmed from the front, so only a reader that is behind can miss some.
-    may_be_behind: bool,
+    pub(crate) from_latest: bool,
+    /// There is one while the stream is assigned.
+    pub(crate) reader: Option<Reader>,
+    /// Where the source last doubted the stream. If it is assigned there again, the consumer has found nothing wrong.
+    pub(crate) interrupted_at: Option<u64>,
+    pub(crate) count: Option<Count>,
 }
 
 impl RedisSource {
     /// A source with a client that the service already has. It opens a connection of its own.
     pub fn new(client: Client, stream: impl Into<String>) -> Self {
-        let link = Link::new(client);
-        let stream = stream.into();
         Self {
-            link,
-            stream,
+            log: Arc::new(Log { link: Link::new(client), key: stream.into() }),
             server: None,
-            position: None,
-            unacknowledged: None,
-            count: 1,
-            may_be_behind: true,
+            from_latest: false,
+            reader: None,
+            interrupted_at: None,
+            count: None,
         }
     }
 
@@ -83,96 +75,53 @@ impl RedisSource {
         Self { server: Some(label.into()), ..self }
     }
 
-    fn name(&self) -> String {
+    /// Passes over what the stream holds when the consumer first sees it.
+    pub fn start_at_latest(self) -> Self {
+        Self { from_latest: true, ..self }
+    }
+
+    pub(crate) fn name(&self, prefix: &str) -> String {
         match &self.server {
-            Some(server) => format!("redis@{server:?}/{}", self.stream),
-            None => format!("redis/{}", self.stream),
+            Some(server) => format!("{prefix}@{server:?}/{}", self.log.key),
+            None => format!("{prefix}/{}", self.log.key),
         }
-    }
-
-    async fn stored_position(&self, subscription: &Subscription) -> Result<String> {
-        Ok(subscription.position(&self.name()).await?.unwrap_or(BEGINNING.to_owned()))
-    }
-
-    async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
-        self.link.ask(command).await.map_err(|cause| {
-            Error::new(ErrorKind::Unavailable, format!("cannot read the Redis stream {:?}", self.stream))
-                .with_source(cause)
-        })
-    }
-
-    async fn has_any(&self, from: &str, to: &str) -> Result<bool> {
-        let found: Vec<Value> =
-            self.ask(cmd("XRANGE").arg(&self.stream).arg(from).arg(to).arg("COUNT").arg(1)).await?;
-        Ok(!found.is_empty())
     }
 }
 
 #[async_trait]
 impl Source for RedisSource {
-    async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
-        let position = match self.position.take() {
-            Some(position) => position,
-            None => self.stored_position(subscription).await?,
-        };
-        let was_behind = std::mem::replace(&mut self.may_be_behind, true);
-        let mut read = cmd("XREAD");
-        read.arg("COUNT")
-            .arg(self.count)
-            .arg("BLOCK")
-            .arg(IDLE_MILLISECONDS)
-            .arg("STREAMS")
-            .arg(&self.stream)
-            .arg(&position);
-        let reply: Option<Vec<(Value, Vec<Value>)>> = self.ask(&read).await?;
-        let entries = reply.into_iter().flatten().flat_map(|(_, entries)| entries);
-        let entries: Vec<(String, Fields)> =
-            entries
-                .map(redis::from_redis_value)
-                .collect::<Result<_, _>>()
-                .map_err(|_| Error::new(ErrorKind::Other, "Redis's reply is not a list of entries"))?;
-        if was_behind && !entries.is_empty() && position != BEGINNING && !self.has_any("-", &position).await?
-        {
-            tracing::error!(stream = ?self.stream, "the stream is trimmed past our position, so entries may be lost");
-        }
-
+    async fn receive(&mut self, _: &Subscription) -> Result<Batch> {
+        let name = self.name(PREFIX);
         let mut batch = Batch::new();
-        let name = self.name();
-        entries.iter().for_each(|(id, fields)| batch.push(&name, wire::arrival(&self.stream, id, fields)));
-        self.unacknowledged = entries.last().map(|(id, _)| id.clone());
-        self.unacknowledged.iter().for_each(|id| batch.set_position(&name, id));
-        self.position = Some(position);
-        self.may_be_behind = entries.len() == self.count;
-        if let Some(largest) = batch.arrivals().iter().map(|arrival| arrival.event().size()).max() {
-            self.count = (REPLY_BYTES / largest.max(1)).clamp(1, MAX_COUNT.min(self.count * 4));
+        if let Some(reader) = &mut self.reader
+            && !reader.read(&name, &mut batch).await?
+        {
+            self.interrupted_at = Some(reader.number());
+            batch.interrupt(&name);
         }
         Ok(batch)
     }
 
     /// The position was stored with the batch.
     async fn acknowledge(&mut self) -> Result<()> {
-        self.position = self.unacknowledged.take().or(self.position.take());
         Ok(())
     }
 
     async fn close(&mut self) {
-        self.position = None;
-        self.unacknowledged = None;
-        self.may_be_behind = true;
+        self.reader = None;
     }
 
-    fn is_exclusive(&self) -> bool {
-        true
+    fn streams(&mut self) -> Option<&mut dyn Streams> {
+        Some(self)
     }
 
-    async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
-        let after = format!("({}", self.stored_position(subscription).await?);
-        Ok(!self.has_any(&after, "+").await?)
+    async fn is_drained(&mut self, _: &Subscription) -> Result<bool> {
+        Ok(true)
     }
 }
 
 impl fmt::Debug for RedisSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RedisSource").field("stream", &self.stream).finish_non_exhaustive()
+        f.debug_struct("RedisSource").field("stream", &self.log.key).finish_non_exhaustive()
     }
 }

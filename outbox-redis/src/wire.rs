@@ -1,8 +1,10 @@
 //! An event as the fields of a stream's entry, and back.
 
 use redis::Cmd;
-use txoutbox_core::consumer::Arrival;
+use txoutbox_core::consumer::{Arrival, text_headers};
 use txoutbox_core::{Event, Result, envelope};
+
+use crate::log::Entry;
 
 const PAYLOAD: &str = "payload";
 
@@ -15,11 +17,12 @@ pub(crate) fn add_fields(command: &mut Cmd, event: &Event) {
     }
 }
 
-fn headers_and_body(fields: &[(Vec<u8>, Vec<u8>)]) -> (impl Iterator<Item = (String, String)>, Vec<u8>) {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let body = fields.iter().find(|(name, _)| name == PAYLOAD.as_bytes()).map(|(_, body)| body.clone());
-    let others = fields.iter().filter(|(name, _)| name != PAYLOAD.as_bytes());
-    (others.map(move |(name, value)| (text(name), text(value))), body.unwrap_or_default())
+/// The body is the first field `payload`. Any further one is a header.
+fn headers_and_body(fields: &[(Vec<u8>, Vec<u8>)]) -> (Vec<(String, String)>, Vec<u8>) {
+    let body = fields.iter().position(|(name, _)| name == PAYLOAD.as_bytes());
+    let others = fields.iter().enumerate().filter(|&(place, _)| Some(place) != body);
+    let headers = text_headers(others.map(|(_, (name, value))| (name, value)));
+    (headers, body.map(|place| fields[place].1.clone()).unwrap_or_default())
 }
 
 /// The event in an entry of `stream`. Its payload is the field `payload`, and the other fields are its headers. Its id is
@@ -29,12 +32,17 @@ pub fn event_from(stream: &str, fields: &[(Vec<u8>, Vec<u8>)], fallback_id: Opti
     envelope::open_with_body(stream, headers, body, fallback_id)
 }
 
-pub(crate) fn arrival(stream: &str, entry_id: &str, fields: &Fields) -> Arrival {
+pub(crate) fn arrival(stream: &str, Entry { id, fields }: &Entry) -> Arrival {
+    if let Ok(event) = event_from(stream, fields, None) {
+        return event.into();
+    }
     let contents = Vec::from_iter(fields.iter().flat_map(|(name, value)| [&name[..], value]));
-    let id = || Arrival::derived_id(&format!("{stream}/{entry_id}"), &contents);
-    let event = event_from(stream, fields, None).or_else(|_| event_from(stream, fields, Some(&id())));
-    event.map(Arrival::from).unwrap_or_else(|fault| {
-        let (headers, body) = headers_and_body(fields);
-        envelope::salvage(stream, headers, body, &id(), fault)
-    })
+    let derived = Arrival::derived_id(&format!("{stream}/{id}"), &contents);
+    match event_from(stream, fields, Some(&derived)) {
+        Ok(event) => Arrival::from(event).with_unique_id(),
+        Err(fault) => {
+            let (headers, body) = headers_and_body(fields);
+            envelope::salvage(stream, headers, body, &derived, fault)
+        }
+    }
 }

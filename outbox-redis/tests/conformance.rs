@@ -1,10 +1,13 @@
 //! The conformance suites.
 
 use txoutbox_core::memory::{MemoryInbox, MemoryTransaction};
-use txoutbox_core::{Event, Publisher, Uuid};
+use txoutbox_core::{Event, Publisher, Source, Uuid};
 use txoutbox_redis::redis::{self, Value, cmd};
 use txoutbox_redis::{RedisPublisher, RedisSource, event_from};
-use txoutbox_testkit::{check_publisher, check_publisher_failures, check_source};
+use txoutbox_testkit::{
+    Case, HostileBroker, RawMessage, check_hostile_source, check_publisher, check_publisher_failures,
+    check_source,
+};
 
 fn url_and_stream() -> (String, String) {
     (std::env::var("TEST_REDIS_URL").unwrap(), format!("test_{}", Uuid::now_v7().simple()))
@@ -49,6 +52,86 @@ async fn the_redis_source_conforms() {
         &stream,
     )
     .await;
+}
+
+struct Redis {
+    url: String,
+    connection: redis::aio::MultiplexedConnection,
+    keys: parking_lot::Mutex<Vec<String>>,
+}
+
+impl Redis {
+    async fn ask<T: redis::FromRedisValue>(&self, command: &redis::Cmd) -> T {
+        command.query_async(&mut self.connection.clone()).await.unwrap()
+    }
+}
+
+impl HostileBroker for Redis {
+    fn excuse(&self, _: Case) -> Option<&'static str> {
+        None
+    }
+
+    async fn sources(&self, topics: &[&str], at_latest: bool) -> Vec<Box<dyn Source>> {
+        let mut sources = Vec::<Box<dyn Source>>::new();
+        for &topic in topics {
+            // To Redis an absent key is an empty stream, so a stream is missing where its key has another type.
+            self.ask::<()>(cmd("SET").arg(topic).arg("no stream").arg("NX")).await;
+            let source = RedisSource::connect(&self.url, topic).unwrap();
+            sources.push(Box::new(if at_latest { source.start_at_latest() } else { source }));
+        }
+        sources
+    }
+
+    async fn create(&self, topic: &str) {
+        self.keys.lock().push(topic.to_owned());
+        self.delete(topic).await;
+        self.ask::<()>(cmd("XGROUP").arg("CREATE").arg(topic).arg(&["theirs", "0", "MKSTREAM"])).await;
+    }
+
+    async fn send(&self, topic: &str, messages: &[RawMessage]) {
+        let mut all = redis::pipe();
+        for RawMessage { id, key, payload, .. } in messages {
+            all.cmd("XADD").arg(topic).arg(&["*", "event-key", key, "payload", payload]);
+            all.arg(id.as_ref().map(|id| ("event-id", id)));
+        }
+        all.exec_async(&mut self.connection.clone()).await.unwrap();
+    }
+
+    async fn send_unreadable(&self, topic: &str) {
+        self.ask::<()>(cmd("XADD").arg(topic).arg(&["*", "event-key", "odd", "outbox-extra", "{"])).await;
+    }
+
+    async fn trim(&self, topic: &str) {
+        self.ask::<()>(cmd("XTRIM").arg(topic).arg("MAXLEN").arg(0)).await;
+    }
+
+    async fn delete(&self, topic: &str) {
+        self.ask::<()>(cmd("DEL").arg(topic)).await;
+    }
+
+    async fn restore_after(&self, topic: &str, meanwhile: impl Future<Output = ()>) {
+        let backup: Vec<u8> = self.ask(cmd("DUMP").arg(topic)).await;
+        meanwhile.await;
+        self.ask::<()>(cmd("RESTORE").arg(topic).arg(0).arg(backup).arg("REPLACE")).await;
+    }
+}
+
+/// The shared server would keep the large messages in memory.
+impl Drop for Redis {
+    fn drop(&mut self) {
+        let _ = redis::Client::open(&*self.url)
+            .and_then(|mut client| cmd("DEL").arg(&*self.keys.lock()).exec(&mut client));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_redis_source_survives_the_hostile_suite() {
+    let url = std::env::var("TEST_REDIS_URL").unwrap();
+    let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
+    let client = redis::Client::open(&*url).unwrap();
+    let connection = client.get_multiplexed_async_connection_with_config(&patient).await.unwrap();
+    check_hostile_source(Redis { url, connection, keys: Default::default() }).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -71,11 +71,11 @@ async fn another_producers_redis_entries_are_read_over_tls_and_trimming_is_notic
     add(&["order", "42"]);
     add(&["order", "42"]);
     let first = consume().await;
-    assert!(!first.stderr.contains("trimmed"));
+    assert!(!first.stderr.contains("unread messages"));
     assert_eq!(first.ok().matches(r#""order":"42""#).count(), 2);
     ["lost", "a", "b"].into_iter().for_each(|payload| add(&["payload", payload]));
     let second = consume().await;
-    assert!(second.stderr.contains("trimmed past our position") && second.ok().lines().count() == 2);
+    assert!(second.stderr.contains("dropped up to 1 unread messages") && second.ok().lines().count() == 2);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

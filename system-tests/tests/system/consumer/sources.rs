@@ -1,6 +1,7 @@
 //! How each broker hands out messages, and other producers' messages.
 
 mod odd_messages;
+mod redis;
 
 use std::time::Duration;
 
