@@ -1,8 +1,13 @@
 #![doc = include_str!("../README.md")]
 
 mod connect;
+mod delivery;
+mod discovery;
 mod durability;
 mod durable;
+mod known_streams;
+mod logs;
+mod names;
 mod nodes;
 mod publisher;
 mod reader;

@@ -14,9 +14,9 @@ use txoutbox_core::publisher::{Durability, FailureClass};
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, PublishError, Publisher};
 
 use crate::durability::StreamInfo;
+use crate::known_streams::{self, Streams};
 use crate::nodes::Nodes;
 use crate::server_errors::ServerErrors;
-use crate::streams::{self, Streams};
 use crate::wire;
 
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -175,7 +175,7 @@ impl Publisher for NatsPublisher {
         wire::check_subject(topic).ok()?;
         let asked = async {
             let stream = self.jetstream.stream_by_subject(topic).await.map_err(PublishError::unavailable)?;
-            let facts = StreamInfo::of(&self.jetstream, &stream, streams::WAIT).await;
+            let facts = StreamInfo::of(&self.jetstream, &stream, known_streams::WAIT).await;
             facts.map(|facts| facts.durability(topic)).map_err(|_| {
                 PublishError::unavailable(format!("cannot read the settings of the stream {stream}"))
             })

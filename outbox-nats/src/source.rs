@@ -1,33 +1,38 @@
-use std::collections::BTreeMap;
 use std::fmt;
+use std::future::poll_fn;
+use std::task::Poll;
 use std::time::Duration;
 
 use async_nats::connection::State;
-use async_nats::jetstream::consumer::pull::MessagesError;
-use async_nats::jetstream::{self, Context, Message};
-use async_nats::{Client, ConnectOptions, Subject};
+use async_nats::jetstream::{self, Context};
+use async_nats::{Client, ConnectOptions};
 use async_trait::async_trait;
-use futures::stream::{BoxStream, SelectAll};
-use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
+use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout};
-use txoutbox_core::consumer::{Batch, Subscription};
+use txoutbox_core::consumer::{Batch, Streams, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
-use crate::NatsPublisher;
+use crate::discovery::Discovery;
+use crate::logs::Assignments;
+use crate::names::Names;
 use crate::nodes::Nodes;
-use crate::reader::{Reader, stream_with_majority};
+use crate::reader::{Kind, Reader};
 use crate::server_errors::ServerErrors;
+use crate::{NatsPublisher, durable};
 
 const IDLE: Duration = Duration::from_millis(500);
 /// How often an idle source looks whether its connection was lost.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster drops the requests that it gets during an election.
 const CLUSTERS_TIMEOUT: Duration = Duration::from_millis(1500);
 const ACK_TIMEOUT: Duration = Duration::from_secs(5);
+const BATCH_MESSAGES: usize = 1000;
+const BATCH_BYTES: usize = 2 << 20;
+const CONNECTION_LOST: &str = "the connection was lost, as also happens at a subject or a header that the client cannot \
+                               parse; the next messages are fetched singly";
 
-/// Receives JetStream subjects. One of a consumer's processes receives at a time. Give all subjects of a
+/// Receives JetStream subjects. One of a consumer's processes reads a stream at a time. Give all subjects of a
 /// stream to one source, so that they stay in order.
 ///
 /// From an outbox through the broker to a handler.
@@ -59,24 +64,17 @@ const ACK_TIMEOUT: Duration = Duration::from_secs(5);
 /// ```
 #[must_use]
 pub struct NatsSource {
-    nodes: Nodes,
+    pub(crate) nodes: Nodes,
     server_errors: watch::Receiver<ServerErrors>,
-    context: Context,
-    /// When the source last saw that its node is part of the cluster.
-    checked: Instant,
-    subjects: Vec<String>,
-    from_latest: bool,
-    readers: Vec<Reader>,
-    /// Each with its reader's place.
-    messages: SelectAll<BoxStream<'static, (usize, Result<Message, MessagesError>)>>,
-    /// The number of the connection on which the readers were opened.
+    pub(crate) context: Context,
+    pub(crate) subjects: Vec<Discovery>,
+    pub(crate) names: Names,
+    pub(crate) from_latest: bool,
+    /// One for each stream that the last survey could look at.
+    pub(crate) readers: Vec<Reader>,
+    pub(crate) assigned: Assignments,
+    /// The number of the connection of the last survey.
     connection: u64,
-    /// Whether the last read was cut short. The next message may then be one that the client cannot parse.
-    was_interrupted: bool,
-    /// Why messages could not be fetched after that.
-    fetch_error: Option<BoxError>,
-    /// The reply subjects of the last batch.
-    unacknowledged: Vec<Subject>,
 }
 
 impl NatsSource {
@@ -90,15 +88,12 @@ impl NatsSource {
             context: jetstream::new(nodes.client.clone()),
             nodes,
             server_errors,
-            checked: Instant::now(),
             subjects: Vec::new(),
+            names: Names::default(),
             from_latest: false,
             readers: Vec::new(),
-            messages: SelectAll::new(),
+            assigned: Assignments::new(),
             connection: 0,
-            was_interrupted: false,
-            fetch_error: None,
-            unacknowledged: Vec::new(),
         }
     }
 
@@ -114,127 +109,27 @@ impl NatsSource {
 
     /// Adds a subject, which may have wildcards.
     pub fn subject(mut self, subject: impl Into<String>) -> Self {
-        self.subjects.push(subject.into());
-        self.subjects.sort_unstable();
-        self.subjects.dedup();
+        self.subjects.push(Discovery::new(subject.into()));
+        self.subjects.sort_unstable_by(|a, b| a.subject.cmp(&b.subject));
+        self.subjects.dedup_by(|a, b| a.subject == b.subject);
         self
     }
 
-    /// Passes over what a limits stream holds when the consumer first reads a subject.
+    /// Passes over what a limits stream holds when the consumer first sees a subject. A stream that is created later is
+    /// read from its start.
     pub fn start_at_latest(self) -> Self {
         Self { from_latest: true, ..self }
     }
 
-    async fn open(&mut self, subscription: &Subscription) -> Result<Vec<Reader>, BoxError> {
-        if !self.nodes.connects().await {
-            return Err("not connected".into());
-        }
-        if self.nodes.is_cluster() {
-            self.context.set_timeout(CLUSTERS_TIMEOUT);
-        }
-        let mut streams = BTreeMap::<String, Vec<String>>::new();
-        let mut readers = Vec::new();
-        for subject in &self.subjects {
-            let names = self.nodes.or_leave(streams_with(&self.context, subject).await)?;
-            if names.is_empty() {
-                return Err(format!("no JetStream stream has the subject {subject:?}; create one").into());
-            }
-            names.into_iter().for_each(|name| streams.entry(name).or_default().push(subject.clone()));
-        }
-        for (stream, subjects) in streams {
-            let stream = self.nodes.or_leave(stream_with_majority(&self.context, &stream).await)?;
-            readers.push(Reader::open(stream, subjects, self.from_latest, subscription).await?);
-        }
-        Ok(readers)
+    /// Keeps its positions apart from those of streams of the same name in another cluster or account, which a consumer
+    /// of both needs. The label is stored, so under a new one the source starts afresh.
+    pub fn server_label(mut self, label: impl Into<String>) -> Self {
+        self.names.server_label = Some(label.into());
+        self
     }
 
-    /// Reads one batch in the slow way that works for any message.
-    async fn fetch(&mut self) -> Batch {
-        let mut batch = Batch::new();
-        self.fetch_error = None;
-        for reader in &mut self.readers {
-            match reader.fetch(&self.context, &mut batch).await {
-                Ok(reply) => self.unacknowledged.extend(reply),
-                Err(error) => self.fetch_error = Some(error),
-            }
-            reader.note_position(&mut batch);
-        }
-        batch
-    }
-
-    async fn close_readers(&mut self) {
-        self.messages.clear();
-        for reader in std::mem::take(&mut self.readers).into_iter().filter(|_| self.nodes.is_connected()) {
-            reader.close(&self.context).await;
-        }
-    }
-
-    /// The client reconnects by itself, and would meet the same message again without a word.
-    fn check_the_connection(&self) -> Result<(), BoxError> {
-        if self.nodes.is_connected() && self.nodes.connection() == self.connection {
-            return Ok(());
-        }
-        let lost =
-            "the connection was lost, as also happens at a subject or a header that the client cannot parse";
-        Err(match &self.fetch_error {
-            Some(error) => {
-                format!("{lost}; reading such a message needs $JS.API.STREAM.MSG.GET, which failed: {error}")
-            }
-            None => format!("{lost}; the next messages are fetched singly"),
-        }
-        .into())
-    }
-
-    async fn read(&mut self, subscription: &Subscription) -> Result<Batch, BoxError> {
-        let mut batch = Batch::new();
-        if self.readers.is_empty() {
-            self.readers = self.open(subscription).await?;
-            self.connection = self.nodes.connection();
-            if std::mem::take(&mut self.was_interrupted) {
-                let fetched = self.fetch().await;
-                if !fetched.arrivals().is_empty() {
-                    // The readers' consumers would start before these messages.
-                    self.close_readers().await;
-                    return Ok(fetched);
-                }
-            }
-            for (place, reader) in self.readers.iter().enumerate() {
-                let messages = reader.messages(self.nodes.client.server_info().max_payload).await?;
-                self.messages.push(messages.map(move |message| (place, message)).boxed());
-                // Where it starts must last, even if no message comes.
-                reader.note_position(&mut batch);
-            }
-        }
-        let began = Instant::now();
-        let mut next = loop {
-            self.check_the_connection()?;
-            match timeout(LOOK_INTERVAL, self.messages.next()).await {
-                Err(_) if began.elapsed() < IDLE => {}
-                next => break next.ok(),
-            }
-        };
-        let is_idle = next.is_none();
-        if !is_idle {
-            self.checked = Instant::now();
-        } else if self.checked.elapsed() >= CHECK_INTERVAL && self.nodes.is_cluster() {
-            for reader in &self.readers {
-                self.nodes.or_leave(stream_with_majority(&self.context, &reader.stream).await)?;
-            }
-            self.checked = Instant::now();
-        }
-        while let Some(item) = next {
-            let (place, message) = item.ok_or("the subscription has ended")?;
-            let message = message?;
-            self.readers[place].take(&message, &mut batch)?;
-            self.unacknowledged.extend(message.message.reply.filter(|_| self.readers[place].is_durable));
-            next = if batch.is_full() { None } else { self.messages.next().now_or_never() };
-        }
-        self.readers.iter().filter(|_| !is_idle).for_each(|reader| reader.note_position(&mut batch));
-        Ok(batch)
-    }
-
-    fn check(&self) -> Result<()> {
-        let is_subject = |subject: &String| {
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_subject = |Discovery { subject, .. }: &Discovery| {
             !subject.contains(char::is_whitespace) && subject.split('.').all(|token| !token.is_empty())
         };
         if self.subjects.is_empty() || !self.subjects.iter().all(is_subject) {
@@ -245,80 +140,191 @@ impl NatsSource {
         }
         Ok(())
     }
+
+    /// Waits a little for a connection. On a new one, nothing is read before it is verified.
+    pub(crate) async fn connect_or_fail(&mut self) -> Result<(), BoxError> {
+        if !self.nodes.connects().await {
+            return Err("not connected".into());
+        }
+        if self.nodes.is_cluster() {
+            self.context.set_timeout(CLUSTERS_TIMEOUT);
+        }
+        let connection = self.nodes.connection();
+        if connection != self.connection {
+            self.cut_all_short().await;
+            self.connection = connection;
+        }
+        Ok(())
+    }
+
+    async fn cut_all_short(&mut self) {
+        for reader in &mut self.readers {
+            reader.cut_short(&self.context, &self.assigned).await;
+        }
+    }
+
+    /// The client reconnects by itself, and would meet the same message again without a word.
+    fn check_the_connection(&self) -> Result<(), BoxError> {
+        let is_kept = self.nodes.is_connected() && self.nodes.connection() == self.connection;
+        if is_kept { Ok(()) } else { Err(CONNECTION_LOST.into()) }
+    }
+
+    async fn read(&mut self, subscription: &Subscription) -> Result<Batch, BoxError> {
+        self.check_the_connection()?;
+        let mut batch = Batch::new();
+        // Each stream in turn is the first to fill the batch.
+        let turn = usize::from(!self.readers.is_empty());
+        self.readers.rotate_left(turn);
+        for place in 0..self.readers.len() {
+            let reader = &mut self.readers[place];
+            if reader.should_open(&self.assigned) && !batch.is_full() {
+                let opened = reader.open(&self.context, &mut self.assigned, subscription, &mut batch).await;
+                self.isolate(place, opened).await?;
+            }
+        }
+        if batch.arrivals().is_empty() && !self.readers.iter().any(|reader| reader.must_be_verified) {
+            let is_idle = self.take_deliveries().await?;
+            for place in 0..self.readers.len() {
+                let finished =
+                    self.readers[place].finish(&self.context, is_idle, &mut self.assigned, &mut batch).await;
+                self.isolate(place, finished).await?;
+            }
+        }
+        self.check_the_connection()?;
+        for reader in self.readers.iter().filter(|reader| reader.must_be_verified) {
+            reader.assigned_logs(&self.assigned).into_iter().for_each(|log| batch.interrupt(log));
+        }
+        Ok(batch)
+    }
+
+    /// Waits for messages, and has the readers take a batch of them. It returns whether it has waited in vain.
+    async fn take_deliveries(&mut self) -> Result<bool, BoxError> {
+        let began = Instant::now();
+        while began.elapsed() < IDLE {
+            // Tokio's budget would end each batch after 128 messages.
+            let taking = unconstrained(poll_fn(|context| poll_deliveries(&mut self.readers, context)));
+            let taken = timeout(LOOK_INTERVAL, taking).await;
+            self.check_the_connection()?;
+            let Ok(failures) = taken else { continue };
+            for (place, failure) in failures {
+                self.isolate(place, Err(failure)).await?;
+            }
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// Leaves one stream's failure to the next survey, so that the others go on. With no others it is the source's.
+    async fn isolate(&mut self, place: usize, outcome: Result<(), BoxError>) -> Result<(), BoxError> {
+        let Err(cause) = outcome else { return Ok(()) };
+        self.check_the_connection()?;
+        if self.readers.iter().filter(|reader| reader.is_assigned(&self.assigned)).count() <= 1 {
+            return self.nodes.or_leave(Err(stream_error(self.readers[place].stream_name(), cause).into()));
+        }
+        self.readers[place].note_failure(cause.to_string());
+        self.readers[place].cut_short(&self.context, &self.assigned).await;
+        Ok(())
+    }
+
+    pub(crate) fn error(&self, cause: BoxError) -> Error {
+        let cause = match self.nodes.client.connection_state() {
+            State::Connected => cause,
+            _ => self.server_errors.borrow().not_connected().into(),
+        };
+        cause
+            .downcast()
+            .map_or_else(|cause| read_error("cannot read from JetStream".to_owned(), cause), |error| *error)
+    }
 }
 
-/// A node that has lost its cluster answers with an error.
-async fn streams_with(context: &Context, subject: &str) -> Result<Vec<String>, BoxError> {
-    let answer: serde_json::Value =
-        context.request("STREAM.NAMES", &serde_json::json!({ "subject": subject })).await?;
-    if let Some(error) = answer["error"]["description"].as_str() {
-        return Err(error.into());
+/// It is ready once any reader has taken a message or failed, and gives the failures with their readers' places.
+fn poll_deliveries(
+    readers: &mut [Reader],
+    context: &mut std::task::Context<'_>,
+) -> Poll<Vec<(usize, BoxError)>> {
+    let mut messages = 0;
+    let mut bytes = 0;
+    let mut failures = Vec::new();
+    for (place, reader) in readers.iter_mut().enumerate() {
+        let Some(delivery) = &mut reader.delivery else { continue };
+        // A queue's next message comes only after an acknowledgement, or is the same one again.
+        let most = if matches!(reader.kind, Kind::Logs(_)) { BATCH_MESSAGES } else { 1 };
+        while delivery.taken.len() < most && messages < BATCH_MESSAGES && bytes < BATCH_BYTES {
+            match delivery.poll_take(context) {
+                Poll::Pending => break,
+                Poll::Ready(Ok(size)) => bytes += size,
+                Poll::Ready(Err(failure)) => {
+                    failures.push((place, failure));
+                    break;
+                }
+            }
+            messages += 1;
+        }
     }
-    Ok(serde_json::from_value::<Option<_>>(answer["streams"].clone())?.unwrap_or_default())
+    if messages == 0 && failures.is_empty() { Poll::Pending } else { Poll::Ready(failures) }
+}
+
+pub(crate) fn stream_error(stream: &str, cause: BoxError) -> Error {
+    read_error(format!("cannot read the JetStream stream {stream:?}"), cause)
 }
 
 /// An outage, unless the cause is a wrong setting.
-fn read_error(cause: BoxError) -> Error {
+fn read_error(message: String, cause: BoxError) -> Error {
     let is_config = cause.downcast_ref().is_some_and(|error: &Error| error.kind() == ErrorKind::Config);
     let kind = if is_config { ErrorKind::Config } else { ErrorKind::Unavailable };
-    Error::new(kind, "cannot read from JetStream").with_source(cause)
+    Error::new(kind, message).with_source(cause)
 }
 
 #[async_trait]
 impl Source for NatsSource {
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
-        self.check()?;
-        let batch = self.read(subscription).await;
+        let batch = self.read(subscription).await.map_err(|cause| self.error(cause));
         if batch.is_err() {
-            self.was_interrupted |= !self.readers.is_empty();
-            self.close().await;
+            self.readers.iter_mut().for_each(|reader| reader.unacknowledged = None);
+            self.cut_all_short().await;
         }
-        batch.map_err(|cause| match self.nodes.client.connection_state() {
-            State::Connected => read_error(cause),
-            _ => read_error(self.server_errors.borrow().not_connected().into()),
-        })
+        batch
     }
 
     async fn acknowledge(&mut self) -> Result<()> {
-        for reply in std::mem::take(&mut self.unacknowledged) {
+        let replies =
+            Vec::from_iter(self.readers.iter_mut().filter_map(|reader| reader.unacknowledged.take()));
+        for reply in replies {
             // An empty request acknowledges, and the server confirms that.
             timeout(ACK_TIMEOUT, self.nodes.client.request(reply, Default::default()))
                 .await
-                .map_err(|late| read_error(late.into()))?
-                .map_err(|error| read_error(error.into()))?;
+                .map_err(|late| self.error(late.into()))?
+                .map_err(|error| self.error(error.into()))?;
         }
         Ok(())
     }
 
     async fn close(&mut self) {
-        self.unacknowledged.clear();
-        self.close_readers().await;
+        self.assigned.clear();
+        for mut reader in std::mem::take(&mut self.readers) {
+            reader.close(&self.context).await;
+        }
     }
 
-    fn is_exclusive(&self) -> bool {
-        true
+    fn streams(&mut self) -> Option<&mut dyn Streams> {
+        Some(self)
     }
 
     async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
-        self.check()?;
-        let mut borrowed = if self.readers.is_empty() {
-            self.open(subscription).await.map_err(read_error)?
-        } else {
-            Vec::new()
-        };
-        let mut is_drained = true;
-        for reader in self.readers.iter_mut().chain(&mut borrowed) {
-            is_drained &= reader.is_at_the_end().await.map_err(read_error)?;
+        for reader in self.readers.iter().filter(|reader| matches!(reader.kind, Kind::Queue { .. })) {
+            let info = durable::inspect(&reader.stream, &reader.subjects, subscription).await;
+            let info = info.map_err(|cause| stream_error(reader.stream_name(), cause))?;
+            if info.is_none_or(|info| info.num_pending > 0 || info.num_ack_pending > 0) {
+                return Ok(false);
+            }
         }
-        for reader in borrowed {
-            reader.close(&self.context).await;
-        }
-        Ok(is_drained)
+        Ok(true)
     }
 }
 
 impl fmt::Debug for NatsSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NatsSource").field("subjects", &self.subjects).finish_non_exhaustive()
+        let subjects = Vec::from_iter(self.subjects.iter().map(|discovery| &discovery.subject));
+        f.debug_struct("NatsSource").field("subjects", &subjects).finish_non_exhaustive()
     }
 }

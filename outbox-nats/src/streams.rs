@@ -1,179 +1,216 @@
-//! What a publisher knows of the streams that it sends to.
+//! What a source reports of the streams that hold its subjects.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use async_nats::jetstream::Context;
-use parking_lot::{Mutex, MutexGuard};
-use serde_json::json;
-use tokio::time::Instant;
-use txoutbox_core::PublishError;
+use async_nats::jetstream;
+use async_trait::async_trait;
+use futures::future::{join_all, try_join_all};
+use txoutbox_core::consumer::{Inheritance, Lookup, Offset, Stream, Streams, Subscription};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result};
 
-use crate::durability::{self, NoFacts, StreamInfo};
+use crate::discovery::{Discovery, stream_with_majority};
+use crate::logs::{Log, Logs, created, extent};
+use crate::reader::{Kind, Reader};
+use crate::source::stream_error;
+use crate::{NatsSource, durable, stored};
 
-/// The server has this long to answer.
-pub(crate) const WAIT: Duration = Duration::from_secs(2);
-/// The same when earlier facts can stand in, as they must while a cluster elects a leader.
-const REFRESH_WAIT: Duration = Duration::from_millis(500);
-/// A stream can be changed, and its consumers come and go.
-const FRESH_FOR: Duration = Duration::from_secs(2);
-const SEARCH_PAUSE: Duration = Duration::from_millis(500);
-
-#[derive(Clone)]
-pub(crate) struct Streams(Arc<Shared>);
-
-struct Shared {
-    jetstream: Context,
-    known: Mutex<Cache>,
-    /// Held while the server is asked, so that many publishes share one question.
-    asking: Arc<tokio::sync::Mutex<()>>,
+/// A stream that holds some of the source's subjects.
+struct Found {
+    name: String,
+    subjects: Vec<String>,
+    stream: Result<jetstream::stream::Stream, BoxError>,
 }
 
-#[derive(Default)]
-struct Cache {
-    streams: HashMap<String, Stream>,
-    /// Searches pause after one has taught us nothing. A stream is then only checked once it has acknowledged.
-    search_pause: Option<Pause>,
-}
-
-impl Cache {
-    fn with_subject(&self, subject: &str) -> Option<(&String, &Stream)> {
-        self.streams.iter().find(|(_, stream)| stream.facts.as_ref().is_some_and(|facts| facts.has(subject)))
-    }
-}
-
-#[derive(Clone)]
-struct Stream {
-    facts: Option<Arc<StreamInfo>>,
-    pause: Pause,
-}
-
-/// The time until a question is asked again. A client that may not ask does so ever more rarely.
-#[derive(Clone, Copy)]
-struct Pause {
-    began: Instant,
-    length: Duration,
-}
-
-impl Pause {
-    fn of(length: Duration) -> Self {
-        Self { began: Instant::now(), length }
-    }
-
-    fn after(last: Option<Self>) -> Self {
-        Self::of(last.map_or(2 * WAIT, |last| last.length.saturating_mul(10)))
-    }
-
-    fn is_over(self) -> bool {
-        self.began.elapsed() >= self.length
-    }
-}
-
-enum Lookup {
-    WhichStreamHas(String),
-    InfoOf(String),
-}
-
-impl Streams {
-    pub(crate) fn new(jetstream: Context) -> Self {
-        Self(Arc::new(Shared { jetstream, known: Mutex::default(), asking: Arc::default() }))
-    }
-
-    fn known(&self) -> MutexGuard<'_, Cache> {
-        self.0.known.lock()
-    }
-
-    /// The facts of the stream that has this subject, if the server says. It fails if that would not keep a message.
-    pub(crate) async fn check_subject(&self, subject: &str) -> Result<Option<Arc<StreamInfo>>, PublishError> {
-        self.learn(|known| match known.with_subject(subject) {
-            Some((name, stream)) => stream.pause.is_over().then(|| Lookup::InfoOf(name.clone())),
-            None => known
-                .search_pause
-                .is_none_or(Pause::is_over)
-                .then(|| Lookup::WhichStreamHas(subject.to_owned())),
-        })
-        .await;
-        let facts = self.known().with_subject(subject).and_then(|(_, stream)| stream.facts.clone());
-        unless_refused(facts, subject)
-    }
-
-    /// The same for the stream that an acknowledgement names.
-    pub(crate) async fn check_stream(
-        &self,
-        name: &str,
-        subject: &str,
-    ) -> Result<Option<Arc<StreamInfo>>, PublishError> {
-        self.learn(|known| {
-            let is_due = known.streams.get(name).is_none_or(|stream| stream.pause.is_over());
-            is_due.then(|| Lookup::InfoOf(name.to_owned()))
-        })
-        .await;
-        let facts = self.known().streams.get(name).and_then(|stream| stream.facts.clone());
-        unless_refused(facts, subject)
-    }
-
-    async fn learn(&self, open_question: impl Fn(&Cache) -> Option<Lookup>) {
-        if open_question(&self.known()).is_none() {
-            return;
-        }
-        let turn = Arc::clone(&self.0.asking).lock_owned().await;
-        let Some(question) = open_question(&self.known()) else { return };
-        let streams = self.clone();
-        // The request runs in a task, so that a silence is remembered even if every caller gives up before it ends.
-        let asked = tokio::spawn(async move {
-            match question {
-                Lookup::WhichStreamHas(subject) => streams.search(&subject).await,
-                Lookup::InfoOf(name) => streams.look_at(name).await,
+impl NatsSource {
+    async fn find_streams(&mut self, subscription: &Subscription) -> Result<Vec<Found>, BoxError> {
+        self.connect_or_fail().await?;
+        let Self { context, names, subjects, nodes, .. } = self;
+        let refreshes = subjects.iter_mut().map(|subject| subject.refresh(context, names, subscription));
+        nodes.or_leave(try_join_all(refreshes).await)?;
+        let mut wanted = BTreeMap::<String, Vec<String>>::new();
+        for discovery in subjects.iter() {
+            for stream in discovery.streams() {
+                wanted.entry(stream.clone()).or_default().push(discovery.subject.clone());
             }
-            drop(turn);
+        }
+        let mut found = join_all(wanted.keys().map(|name| stream_with_majority(context, name))).await;
+        // While any stream answers, the fault is not the node's.
+        if nodes.is_cluster()
+            && found.iter().all(Result::is_err)
+            && let Some(failure) = found.pop()
+        {
+            nodes.or_leave(failure)?;
+        }
+        Ok(wanted
+            .into_iter()
+            .zip(found)
+            .map(|((name, subjects), stream)| Found { name, subjects, stream })
+            .collect())
+    }
+
+    /// Keeps a stream's reader if it is still that stream, and makes one otherwise.
+    async fn update_reader(
+        &mut self,
+        stream: jetstream::stream::Stream,
+        subjects: &[String],
+        subscription: &Subscription,
+    ) -> Result<&Reader, BoxError> {
+        let name = stream.cached_info().config.name.clone();
+        if stream.cached_info().config.retention != jetstream::stream::RetentionPolicy::Limits {
+            durable::inspect(&stream, subjects, subscription).await?;
+        }
+        let is_kept = |reader: &Reader| reader.stream_name() == name && reader.is_for(&stream, subjects);
+        if let Some(place) = self.readers.iter().position(is_kept) {
+            self.readers[place].stream = stream;
+            return Ok(&self.readers[place]);
+        }
+        self.remove_readers(|stream| stream == name).await;
+        let mut reader = Reader::new(stream, subjects.to_vec(), &self.names, subscription).await?;
+        reader.must_be_verified = !reader.assigned_logs(&self.assigned).is_empty();
+        self.readers.push(reader);
+        Ok(&self.readers[self.readers.len() - 1])
+    }
+
+    async fn remove_readers(&mut self, is_gone: impl Fn(&str) -> bool) {
+        while let Some(place) = self.readers.iter().position(|reader| is_gone(reader.stream_name())) {
+            self.readers.remove(place).close(&self.context).await;
+        }
+    }
+
+    /// `stream` is one of those that hold the subject.
+    fn of_subject(&self, subject: &str, stream: Stream) -> Stream {
+        if self.from_latest { stream.start_at_latest(self.names.of(subject)) } else { stream }
+    }
+
+    fn without_a_stream(&self, Discovery { subject, search_error, .. }: &Discovery) -> Stream {
+        let message = format!("no JetStream stream has the subject {subject:?}; create one");
+        let error = Error::new(ErrorKind::Unavailable, message);
+        match search_error {
+            None => Stream::missing(self.names.of(subject), error),
+            Some(cause) => {
+                let cause = format!("the search for a mirror or a sourced stream failed: {cause}");
+                Stream::unreadable(self.names.of(subject), error.with_source(cause))
+            }
+        }
+    }
+
+    fn log(&self, name: &str) -> Result<(&Reader, &Logs, &Log)> {
+        let found = self.readers.iter().find_map(|reader| {
+            let Kind::Logs(logs) = &reader.kind else { return None };
+            Some((reader, logs, logs.each.iter().find(|log| log.name == name)?))
         });
-        let _ = asked.await;
-    }
-
-    async fn search(&self, subject: &str) {
-        let request = json!({ "subject": subject });
-        let Ok(answer) = durability::ask(&self.0.jetstream, "STREAM.NAMES".to_owned(), request, WAIT).await
-        else {
-            let mut known = self.known();
-            known.search_pause = Some(Pause::after(known.search_pause));
-            return;
-        };
-        for name in durability::texts(&answer["streams"]) {
-            let is_hidden = |stream: &Stream| stream.facts.is_none() && !stream.pause.is_over();
-            if !self.known().streams.get(&name).is_some_and(is_hidden) {
-                self.look_at(name).await;
-            }
-        }
-        let mut known = self.known();
-        known.search_pause = known.with_subject(subject).is_none().then(|| Pause::of(SEARCH_PAUSE));
-    }
-
-    async fn look_at(&self, name: String) {
-        let earlier = self.known().streams.get(&name).cloned();
-        let last_pause = earlier.as_ref().map(|stream| stream.pause);
-        let earlier = earlier.and_then(|stream| stream.facts);
-        let can_stand_in = earlier.as_ref().is_some_and(|facts| !facts.are_partial());
-        let wait = if can_stand_in { REFRESH_WAIT } else { WAIT };
-        let facts = match StreamInfo::of(&self.0.jetstream, &name, wait).await {
-            Ok(facts) if !(facts.are_partial() && can_stand_in) => Some(Arc::new(facts)),
-            Ok(_) | Err(NoFacts::NotTold) => earlier,
-            Err(NoFacts::NoSuchStream) => {
-                self.known().streams.remove(&name);
-                return;
-            }
-        };
-        let pause = if facts.is_some() { Pause::of(FRESH_FOR) } else { Pause::after(last_pause) };
-        self.known().streams.insert(name, Stream { facts, pause });
+        found.ok_or_else(|| Error::new(ErrorKind::Unavailable, format!("{name:?} is no longer there")))
     }
 }
 
-fn unless_refused(
-    facts: Option<Arc<StreamInfo>>,
-    subject: &str,
-) -> Result<Option<Arc<StreamInfo>>, PublishError> {
-    match facts.as_ref().and_then(|facts| facts.refusal(subject)) {
-        Some(reason) => Err(PublishError::failed(reason)),
-        None => Ok(facts),
+/// A reader's streams, each with its subject. A failure comes after the stream itself, which is still to be tried.
+fn report(reader: &Reader) -> Vec<(Option<String>, Stream)> {
+    let mut streams = Vec::new();
+    match &reader.kind {
+        // It is named for each subject, since `latest` is chosen for each.
+        Kind::Queue { name, .. } => {
+            streams
+                .extend(reader.subjects.iter().map(|subject| (Some(subject.clone()), Stream::queue(name))));
+        }
+        Kind::Logs(logs) => {
+            let extent = extent(&reader.stream);
+            for Log { name, subject, .. } in &logs.each {
+                let log = Stream::log(name, extent.start.into()..extent.end.into());
+                streams.push((Some(subject.clone()), log.in_group(reader.stream_name())));
+            }
+        }
+    }
+    if let Some(failure) = reader.failure() {
+        let unreadable = |name| Stream::unreadable(name, stream_error(reader.stream_name(), failure.into()));
+        streams.extend(reader.names().into_iter().map(|name| (None, unreadable(name))));
+    }
+    streams
+}
+
+#[async_trait]
+impl Streams for NatsSource {
+    async fn survey(&mut self, subscription: &Subscription) -> Result<Vec<Stream>> {
+        self.check()?;
+        let found = self.find_streams(subscription).await.map_err(|cause| self.error(cause))?;
+        self.remove_readers(|stream| !found.iter().any(|found| found.name == stream)).await;
+
+        let mut streams = Vec::new();
+        for Found { name, subjects, stream } in found {
+            let reported = match stream {
+                Ok(stream) => self.update_reader(stream, &subjects, subscription).await.map(report),
+                Err(cause) => Err(cause),
+            };
+            match reported {
+                Ok(reported) => streams.extend(reported),
+                Err(cause) => {
+                    self.remove_readers(|stream| stream == name).await;
+                    let error = stream_error(&name, cause);
+                    for subject in subjects {
+                        let error = Error::new(error.kind(), format!("{error:#}"));
+                        let stream = Stream::unreadable(self.names.log(&name, &subject), error);
+                        streams.push((Some(subject), stream));
+                    }
+                }
+            }
+        }
+        for discovery in self.subjects.iter().filter(|discovery| discovery.streams().is_empty()) {
+            streams.push((Some(discovery.subject.clone()), self.without_a_stream(discovery)));
+        }
+        let finish = |(subject, stream): (Option<String>, _)| match subject {
+            Some(subject) => self.of_subject(&subject, stream),
+            None => stream,
+        };
+        Ok(streams.into_iter().map(finish).collect())
+    }
+
+    async fn assign(&mut self, stream: &str, from: Option<&Offset>) -> Result<()> {
+        match from {
+            Some(from) => self.assigned.insert(stream.to_owned(), from.number),
+            None => self.assigned.remove(stream),
+        };
+        for reader in self.readers.iter_mut().filter(|reader| reader.names().contains(&stream)) {
+            reader.must_be_verified &= !reader.assigned_logs(&self.assigned).is_empty();
+            reader.close(&self.context).await;
+        }
+        Ok(())
+    }
+
+    /// A message of another subject tells the stream from others just as well.
+    async fn message_before(&mut self, stream: &str, offset: &Offset) -> Result<Lookup> {
+        let (reader, logs, log) = self.log(stream)?;
+        let Some(sequence) = offset.number.checked_sub(1).filter(|&sequence| sequence > 0) else {
+            return Ok(Lookup::Removed);
+        };
+        let message = stored::at(&self.context, reader.stream_name(), sequence).await;
+        let message = message.map_err(|cause| stream_error(reader.stream_name(), cause))?;
+        Ok(message.map_or(Lookup::Removed, |message| Lookup::Found(logs.arrival(log, &message).into())))
+    }
+
+    /// Only newer servers can be asked by time, so it bisects.
+    async fn offset_at(&mut self, stream: &str, time: SystemTime) -> Result<Offset> {
+        let (reader, ..) = self.log(stream)?;
+        let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let mut range = extent(&reader.stream);
+        while !range.is_empty() {
+            let middle = range.start.midpoint(range.end);
+            let message = stored::next(&self.context, reader.stream_name(), ">", middle).await;
+            match message.map_err(|cause| stream_error(reader.stream_name(), cause))? {
+                Some(message) if message.time.unsigned_abs() < time => range.start = message.sequence + 1,
+                _ => range.end = middle,
+            }
+        }
+        Ok(range.start.into())
+    }
+
+    async fn inheritance(&mut self, stream: &str, _: &Subscription) -> Result<Inheritance> {
+        let (reader, _, log) = self.log(stream)?;
+        Ok(match log.old_position {
+            None => Inheritance::None,
+            Some(old) if old.created == created(&reader.stream) => {
+                Inheritance::Stored(old.sequence.saturating_add(1).into())
+            }
+            Some(_) => Inheritance::OfAnotherLog,
+        })
     }
 }

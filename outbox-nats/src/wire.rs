@@ -1,9 +1,10 @@
 //! An event as a NATS message, and back.
 
-use async_nats::header::NATS_MESSAGE_ID;
 use async_nats::{HeaderMap, HeaderName, HeaderValue};
-use txoutbox_core::consumer::Arrival;
+use txoutbox_core::consumer::{Arrival, text_headers};
 use txoutbox_core::{Bytes, Event, PublishError, Result, envelope};
+
+const MESSAGE_ID: &str = "Nats-Msg-Id";
 
 /// The client lets wildcards and empty tokens through, and a `$` subject could reach the server's API.
 pub(crate) fn check_subject(subject: &str) -> Result<(), PublishError> {
@@ -28,7 +29,7 @@ pub(crate) fn headers(event: &Event, deduplicates: bool) -> Result<HeaderMap, Pu
             && !value.contains(char::is_control)
     };
     let mut headers = HeaderMap::new();
-    let deduplication = deduplicates.then(|| (NATS_MESSAGE_ID.to_string(), event.deduplication_id()));
+    let deduplication = deduplicates.then(|| (MESSAGE_ID.to_owned(), event.deduplication_id()));
     for (name, value) in deduplication.into_iter().chain(envelope::seal(event, None, usize::MAX, fits)) {
         let name: HeaderName = name.parse().map_err(PublishError::rejected)?;
         headers.insert(name, value.parse::<HeaderValue>().map_err(PublishError::rejected)?);
@@ -42,11 +43,13 @@ pub fn event_from(message: &async_nats::Message, fallback_id: Option<&str>) -> R
     Parts::from(message).event(fallback_id)
 }
 
+/// A name can repeat.
+pub(crate) type Headers = Vec<(Vec<u8>, Vec<u8>)>;
+
 /// A received message, whichever way it came.
 pub(crate) struct Parts {
     pub subject: String,
-    /// A name can repeat.
-    pub headers: Vec<(String, String)>,
+    pub headers: Headers,
     pub payload: Bytes,
 }
 
@@ -54,7 +57,7 @@ impl From<&async_nats::Message> for Parts {
     fn from(message: &async_nats::Message) -> Self {
         let mut headers = Vec::new();
         for (name, values) in message.headers.iter().flat_map(HeaderMap::iter) {
-            headers.extend(values.iter().map(|value| (name.to_string(), value.to_string())));
+            headers.extend(values.iter().map(|value| (name.to_string().into(), value.as_str().into())));
         }
         Self { subject: message.subject.to_string(), headers, payload: message.payload.clone() }
     }
@@ -62,29 +65,59 @@ impl From<&async_nats::Message> for Parts {
 
 impl Parts {
     fn event(&self, fallback_id: Option<&str>) -> Result<Event> {
-        let nats_id = self.headers.iter().find(|(name, _)| name == "Nats-Msg-Id").map(|(_, id)| id.as_str());
-        envelope::open_with_body(
-            &self.subject,
-            self.own_headers(),
-            self.payload.clone(),
-            fallback_id.or(nats_id),
-        )
+        let first = self.headers.iter().find(|(name, _)| name == MESSAGE_ID.as_bytes());
+        let nats_id =
+            first.and_then(|(name, id)| text_headers([(name, id)]).into_iter().next()).map(|(_, id)| id);
+        let fallback_id = fallback_id.or(nats_id.as_deref());
+        envelope::open_with_body(&self.subject, self.own_headers(), self.payload.clone(), fallback_id)
     }
 
     pub(crate) fn size(&self) -> usize {
         self.payload.len() + self.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
     }
 
-    fn own_headers(&self) -> impl Iterator<Item = (String, String)> {
-        self.headers.iter().filter(|(name, _)| !name.starts_with("Nats-")).cloned()
+    /// All but the `Nats-Msg-Id` that a relay makes of the event's id.
+    fn own_headers(&self) -> Vec<(String, String)> {
+        let event_id = self.headers.iter().find(|(name, _)| name == Event::ID_HEADER.as_bytes());
+        let is_the_relays = |value: &[u8]| match event_id.and_then(|(_, id)| value.strip_prefix(&id[..])) {
+            Some([]) => true,
+            Some([b':', replays @ ..]) => replays.iter().all(u8::is_ascii_digit),
+            _ => false,
+        };
+        let own = self
+            .headers
+            .iter()
+            .filter(|(name, value)| name != MESSAGE_ID.as_bytes() || !is_the_relays(value));
+        let mut own = Vec::from_iter(own.map(|(name, value)| (name, value)));
+        // The client keeps the order of one name's values, and not that of the names.
+        own.sort_by_key(|&(name, _)| name);
+        text_headers(own)
     }
+}
 
-    /// `place` says where the stream holds it, for a message with no id.
-    pub(crate) fn arrival(&self, place: impl Fn() -> String) -> Arrival {
-        match self.event(None).or_else(|_| self.event(Some(&place()))) {
-            Ok(event) => event.into(),
+pub(crate) struct StoredMessage {
+    pub sequence: u64,
+    /// When the stream took it, in nanoseconds. A snapshot and a mirror keep that.
+    pub time: i128,
+    pub parts: Parts,
+}
+
+impl StoredMessage {
+    /// With `old_ids`, the stream's creation time, a message that has no id gets the one that earlier releases gave it.
+    pub(crate) fn arrival(&self, stream: &str, old_ids: Option<i128>) -> Arrival {
+        let Self { sequence, time, parts } = self;
+        if let Ok(event) = parts.event(None) {
+            return event.into();
+        }
+        let place = format!("{stream}/{sequence}");
+        let id = match old_ids {
+            Some(created) => Arrival::derived_id(&place, &[&created.to_be_bytes()]),
+            None => Arrival::derived_id(&place, &[&time.to_be_bytes(), &parts.payload]),
+        };
+        match parts.event(Some(&id)) {
+            Ok(event) => Arrival::from(event).with_unique_id(),
             Err(fault) => {
-                envelope::salvage(&self.subject, self.own_headers(), self.payload.clone(), &place(), fault)
+                envelope::salvage(&parts.subject, parts.own_headers(), parts.payload.clone(), &id, fault)
             }
         }
     }

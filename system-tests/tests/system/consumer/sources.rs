@@ -1,5 +1,6 @@
 //! How each broker hands out messages, and other producers' messages.
 
+mod nats;
 mod odd_messages;
 mod redis;
 

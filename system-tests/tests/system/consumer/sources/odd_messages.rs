@@ -385,7 +385,7 @@ async fn nats_reads_what_its_client_cannot_parse(retention: &str) {
     assert_eq!(texts(&events), Vec::from_iter((0..16).map(|number| number.to_string())));
     assert_eq!(events[3].header("order%20source"), Some("web"));
     assert_eq!(events[8].topic(), format!("{name}.b.no\u{a0}break"));
-    assert_eq!(events[13].header("h"), Some(r"\xff\xfe"));
+    assert_eq!(events[13].header("outbox-exact-headers"), Some(r#"[["h","%FF%FE"]]"#));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -408,9 +408,10 @@ async fn nats_names_the_right_that_it_lacks_to_read_such_a_message() {
     create_stream(&url, json!({"name": "orders"})).await;
     publish_to_nats(&url, &[("orders".to_owned(), b"Order Source: web".to_vec(), "0".to_owned())]).await;
     let restricted = url.replace("://", "://relay:secret@");
-    let mut source = NatsSource::connect(&restricted).await.unwrap().subject("orders");
+    let source = NatsSource::connect(&restricted).await.unwrap().subject("orders");
+    let mut feed = txoutbox::consumer::Feed::new(source, subscription());
     eventually("it says so", async || {
-        let received = source.receive(&subscription()).await;
+        let received = feed.receive().await;
         received.is_err_and(|error| format!("{error:#}").contains("needs $JS.API.STREAM.MSG.GET"))
     })
     .await;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use txoutbox::consumer::Subscription;
+use txoutbox::consumer::{Feed, Subscription};
 use txoutbox::memory::MemoryInbox;
 use txoutbox::nats::{NatsPublisher, NatsSource, async_nats};
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::RabbitMqPublisher;
 use txoutbox::store::{Change, Read, Shards};
-use txoutbox::{Message, Publisher, Source};
+use txoutbox::{Message, Publisher};
 
 use super::brokers::{Broker, BrokerCluster};
 use super::databases::DatabaseCluster;
@@ -273,18 +273,18 @@ async fn a_nats_node_that_knows_it_is_cut_off_is_left() {
     let _alone = alone().await;
     let mut cluster = BrokerCluster::new(Broker::Nats).await;
     let leader = cluster.addresses(&[cluster.whole().await]);
-    let mut source = NatsSource::connect(&leader).await.unwrap().subject(&cluster.topic);
+    let source = NatsSource::connect(&leader).await.unwrap().subject(&cluster.topic);
     let publisher = NatsPublisher::connect(&leader).await.unwrap();
     let mut context = async_nats::jetstream::new(async_nats::connect(&leader).await.unwrap());
     context.set_timeout(SECOND);
     let received = MemoryInbox::<()>::new().received("shipping");
-    let subscription = Subscription::new(Arc::new(received), 10 * SECOND);
+    let mut feed = Feed::new(source, Subscription::new(Arc::new(received), 10 * SECOND));
     let event = Message::new(&cluster.topic, "x").into_row().unwrap().event;
     eventually("both have connected", async || {
-        source.receive(&subscription).await.is_ok() && publisher.ping().await.unwrap().is_ok()
+        feed.receive().await.is_ok() && publisher.ping().await.unwrap().is_ok()
     })
     .await;
-    source.close().await;
+    feed.close().await;
 
     cluster.strike(Fault::CutOff).await;
     eventually("the node answers with an error", async || {
@@ -294,7 +294,7 @@ async fn a_nats_node_that_knows_it_is_cut_off_is_left() {
     .await;
     eventually("another node takes the event", async || publisher.publish(&event).await.is_ok()).await;
     eventually("another node delivers", async || {
-        source.receive(&subscription).await.is_ok_and(|batch| !batch.arrivals().is_empty())
+        feed.receive().await.is_ok_and(|batch| !batch.arrivals().is_empty())
     })
     .await;
 }
