@@ -20,6 +20,9 @@ SELECT consumer FROM {table_consumers} ORDER BY consumer LIMIT 1000000;
 -- name: positions
 SELECT stream, position FROM {table_streams} WHERE consumer = {consumer:text} AND position IS NOT NULL LIMIT 1000000;
 
+-- name: stream_without_position
+SELECT stream FROM {table_streams} WHERE consumer = {consumer:text} AND stream = {stream:text} AND position IS NULL;
+
 -- name: rewind
 UPDATE {table_streams} SET position = {position:text} WHERE consumer = {consumer:text} AND stream = {stream:text};
 

@@ -153,6 +153,10 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
         self.store.checked().await?.positions().await
     }
 
+    async fn was_read_without_position(&self, stream: &str) -> Result<bool> {
+        self.store.checked().await?.was_read_without_position(stream).await
+    }
+
     async fn history(&self) -> Result<History> {
         self.store.checked().await?.history().await
     }

@@ -54,6 +54,12 @@ pub trait Received: Send + Sync {
     /// The last position that was stored for each stream.
     async fn positions(&self) -> Result<BTreeMap<String, String>>;
 
+    /// Whether batches of `stream` were stored, and none had a position. Only a database of an earlier release need tell.
+    async fn was_read_without_position(&self, stream: &str) -> Result<bool> {
+        let _ = stream;
+        Ok(false)
+    }
+
     /// What is left of the consumer's past.
     async fn history(&self) -> Result<History>;
 

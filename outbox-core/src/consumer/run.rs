@@ -141,6 +141,7 @@ impl<I: Inbox + 'static> Consumer<I> {
         let mut receivers = JoinSet::new();
         let mut subscription = Subscription::new(Arc::clone(&self.received), self.engine.options.lease);
         subscription.process.clone_from(&self.engine.id);
+        subscription.identify.clone_from(&self.identify);
         for (place, source) in self.sources.drain(..).enumerate() {
             subscription.source = place;
             let receiver = Receiver {

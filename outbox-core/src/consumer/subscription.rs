@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,9 +7,11 @@ use parking_lot::Mutex;
 
 use super::arrival::storable;
 use super::calls::call;
+use super::position::Position;
+use super::receiver::Identify;
 use super::store::insert;
 use super::streams::Kind;
-use super::{Batch, Received, Stream};
+use super::{Arrival, Batch, Offset, Received, Stream};
 use crate::{Error, ErrorKind, Result, Uuid};
 
 /// The position under this name is the consumer's identity.
@@ -25,6 +27,7 @@ pub struct Subscription {
     pub(super) process: String,
     /// The source's place among the consumer's.
     pub(super) source: usize,
+    pub(super) identify: Option<Identify>,
     /// Which source each log belongs to.
     logs: Arc<Mutex<HashMap<String, usize>>>,
 }
@@ -38,6 +41,7 @@ impl Subscription {
             room: 0,
             process: Uuid::now_v7().to_string(),
             source: 0,
+            identify: None,
             logs: Arc::default(),
         }
     }
@@ -60,6 +64,38 @@ impl Subscription {
     /// What [`Batch::set_position`] last stored for `stream`.
     pub async fn position(&self, stream: &str) -> Result<Option<String>> {
         Ok(call(self.received.positions()).await?.remove(&storable(stream.as_bytes())))
+    }
+
+    /// How far the consumer has stored a [log](Stream::log). It is `None` while that is stopped or being rewound.
+    pub async fn offset(&self, stream: &str) -> Result<Option<Offset>> {
+        let position = self.position(stream).await?.and_then(|stored| Position::decode(&stored));
+        Ok(position.filter(|it| !it.is_stopped && it.rewind.is_none()).and_then(|position| position.next))
+    }
+
+    /// Whether messages of `stream` have been stored with no position. Only their [markers](Self::markers) then show how
+    /// far it was read.
+    pub async fn was_read_without_position(&self, stream: &str) -> Result<bool> {
+        call(self.received.was_read_without_position(&storable(stream.as_bytes()))).await
+    }
+
+    /// For each message, the id under which it has a marker, if it has one.
+    pub async fn markers(&self, arrivals: &[Arrival]) -> Result<Vec<Option<String>>> {
+        // A release that did not recognise a CloudEvent has marked it under the source's id.
+        let ids_of = |arrival: &Arrival| {
+            let mut read = arrival.clone();
+            read.read_as_cloud_event();
+            let given = self.identify.as_ref().and_then(|identify| identify(read.event()));
+            let id = given.filter(|id| !id.is_empty()).map(|id| storable(id.as_bytes()));
+            [id.unwrap_or_else(|| read.event().id().to_owned()), arrival.event().id().to_owned()]
+        };
+        let ids = Vec::from_iter(arrivals.iter().map(ids_of));
+        let mut asked = Vec::from_iter(ids.iter().flatten().map(String::as_str));
+        asked.dedup();
+        let mut marked = HashSet::new();
+        for part in asked.chunks(Batch::ROWS) {
+            marked.extend(call(self.received.applied(part)).await?);
+        }
+        Ok(ids.into_iter().map(|ids| ids.into_iter().find(|id| marked.contains(id))).collect())
     }
 
     /// Random text that tells this consumer from one of the same name in another database. A restored copy has the same.

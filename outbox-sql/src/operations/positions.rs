@@ -17,6 +17,10 @@ impl<D: 'static> Database<D> {
         Ok(self.select("positions", &[], decode).await?.into_iter().collect())
     }
 
+    pub(crate) async fn was_read_without_position(&self, stream: &str) -> Result<bool> {
+        Ok(!self.select("stream_without_position", &holes![stream], |_| Ok(())).await?.is_empty())
+    }
+
     pub(crate) async fn history(&self) -> Result<History> {
         let decode = |record: &mut Record| {
             let mut has = |column| record.get::<Option<i64>>(column).map(|found| found.is_some());

@@ -110,6 +110,11 @@ pub trait HostileBroker {
         900 << 10
     }
 
+    /// A time by which the broker can tell two messages apart.
+    fn clock_tick(&self) -> Duration {
+        Duration::from_millis(5)
+    }
+
     /// The consumer's lease.
     fn lease(&self) -> Duration {
         Duration::from_secs(3)

@@ -1,5 +1,5 @@
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use futures::StreamExt;
 use txoutbox_core::admin::Rewind;
@@ -10,8 +10,6 @@ use super::{Case, HostileBroker, RawMessage};
 const CASES_AT_ONCE: usize = 6;
 /// A batch is full at 2 MiB, and a broker's reply may bring some more.
 const LARGEST_BATCH: usize = 16 << 20;
-/// RabbitMQ and Kafka keep a message's time in milliseconds.
-const CLOCK_TICK: Duration = Duration::from_millis(5);
 
 /// Runs real consumers of `broker` through each [`Case`] that it has no excuse for.
 ///
@@ -135,9 +133,9 @@ async fn rewound(run: Run<'_, impl HostileBroker>) {
     let process = run.start().await;
     run.send(numbered(0..5)).await;
     run.expect(0..5).await;
-    tokio::time::sleep(CLOCK_TICK).await;
+    tokio::time::sleep(run.broker.clock_tick()).await;
     let between = SystemTime::now();
-    tokio::time::sleep(CLOCK_TICK).await;
+    tokio::time::sleep(run.broker.clock_tick()).await;
     run.send(numbered(5..10)).await;
     run.expect(0..10).await;
 
