@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use aws_config::{BehaviorVersion, SdkConfig};
+use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_smithy_http_client::Connector;
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
@@ -30,13 +30,17 @@ pub fn timeouts() -> TimeoutConfig {
     TimeoutConfig::builder().operation_timeout(REQUEST_TIMEOUT).build()
 }
 
-/// Reads the usual `AWS_*` variables, profiles and roles. The result has a region.
-pub async fn config_from_env() -> Result<SdkConfig> {
+/// Reads the usual `AWS_*` variables, profiles and roles. The result has a region, which is `region` if that is given.
+pub async fn config_from_env(region: Option<&str>) -> Result<SdkConfig> {
     let files = session::profile_files().await;
     let loader = || {
-        aws_config::defaults(BehaviorVersion::latest())
+        let loader = aws_config::defaults(BehaviorVersion::latest())
             .http_client(http_client())
-            .profile_files(files.clone())
+            .profile_files(files.clone());
+        match region {
+            Some(region) => loader.region(Region::new(region.to_owned())),
+            None => loader,
+        }
     };
     let config = loader().load().await;
     if config.region().is_none() {

@@ -53,6 +53,11 @@ fn identifier(text: &str) -> String {
 }
 
 impl Entry {
+    /// The FIFO group in which a publisher sends `event`.
+    pub fn group_of(event: &Event) -> String {
+        identifier(event.key().unwrap_or(event.id()))
+    }
+
     pub(crate) fn new(
         position: usize,
         event: &Event,
@@ -81,7 +86,7 @@ impl Entry {
                 "the message takes {bytes} bytes, over {service}'s limit of {MAX_BYTES}"
             )));
         }
-        let group_id = fifo.then(|| identifier(event.key().unwrap_or(event.id())));
+        let group_id = fifo.then(|| Self::group_of(event));
         let deduplication_id = fifo.then(|| identifier(&event.deduplication_id()));
         Ok(Self { position, bytes, body, attributes, group_id, deduplication_id })
     }

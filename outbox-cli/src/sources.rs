@@ -62,7 +62,8 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
             let tls = std::sync::Arc::new(tls);
             let one = |queue| {
                 let tls = std::sync::Arc::clone(&tls);
-                Ok(Box::new(RabbitMqSource::connect_with(&url, move || tls())?.queue(queue)) as _)
+                let source = RabbitMqSource::connect_with(&url, move || tls())?.queue(queue);
+                Ok(Box::new(if is_latest { source.start_at_latest() } else { source }) as _)
             };
             return topics.into_iter().map(one).collect();
         }

@@ -17,7 +17,7 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Tokens for Amazon MSK's IAM access control, from the usual `AWS_*` variables, profiles and roles.
 pub async fn msk_iam_tokens() -> Result<Rotating<Token>> {
-    let config = txoutbox_aws::config_from_env().await?;
+    let config = txoutbox_aws::config_from_env(None).await?;
     let provide = move |_| {
         let region = config.region().map(ToString::to_string);
         let provider = config.credentials_provider();

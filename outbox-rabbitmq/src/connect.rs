@@ -14,6 +14,7 @@ use txoutbox_core::{BoxError, Error, ErrorKind, PublishError, Result};
 
 use crate::transport::{self, FlowControl};
 
+pub(crate) const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// A node has this long to itself before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(500);
 /// Where there is another node to go to, a silent one is given up after two of these.

@@ -3,10 +3,14 @@
 mod channels;
 mod connect;
 mod frames;
+mod headers;
+mod inspector;
+mod probe;
 mod publisher;
 mod queue;
 mod reader;
 mod source;
+mod streams;
 mod transport;
 mod wire;
 mod witness;

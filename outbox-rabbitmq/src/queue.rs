@@ -1,26 +1,37 @@
-//! Subscribes to a queue so that the broker lets only one consumer have its messages.
+//! Tells what a queue is, and subscribes so that the broker lets only one consumer have its messages.
 //!
 //! A lease in the database cannot do that: a process that has lost its lease still holds what it was sent.
 
+use std::time::Duration;
+
 use futures::StreamExt;
 use futures::stream::Peekable;
+use lapin::message::Delivery;
 use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
 use lapin::protocol::AMQPSoftError;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{Channel, Connection, Consumer};
-use txoutbox_core::{BoxError, tracing};
+use lapin::{Channel, Connection, Consumer, Queue};
+use txoutbox_core::{BoxError, Error, ErrorKind};
 
 use crate::connect::soft_error;
+use crate::headers::STREAM_OFFSET;
 
+pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const TAKEN: &str = "another consumer has it. That passes if it is a process of this consumer that is \
+     leaving. If it belongs to another database or program, each gets only a part of the messages: give each a queue of its own";
 const SINGLE: &str = "x-single-active-consumer";
-const TYPE: &str = "x-queue-type";
 
-/// How many messages are ready. It fails if there is no such queue.
-pub(crate) async fn length(connection: &Connection, queue: &ShortString) -> lapin::Result<u32> {
+/// It fails if there is no such queue.
+pub(crate) async fn counts(connection: &Connection, queue: &ShortString) -> lapin::Result<Queue> {
     let channel = connection.create_channel().await?;
     let options = QueueDeclareOptions { passive: true, ..Default::default() };
-    let length = channel.queue_declare(queue.clone(), options, FieldTable::default()).await?.message_count();
-    channel.close(200, "".into()).await.map(|()| length)
+    let counts = channel.queue_declare(queue.clone(), options, FieldTable::default()).await?;
+    channel.close(200, "".into()).await.map(|()| counts)
+}
+
+/// How many messages are ready.
+pub(crate) async fn length(connection: &Connection, queue: &ShortString) -> lapin::Result<u32> {
+    Ok(counts(connection, queue).await?.message_count())
 }
 
 /// A nack does not say whether a queue is full or its node is down. Only one that answers can be full.
@@ -34,37 +45,122 @@ pub(crate) struct Subscribed {
     pub consumer: Peekable<Consumer>,
 }
 
+/// A kind of queue that keeps its order when its consumer changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Classic,
+    /// It has a single active consumer.
+    Quorum,
+    Stream,
+}
+
+/// An error that only another queue, or another setting, can mend.
+pub(crate) fn refusal(reason: &str) -> BoxError {
+    Error::new(ErrorKind::Config, reason).into()
+}
+
+pub(crate) fn is_refused(cause: &BoxError) -> bool {
+    cause.downcast_ref().is_some_and(|error: &Error| error.kind() == ErrorKind::Config)
+}
+
+/// A classic queue whose node is down is not found either, in other words.
+pub(crate) fn is_missing(cause: &BoxError) -> bool {
+    cause.downcast_ref().and_then(soft_error) == Some(&AMQPSoftError::NOTFOUND)
+        && cause.to_string().contains("no queue '")
+}
+
+/// Whether the queue may no longer be of the kind that it was.
+pub(crate) fn has_changed(cause: &BoxError) -> bool {
+    is_refused(cause) || is_missing(cause) || cause.downcast_ref().is_some_and(is_no_stream)
+}
+
+fn is_no_stream(error: &lapin::Error) -> bool {
+    soft_error(error).is_some() && error.to_string().contains("invalid arg 'x-stream-offset'")
+}
+
+/// Only a stream takes an offset, and any other queue's refusal names its type. That needs no right but `read`, takes no
+/// message, and also sees a type that is the server's default.
+pub(crate) async fn kind(connection: &Connection, queue: &ShortString) -> Result<Kind, BoxError> {
+    let answer = match read_stream(connection, queue, AMQPValue::LongString("next".into()), 1).await {
+        Ok(subscribed) => {
+            return Ok(subscribed.channel.close(200, "".into()).await.map(|()| Kind::Stream)?);
+        }
+        Err(error) if is_no_stream(&error) => error.to_string(),
+        Err(error) => return Err(error.into()),
+    };
+    let named = answer.rsplit_once("' of queue type ").unwrap_or_default().1;
+    if named.starts_with("rabbit_classic") {
+        return Ok(Kind::Classic);
+    } else if !named.starts_with("rabbit_quorum") {
+        return Err(refusal(
+            "the broker does not say that it is a classic queue, a quorum queue or a stream; it cuts that answer short if \
+             the names of the queue and its virtual host have over 140 bytes",
+        ));
+    }
+    match has_a_single_consumer(connection, queue).await? {
+        Some(true) => Ok(Kind::Quorum),
+        Some(false) => Err(refusal(
+            "a quorum queue with no x-single-active-consumer reorders messages when its consumer changes; drain it, and \
+             declare it anew with that argument set to true",
+        )),
+        None => Err(refusal(
+            "a quorum queue keeps its order only with x-single-active-consumer, and this user may not ask whether it has \
+             that; grant the `configure` permission for the queue",
+        )),
+    }
+}
+
+/// Subscribes to a classic or a quorum queue.
 pub(crate) async fn subscribe(
     connection: &Connection,
-    queue: ShortString,
+    queue: &ShortString,
     prefetch: u16,
 ) -> Result<Subscribed, BoxError> {
-    length(connection, &queue).await?;
-    let consume = async |exclusive| {
-        let channel = connection.create_channel().await?;
-        channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
-        let options = BasicConsumeOptions { exclusive, ..Default::default() };
-        let consumer =
-            channel.basic_consume(queue.clone(), "".into(), options, FieldTable::default()).await?;
-        Ok::<_, lapin::Error>(Subscribed { channel, consumer: consumer.peekable() })
-    };
-    let Some(arguments) = arguments(connection, &queue).await? else {
-        tracing::warn!(queue = ?queue.as_str(), "cannot tell whether the queue has {SINGLE}, which key order needs unless it is a classic queue");
-        return Ok(match consume(true).await {
-            Err(error) if soft_error(&error) == Some(&AMQPSoftError::ACCESSREFUSED) => consume(false).await,
-            consumer => consumer,
-        }?);
-    };
-    let is_single = arguments.inner().get(SINGLE) == Some(&AMQPValue::Boolean(true));
-    let is_classic =
-        arguments.inner().get(TYPE).is_none_or(|kind| *kind == AMQPValue::LongString("classic".into()));
-    if !is_single && !is_classic {
-        tracing::warn!(
-            queue = ?queue.as_str(),
-            "the queue is not classic and lacks {SINGLE}, so a key can get out of order when receivers change; declare it with that argument"
-        );
+    let consume = |exclusive| consume(connection, queue, exclusive, FieldTable::default(), prefetch);
+    match kind(connection, queue).await? {
+        Kind::Stream => Err(refusal("it has been made anew as a stream")),
+        // The broker makes this consumer active as soon as it has given up on an earlier one.
+        Kind::Quorum => Ok(consume(false).await?),
+        Kind::Classic => match consume(true).await {
+            // With no other consumer, the queue has a single active one, and so takes no exclusive one.
+            Err(error) if error.to_string().contains("in exclusive use") => {
+                match counts(connection, queue).await?.consumer_count() {
+                    0 => Ok(consume(false).await?),
+                    _ => Err(TAKEN.into()),
+                }
+            }
+            subscribed => Ok(subscribed?),
+        },
     }
-    Ok(consume(is_classic && !is_single).await?)
+}
+
+pub(crate) async fn read_stream(
+    connection: &Connection,
+    queue: &ShortString,
+    from: AMQPValue,
+    prefetch: u16,
+) -> lapin::Result<Subscribed> {
+    let mut arguments = FieldTable::default();
+    arguments.insert(STREAM_OFFSET.into(), from);
+    consume(connection, queue, false, arguments, prefetch).await
+}
+
+async fn consume(
+    connection: &Connection,
+    queue: &ShortString,
+    exclusive: bool,
+    arguments: FieldTable,
+    prefetch: u16,
+) -> lapin::Result<Subscribed> {
+    let channel = connection.create_channel().await?;
+    channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
+    let options = BasicConsumeOptions { exclusive, ..Default::default() };
+    let consumer = channel.basic_consume(queue.clone(), "".into(), options, arguments).await?;
+    Ok(Subscribed { channel, consumer: consumer.peekable() })
+}
+
+pub(crate) fn delivered(next: Option<lapin::Result<Delivery>>) -> Result<Delivery, BoxError> {
+    Ok(next.ok_or("the broker has ended the subscription")??)
 }
 
 /// Whether a queue outlasts a restart of the broker.
@@ -95,34 +191,42 @@ pub(crate) async fn lifetime(connection: &Connection, queue: ShortString) -> lap
     }
 }
 
-/// AMQP cannot ask for a queue's arguments. But a declaration that differs is refused with the name and value
-/// of one, so it declares until it agrees. `None` if it may not, or cannot read the refusal.
-async fn arguments(connection: &Connection, queue: &ShortString) -> lapin::Result<Option<FieldTable>> {
-    let mut options = QueueDeclareOptions::durable();
+/// AMQP cannot ask for a queue's arguments. But a declaration that differs is refused with the name and value of one, so
+/// it declares until that is the one in question, or none is left. `None` if the user may not.
+async fn has_a_single_consumer(
+    connection: &Connection,
+    queue: &ShortString,
+) -> Result<Option<bool>, BoxError> {
     let mut arguments = FieldTable::default();
+    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     for _ in 0..24 {
         let channel = connection.create_channel().await?;
-        let error = match channel.queue_declare(queue.clone(), options, arguments.clone()).await {
-            Ok(_) => return channel.close(200, "".into()).await.map(|()| Some(arguments)),
-            Err(error) if soft_error(&error).is_none() => return Err(error),
-            Err(error) => error.to_string(),
+        let declared =
+            channel.queue_declare(queue.clone(), QueueDeclareOptions::durable(), arguments.clone()).await;
+        let error = match declared {
+            Ok(_) => return Ok(channel.close(200, "".into()).await.map(|()| Some(false))?),
+            Err(error) if soft_error(&error) == Some(&AMQPSoftError::ACCESSREFUSED) => return Ok(None),
+            Err(error) => error,
         };
+        let text = error.to_string();
         let quoted_after =
             |text: &str, lead: &str| Some(text.split_once(lead)?.1.split_once('\'')?.0.to_owned());
-        let current = error.rsplit_once("but current is").unwrap_or_default().1;
-        match (quoted_after(&error, "inequivalent arg '").as_deref(), quoted_after(current, "'")) {
-            (Some("durable"), _) => options.durable = false,
-            (Some("auto_delete"), _) => options.auto_delete = true,
-            (Some(name), Some(value)) if let Ok(name) = ShortString::try_new(name) => {
+        let Some(name) = quoted_after(&text, "inequivalent arg '") else { return Err(error.into()) };
+        let current = text.rsplit_once("but current is").unwrap_or_default().1;
+        match (name.as_str(), quoted_after(current, "'")) {
+            (SINGLE, value) => return Ok(Some(value.is_none_or(|value| value == "true"))),
+            (name, Some(value)) => {
                 let value = match (quoted_after(current, "of type '").as_deref(), value.parse()) {
                     (Some("bool"), _) => AMQPValue::Boolean(value == "true"),
                     (Some(kind), Ok(number)) if kind != "longstr" => AMQPValue::LongLongInt(number),
                     _ => AMQPValue::LongString(value.into()),
                 };
-                arguments.insert(name, value);
+                arguments.insert(ShortString::try_new(name)?, value);
             }
             _ => break,
         }
     }
-    Ok(None)
+    Err(refusal(
+        "the broker cuts short its answers about the queue's arguments; give the queue a shorter name",
+    ))
 }

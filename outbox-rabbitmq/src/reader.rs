@@ -16,13 +16,16 @@ use tokio::time::{Instant, timeout};
 use txoutbox_core::consumer::{Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, PublishError};
 
-use crate::connect::{Connector, outage};
-use crate::queue::{self, Subscribed};
+use crate::connect::{Connector, OPEN_TIMEOUT, outage};
+use crate::inspector::Inspector;
+use crate::queue::{self, CLOSE_TIMEOUT, Kind, Subscribed};
 use crate::transport::FlowControl;
-use crate::{wire, witness};
+use crate::{probe, wire, witness};
 
-const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a node of a cluster may deliver nothing of a stream that has more.
+const STARVATION: Duration = Duration::from_secs(5);
+const STARVED: &str = "messages wait, and this node delivers none; trying another";
 /// The prefetch must not shrink from one subscription to the next. A quorum queue puts a returned message behind those
 /// that were returned earlier, so order holds only if each subscription takes them all.
 const PREFETCH: u16 = 256;
@@ -31,15 +34,38 @@ const PREFETCH_WITHOUT_FLOW_CONTROL: u16 = 8;
 const UNPARSABLE: &str = "the client cannot parse one of the next messages, so the queue is not read again before a \
      restart; remove that message, or use RabbitMqSource::connect, which can read it";
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Assignment {
+    None,
+    Queue,
+    Stream {
+        next: u64,
+    },
+    /// With no message in it, a stream cannot be verified. So its first one only interrupts it.
+    EmptyStream,
+    /// The stream may have changed, and is not read before it is assigned again.
+    Interrupted,
+}
+
 pub(crate) struct Reader {
-    name: ShortString,
+    queue: ShortString,
+    /// The consumer's name for it, if it is a queue.
+    pub queue_name: String,
+    /// And if it is a stream.
+    pub stream_name: String,
+    pub inspector: Inspector,
+    assignment: Assignment,
     connector: Arc<Connector>,
     connection: Option<Arc<Connection>>,
     flow: FlowControl,
     /// Kept until the connection is closed, as a finished subscription is: see [`Self::leave`].
     subscribing: Option<BoxFuture<'static, Result<Subscribed, BoxError>>>,
     subscribed: Option<Subscribed>,
+    /// Whether the subscription may be waiting behind another, on a queue with a single active consumer.
+    may_stand_by: bool,
     starvation: Option<BoxFuture<'static, ()>>,
+    /// Since when a stream has had more, and has delivered nothing.
+    behind_since: Option<Instant>,
     delivered: Arc<AtomicUsize>,
     /// The tag of the last delivery of the last batch.
     unacknowledged: Option<u64>,
@@ -48,7 +74,6 @@ pub(crate) struct Reader {
 
 struct Failure {
     cause: PublishError,
-    is_reported: bool,
     /// Another try would only use up the messages' deliveries.
     is_final: bool,
     /// While other queues are being read, this queue is not tried before this time.
@@ -56,19 +81,51 @@ struct Failure {
 }
 
 impl Reader {
-    pub(crate) fn new(name: ShortString, connector: Connector, flow: FlowControl) -> Self {
+    pub(crate) fn new(
+        queue: ShortString,
+        server: Option<&str>,
+        connector: &Connector,
+        flow: FlowControl,
+    ) -> Self {
+        let stream_name = match server {
+            Some(server) => format!("amqp-stream@{server:?}/{queue}"),
+            None => format!("amqp-stream/{queue}"),
+        };
         Self {
-            name,
-            connector: Arc::new(connector),
+            queue_name: format!("amqp/{queue}"),
+            inspector: Inspector::new(queue.clone(), stream_name.clone(), connector.fork()),
+            stream_name,
+            queue,
+            assignment: Assignment::None,
+            connector: Arc::new(connector.fork()),
             connection: None,
             flow,
             subscribing: None,
             subscribed: None,
+            may_stand_by: false,
             starvation: None,
+            behind_since: None,
             delivered: Arc::default(),
             unacknowledged: None,
             failure: None,
         }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        if self.is_a_stream() { &self.stream_name } else { &self.queue_name }
+    }
+
+    pub(crate) fn is_a_stream(&self) -> bool {
+        self.inspector.known_kind() == Some(Kind::Stream)
+    }
+
+    pub(crate) fn is_assigned(&self) -> bool {
+        self.assignment != Assignment::None
+    }
+
+    pub(crate) async fn assign(&mut self, assignment: Assignment) {
+        self.assignment = assignment;
+        self.leave().await;
     }
 
     pub(crate) fn is_connected(&self) -> bool {
@@ -80,40 +137,83 @@ impl Reader {
     }
 
     /// Why it is not subscribed.
-    pub(crate) fn error(&mut self) -> Option<Error> {
-        let failure = self.failure.as_mut()?;
-        failure.is_reported = true;
-        Some(unavailable(&self.name, failure.cause.clone()))
+    pub(crate) fn error(&self) -> Option<Error> {
+        Some(self.unavailable(self.failure.as_ref().filter(|_| self.is_assigned())?.cause.clone()))
     }
 
-    pub(crate) fn unreported_error(&mut self) -> Option<Error> {
-        if self.failure.as_ref()?.is_reported { None } else { self.error() }
+    /// Why it is too early to subscribe again.
+    pub(crate) fn recent_error(&self) -> Option<Error> {
+        let failure = self.failure.as_ref().filter(|it| it.is_final || Instant::now() < it.retry_at)?;
+        Some(self.unavailable(failure.cause.clone()))
+    }
+
+    /// Why a queue that is this process's to read delivers nothing.
+    pub(crate) async fn trouble(&mut self) -> Option<Error> {
+        let Some(connection) = self.connection.as_ref().filter(|_| self.may_stand_by) else {
+            return self.error();
+        };
+        let counts = timeout(COUNT_TIMEOUT, queue::counts(connection, &self.queue)).await.ok()?.ok()?;
+        self.may_stand_by = counts.consumer_count() > 1 && !self.has_a_message();
+        self.may_stand_by.then(|| self.unavailable(outage(queue::TAKEN.into())))
+    }
+
+    /// The end of what a stream's subscription has delivered.
+    pub(crate) fn delivered_up_to(&self) -> u64 {
+        match self.assignment {
+            Assignment::Stream { next } if self.is_subscribed() => next,
+            _ => 0,
+        }
+    }
+
+    /// A node that is cut off from its cluster looks merely idle, while another has a stream's later messages.
+    pub(crate) async fn leave_if_starved(&mut self, end: u64) {
+        let is_behind = self.connector.has_several_nodes()
+            && matches!(self.assignment, Assignment::Stream { next } if next < end)
+            && self.is_subscribed();
+        if is_behind && self.behind_since.get_or_insert_with(Instant::now).elapsed() >= STARVATION {
+            self.fail(STARVED.into(), Duration::ZERO).await;
+        }
     }
 
     /// Subscribes, unless it has, or should wait.
     pub(crate) async fn open(&mut self, subscription: &Subscription, are_others_read: bool) {
-        let waits =
-            |failure: &Failure| failure.is_final || are_others_read && Instant::now() < failure.retry_at;
-        if self.is_subscribed() || self.failure.as_ref().is_some_and(waits) {
+        let from = match self.assignment {
+            _ if self.is_subscribed() => return,
+            Assignment::None | Assignment::Interrupted => return,
+            Assignment::Queue => None,
+            Assignment::Stream { next } => Some(next),
+            Assignment::EmptyStream => Some(0),
+        };
+        if self.failure.as_ref().is_some_and(|failure| failure.is_final)
+            || are_others_read && (self.recent_error().is_some() || self.inspector.is_still_silent().await)
+        {
             return;
         }
         let began = Instant::now();
-        match self.subscribe(subscription).await {
+        match self.subscribe(subscription, from).await {
             Ok(()) => self.failure = None,
             Err(cause) => self.fail(cause, began.elapsed()).await,
         }
     }
 
     /// A node can wait 7 s or more for a peer that has gone silent, while the others already serve.
-    async fn subscribe(&mut self, subscription: &Subscription) -> Result<(), BoxError> {
+    async fn subscribe(&mut self, subscription: &Subscription, from: Option<u64>) -> Result<(), BoxError> {
         let connection = self.connection(subscription).await?;
-        let name = self.name.clone();
+        let name = self.queue.clone();
         let prefetch =
             if self.connector.has_flow_control() { PREFETCH } else { PREFETCH_WITHOUT_FLOW_CONTROL };
-        let subscribing = async move { queue::subscribe(&connection, name, prefetch).await };
+        let subscribing = async move {
+            match from {
+                Some(from) => {
+                    Ok(queue::read_stream(&connection, &name, probe::numbered(from)?, prefetch).await?)
+                }
+                None => queue::subscribe(&connection, &name, prefetch).await,
+            }
+        };
         let patience = self.connector.patience().unwrap_or(OPEN_TIMEOUT);
         let Ok(subscribed) = timeout(patience, self.subscribing.insert(subscribing.boxed())).await else {
             self.connector.note_a_silence();
+            self.inspector.note_a_silence();
             // A silent node would not answer a close either, so nothing waits for that.
             tokio::spawn(self.leave());
             return Err(format!("the node did not answer a subscription within {patience:?}").into());
@@ -121,9 +221,10 @@ impl Reader {
         self.subscribing = None;
         self.subscribed = Some(subscribed?);
         self.connector.note_an_answer();
-        if self.connector.has_several_nodes() {
+        self.may_stand_by = from.is_none();
+        if from.is_none() && self.connector.has_several_nodes() {
             let starved =
-                witness::starvation(self.connector.clone(), self.name.clone(), self.delivered.clone());
+                witness::starvation(self.connector.clone(), self.queue.clone(), self.delivered.clone());
             self.starvation = Some(starved.boxed());
         }
         Ok(())
@@ -145,22 +246,53 @@ impl Reader {
         batch: &mut Batch,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), BoxError>> {
-        let Some(subscribed) = &mut self.subscribed else { return Poll::Pending };
+        let is_read = self.assignment != Assignment::Interrupted;
+        let Some(subscribed) = self.subscribed.as_mut().filter(|_| is_read) else { return Poll::Pending };
         if let Poll::Ready(next) = subscribed.consumer.poll_next_unpin(cx) {
-            self.take(&next.ok_or("the broker has ended the subscription")??, batch);
-            return Poll::Ready(Ok(()));
+            return Poll::Ready(self.take(queue::delivered(next)?, batch));
         }
         match self.starvation.take_if(|starvation| starvation.poll_unpin(cx).is_ready()) {
-            Some(_) => Poll::Ready(Err("messages wait, and this node delivers none; trying another".into())),
+            Some(_) => Poll::Ready(Err(STARVED.into())),
             None => Poll::Pending,
         }
     }
 
-    fn take(&mut self, delivery: &Delivery, batch: &mut Batch) {
+    fn take(&mut self, delivery: Delivery, batch: &mut Batch) -> Result<(), BoxError> {
         self.flow.release(delivery.data.len());
         self.delivered.fetch_add(1, Relaxed);
-        batch.push(&format!("amqp/{}", self.name), wire::arrival(self.name.as_str(), delivery));
-        self.unacknowledged = Some(delivery.delivery_tag);
+        self.may_stand_by = false;
+        self.behind_since = None;
+        // If there is a hole before this message, the consumer asks where the stream begins now.
+        self.inspector.forget_extent();
+        let tag = delivery.delivery_tag;
+        let queue = self.queue.as_str();
+        match &mut self.assignment {
+            Assignment::Queue => batch.push(&self.queue_name, wire::queue_arrival(queue, delivery)),
+            Assignment::Stream { next } => {
+                let offset = wire::offset(&delivery)?;
+                *next = offset + 1;
+                batch.push_at(
+                    &self.stream_name,
+                    *next,
+                    wire::stream_arrival(queue, &self.stream_name, offset, delivery),
+                );
+            }
+            _ => {
+                self.assignment = Assignment::Interrupted;
+                return Ok(());
+            }
+        }
+        self.unacknowledged = Some(tag);
+        Ok(())
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.assignment == Assignment::Interrupted
+    }
+
+    fn has_a_message(&mut self) -> bool {
+        let Some(subscribed) = &mut self.subscribed else { return false };
+        Pin::new(&mut subscribed.consumer).peek().now_or_never().is_some()
     }
 
     pub(crate) async fn acknowledge(&mut self) -> Result<(), Error> {
@@ -178,7 +310,7 @@ impl Reader {
         let counted = async {
             let connection = self.connection(subscription).await?;
             tokio::select! {
-                length = queue::length(&connection, &self.name) => Ok(length? == 0),
+                length = queue::length(&connection, &self.queue) => Ok(length? == 0),
                 // The answer would wait behind the messages that have come meanwhile.
                 () = self.flow.fills() => Ok(false),
             }
@@ -187,19 +319,23 @@ impl Reader {
         if counted.is_err() {
             self.leave().await;
         }
-        let has_none_ready = counted.map_err(|cause| unavailable(&self.name, outage(cause)))?;
-        let has_one =
-            |subscribed: &mut Subscribed| Pin::new(&mut subscribed.consumer).peek().now_or_never().is_some();
-        Ok(has_none_ready && !self.subscribed.as_mut().is_some_and(has_one))
+        let has_none_ready = counted.map_err(|cause| self.unavailable(outage(cause)))?;
+        Ok(has_none_ready && !self.has_a_message())
     }
 
     /// Closes the connection. `wasted` is how long the try kept the source from its other queues.
     pub(crate) async fn fail(&mut self, cause: BoxError, wasted: Duration) {
         let is_unparsable = |error: &lapin::Error| matches!(error.kind(), lapin::ErrorKind::ParsingError(_));
         let is_final = self.is_connected() && cause.downcast_ref().is_some_and(is_unparsable);
+        if queue::has_changed(&cause) {
+            self.inspector.forget_kind();
+        }
+        if matches!(self.assignment, Assignment::Stream { .. } | Assignment::EmptyStream) {
+            self.assignment = Assignment::Interrupted;
+            self.inspector.disconnect();
+        }
         self.failure = Some(Failure {
             cause: outage(if is_final { UNPARSABLE.into() } else { cause }),
-            is_reported: false,
             is_final,
             retry_at: Instant::now() + Duration::from_secs(1).max(4 * wasted),
         });
@@ -213,7 +349,9 @@ impl Reader {
         let flow = self.flow.take();
         let subscribing = self.subscribing.take();
         let subscribed = self.subscribed.take();
+        self.may_stand_by = false;
         self.starvation = None;
+        self.behind_since = None;
         self.unacknowledged = None;
         async move {
             let closing = async {
@@ -232,9 +370,12 @@ impl Reader {
             drop((subscribed, subscribing));
         }
     }
-}
 
-fn unavailable(queue: &ShortString, cause: PublishError) -> Error {
-    let message = format!("cannot read from RabbitMQ's queue {:?}", queue.as_str());
-    Error::new(ErrorKind::Unavailable, message).with_source(cause)
+    pub(crate) fn cannot_read(&self, kind: ErrorKind) -> Error {
+        Error::new(kind, format!("cannot read from RabbitMQ's queue {:?}", self.queue.as_str()))
+    }
+
+    pub(crate) fn unavailable(&self, cause: PublishError) -> Error {
+        self.cannot_read(ErrorKind::Unavailable).with_source(cause)
+    }
 }

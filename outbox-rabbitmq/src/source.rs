@@ -9,18 +9,18 @@ use lapin::Connection;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::types::ShortString;
 use tokio::time::timeout;
-use txoutbox_core::consumer::{Batch, Subscription};
+use txoutbox_core::consumer::{Batch, Streams, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::connect::Connector;
-use crate::reader::Reader;
+use crate::reader::{Assignment, Reader};
 use crate::transport::FlowControl;
 
 const IDLE: Duration = Duration::from_millis(500);
 
-/// Receives RabbitMQ queues. One of a consumer's processes receives at a time.
+/// Receives RabbitMQ queues and streams. One of a consumer's processes reads each at a time.
 ///
-/// Key order needs a classic queue, or one with `x-single-active-consumer`. It warns of any other.
+/// It refuses a quorum queue that has no `x-single-active-consumer`, since that keeps no order.
 ///
 /// From an outbox through the broker to a handler.
 ///
@@ -55,8 +55,10 @@ const IDLE: Duration = Duration::from_millis(500);
 pub struct RabbitMqSource {
     connector: Connector,
     queues: Vec<String>,
+    server: Option<String>,
+    pub(crate) at_latest: bool,
     /// Each queue has a reader, from the first use on.
-    readers: Vec<Reader>,
+    pub(crate) readers: Vec<Reader>,
 }
 
 impl RabbitMqSource {
@@ -82,10 +84,10 @@ impl RabbitMqSource {
     }
 
     fn with(connector: Connector) -> Self {
-        Self { connector, queues: Vec::new(), readers: Vec::new() }
+        Self { connector, queues: Vec::new(), server: None, at_latest: false, readers: Vec::new() }
     }
 
-    /// Adds a queue, which must exist. An event's topic is its routing key.
+    /// Adds a queue or a stream, which is read once it exists. An event's topic is its routing key.
     pub fn queue(mut self, queue: impl Into<String>) -> Self {
         self.queues.push(queue.into());
         self.queues.sort_unstable();
@@ -93,7 +95,20 @@ impl RabbitMqSource {
         self
     }
 
-    fn make_readers(&mut self) -> Result<()> {
+    /// Passes over what a stream holds when the consumer first sees it. A queue is then refused.
+    pub fn start_at_latest(mut self) -> Self {
+        self.at_latest = true;
+        self
+    }
+
+    /// Keeps the positions of its streams apart from those of the same names on another server or virtual host, which a
+    /// consumer of both needs. The label is stored, so under a new one a stream is new to the consumer.
+    pub fn server_label(mut self, label: impl Into<String>) -> Self {
+        self.server = Some(label.into());
+        self
+    }
+
+    pub(crate) fn make_readers(&mut self) -> Result<()> {
         let wrong = || Error::new(ErrorKind::Config, "name a RabbitMQ queue, of 1 to 255 bytes");
         if self.queues.is_empty() {
             return Err(wrong());
@@ -103,7 +118,12 @@ impl RabbitMqSource {
         }
         let reader = |name: &String| {
             let name = ShortString::try_new(&**name).ok().filter(|_| !name.is_empty()).ok_or_else(wrong)?;
-            Ok(Reader::new(name, self.connector.fork(), FlowControl::for_one_of(self.queues.len())))
+            Ok(Reader::new(
+                name,
+                self.server.as_deref(),
+                &self.connector,
+                FlowControl::for_one_of(self.queues.len()),
+            ))
         };
         self.readers = self.queues.iter().map(reader).collect::<Result<_>>()?;
         Ok(())
@@ -121,7 +141,8 @@ impl RabbitMqSource {
                     }
                 }
             }
-            if batch.arrivals().is_empty() { Poll::Pending } else { Poll::Ready(None) }
+            let has_news = !batch.arrivals().is_empty() || self.readers.iter().any(Reader::is_interrupted);
+            if has_news { Poll::Ready(None) } else { Poll::Pending }
         })
         .await
     }
@@ -129,11 +150,12 @@ impl RabbitMqSource {
 
 #[async_trait]
 impl Source for RabbitMqSource {
-    /// A queue that fails is an error between the batches of the others, which stay subscribed.
+    /// A queue that fails is an error only if no other is being read. Otherwise the next survey tells of it.
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
-        self.make_readers()?;
-        if let Some(error) = self.readers.iter_mut().find_map(Reader::unreported_error) {
-            return Err(error);
+        if !self.readers.iter().any(Reader::is_assigned) {
+            let message =
+                "no queue is assigned; drive the source with a `Feed`, and have a wrapper forward `streams`";
+            return Err(Error::new(ErrorKind::Config, message));
         }
         let is_any_read = self.readers.iter().any(Reader::is_subscribed);
         join_all(self.readers.iter_mut().map(|reader| reader.open(subscription, is_any_read))).await;
@@ -147,9 +169,13 @@ impl Source for RabbitMqSource {
             self.readers[place].fail(cause, Duration::ZERO).await;
         }
         if batch.arrivals().is_empty()
-            && let Some(error) = self.readers.iter_mut().find_map(Reader::error)
+            && !self.readers.iter().any(Reader::is_subscribed)
+            && let Some(error) = self.readers.iter().find_map(Reader::error)
         {
             return Err(error);
+        }
+        for reader in self.readers.iter().filter(|reader| reader.is_interrupted()) {
+            batch.interrupt(&reader.stream_name);
         }
         Ok(batch)
     }
@@ -159,16 +185,17 @@ impl Source for RabbitMqSource {
     }
 
     async fn close(&mut self) {
-        join_all(self.readers.iter_mut().map(Reader::leave)).await;
+        self.readers.iter_mut().for_each(|reader| reader.inspector.disconnect());
+        join_all(self.readers.iter_mut().map(|reader| reader.assign(Assignment::None))).await;
     }
 
-    fn is_exclusive(&self) -> bool {
-        true
+    fn streams(&mut self) -> Option<&mut dyn Streams> {
+        Some(self)
     }
 
     async fn is_drained(&mut self, subscription: &Subscription) -> Result<bool> {
         self.make_readers()?;
-        for reader in &mut self.readers {
+        for reader in self.readers.iter_mut().filter(|reader| !reader.is_a_stream()) {
             if !reader.is_drained(subscription).await? {
                 return Ok(false);
             }

@@ -62,6 +62,11 @@ impl FlowControl {
         Self::new(max_waiting_bytes)
     }
 
+    /// For a connection whose prefetch is its only bound.
+    pub(crate) fn unlimited() -> Self {
+        Self::new(u64::MAX)
+    }
+
     fn new(max_waiting_bytes: u64) -> Self {
         let flow = Flow { max_waiting_bytes, waiting_bytes: 0, is_aborted: false, reader: None };
         Self(Arc::new(Mutex::new(flow)))

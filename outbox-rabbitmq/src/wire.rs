@@ -1,14 +1,17 @@
 //! An event as an AMQP message, and back.
 
+use bytes::Bytes;
 use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use txoutbox_core::consumer::Arrival;
-use txoutbox_core::{Event, PublishError, Result, envelope};
+use txoutbox_core::{BoxError, Event, PublishError, Result, envelope};
+
+use crate::headers::{self, STREAM_OFFSET};
 
 const PERSISTENT: u8 = 2;
 /// Room in the header frame for everything but the headers.
-const OTHER_PROPERTIES_BYTES: usize = 1024;
+const OTHER_PROPERTIES_BYTES: usize = 1536;
 
 /// Headers that do not fit one frame would close the connection, and fail every other message.
 pub(crate) fn properties(event: &Event, frame_bytes: usize) -> Result<BasicProperties, PublishError> {
@@ -36,72 +39,74 @@ pub(crate) fn properties(event: &Event, frame_bytes: usize) -> Result<BasicPrope
     if let Some(Ok(content_type)) = event.header("content-type").map(short) {
         properties = properties.with_content_type(content_type);
     }
+    if let Some(Ok(encoding)) = event.header("content-encoding").map(short) {
+        properties = properties.with_content_encoding(encoding);
+    }
+    if let Some(Ok(correlation_id)) = event.header("correlation-id").map(short) {
+        properties = properties.with_correlation_id(correlation_id);
+    }
     Ok(properties)
 }
 
 /// The event in a delivery. Its topic is the routing key, and its id is the `event-id` header, else
-/// `fallback_id`, else the message id. Headers that are not text are left out.
+/// `fallback_id`, else the message id. Typed headers and the properties become text.
 pub fn event_from(delivery: &Delivery, fallback_id: Option<&str>) -> Result<Event> {
-    let message_id = delivery.properties.message_id().as_ref().map(ShortString::as_str);
-    envelope::open_with_body(
+    let properties = &delivery.properties;
+    let message_id = properties.message_id().as_ref().map(ShortString::as_str);
+    let event = envelope::open_with_body(
         delivery.routing_key.as_str(),
-        received(delivery, text),
+        headers::sent(properties),
         delivery.data.clone(),
         fallback_id.or(message_id),
-    )
+    )?;
+    Ok(headers::with_properties(event, properties))
 }
 
-fn received(
-    delivery: &Delivery,
-    read: fn(&str, &AMQPValue) -> Option<String>,
-) -> impl Iterator<Item = (String, String)> {
-    let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
-    all.filter_map(move |(name, value)| Some((name.to_string(), read(name.as_str(), value)?)))
-}
-
-fn text(_name: &str, value: &AMQPValue) -> Option<String> {
-    value.as_long_string().map(|text| String::from_utf8_lossy(text.as_bytes()).into_owned())
-}
-
-/// Another producer's id or key may be a number. The broker's own counters, such as `x-delivery-count`, are left out.
-fn text_or_integer(name: &str, value: &AMQPValue) -> Option<String> {
-    let integer: i64 = match *value {
-        _ if name.starts_with("x-") => return text(name, value),
-        AMQPValue::ShortShortInt(number) => number.into(),
-        AMQPValue::ShortShortUInt(number) => number.into(),
-        AMQPValue::ShortInt(number) => number.into(),
-        AMQPValue::ShortUInt(number) => number.into(),
-        AMQPValue::LongInt(number) => number.into(),
-        AMQPValue::LongUInt(number) => number.into(),
-        AMQPValue::LongLongInt(number) => number,
-        _ => return text(name, value),
-    };
-    Some(integer.to_string())
+/// A stream's message has its offset in a header.
+pub(crate) fn offset(delivery: &Delivery) -> Result<u64, BoxError> {
+    let header = delivery.properties.headers().as_ref().and_then(|all| all.inner().get(STREAM_OFFSET));
+    Ok(header.and_then(headers::integer).ok_or("the broker gave a stream's message no offset")?.try_into()?)
 }
 
 /// A queue has no positions, so a message with no id has none.
-pub(crate) fn arrival(queue: &str, delivery: &Delivery) -> Arrival {
-    let topic = Some(delivery.routing_key.as_str()).filter(|key| !key.is_empty()).unwrap_or(queue);
-    let id = delivery.properties.message_id().as_ref().map(ShortString::to_string);
-    let id = id.filter(|id| !id.is_empty()).unwrap_or_else(Arrival::no_id);
-    // Elsewhere `ce-` says that a CloudEvent's attribute is percent-encoded, and Kafka's `ce_` that it is not.
-    let is_cloud_event = received(delivery, text).any(|(name, _)| name == "ce-specversion");
-    let renamed = |name: String| {
-        name.strip_prefix("ce-").filter(|_| is_cloud_event).map(|rest| format!("ce_{rest}")).unwrap_or(name)
-    };
-    let headers = || received(delivery, text_or_integer).map(|(name, value)| (renamed(name), value));
-    let mut event = match envelope::open_with_body(topic, headers(), delivery.data.clone(), Some(&id)) {
-        Ok(event) => event,
-        Err(fault) => return envelope::salvage(topic, headers(), delivery.data.clone(), &id, fault),
-    };
-    // Other producers say these in AMQP's own properties.
-    if let Some(event_type) = delivery.properties.kind().as_ref().filter(|_| event.event_type().is_none()) {
-        event = event.with_event_type(event_type.as_str());
+pub(crate) fn queue_arrival(queue: &str, delivery: Delivery) -> Arrival {
+    let id = message_id(&delivery).unwrap_or_else(Arrival::no_id);
+    arrival(queue, delivery, &id)
+}
+
+pub(crate) fn stream_arrival(queue: &str, stream: &str, offset: u64, delivery: Delivery) -> Arrival {
+    if let Some(id) = message_id(&delivery) {
+        return arrival(queue, delivery, &id);
     }
-    if let Some(content_type) =
-        delivery.properties.content_type().as_ref().filter(|_| event.header("content-type").is_none())
-    {
-        event = event.with_header("content-type", content_type.as_str());
+    let properties = &delivery.properties;
+    let key = properties.headers().as_ref().and_then(|all| all.inner().get("event-key"));
+    let contents = [
+        delivery.routing_key.as_str().as_bytes(),
+        &key.map(headers::bytes).unwrap_or_default(),
+        &properties.timestamp().unwrap_or_default().to_be_bytes(),
+        properties.correlation_id().as_ref().map_or("", ShortString::as_str).as_bytes(),
+        &delivery.data,
+    ];
+    let id = Arrival::derived_id(&format!("{stream}/{offset}"), &contents);
+    let arrival = arrival(queue, delivery, &id);
+    if arrival.event().id() == id { arrival.with_unique_id() } else { arrival }
+}
+
+fn message_id(delivery: &Delivery) -> Option<String> {
+    delivery.properties.message_id().as_ref().map(ShortString::to_string).filter(|id| !id.is_empty())
+}
+
+fn arrival(queue: &str, delivery: Delivery, fallback_id: &str) -> Arrival {
+    let Delivery { routing_key, properties, data, .. } = delivery;
+    let topic = Some(routing_key.as_str()).filter(|key| !key.is_empty()).unwrap_or(queue);
+    let body = Bytes::from(data);
+    let sent = || headers::with_unencoded_attributes(headers::sent(&properties));
+    match envelope::open_with_body(topic, sent(), body.clone(), Some(fallback_id)) {
+        Ok(event) => headers::with_properties(event, &properties).into(),
+        Err(fault) => {
+            let reason = fault.to_string();
+            let salvaged = envelope::salvage(topic, sent(), body, fallback_id, fault);
+            Arrival::from(headers::with_properties(salvaged.event().clone(), &properties)).unreadable(reason)
+        }
     }
-    event.into()
 }

@@ -65,7 +65,7 @@ impl SnsPublisher {
 
     /// The same, with the usual `AWS_*` variables, profiles and roles.
     pub async fn from_env(account_id: &str) -> Result<Self> {
-        Self::new(&Client::new(&txoutbox_aws::config_from_env().await?), account_id)
+        Self::new(&Client::new(&txoutbox_aws::config_from_env(None).await?), account_id)
     }
 
     /// Also publishes to a topic that has no subscription, where SNS drops the message.

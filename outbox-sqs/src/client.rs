@@ -20,8 +20,8 @@ pub(crate) fn impatient(client: &Client) -> Client {
     Client::from_conf(config.build())
 }
 
-pub(crate) async fn from_env() -> Result<Client> {
-    Ok(Client::new(&txoutbox_aws::config_from_env().await?))
+pub(crate) async fn from_env(region: Option<&str>) -> Result<Client> {
+    Ok(Client::new(&txoutbox_aws::config_from_env(region).await?))
 }
 
 pub(crate) fn request_error<E>(error: SdkError<E, HttpResponse>) -> PublishError

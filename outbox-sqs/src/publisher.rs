@@ -22,7 +22,7 @@ impl SqsPublisher {
 
     /// A publisher with the usual `AWS_*` variables, profiles and roles.
     pub async fn from_env() -> Result<Self> {
-        Ok(Self::new(&crate::client::from_env().await?))
+        Ok(Self::new(&crate::client::from_env(None).await?))
     }
 }
 

@@ -1,21 +1,31 @@
+use std::collections::VecDeque;
 use std::fmt;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use aws_sdk_sqs::Client;
+use aws_sdk_sqs::config::Region;
+use aws_sdk_sqs::config::http::HttpResponse;
+use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_sqs::operation::receive_message::{ReceiveMessageError, ReceiveMessageOutput};
 use aws_sdk_sqs::types::{
-    ChangeMessageVisibilityBatchRequestEntry, DeleteMessageBatchRequestEntry, Message,
-    MessageSystemAttributeName, QueueAttributeName,
+    ChangeMessageVisibilityBatchRequestEntry, DeleteMessageBatchRequestEntry, QueueAttributeName,
 };
 use futures::future::{join_all, try_join_all};
-use txoutbox_core::consumer::{Batch, Subscription};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use txoutbox_core::consumer::{Arrival, Batch, Subscription};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source, tracing};
 
 use crate::client::{self, request_error};
-use crate::wire;
+use crate::{address, wire};
 
 const MAX_ENTRIES: usize = 10;
 /// The requests that follow one that came back full. A FIFO group is in one of them at most.
 const FURTHER_REQUESTS: usize = 4;
+const POLL_SECONDS: i32 = 1;
+/// How long `close` waits for a poll to end.
+const LAST_REPLY_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Receives one SQS queue. Key order needs a FIFO queue, and it warns of any other.
 ///
@@ -52,58 +62,106 @@ const FURTHER_REQUESTS: usize = 4;
 #[must_use]
 pub struct SqsSource {
     client: Client,
-    queue: String,
+    name: String,
     url: Option<String>,
+    has_warned: bool,
     visibility_seconds: i32,
+    /// They outlast a `receive` that is dropped, so that `close` can hand their messages back.
+    requests: JoinSet<Result<ReceiveMessageOutput, SdkError<ReceiveMessageError, HttpResponse>>>,
+    /// Messages that have come and are in no batch yet, with their receipts.
+    waiting: VecDeque<(Arrival, Option<String>)>,
     /// The receipts of the last batch.
     unacknowledged: Vec<String>,
 }
 
 impl SqsSource {
-    /// A source for the queue of this name, with the settings of a client that the service already has.
+    /// A source for the queue of this name or URL, with the settings of a client that the service already has. A URL can
+    /// name another account and another region.
     pub fn new(client: &Client, queue: impl Into<String>) -> Self {
+        let queue = queue.into();
+        let mut client = client::impatient(client);
+        if let Some(region) = address::region(&queue) {
+            client = Client::from_conf(
+                client.config().to_builder().region(Region::new(region.to_owned())).build(),
+            );
+        }
+        let is_url = address::is_url(&queue);
         Self {
-            client: client::impatient(client),
-            queue: queue.into(),
-            url: None,
+            client,
+            name: if is_url { address::name(&queue) } else { &queue }.to_owned(),
+            url: is_url.then(|| queue.trim_end_matches('/').to_owned()),
+            has_warned: false,
             visibility_seconds: 0,
+            requests: JoinSet::new(),
+            waiting: VecDeque::new(),
             unacknowledged: Vec::new(),
         }
     }
 
     /// The same, with the usual `AWS_*` variables, profiles and roles.
     pub async fn from_env(queue: impl Into<String>) -> Result<Self> {
-        Ok(Self::new(&client::from_env().await?, queue))
+        let queue = queue.into();
+        Ok(Self::new(&client::from_env(address::region(&queue)).await?, queue))
     }
 
     async fn url(&mut self) -> Result<String> {
         if let Some(url) = &self.url {
             return Ok(url.clone());
         }
-        let found = self.client.get_queue_url().queue_name(&self.queue).send().await;
-        let url = found.map_err(|error| self.unavailable(request_error(error)))?.queue_url;
-        if !self.queue.ends_with(".fifo") {
-            tracing::warn!(queue = ?self.queue, "a standard SQS queue keeps no order; use a FIFO queue if keys need it");
-        }
+        let found = self.client.get_queue_url().queue_name(&self.name).send().await;
+        let url = found.map_err(|error| self.explained("GetQueueUrl", error))?.queue_url;
         Ok(self.url.insert(url.ok_or_else(|| self.unavailable("SQS gave no URL"))?).clone())
     }
 
-    async fn request(&self, url: &str, wait_seconds: i32) -> Result<Vec<Message>> {
+    /// Gets messages to wait for a batch.
+    async fn fetch(&mut self) -> Result<()> {
+        let url = self.url().await?;
+        self.request(&url, POLL_SECONDS);
+        self.take_replies().await?;
+        let bytes: usize = self.waiting.iter().map(|(arrival, _)| arrival.event().size()).sum();
+        if self.waiting.len() == MAX_ENTRIES && bytes < txoutbox_aws::MAX_BYTES {
+            (0..FURTHER_REQUESTS).for_each(|_| self.request(&url, 0));
+            // A request that failed has delivered nothing that a later message could pass.
+            let _ = self.take_replies().await;
+        }
+        Ok(())
+    }
+
+    fn request(&mut self, url: &str, wait_seconds: i32) {
         let request = self.client.receive_message().queue_url(url).max_number_of_messages(MAX_ENTRIES as i32);
         let request = request
             .message_attribute_names("All")
-            .message_system_attribute_names(MessageSystemAttributeName::MessageGroupId);
-        let reply =
-            request.visibility_timeout(self.visibility_seconds).wait_time_seconds(wait_seconds).send().await;
-        Ok(reply.map_err(|error| self.unavailable(request_error(error)))?.messages.unwrap_or_default())
+            .set_message_system_attribute_names(Some(wire::SYSTEM_ATTRIBUTES.to_vec()));
+        self.requests.spawn(
+            request.visibility_timeout(self.visibility_seconds).wait_time_seconds(wait_seconds).send(),
+        );
+    }
+
+    /// Waits for every request, also after one has failed.
+    async fn take_replies(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while let Some(reply) = self.requests.join_next().await {
+            match reply {
+                Ok(Ok(reply)) => {
+                    for message in reply.messages.unwrap_or_default() {
+                        self.waiting.push_back((wire::arrival(&self.name, &message), message.receipt_handle));
+                    }
+                }
+                Ok(Err(error)) => outcome = Err(self.explained("ReceiveMessage", error)),
+                Err(panic) => outcome = Err(self.unavailable(panic)),
+            }
+        }
+        outcome
     }
 
     /// Hiding is only a help: a message whose time runs out comes again, and is a repeat.
     async fn hide_for(&self, seconds: i32) {
-        let requests = self.unacknowledged.chunks(MAX_ENTRIES).map(|receipts| {
+        let waiting = self.waiting.iter().filter_map(|(_, receipt)| receipt.as_ref());
+        let held = Vec::from_iter(self.unacknowledged.iter().chain(waiting));
+        let requests = held.chunks(MAX_ENTRIES).map(|receipts| {
             let entries = receipts.iter().enumerate().filter_map(|(place, receipt)| {
                 let entry = ChangeMessageVisibilityBatchRequestEntry::builder().id(place.to_string());
-                entry.receipt_handle(receipt).visibility_timeout(seconds).build().ok()
+                entry.receipt_handle(*receipt).visibility_timeout(seconds).build().ok()
             });
             self.client
                 .change_message_visibility_batch()
@@ -115,8 +173,32 @@ impl SqsSource {
     }
 
     fn unavailable(&self, cause: impl Into<BoxError>) -> Error {
-        Error::new(ErrorKind::Unavailable, format!("cannot read the SQS queue {:?}", self.queue))
+        Error::new(ErrorKind::Unavailable, format!("cannot read the SQS queue {:?}", self.name))
             .with_source(cause)
+    }
+
+    /// The error of a request for `action`, with its fix where that is known.
+    fn explained<E>(&self, action: &str, error: SdkError<E, HttpResponse>) -> Error
+    where
+        E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
+    {
+        let code = error.code().unwrap_or_default();
+        let fix = if code.contains("NonExistentQueue") || code.contains("QueueDoesNotExist") {
+            let region = self.client.config().region().map_or("", Region::as_ref);
+            format!(
+                "it does not exist in {region}, or this role may not see it; create it, or give the URL of one in another account or region"
+            )
+        } else if code.to_ascii_lowercase().starts_with("kms") {
+            "its key cannot be used; enable the key, and grant kms:Decrypt".to_owned()
+        } else if code.contains("AccessDenied") {
+            format!("grant sqs:{action} to this role, and in the queue's policy if it is another account's")
+        } else if matches!(error, SdkError::DispatchFailure(_) | SdkError::TimeoutError(_)) {
+            "no request gets through; check the credentials, the region, and any endpoint or proxy".to_owned()
+        } else {
+            return self.unavailable(request_error(error));
+        };
+        Error::new(ErrorKind::Unavailable, format!("cannot read the SQS queue {:?}: {fix}", self.name))
+            .with_source(request_error(error))
     }
 }
 
@@ -124,30 +206,26 @@ impl SqsSource {
 impl Source for SqsSource {
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
         self.visibility_seconds = subscription.lease().as_secs().clamp(3, 12 * 3600) as i32;
-        let url = self.url().await?;
-        let mut messages = self.request(&url, 1).await?;
-        let bytes: usize = messages.iter().filter_map(Message::body).map(str::len).sum();
-        if messages.len() == MAX_ENTRIES && bytes < txoutbox_aws::MAX_BYTES {
-            // A request that failed has delivered nothing that a later message could pass.
-            messages.extend(
-                join_all((0..FURTHER_REQUESTS).map(|_| self.request(&url, 0)))
-                    .await
-                    .into_iter()
-                    .flatten()
-                    .flatten(),
-            );
+        if self.waiting.is_empty() {
+            self.fetch().await?;
         }
+        if !self.name.ends_with(".fifo") && !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!(queue = ?self.name, "a standard SQS queue keeps no order; use a FIFO queue if keys need it");
+        }
+        let stream = format!("sqs/{}", self.name);
         let mut batch = Batch::new();
-        messages.iter().for_each(|message| {
-            batch.push(&format!("sqs/{}", self.queue), wire::arrival(&self.queue, message))
-        });
-        self.unacknowledged = messages.into_iter().filter_map(|message| message.receipt_handle).collect();
+        self.unacknowledged.clear();
+        while !batch.is_full()
+            && let Some((arrival, receipt)) = self.waiting.pop_front()
+        {
+            batch.push(&stream, arrival);
+            self.unacknowledged.extend(receipt);
+        }
         Ok(batch)
     }
 
     async fn acknowledge(&mut self) -> Result<()> {
-        let receipts = std::mem::take(&mut self.unacknowledged);
-        let requests = receipts.chunks(MAX_ENTRIES).map(|receipts| {
+        let requests = self.unacknowledged.chunks(MAX_ENTRIES).map(|receipts| {
             let entries = receipts.iter().enumerate().filter_map(|(place, receipt)| {
                 DeleteMessageBatchRequestEntry::builder()
                     .id(place.to_string())
@@ -161,7 +239,9 @@ impl Source for SqsSource {
                 .set_entries(Some(entries.collect()))
                 .send()
         });
-        let replies = try_join_all(requests).await.map_err(|error| self.unavailable(request_error(error)))?;
+        let replies = try_join_all(requests).await;
+        self.unacknowledged.clear();
+        let replies = replies.map_err(|error| self.explained("DeleteMessage", error))?;
         match replies.iter().flat_map(|reply| reply.failed()).next() {
             Some(failed) => Err(self.unavailable(format!("SQS did not delete a message: {}", failed.code()))),
             None => Ok(()),
@@ -169,8 +249,12 @@ impl Source for SqsSource {
     }
 
     async fn close(&mut self) {
+        // A poll that is still open would take the messages that are handed back.
+        let _ = timeout(LAST_REPLY_TIMEOUT, self.take_replies()).await;
+        self.requests = JoinSet::new();
         self.hide_for(0).await;
         self.unacknowledged.clear();
+        self.waiting.clear();
     }
 
     /// Each time that a message came again, it would be nearer to the queue's dead-letter queue.
@@ -191,7 +275,7 @@ impl Source for SqsSource {
             .set_attribute_names(Some(counts.to_vec()))
             .send()
             .await;
-        let reply = reply.map_err(|error| self.unavailable(request_error(error)))?;
+        let reply = reply.map_err(|error| self.explained("GetQueueAttributes", error))?;
         Ok(counts
             .iter()
             .all(|name| reply.attributes().and_then(|all| all.get(name)).is_some_and(|count| count == "0")))
@@ -200,6 +284,6 @@ impl Source for SqsSource {
 
 impl fmt::Debug for SqsSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SqsSource").field("queue", &self.queue).finish_non_exhaustive()
+        f.debug_struct("SqsSource").field("queue", &self.name).finish_non_exhaustive()
     }
 }

@@ -1,11 +1,22 @@
 //! An SQS message as an event.
 
+use std::collections::BTreeMap;
+
 use aws_sdk_sqs::types::{Message, MessageSystemAttributeName};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use txoutbox_aws::{BASE64, EMPTY};
-use txoutbox_core::consumer::Arrival;
+use txoutbox_aws::{BASE64, EMPTY, Entry};
+use txoutbox_core::consumer::{Arrival, text_headers};
 use txoutbox_core::{Error, ErrorKind, Event, Result, envelope};
+
+/// The header that has the type of each attribute that is no plain `String`.
+const TYPES: &str = "sqs-attribute-types";
+/// What a producer can say of a message beside its attributes.
+pub(crate) const SYSTEM_ATTRIBUTES: [MessageSystemAttributeName; 3] = [
+    MessageSystemAttributeName::MessageGroupId,
+    MessageSystemAttributeName::MessageDeduplicationId,
+    MessageSystemAttributeName::AwsTraceHeader,
+];
 
 /// The event in a message from `queue`, which was received with `message_attribute_names("All")`.
 ///
@@ -23,31 +34,66 @@ pub fn event_from(queue: &str, message: &Message, fallback_id: Option<&str>) -> 
     })
 }
 
-fn received(message: &Message) -> impl Iterator<Item = (String, String)> {
-    let attributes = message.message_attributes().into_iter().flatten();
-    attributes.filter_map(|(name, value)| Some((name.clone(), value.string_value()?.to_owned())))
+fn received(message: &Message) -> Vec<(String, String)> {
+    let attributes = BTreeMap::from_iter(message.message_attributes().into_iter().flatten());
+    let mut headers = text_headers(attributes.iter().map(|(&name, value)| match value.string_value() {
+        Some(text) => (name.clone(), text.as_bytes()),
+        None => {
+            // Every release must give a message the same id, and so none is taken from bytes.
+            let prefix = if name.eq_ignore_ascii_case(Event::ID_HEADER) { "sqs-" } else { "" };
+            (format!("{prefix}{name}"), value.binary_value().map_or(&[][..], AsRef::as_ref))
+        }
+    }));
+    let types = attributes.iter().map(|(name, value)| (name, value.data_type()));
+    let types = BTreeMap::from_iter(types.filter(|&(_, data_type)| data_type != "String"));
+    if !types.is_empty() {
+        headers.push((TYPES.to_owned(), serde_json::json!(types).to_string()));
+    }
+    headers
 }
 
-/// Another producer's message has SQS's id, and its FIFO group as its key.
+/// A message with no `event-id` has SQS's id, and one with no `event-key` has its FIFO group as its key.
 pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
     let is_fifo = queue.ends_with(".fifo");
     let inner = crate::notification::unwrapped(message);
     let (queue, message) = inner.as_ref().map_or((queue, message), |(topic, inner)| (topic, inner));
-    if let Ok(event) = event_from(queue, message, None) {
-        return event.into();
+    let brokers_id = message.message_id().unwrap_or_default();
+    let (mut event, fault) = match event_from(queue, message, Some(brokers_id)) {
+        Ok(event) => (event, None),
+        Err(fault) => {
+            let reason = fault.to_string();
+            let body = message.body().unwrap_or_default().to_owned();
+            (
+                envelope::salvage(queue, received(message), body, brokers_id, fault).event().clone(),
+                Some(reason),
+            )
+        }
+    };
+    let has_brokers_id = event.id() == brokers_id;
+    let [group, deduplication_id, trace] = SYSTEM_ATTRIBUTES.map(|name| message.attributes()?.get(&name));
+    // Our publisher makes the group and the deduplication id from the event, so they say nothing new.
+    let is_ours = !has_brokers_id && group == Some(&Entry::group_of(&event));
+    let mut group = group.filter(|_| !is_ours);
+    if is_fifo
+        && event.key().is_none()
+        && let Some(group) = group.take()
+    {
+        event = event.with_key(group);
     }
-    let arrival = event_from(queue, message, message.message_id()).map_or_else(
-        |fault| {
-            let id = message.message_id().unwrap_or_default();
-            let body = message.body().unwrap_or_default();
-            envelope::salvage(queue, received(message), body.to_owned(), id, fault)
-        },
-        Arrival::from,
-    );
-    let group = message.attributes().and_then(|all| all.get(&MessageSystemAttributeName::MessageGroupId));
-    let group = group.filter(|_| is_fifo && arrival.order_key().is_none());
-    match group {
-        Some(group) => arrival.with_key(group.as_bytes()),
+    let deduplication_id = deduplication_id.filter(|_| !is_ours);
+    for (name, value) in
+        [("sqs-group-id", group), ("sqs-deduplication-id", deduplication_id), ("x-amzn-trace-id", trace)]
+    {
+        if let Some(value) = value.filter(|_| event.header(name).is_none()) {
+            event = event.with_header(name, value);
+        }
+    }
+    let mut arrival = Arrival::from(event);
+    if has_brokers_id {
+        arrival = arrival.with_unique_id();
+    }
+    match fault {
+        Some(reason) => arrival.unreadable(reason),
         None => arrival,
     }
 }
