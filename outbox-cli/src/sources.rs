@@ -26,7 +26,7 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
     let is_latest = settings.receiving.start == Some(Start::Latest);
     ensure!(!topics.is_empty() && !topics.contains(""), "--from needs --topic NAME");
     ensure!(
-        !is_latest || !matches!(&*scheme, "amqp" | "amqps" | "sqs"),
+        !is_latest || scheme != "sqs",
         "--start latest is for a log; a queue has no history to pass over"
     );
     let source: Box<dyn Source> = match scheme.as_str() {

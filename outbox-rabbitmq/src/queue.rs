@@ -2,6 +2,7 @@
 //!
 //! A lease in the database cannot do that: a process that has lost its lease still holds what it was sent.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -222,6 +223,11 @@ async fn has_a_single_consumer(
                     _ => AMQPValue::LongString(value.into()),
                 };
                 arguments.insert(ShortString::try_new(name)?, value);
+            }
+            // A queue of the server's default type may lack the argument.
+            (name, None) if current.trim_start().starts_with("none") => {
+                let others = arguments.inner().clone().into_iter().filter(|(have, _)| have.as_str() != name);
+                arguments = BTreeMap::from_iter(others).into();
             }
             _ => break,
         }

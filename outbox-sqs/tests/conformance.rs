@@ -1,11 +1,16 @@
 //! The conformance suites.
 
-use txoutbox_core::Uuid;
+use txoutbox_core::{Source, Uuid};
 use txoutbox_sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
-use txoutbox_sqs::aws_sdk_sqs::types::QueueAttributeName;
+use txoutbox_sqs::aws_sdk_sqs::types::{
+    MessageAttributeValue, QueueAttributeName, SendMessageBatchRequestEntry,
+};
 use txoutbox_sqs::aws_sdk_sqs::{Client, Config};
 use txoutbox_sqs::{SqsPublisher, SqsSource, event_from, http_client};
-use txoutbox_testkit::{check_publisher, check_publisher_failures, check_source};
+use txoutbox_testkit::{
+    Case, HostileBroker, RawMessage, check_hostile_source, check_publisher, check_publisher_failures,
+    check_source,
+};
 
 fn client(endpoint: &str) -> Client {
     let config = Config::builder().behavior_version(BehaviorVersion::latest()).http_client(http_client());
@@ -69,4 +74,60 @@ async fn the_sqs_source_conforms() {
         .await
         .unwrap();
     check_source(async || SqsSource::new(&sqs, &name), SqsPublisher::new(&sqs), &name).await;
+}
+
+struct FifoQueues(Client);
+
+fn entry(group: &str, body: &str, attributes: &[(&str, &str)]) -> SendMessageBatchRequestEntry {
+    let id = Uuid::now_v7().to_string();
+    let entry = SendMessageBatchRequestEntry::builder().id(&id).message_deduplication_id(id);
+    let mut entry = entry.message_group_id(group).message_body(body);
+    for &(name, value) in attributes {
+        let value = MessageAttributeValue::builder().data_type("String").string_value(value);
+        entry = entry.message_attributes(name, value.build().unwrap());
+    }
+    entry.build().unwrap()
+}
+
+impl FifoQueues {
+    async fn send_entries(&self, topic: &str, entries: &[SendMessageBatchRequestEntry]) {
+        let url = self.0.get_queue_url().queue_name(format!("{topic}.fifo")).send().await.unwrap().queue_url;
+        for entries in entries.chunks(10) {
+            let request =
+                self.0.send_message_batch().set_queue_url(url.clone()).set_entries(Some(entries.to_vec()));
+            assert_eq!(request.send().await.unwrap().failed(), []);
+        }
+    }
+}
+
+impl HostileBroker for FifoQueues {
+    fn excuse(&self, case: Case) -> Option<&'static str> {
+        case.needs_a_log().then_some("a queue keeps no message that is acknowledged")
+    }
+
+    async fn sources(&self, topics: &[&str], _: bool) -> Vec<Box<dyn Source>> {
+        topics.iter().map(|topic| Box::new(SqsSource::new(&self.0, format!("{topic}.fifo"))) as _).collect()
+    }
+
+    async fn create(&self, topic: &str) {
+        let request = self.0.create_queue().queue_name(format!("{topic}.fifo"));
+        request.attributes(QueueAttributeName::FifoQueue, "true").send().await.unwrap();
+    }
+
+    async fn send(&self, topic: &str, messages: &[RawMessage]) {
+        let entries = messages.iter().map(|RawMessage { id, key, payload, .. }| {
+            entry(key, payload, id.as_deref().map(|id| ("event-id", id)).as_slice())
+        });
+        self.send_entries(topic, &Vec::from_iter(entries)).await;
+    }
+
+    async fn send_unreadable(&self, topic: &str) {
+        self.send_entries(topic, &[entry("odd", "not base64", &[("outbox-body", "base64")])]).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn the_sqs_source_withstands_a_hostile_fifo_queue() {
+    check_hostile_source(FifoQueues(client(&std::env::var("TEST_SQS_ENDPOINT").unwrap()))).await;
 }

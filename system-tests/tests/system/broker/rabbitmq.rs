@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use txoutbox::Source;
-use txoutbox::consumer::Subscription;
+use txoutbox::consumer::{Feed, Subscription};
 use txoutbox::memory::MemoryInbox;
 use txoutbox::publisher::FailureClass;
 use txoutbox::rabbitmq::lapin::options::QueueDeclareOptions;
@@ -145,18 +144,19 @@ async fn a_rabbitmq_subscription_that_hangs_is_given_up_ever_later_and_holds_not
     db.run(&format!("relay --publish {url} --until-empty")).await.ok();
 
     tell_queue(&server, &queue, "suspend");
-    let mut source = RabbitMqSource::connect(&format!("{url},{url}")).unwrap().queue(queue.name());
+    let source = RabbitMqSource::connect(&format!("{url},{url}")).unwrap().queue(queue.name());
     let subscription =
         Subscription::new(Arc::new(MemoryInbox::<()>::new().received("shipping")), 10 * SECOND);
+    let mut source = Feed::new(source, subscription);
     for patience in [2, 2, 2, 2, 2, 2, 4] {
-        let error = format!("{:#}", source.receive(&subscription).await.unwrap_err());
+        let error = format!("{:#}", source.receive().await.unwrap_err());
         assert!(error.contains(&format!("did not answer a subscription within {patience}s")), "{error}");
     }
 
     tell_queue(&server, &queue, "resume");
     let mut events = Vec::new();
     eventually("all have arrived", async || {
-        if let Ok(batch) = source.receive(&subscription).await {
+        if let Ok(batch) = source.receive().await {
             events.extend(batch.arrivals().iter().map(|arrival| arrival.event().clone()));
             source.acknowledge().await.unwrap();
         }

@@ -2,7 +2,9 @@
 
 mod nats;
 mod odd_messages;
+mod rabbitmq;
 mod redis;
+mod sqs;
 
 use std::time::Duration;
 
@@ -232,18 +234,13 @@ async fn nats_keeps_order_across_subjects_and_reads_a_stream_that_is_made_anew()
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn rabbitmq_has_one_receiver_or_says_that_order_is_at_risk() {
+async fn rabbitmq_has_one_receiver_and_keeps_what_it_cannot_read() {
     let url = variable("TEST_AMQP_URL");
-    let queues = [
-        RabbitQueue::new(&url).await,
-        RabbitQueue::single(&url).await,
-        RabbitQueue::of_type(&url, "quorum").await,
-    ];
-    for (queue, is_at_risk) in queues.iter().zip([false, false, true]) {
+    let queues = [RabbitQueue::new(&url).await, RabbitQueue::single(&url).await];
+    for queue in &queues {
         let scene = Scene::new(Kind::Sqlite, url.clone(), queue.name()).await;
         scene.send(0..20, 2).await;
-        let log = scene.drain("").await;
-        assert_eq!(log.contains("x-single-active-consumer"), is_at_risk, "{log}");
+        scene.drain("").await;
         assert_complete_and_ordered(&scene.endpoint.events(), 20, 2);
     }
 
@@ -287,8 +284,11 @@ async fn rabbitmq_has_one_receiver_or_says_that_order_is_at_risk() {
     assert!(second.is_err(), "the consumer is exclusive");
 }
 
-/// The broker would drop a message that it had to send a second time.
-async fn an_outage_of_the_database_costs_no_redelivery(scene: Scene, is_still_held: impl AsyncFn() -> bool) {
+/// The broker would drop a message that it had to send a third time.
+async fn an_outage_of_the_database_costs_one_redelivery(
+    scene: Scene,
+    are_handed_back: impl AsyncFn() -> bool,
+) {
     let proxy = Proxy::start(&address_of(&scene.db.url)).await.unwrap();
     let consumer = spawn(
         &with_address(&scene.db.url, proxy.address()),
@@ -310,7 +310,7 @@ async fn an_outage_of_the_database_costs_no_redelivery(scene: Scene, is_still_he
     }
     // The fault must last for longer than the broker waits.
     tokio::time::sleep(7 * SECOND).await;
-    assert!(is_still_held().await);
+    assert!(are_handed_back().await);
     proxy.restore();
     assert_complete_and_ordered(&scene.endpoint.receives(6).await, 6, 1);
 }
@@ -330,15 +330,15 @@ async fn rabbitmq_drops_nothing_while_the_database_is_down() {
         .await
         .unwrap();
     let passive = txoutbox::rabbitmq::lapin::options::QueueDeclareOptions { passive: true, ..durable };
-    let is_held = async || {
+    let are_ready = async || {
         channel
             .queue_declare(name.as_str().into(), passive, Default::default())
             .await
             .unwrap()
             .message_count()
-            == 0
+            == 5
     };
-    an_outage_of_the_database_costs_no_redelivery(Scene::new(Kind::Postgres, url, &name).await, is_held)
+    an_outage_of_the_database_costs_one_redelivery(Scene::new(Kind::Postgres, url, &name).await, are_ready)
         .await;
 }
 
@@ -349,7 +349,7 @@ async fn sqs_moves_nothing_to_its_dead_letter_queue_while_the_database_is_down()
     let queue = SqsQueue::new(&endpoint, true).await;
     let dead = SqsQueue::new(&endpoint, true).await;
     let policy = format!(
-        r#"{{"maxReceiveCount": "1", "deadLetterTargetArn": "arn:aws:sqs:elasticmq:000000000000:{}"}}"#,
+        r#"{{"maxReceiveCount": "2", "deadLetterTargetArn": "arn:aws:sqs:elasticmq:000000000000:{}"}}"#,
         dead.name()
     );
     queue
@@ -360,12 +360,14 @@ async fn sqs_moves_nothing_to_its_dead_letter_queue_while_the_database_is_down()
         .send()
         .await
         .unwrap();
-    let is_hidden = async || {
-        queue.client.receive_message().queue_url(&queue.url).send().await.unwrap().messages().is_empty()
+    let are_visible = async || {
+        let name = QueueAttributeName::ApproximateNumberOfMessages;
+        let counts = queue.client.get_queue_attributes().queue_url(&queue.url).attribute_names(name.clone());
+        counts.send().await.unwrap().attributes.unwrap()[&name] == "5"
     };
-    an_outage_of_the_database_costs_no_redelivery(
+    an_outage_of_the_database_costs_one_redelivery(
         Scene::new(Kind::Postgres, "sqs://".into(), queue.name()).await,
-        is_hidden,
+        are_visible,
     )
     .await;
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use txoutbox::consumer::Subscription;
+use txoutbox::consumer::{Feed, Subscription};
 use txoutbox::memory::MemoryInbox;
 use txoutbox::nats::{NatsPublisher, NatsSource};
 use txoutbox::rabbitmq::lapin::options::{BasicRejectOptions, ConfirmSelectOptions, QueueDeclareOptions};
@@ -91,10 +91,10 @@ fn subscription() -> Subscription {
 }
 
 /// The next batch that has messages, unacknowledged.
-async fn next_batch(source: &mut impl Source) -> Vec<Event> {
+async fn next_batch(source: &mut Feed) -> Vec<Event> {
     let mut events = Vec::new();
     eventually("a message comes", async || {
-        let batch = source.receive(&subscription()).await.unwrap_or_default();
+        let batch = source.receive().await.unwrap_or_default();
         events.extend(batch.arrivals().iter().map(|arrival| arrival.event().clone()));
         !events.is_empty()
     })
@@ -102,13 +102,23 @@ async fn next_batch(source: &mut impl Source) -> Vec<Event> {
     events
 }
 
-async fn receive_all(source: &mut impl Source, count: usize) -> Vec<Event> {
+async fn receive_all(source: &mut Feed, count: usize) -> Vec<Event> {
     let mut events = Vec::new();
     while events.len() < count {
         events.extend(next_batch(source).await);
         source.acknowledge().await.unwrap();
     }
     events
+}
+
+fn feed(source: RabbitMqSource) -> Feed {
+    Feed::new(source, subscription())
+}
+
+/// Whether the error of a `receive`, or one stream's trouble, has all of these words.
+fn names(source: &Feed, error: Option<txoutbox::Error>, words: &[&str]) -> bool {
+    let mut errors = source.troubles().iter().chain(&error).map(|error| format!("{error:#}"));
+    errors.any(|error| words.iter().all(|word| error.contains(word)))
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -158,7 +168,7 @@ async fn rabbitmq_reads_binary_ids_names_and_routing_keys() {
         )
         .await;
     }
-    let events = receive_all(&mut RabbitMqSource::connect(&url).unwrap().queue(queue.name()), 4).await;
+    let events = receive_all(&mut feed(RabbitMqSource::connect(&url).unwrap().queue(queue.name())), 4).await;
     assert_eq!(crate::support::distinct(&events), 4);
     assert_eq!(events[0].id(), r"\xff\x00\xc3(\x80\xb1");
     assert_eq!(events[0].topic(), r"\xff\x00\xc3(\x80\xb3");
@@ -213,20 +223,18 @@ async fn rabbitmq_stops_only_its_queue_at_what_a_services_own_connection_cannot_
         let url = own_url.clone();
         async move { Connection::connect(&url, Default::default()).await }
     };
-    let mut source = RabbitMqSource::new(connect).queue(stuck.name()).queue(healthy.name());
+    let mut source = feed(RabbitMqSource::new(connect).queue(stuck.name()).queue(healthy.name()));
     // Together they last for longer than the pause before a queue is tried again.
     for _ in 0..8 {
         eventually("it names the cause", async || {
-            let received = source.receive(&subscription()).await;
-            received.is_err_and(|error| {
-                format!("{error:#}").contains("cannot parse") && error.to_string().contains(stuck.name())
-            })
+            let error = source.receive().await.err();
+            names(&source, error, &["cannot parse", stuck.name()])
         })
         .await;
     }
     fill(&url, healthy.name(), 0..5).await;
     assert_complete_and_ordered(&receive_all(&mut source, 5).await, 5, 1);
-    let events = receive_all(&mut RabbitMqSource::connect(&url).unwrap().queue(stuck.name()), 6).await;
+    let events = receive_all(&mut feed(RabbitMqSource::connect(&url).unwrap().queue(stuck.name())), 6).await;
     assert_eq!(texts(&events), ["odd", "0", "1", "2", "3", "4"]);
 }
 
@@ -237,18 +245,13 @@ async fn rabbitmq_reads_one_queue_while_another_is_missing() {
     let queue = strict_quorum_queue(&url).await;
     let missing = unique("the_missing");
     fill(&url, queue.name(), 0..20).await;
-    let mut source = RabbitMqSource::connect(&url).unwrap().queue(queue.name()).queue(&missing);
+    let mut source = feed(RabbitMqSource::connect(&url).unwrap().queue(queue.name()).queue(&missing));
     let mut events = Vec::new();
     for _ in 0..5 {
-        eventually("it names the missing queue", async || match source.receive(&subscription()).await {
-            Ok(batch) => {
-                events.extend(batch.arrivals().iter().map(|arrival| arrival.event().clone()));
-                source.acknowledge().await.unwrap();
-                false
-            }
-            Err(error) => format!("{error:#}").contains(&missing),
-        })
-        .await;
+        let batch = source.receive().await.unwrap();
+        events.extend(batch.arrivals().iter().map(|arrival| arrival.event().clone()));
+        source.acknowledge().await.unwrap();
+        assert!(names(&source, None, &[&missing, "does not exist"]));
     }
     let (_connection, channel) = rabbit_channel(&url).await;
     channel
@@ -267,7 +270,7 @@ async fn rabbitmq_keeps_order_through_subscriptions_that_end_with_nothing_stored
     let url = variable("TEST_AMQP_URL");
     let queue = RabbitQueue::single(&url).await;
     fill(&url, queue.name(), 0..50).await;
-    let mut source = RabbitMqSource::connect(&url).unwrap().queue(queue.name());
+    let mut source = feed(RabbitMqSource::connect(&url).unwrap().queue(queue.name()));
     let mut events = receive_all(&mut source, 1).await;
     fill(&url, queue.name(), 50..100).await;
     for _ in 0..3 {
