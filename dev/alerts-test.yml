@@ -177,6 +177,10 @@ tests:
         values: 1x20
       - series: 'outbox_sources_unavailable{job="mail", instance="1", outbox="outbox", consumer="billing"}'
         values: 0x20
+      - series: 'outbox_gaps{job="shop", instance="1", outbox="outbox", consumer="billing"}'
+        values: 1x20
+      - series: 'outbox_gaps{job="mail", instance="1", outbox="outbox", consumer="billing"}'
+        values: 0x20
       - series: 'outbox_slot_unread{job="shop", instance="1", outbox="outbox"}'
         values: 1x20
       - series: 'outbox_slot_unread{job="mail", instance="1", outbox="outbox"}'
@@ -221,6 +225,11 @@ tests:
         exp_alerts:
           - exp_labels: { job: shop, outbox: outbox, consumer: billing, severity: page }
             exp_annotations: { summary: "billing cannot receive from its broker, or cannot store what it has" }
+      - eval_time: 6m
+        alertname: OutboxConsumerGap
+        exp_alerts:
+          - exp_labels: { job: shop, outbox: outbox, consumer: billing, severity: page }
+            exp_annotations: { summary: "The broker dropped events that billing had not read; see `outbox status`" }
       - eval_time: 6m
         alertname: OutboxSlotUnread
         exp_alerts:

@@ -72,6 +72,10 @@ groups:
         for: 5m
         labels: { severity: page }
         annotations: { summary: "{{ $labels.consumer }} cannot receive from its broker, or cannot store what it has" }
+      - alert: OutboxConsumerGap
+        expr: max by (cluster, namespace, job, outbox, consumer) (outbox_gaps) > 0
+        labels: { severity: page }
+        annotations: { summary: "The broker dropped events that {{ $labels.consumer }} had not read; see `outbox status`" }
       - alert: OutboxSlotUnread
         expr: min by (cluster, namespace, job, outbox) (outbox_slot_unread) == 1
         for: 1m

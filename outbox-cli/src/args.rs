@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::Serialize;
-use txoutbox::admin::{Actor, Filter, State};
+use txoutbox::admin::{Actor, Filter, Rewind, State};
 use txoutbox::{Admin, Uuid};
 
 use crate::config::Settings;
@@ -116,7 +116,20 @@ pub(crate) enum Command {
         #[command(flatten)]
         by: Who,
     },
-    /// List who retried, discarded, replayed, paused and revealed what, newest first
+    /// Have a consumer read a log again; markers drop the events that it has applied
+    Rewind(RewindArgs),
+    /// Close a consumer's gap, once its events have been sent again or are not needed
+    CloseGap {
+        /// As `outbox status` shows it
+        #[arg(required_unless_present = "all")]
+        gap_id: Option<String>,
+        /// Every open gap
+        #[arg(long, conflicts_with = "gap_id")]
+        all: bool,
+        #[command(flatten)]
+        by: Who,
+    },
+    /// List what operators have done, newest first
     Audit {
         /// The most records; 0 for all
         #[arg(long, value_name = "N", default_value_t = 100)]
@@ -196,6 +209,12 @@ pub(crate) struct DoctorArgs {
     /// Check this broker too
     #[arg(long, value_name = "URL", env = "OUTBOX_PUBLISH", hide_env_values = true)]
     publish: Option<Secret>,
+    /// With --consumer, check this source too
+    #[arg(long, value_name = "URL", env = "OUTBOX_FROM", hide_env_values = true)]
+    from: Option<Secret>,
+    /// A topic of that source; it may repeat
+    #[arg(long = "topic", value_name = "NAME", env = "OUTBOX_TOPIC", value_delimiter = ',')]
+    topics: Option<Vec<String>>,
     /// Take it that ids rise in commit order, as a relay with this option does
     #[arg(long, env = "OUTBOX_TRUST_ID_ORDER", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0, default_missing_value = "true")]
@@ -314,6 +333,18 @@ pub(crate) struct RepairArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct RewindArgs {
+    /// `start`; a time, like 2030-01-31T12:00:00Z, or how long ago, like 2h; or an offset, sequence number or entry id
+    #[arg(long, value_name = "WHERE", value_parser = values::rewind)]
+    pub to: Rewind,
+    /// Only this stream, as `outbox status` names it, or this topic [default: all of them]
+    #[arg(long, alias = "topic", value_name = "NAME")]
+    pub stream: Option<String>,
+    #[command(flatten)]
+    pub by: Who,
 }
 
 #[derive(Args)]

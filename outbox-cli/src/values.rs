@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use clap::ValueEnum;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use txoutbox::admin::State;
+use txoutbox::admin::{Rewind, State};
 use txoutbox::postgres::Field;
 
 /// Declares an enum whose values the config file spells as the flags do, in any letter case.
@@ -126,6 +126,18 @@ pub(crate) fn time(text: &str) -> Result<SystemTime, String> {
     time.ok_or_else(|| {
         "write a time with its offset, like 2030-01-31T12:00:00Z, or how long ago, like 2h".to_owned()
     })
+}
+
+pub(crate) fn rewind(text: &str) -> Result<Rewind, String> {
+    let text = text.trim();
+    let parts = Vec::from_iter(text.split('-'));
+    if ["start", "earliest"].iter().any(|word| word.eq_ignore_ascii_case(text)) {
+        Ok(Rewind::Start)
+    } else if parts.len() <= 2 && parts.iter().all(|part| part.parse::<u64>().is_ok()) {
+        Ok(Rewind::Position(text.to_owned()))
+    } else {
+        time(text).map(Rewind::Time).map_err(|hint| format!("{hint}; or `start`, or a position"))
+    }
 }
 
 pub(crate) fn states(text: &str) -> Result<&'static [State], String> {

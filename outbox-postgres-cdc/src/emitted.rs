@@ -3,6 +3,8 @@
 //! Any role can write to the log, so each is signed. The secret can change at any time, so a signature is checked
 //! against secrets that were read after the message's commit.
 
+use std::time::{Duration, Instant};
+
 use ring::digest::{Context, SHA256};
 use txoutbox_core::{Bytes, Event, Result, Uuid, metrics};
 use txoutbox_postgres::Postgres;
@@ -12,6 +14,9 @@ use txoutbox_sql::record::Record;
 
 use crate::error::fatal;
 use crate::logged::{Logged, Origin, Signed};
+use crate::table::Snapshot;
+
+const SNAPSHOT_LASTS: Duration = Duration::from_secs(1);
 
 /// `None` for a message that is malformed.
 pub(crate) fn parse(content: &[u8], position: u64, origin: Origin) -> Option<Logged> {
@@ -63,10 +68,23 @@ struct Secret {
 #[derive(Default)]
 pub(crate) struct Secrets {
     known: Vec<Secret>,
+    /// The commits that were visible before they were read, and when that was.
+    read_after: Option<(Snapshot, Instant)>,
 }
 
 impl Secrets {
-    pub(crate) async fn refresh(&mut self, database: &Database<Postgres>) -> Result<()> {
+    pub(crate) fn were_read_after(&self, origin: Origin) -> bool {
+        self.read_after.as_ref().is_some_and(|(snapshot, _)| snapshot.shows(origin.xid))
+    }
+
+    /// Transaction ids wrap around, so an old snapshot can seem to show a new commit.
+    pub(crate) fn forget_an_old_snapshot(&mut self) {
+        self.read_after.take_if(|(_, read_at)| read_at.elapsed() > SNAPSHOT_LASTS);
+    }
+
+    /// `earlier` is a snapshot that was taken before this call.
+    pub(crate) async fn refresh(&mut self, database: &Database<Postgres>, earlier: &Snapshot) -> Result<()> {
+        self.read_after = None;
         let decode = |record: &mut Record| {
             Ok(Secret { bytes: record.get("secret")?, retired_at: record.get("retired_at")? })
         };
@@ -79,6 +97,7 @@ impl Secrets {
                 database.name("_signing")
             )));
         }
+        self.read_after = Some((earlier.clone(), Instant::now()));
         Ok(())
     }
 

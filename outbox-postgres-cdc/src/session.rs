@@ -1,8 +1,7 @@
 //! What the relay that reads the log has taken from it, and not yet settled.
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashSet};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
 
 use txoutbox_core::Event;
 use txoutbox_core::Result;
@@ -36,6 +35,16 @@ struct Taken {
     logged: Logged,
     /// Its row in the table, once that is known.
     row: Option<RowRef>,
+}
+
+/// The messages with these ids, which are sorted. One walk costs far less than a search for each.
+fn among<'a>(
+    messages: &'a mut BTreeMap<u128, Taken>,
+    ids: &'a [u128],
+) -> impl Iterator<Item = (u128, &'a mut Taken)> {
+    let span = ids.first().copied().unwrap_or_default()..=ids.last().copied().unwrap_or_default();
+    let mut wanted = ids.iter().peekable();
+    messages.range_mut(span).filter_map(move |(id, taken)| Some((*wanted.next_if_eq(&id)?, taken)))
 }
 
 #[derive(Default)]
@@ -111,7 +120,7 @@ impl Session {
         loop {
             let ids = self.next_ids(read).await?;
             let before = self.unsettled.len();
-            let rows = if ids.is_empty() { Vec::new() } else { self.rows(database, &ids).await? };
+            let rows = if ids.is_empty() { Vec::new() } else { self.rows(database, ids).await? };
             self.confirm();
             // If all of them had been settled before, there may be more behind them.
             if !rows.is_empty() || self.unsettled.len() == before {
@@ -120,28 +129,27 @@ impl Session {
         }
     }
 
-    async fn rows(&mut self, database: &Database<Postgres>, ids: &[u128]) -> Result<Vec<Row>> {
+    async fn rows(&mut self, database: &Database<Postgres>, mut ids: Vec<u128>) -> Result<Vec<Row>> {
         let mut snapshot = Snapshot::take(database).await?;
         self.check_history(snapshot.started.take())?;
-        let is_visible = |id: &u128| snapshot.shows(self.unsettled[id].logged.origin.xid);
-        let mut ids: Vec<_> = ids.iter().copied().take_while(is_visible).collect();
-        self.drop_forged(database, &mut ids).await?;
-        let messages = || ids.iter().map(|id| &self.unsettled[id].logged);
-        let stored = table::stored(database, messages().filter_map(|message| message.id).collect()).await?;
+        let in_table = self.keep_the_genuine(database, &snapshot, &mut ids).await?;
+        let stored = table::stored(database, in_table).await?;
         // Another relay may have parked one of them since the snapshot, and that one is left out below.
         let any_held = snapshot.any_held || stored.values().any(|row| row.fresh.is_none());
-        let keys = messages().filter(|_| any_held).filter_map(Logged::key);
-        let held = table::held_keys(database, keys.collect()).await?;
+        let keys = among(&mut self.unsettled, if any_held { &ids } else { &[] });
+        let keys = keys.filter_map(|(_, taken)| taken.logged.key()).collect();
+        let held = table::held_keys(database, keys).await?;
 
-        let mut fresh = Vec::new();
-        for id in ids {
-            let Some(Taken { logged, row: reference }) = self.unsettled.get_mut(&id) else { continue };
+        let now = SystemTime::now();
+        let mut settled = Vec::new();
+        let mut fresh = Vec::with_capacity(ids.len());
+        for (id, Taken { logged, row: reference }) in among(&mut self.unsettled, &ids) {
             match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
                 Some(Some(row)) => *reference = Some(row),
                 None if logged.deliver_at.is_none() || logged.id.is_none() => {}
                 // The message was settled before, or it was delayed and has been cancelled.
                 _ => {
-                    self.unsettled.remove(&id);
+                    settled.push(id);
                     continue;
                 }
             }
@@ -150,7 +158,7 @@ impl Session {
                 .as_ref()
                 .map_or_else(|| Ok(logged.event.clone()), |(reason, _)| Err(reason.clone()));
             let mut row = Row::new(RowRef { id: RowId(id), version: 0 }, 0, logged.key(), event);
-            row.age = logged.origin.committed().elapsed().unwrap_or_default();
+            row.age = now.duration_since(logged.origin.committed()).unwrap_or_default();
             row.remains = logged.defect.as_ref().map(|_| Event::new(logged.event.id(), logged.event.topic()));
             if logged.deliver_at.is_some() {
                 row.readiness = Readiness::NotDue;
@@ -159,30 +167,51 @@ impl Session {
             }
             fresh.push(row);
         }
+        for id in settled {
+            self.unsettled.remove(&id);
+        }
         Ok(fresh)
     }
 
-    /// Checks the signatures of the log-only messages among `ids`, and forgets those that are forged.
-    async fn drop_forged(&mut self, database: &Database<Postgres>, ids: &mut Vec<u128>) -> Result<()> {
-        if ids.iter().all(|id| self.unsettled[id].logged.unchecked.is_none()) {
-            return Ok(());
-        }
-        self.secrets.refresh(database).await?;
-        ids.retain(|id| {
-            let Entry::Occupied(mut taken) = self.unsettled.entry(*id) else { return false };
-            let Logged { unchecked, origin, .. } = &mut taken.get_mut().logged;
-            let is_genuine = unchecked.take().is_none_or(|signed| self.secrets.have_signed(&signed, *origin));
-            if !is_genuine {
-                self.forgeries.note(taken.remove().logged.origin);
+    /// Cuts `ids` short at the first message that is not visible yet, and forgets those that are forged. It returns the
+    /// ids that the rest have in the table.
+    async fn keep_the_genuine(
+        &mut self,
+        database: &Database<Postgres>,
+        snapshot: &Snapshot,
+        ids: &mut Vec<u128>,
+    ) -> Result<Vec<i64>> {
+        self.secrets.forget_an_old_snapshot();
+        let mut genuine = Vec::with_capacity(ids.len());
+        let mut forged = Vec::new();
+        let mut in_table = Vec::new();
+        for (id, Taken { logged, .. }) in among(&mut self.unsettled, ids) {
+            if !snapshot.shows(logged.origin.xid) {
+                break;
             }
-            is_genuine
-        });
-        Ok(())
+            if let Some(signed) = &logged.unchecked {
+                if !self.secrets.were_read_after(logged.origin) {
+                    self.secrets.refresh(database, snapshot).await?;
+                }
+                if !self.secrets.have_signed(signed, logged.origin) {
+                    forged.push(id);
+                    continue;
+                }
+            }
+            logged.unchecked = None;
+            in_table.extend(logged.id);
+            genuine.push(id);
+        }
+        for taken in forged.iter().filter_map(|id| self.unsettled.remove(id)) {
+            self.forgeries.note(taken.logged.origin);
+        }
+        *ids = genuine;
+        Ok(in_table)
     }
 
     /// The first messages that the relay does not have, taking more from the reader as needed.
     async fn next_ids(&mut self, read: &Read) -> Result<Vec<u128>> {
-        let skip: HashSet<_> = read.skip.iter().map(|id| id.0).collect();
+        let skip: foldhash::HashSet<_> = read.skip.iter().map(|id| id.0).collect();
         // The relay bounds the memory of what it has, but it is given only the reason for a defect.
         let defective =
             self.unsettled.iter().filter(|(id, taken)| taken.logged.defect.is_some() && skip.contains(id));

@@ -22,6 +22,7 @@ const ROWS_PER_INSERT: usize = 1000;
 
 /// Which transactions a query can see. The log shows a commit first, by as long as a synchronous
 /// standby takes. Nothing is sent until it is visible, so whatever is written about it finds its row.
+#[derive(Clone)]
 pub(crate) struct Snapshot {
     xmax: u32,
     running: Vec<u32>,

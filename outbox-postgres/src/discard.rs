@@ -41,6 +41,9 @@ pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[S
     let awaited = last.written;
     let began = Instant::now();
     let mut moved = began;
+    if last.is_read && last.confirmed < awaited {
+        txoutbox_core::tracing::info!("waiting for the CDC relay to get past the latest messages");
+    }
     while last.confirmed < awaited {
         if !last.is_read {
             match refuse_unread(database, &slot, states).await {

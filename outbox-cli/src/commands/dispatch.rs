@@ -5,7 +5,7 @@ use clap::CommandFactory;
 use txoutbox::admin::Repair;
 
 use super::loader::Loader;
-use super::{audit, doctor, fleet, inspect, repair, setup};
+use super::{audit, doctor, fleet, inspect, positions, repair, setup};
 use crate::args::{Cli, Command, event_id};
 use crate::config::Settings;
 use crate::database::Database;
@@ -95,6 +95,10 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         Command::Replay(args) => repair::run(admin, settings, Repair::Replay, "replayed", args).await,
         Command::Pause { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, true).await,
         Command::Resume { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, false).await,
+        Command::Rewind(args) => positions::rewind(admin, args).await,
+        Command::CloseGap { gap_id, by, .. } => {
+            positions::close_gaps(admin, &by.actor()?, gap_id.as_deref()).await
+        }
         Command::Audit { limit, json } => audit::list(admin, limit, json).await,
         Command::Cleanup { json, .. } => repair::cleanup(admin, settings, json).await,
         Command::Adopt(args) => setup::adopt(database, settings, args).await,

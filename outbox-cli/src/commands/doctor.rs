@@ -6,24 +6,58 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use txoutbox::admin::Filter;
+use txoutbox::consumer::{Feed, Subscription};
 use txoutbox::futures::{StreamExt, stream};
 use txoutbox::postgres::{Finding, Severity};
 use txoutbox::publisher::Durability;
-use txoutbox::{PublishError, Publisher};
+use txoutbox::{PublishError, Publisher, within};
 
 use crate::config::Settings;
 use crate::database::Database;
 use crate::output::{self, table};
 use crate::publishers::{self, Routed};
+use crate::sources;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Some sources wait for as long as a lease, to see whether another database reads them.
+const USUAL_LEASE: Duration = Duration::from_secs(10);
 const NEWEST_ROWS: usize = 1000;
 const TOPICS_AT_ONCE: usize = 8;
 
 pub(super) async fn doctor(database: &Database, settings: &Settings, json: bool) -> Result<()> {
     let mut findings = database.table.doctor(settings.consumer()).await?;
+    let has_schema = findings.iter().any(|it| it.check == "schema" && it.severity == Severity::Ok);
+    if let Some(consumer) = settings.consumer().filter(|_| has_schema) {
+        findings.extend(check_sources(database, consumer, settings).await?);
+    }
     findings.extend(check_brokers(std::slice::from_ref(database), settings).await?);
     report(&findings, json)
+}
+
+async fn check_sources(database: &Database, consumer: &str, settings: &Settings) -> Result<Vec<Finding>> {
+    let lease = settings.delivery.lease.map_or(USUAL_LEASE, |lease| lease.0);
+    let subscription = Subscription::new(database.table.received(consumer), lease);
+    let mut faults = BTreeSet::new();
+    let sources = sources::connect(settings).await?;
+    if sources.is_empty() {
+        return Ok(Vec::new());
+    }
+    for source in sources {
+        let mut feed = Feed::new(source, subscription.clone());
+        match within(SOURCE_TIMEOUT, "the broker", feed.diagnose()).await {
+            Ok(found) => faults.extend(found),
+            Err(error) => drop(faults.insert(format!("{error:#}"))),
+        }
+        let _ = tokio::time::timeout(PING_TIMEOUT, feed.close()).await;
+    }
+    let fine = "every topic is there, and follows on from what is stored; nothing was received";
+    let finding = |fault| Finding::new("source", Severity::Problem, fault, fine);
+    Ok(if faults.is_empty() {
+        vec![finding(None)]
+    } else {
+        faults.into_iter().map(Some).map(finding).collect()
+    })
 }
 
 pub(super) async fn check_brokers(outboxes: &[Database], settings: &Settings) -> Result<Vec<Finding>> {

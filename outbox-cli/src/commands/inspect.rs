@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use txoutbox::admin::{Actor, Backlog, Filter, Status};
+use txoutbox::admin::{Actor, Backlog, Filter, Status, StreamStatus};
 use txoutbox::{Admin, ErrorKind};
 
 use crate::args::StatusArgs;
@@ -36,6 +36,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
     let consumers = if settings.consumer().is_none() { consumers(database).await? } else { Vec::new() };
     if args.json {
         let mut all = json!(status);
+        all["gaps"] = (status.gaps + consumers.iter().map(|(_, status)| status.gaps).sum::<u64>()).into();
         if !consumers.is_empty() {
             all["consumers"] = Vec::from_iter(consumers.iter().map(|(name, status)| {
                 let mut one = json!(status);
@@ -72,6 +73,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
                 slot.name, slot.lag_bytes, slot.retained_bytes
             ))?;
         }
+        table(status.streams.iter().map(|stream| [format!("stream {}", stream.stream), place(stream)]))?;
         table(status.problems.iter().map(|problem| ["problem".to_owned(), problem.clone()]))?;
         if !consumers.is_empty() {
             let rows = consumers.iter().map(|(name, status)| {
@@ -84,12 +86,28 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
                     .into_iter()
                     .chain(rows),
             )?;
+            for (name, status) in &consumers {
+                table(
+                    status
+                        .problems
+                        .iter()
+                        .map(|problem| ["problem".to_owned(), format!("{name}: {problem}")]),
+                )?;
+            }
         }
     }
     check_limits(&status.backlog, args)?;
     consumers.iter().try_for_each(|(name, status)| {
         check_limits(&status.backlog, args).with_context(|| format!("the consumer {name:?}"))
     })
+}
+
+fn place(stream: &StreamStatus) -> String {
+    match (&stream.rewinding_to, &stream.position) {
+        (Some(to), _) => format!("rewinding to {to}"),
+        (None, Some(position)) => format!("at {position}"),
+        (None, None) => "stopped".to_owned(),
+    }
 }
 
 pub(super) fn row(name: String, of: &Backlog) -> [String; 6] {

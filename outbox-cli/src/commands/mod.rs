@@ -6,6 +6,7 @@ mod doctor;
 mod fleet;
 mod inspect;
 mod loader;
+mod positions;
 mod repair;
 mod setup;
 

@@ -43,6 +43,7 @@ pub(crate) trait Table: Send + Sync {
     fn fleet(&self, after_publish: AfterPublish) -> MakeStore;
 
     async fn consumers(&self) -> Result<Vec<String>>;
+    fn received(&self, consumer: &str) -> Arc<dyn Received>;
     fn intake(&self, consumers: &[&str]) -> Intake;
     fn consumer(
         &self,
@@ -117,10 +118,9 @@ impl<D: Dialect, P: Pool<D> + Begin<D, Transaction: 'static> + Clone> Table for 
     }
 
     async fn try_leases(&self, consumer: Option<&str>) -> Result<()> {
-        let pool = self.pool.clone();
         match consumer {
-            Some(name) => self.outbox.received(pool, name).store().lease(None).await.map(drop),
-            None => self.outbox.store(pool).lease(None).await.map(drop),
+            Some(name) => self.received(name).store().lease(None).await.map(drop),
+            None => self.outbox.store(self.pool.clone()).lease(None).await.map(drop),
         }
     }
 
@@ -142,6 +142,10 @@ impl<D: Dialect, P: Pool<D> + Begin<D, Transaction: 'static> + Clone> Table for 
 
     async fn consumers(&self) -> Result<Vec<String>> {
         self.outbox.consumers(&self.pool).await
+    }
+
+    fn received(&self, consumer: &str) -> Arc<dyn Received> {
+        Arc::new(self.outbox.received(self.pool.clone(), consumer))
     }
 
     fn intake(&self, consumers: &[&str]) -> Intake {

@@ -10,6 +10,7 @@ use crate::admin::{Backlog, SlotStatus, Status};
 pub(crate) struct Sample {
     backlog: Backlog,
     problems: usize,
+    gaps: u64,
     slot: Option<Slot>,
     taken: SystemTime,
 }
@@ -35,7 +36,13 @@ impl Sample {
         };
         let gone = last.and_then(|last| last.slot).map(|_| Slot::default());
         let slot = status.slot.as_ref().map(slot).or(gone);
-        Self { backlog: status.backlog, problems: status.problems.len(), slot, taken: SystemTime::now() }
+        Self {
+            backlog: status.backlog,
+            problems: status.problems.len(),
+            gaps: status.gaps,
+            slot,
+            taken: SystemTime::now(),
+        }
     }
 
     /// Counts add up. Of the rest it takes the worse.
@@ -47,7 +54,13 @@ impl Sample {
             retained_bytes: a.retained_bytes.max(b.retained_bytes),
             is_unread: a.is_unread || b.is_unread,
         });
-        Self { backlog, problems: self.problems + other.problems, slot, taken: self.taken.min(other.taken) }
+        Self {
+            backlog,
+            problems: self.problems + other.problems,
+            gaps: self.gaps + other.gaps,
+            slot,
+            taken: self.taken.min(other.taken),
+        }
     }
 
     pub(crate) fn record(&self, labels: &[Label]) {
@@ -58,6 +71,7 @@ impl Sample {
         set("outbox_scheduled", self.backlog.scheduled as f64);
         set("outbox_dead", self.backlog.dead as f64);
         set("outbox_problems", self.problems as f64);
+        set("outbox_gaps", self.gaps as f64);
         if let Some(slot) = self.slot {
             set("outbox_slot_lag_bytes", slot.lag_bytes as f64);
             set("outbox_slot_retained_bytes", slot.retained_bytes as f64);

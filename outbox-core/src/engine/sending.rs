@@ -22,19 +22,40 @@ type Finished = Vec<(LaneId, Outcome)>;
 /// What the scheduler has decided to send together.
 pub(super) enum PlannedSend {
     /// The fronts of different lanes.
-    Batch(Vec<(LaneId, Delivery)>),
+    Batch(Vec<LaneId>, Vec<Delivery>),
     /// The first rows of one lane.
     Run(LaneId, Vec<Delivery>),
     /// A row that cannot be read, so that only the hooks hear of it.
     Unreadable(LaneId, Event, PublishError),
 }
 
+impl PlannedSend {
+    fn lanes(&self) -> &[LaneId] {
+        match self {
+            Self::Batch(lanes, _) => lanes,
+            Self::Run(lane, _) | Self::Unreadable(lane, ..) => std::slice::from_ref(lane),
+        }
+    }
+
+    /// The first event of each lane.
+    fn fronts(&self) -> Vec<Event> {
+        match self {
+            Self::Batch(_, deliveries) | Self::Run(_, deliveries) => {
+                deliveries.iter().take(self.lanes().len()).map(|delivery| delivery.event.clone()).collect()
+            }
+            Self::Unreadable(_, event, _) => vec![event.clone()],
+        }
+    }
+}
+
 /// A [`PlannedSend`] under way, which yields the outcomes as they come.
 pub(super) struct InFlight<'a> {
     engine: &'a Engine,
     outcomes: BoxStream<'a, (usize, Outcome)>,
-    /// The sends that have no outcome yet, by their position in the plan.
-    open: Vec<Option<(LaneId, Event)>>,
+    /// The lanes that have no outcome yet, by their position in the plan.
+    open: Vec<Option<LaneId>>,
+    /// Their events, if a hook may have to hear of one's death.
+    events: Vec<Event>,
     open_count: usize,
     /// The deaths that hooks are hearing of. The timeout is the sink's, and does not apply to them.
     reporting: FuturesUnordered<BoxFuture<'a, (LaneId, Outcome)>>,
@@ -48,15 +69,8 @@ impl<'a> InFlight<'a> {
         planned: PlannedSend,
         timeout: Option<Duration>,
     ) -> Self {
-        let open = match &planned {
-            PlannedSend::Batch(batch) => {
-                batch.iter().map(|(lane, delivery)| Some((*lane, delivery.event.clone()))).collect()
-            }
-            PlannedSend::Run(lane, run) => {
-                Vec::from_iter(run.first().map(|first| Some((*lane, first.event.clone()))))
-            }
-            PlannedSend::Unreadable(lane, event, _) => vec![Some((*lane, event.clone()))],
-        };
+        let open: Vec<_> = planned.lanes().iter().copied().map(Some).collect();
+        let events = if engine.options.death_hooks.is_empty() { Vec::new() } else { planned.fronts() };
         let outcomes = catch_unwind(AssertUnwindSafe(|| hand_to(sink, planned)))
             .unwrap_or_else(|_| stream::empty().boxed());
         Self {
@@ -64,23 +78,21 @@ impl<'a> InFlight<'a> {
             outcomes,
             open_count: open.len(),
             open,
+            events,
             reporting: FuturesUnordered::new(),
             timeout: timeout.map(|timeout| (timeout, Box::pin(sleep(timeout)))),
         }
     }
 
     fn finish(&mut self, position: usize, outcome: Outcome, finished: &mut Finished) {
-        let Some((lane, event)) = self.open.get_mut(position).and_then(Option::take) else { return };
-        let options = &self.engine.options;
+        let Some(lane) = self.open.get_mut(position).and_then(Option::take) else { return };
         self.open_count -= 1;
-        match outcome {
-            Err(error)
-                if !options.death_hooks.is_empty() && options.is_fatal(&error, event.attempt() - 1) =>
-            {
-                let reported = self.engine.report_death(event, error).map(move |error| (lane, Err(error)));
-                self.reporting.push(reported.boxed());
+        match (outcome, self.events.get(position)) {
+            (Err(error), Some(event)) if self.engine.options.is_fatal(&error, event.attempt() - 1) => {
+                let reported = self.engine.report_death(event.clone(), error);
+                self.reporting.push(reported.map(move |error| (lane, Err(error))).boxed());
             }
-            outcome => finished.push((lane, outcome)),
+            (outcome, _) => finished.push((lane, outcome)),
         }
     }
 
@@ -102,8 +114,8 @@ impl<'a> InFlight<'a> {
 
 fn hand_to(sink: &dyn Sink, planned: PlannedSend) -> BoxStream<'_, (usize, Outcome)> {
     match planned {
-        PlannedSend::Batch(batch) => {
-            let outcomes = sink.send_batch(batch.into_iter().map(|(_, delivery)| delivery).collect());
+        PlannedSend::Batch(_, deliveries) => {
+            let outcomes = sink.send_batch(deliveries);
             outcomes.map(|(position, outcome)| (position, outcome.map(|()| 1))).boxed()
         }
         PlannedSend::Run(_, run) => {

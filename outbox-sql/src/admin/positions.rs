@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use txoutbox_core::admin::{Action, Actor, Positions, Rewind, Status, StreamStatus};
-use txoutbox_core::{Error, ErrorKind, Result, limits};
+use txoutbox_core::{Error, ErrorKind, Result, limits, tracing};
 
 use crate::database::Database;
 use crate::dialect::Dialect;
@@ -47,9 +47,10 @@ impl<D: Dialect> Positions for SqlStore<D> {
                     .to_owned(),
             ));
         }
-        // A topic's name stands for all of its partitions.
+        // A name begins with its broker's. What follows stands for the streams that have it, as a topic does.
         let is_meant = |name: &str, meant: &str| {
-            name.strip_prefix(meant).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            format!("{name}/").starts_with(&format!("{meant}/"))
+                || format!("{name}/").contains(&format!("/{meant}/"))
         };
         match stream {
             Some(meant) if logs.contains_key(meant) => logs.retain(|name, _| name == meant),
@@ -72,6 +73,11 @@ impl<D: Dialect> Positions for SqlStore<D> {
         let mut trail = database.begin_trail(by, Action::Rewind, target).await?;
         for (stream, position) in logs.keys().zip(requests) {
             database.change_on_record("rewind", &holes![stream = &**stream, position], &mut trail).await?;
+        }
+        if database.history().await?.has_lost_markers {
+            tracing::warn!(
+                "some of this consumer's markers have expired, so events that old take effect again"
+            );
         }
         Ok(logs.into_keys().collect())
     }

@@ -91,7 +91,7 @@ async fn wait_until_discardable<D: Dialect>(database: &Database<D>, filter: &Fil
     let states = if filter.states.is_empty() { Repair::Discard.states(filter) } else { &filter.states };
     let can_be_sent = |state: &State| matches!(state, State::Pending | State::Failing | State::Held);
     let mut unsent = IdSet::default();
-    if states.is_empty() || states.iter().any(can_be_sent) {
+    if states.iter().any(can_be_sent) {
         unsent = database.matching(&scans(database, filter, &[State::Pending])).await?;
     }
     let has_slot = D::before_discard(database, states).await?;

@@ -26,6 +26,7 @@ impl Scheduler<'_> {
     /// Chooses what to send now. No key is in the result twice.
     pub(in crate::engine) fn next_sends(&mut self, now: Instant) -> Vec<PlannedSend> {
         let shortest_run = self.profile.shortest_run.unwrap_or(self.rows_per_key() / 2);
+        let mut batch_lanes = Vec::new();
         let mut batch = Vec::new();
         let mut planned_sends = Vec::new();
         let Topics { by_name, paused_by_operator, shared } = &mut self.topics;
@@ -72,7 +73,8 @@ impl Scheduler<'_> {
                         let error = PublishError::of_kind(FailureKind::Unreadable, fault.as_str());
                         planned_sends.push(PlannedSend::Unreadable(id, slot.delivery.event.clone(), error));
                     } else if slots == 1 {
-                        batch.push((id, slot.delivery.clone()));
+                        batch_lanes.push(id);
+                        batch.push(slot.delivery.clone());
                     } else {
                         planned_sends.push(PlannedSend::Run(id, run));
                     }
@@ -85,7 +87,7 @@ impl Scheduler<'_> {
             }
         }
         if !batch.is_empty() {
-            planned_sends.insert(0, PlannedSend::Batch(batch));
+            planned_sends.insert(0, PlannedSend::Batch(batch_lanes, batch));
         }
         planned_sends
     }

@@ -171,7 +171,7 @@ async fn wrong_usage_is_named(db: Db) {
 on!([sqlite]: a_crash_repeats_only_the_request_that_was_open, wrong_usage_is_named);
 
 async fn the_test_of_a_write_leaves_nothing_and_notices_a_full_disk(db: Db) {
-    use txoutbox::consumer::{Batch, Received};
+    use txoutbox::consumer::Received;
 
     let db = db.migrated().await;
     with_pool!(db, |outbox, pool| {

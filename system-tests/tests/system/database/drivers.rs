@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use txoutbox::Enqueue;
-use txoutbox::consumer::{Batch, Received};
+use txoutbox::consumer::Received;
 use txoutbox::inbox::{Marker, Outcome, Transactions, Work};
 use txoutbox::mysql::{MySql, MySqlOutbox};
 use txoutbox::postgres::diesel_async::pooled_connection::{

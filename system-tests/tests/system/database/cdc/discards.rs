@@ -103,8 +103,7 @@ async fn a_discard_fails_if_its_messages_are_sent_while_it_waits() {
     db.fill("t", 0..5, 1).await;
 
     let discard = db.spawn(ERASE);
-    let waiting = "pg_stat_activity WHERE query LIKE '%AS confirmed, active%' AND query NOT LIKE '%LIKE%'";
-    eventually("the discard waits for the slot", async || db.count(waiting).await > 0).await;
+    discard.logs("waiting for the CDC relay").await;
     open.send_replace(true);
     discard.wait().await.fails(1, "sent 5 of the messages");
 }
