@@ -147,16 +147,15 @@ impl HostileBroker for Logs {
         match case {
             Case::Restored => None,
             _ if self.is_blind => Some("one breach is enough"),
-            Case::TopicAddedAtLatest | Case::SameIds | Case::MissingTopic => {
-                Some("a consumer has one such log")
-            }
+            Case::TopicAddedAtLatest => Some("it is always read from its start"),
+            Case::MissingTopic => Some("it is never missing"),
             _ => None,
         }
     }
 
     async fn sources(&self, topics: &[&str], _: bool) -> Vec<Box<dyn Source>> {
-        let source = self.log(topics[0]).source();
-        vec![if self.is_blind { Box::new(Blind(source)) } else { Box::new(source) }]
+        let boxed = |source| if self.is_blind { Box::new(Blind(source)) as _ } else { Box::new(source) as _ };
+        topics.iter().map(|topic| boxed(self.log(topic).source())).collect()
     }
 
     async fn create(&self, _: &str) {}

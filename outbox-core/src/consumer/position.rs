@@ -21,6 +21,8 @@ pub(crate) struct Position {
     /// The message that was the last when the log was verified. If the log was replaced while it was being read,
     /// `last` is of the new log already, and only this one shows the change.
     pub verified: Option<Evidence>,
+    /// Where the log began, while there is no message to know it by. Only another log can begin earlier.
+    pub floor: u64,
     /// Whether the consumer has read the log from its start, under the ids that it gives today.
     pub has_read_all: bool,
     /// Whether the log is another, which only an operator may have read.
@@ -86,12 +88,13 @@ impl Position {
 
     /// Leaves it past the end of any log, so that only a rewind starts the reading.
     pub(super) fn stop_for_good(&mut self) {
-        self.move_to(u64::MAX.into(), None);
+        self.next = Some(u64::MAX.into());
         self.is_stopped = true;
     }
 
-    /// Moves to `next`, which follows the message `last`.
-    pub(super) fn move_to(&mut self, next: Offset, last: Option<Evidence>) {
+    /// Moves to `next`, which follows the message `last`, in a log that begins at `start`.
+    pub(super) fn move_to(&mut self, next: Offset, last: Option<Evidence>, start: &Offset) {
+        self.floor = if last.is_none() { start.number } else { 0 };
         self.next = Some(next);
         self.verified.clone_from(&last);
         self.last = last;

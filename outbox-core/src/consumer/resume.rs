@@ -46,7 +46,7 @@ impl Log<'_> {
     /// Compares the log with `position`. With `look_closely` it also looks for the messages that the position knows.
     pub(super) async fn judge(&mut self, position: &Position, look_closely: bool) -> Result<Verdict> {
         let Some(next) = &position.next else { return Ok(Verdict::Replaced) };
-        let mut is_refuted = false;
+        let mut is_refuted = position.last.is_none() && self.extent.start.number < position.floor;
         for evidence in position.evidence().filter(|_| look_closely && next.number <= self.extent.end.number)
         {
             is_refuted |=
@@ -60,22 +60,19 @@ impl Log<'_> {
         position.is_stopped = false;
         if let (Verdict::Trimmed, Some(next)) = (verdict, &position.next) {
             self.record_gap(next.number..self.extent.start.number).await?;
-            position.move_to(self.extent.start.clone(), None);
+            position.move_to(self.extent.start.clone(), None, &self.extent.start);
         }
-        if let Some(rewind) = position.rewind.take() {
-            return self.rewind(position, &rewind, verdict).await;
-        }
-        if verdict != Verdict::Replaced {
-            return Ok(());
-        }
-        if self.can_begin_again(position).await? {
+        let rewind = position.rewind.take();
+        if verdict == Verdict::Replaced && self.can_begin_again(position).await? {
             tracing::warn!(
                 stream = ?self.name,
                 "the stream was restored or replaced, so it is read from its start; markers drop the repeats"
             );
             self.begin_again(position);
+        } else if let Some(rewind) = rewind {
+            self.rewind(position, &rewind, verdict).await?;
         } else {
-            position.is_stopped = true;
+            position.is_stopped = verdict == Verdict::Replaced;
         }
         Ok(())
     }
@@ -112,7 +109,7 @@ impl Log<'_> {
     }
 
     fn begin_again(&self, position: &mut Position) {
-        position.move_to(self.extent.start.clone(), None);
+        position.move_to(self.extent.start.clone(), None, &self.extent.start);
         position.has_read_all = true;
     }
 
@@ -124,7 +121,7 @@ impl Log<'_> {
         {
             last = Some(Evidence::of(&arrival, next.clone()));
         }
-        position.move_to(next, last);
+        position.move_to(next, last, &self.extent.start);
         Ok(())
     }
 }

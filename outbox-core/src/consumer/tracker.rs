@@ -265,7 +265,7 @@ impl Tracker {
         if let Some(last) = position.last.clone().filter(|_| !position.is_stopped)
             && last.end.number >= extent.start.number
         {
-            position.move_to(last.end.clone(), Some(last));
+            position.move_to(last.end.clone(), Some(last), &extent.start);
         }
         self.claim(streams, name, position.clone(), check).await?;
         Ok(position)

@@ -5,18 +5,30 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use crate::consumer::{Arrival, Batch, Lookup, Offset, Stream, Streams, Subscription};
-use crate::{Event, PublishError, Publisher, Result, Source};
+use crate::{Event, PublishError, Publisher, Result, Source, Uuid};
 
-const STREAM: &str = "memory";
 const IDLE: Duration = Duration::from_millis(50);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Log {
+    /// Each broker has its own, so that a consumer keeps a position for each.
+    name: String,
     /// The number of the first message.
     start: u64,
     messages: VecDeque<(SystemTime, Event)>,
     /// Counts the times that the log was cut back, at which a real broker would lose its connections.
     generation: u64,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self {
+            name: format!("memory/{}", Uuid::now_v7()),
+            start: 0,
+            messages: VecDeque::new(),
+            generation: 0,
+        }
+    }
 }
 
 impl Log {
@@ -104,13 +116,13 @@ impl Source for MemorySource {
         let changed = watching.wait_for(|log| *next < log.end() || log.generation != self.generation);
         let Ok(Ok(log)) = tokio::time::timeout(IDLE, changed).await else { return Ok(batch) };
         if log.generation != self.generation {
-            batch.interrupt(STREAM);
+            batch.interrupt(&log.name);
             return Ok(batch);
         }
         *next = log.start.max(*next);
         while let Some(event) = log.get(*next).filter(|_| !batch.is_full()) {
             *next += 1;
-            batch.push_at(STREAM, *next, event.clone());
+            batch.push_at(&log.name, *next, event.clone());
         }
         Ok(batch)
     }
@@ -140,7 +152,7 @@ impl Streams for MemorySource {
         if self.next.is_none() {
             self.generation = log.generation;
         }
-        Ok(vec![Stream::log(STREAM, log.start.into()..log.end().into())])
+        Ok(vec![Stream::log(&log.name, log.start.into()..log.end().into())])
     }
 
     async fn assign(&mut self, _: &str, from: Option<&Offset>) -> Result<()> {

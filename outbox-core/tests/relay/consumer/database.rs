@@ -26,14 +26,16 @@ impl Process {
         }
         let work = work(Arc::clone(&self.world));
         let is_late = fastrand::u8(..10) == 0 && self.world.state().fault("late write");
-        let server = tokio::spawn(async move {
+        let (answer, server) = tokio::sync::oneshot::channel();
+        let task = tokio::spawn(async move {
             sleep(latency() * if is_late { 100 } else { 1 }).await;
-            work.await
+            drop(answer.send(work.await));
         });
+        self.world.state().calls.push(task.abort_handle());
         if is_late {
             return Err(injected());
         }
-        let result = server.await.unwrap();
+        let result = server.await.unwrap_or_else(|_| Err(injected()));
         self.pause(latency()).await;
         if self.world.state().fault("success reported as failure") { Err(injected()) } else { result }
     }
@@ -66,8 +68,10 @@ async fn insert(world: Arc<World>, mut batch: Batch) -> Result<()> {
     }
     world.state().inserting.extend(streams.iter().cloned());
     sleep(latency()).await;
-    world.received.insert(&batch).await?;
-    let rows = world.received.load().await?.rows as usize;
+    let inserted = world.received().insert(&batch).await;
+    world.state().inserting.retain(|stream| !streams.contains(stream));
+    inserted.inspect_err(|_| world.state().note("a stale position"))?;
+    let rows = world.received().load().await?.rows as usize;
     let mut state = world.state();
     for arrival in batch.arrivals() {
         state.entries[number(arrival.event())].stored = true;
@@ -78,14 +82,13 @@ async fn insert(world: Arc<World>, mut batch: Batch) -> Result<()> {
             number(arrival.event()),
         );
     }
-    state.inserting.retain(|stream| !streams.contains(stream));
     Ok(())
 }
 
 #[async_trait]
 impl Received for Process {
     fn consumer(&self) -> &str {
-        self.world.received.consumer()
+        "c"
     }
 
     fn store(&self) -> Arc<dyn Store> {
@@ -102,33 +105,33 @@ impl Received for Process {
     }
 
     async fn positions(&self) -> Result<BTreeMap<String, String>> {
-        self.call(|world| async move { world.received.positions().await }).await
+        self.call(|world| async move { world.received().positions().await }).await
     }
 
     async fn history(&self) -> Result<History> {
-        self.call(|world| async move { world.received.history().await }).await
+        self.call(|world| async move { world.received().history().await }).await
     }
 
     async fn record_gap(&self, gap: &Gap) -> Result<()> {
         let gap = gap.clone();
-        self.call(|world| async move { world.received.record_gap(&gap).await }).await
+        self.call(|world| async move { world.received().record_gap(&gap).await }).await
     }
 
     async fn claim(&self, claims: &[(&str, Fingerprint)]) -> Result<()> {
         let claims = Vec::from_iter(claims.iter().map(|&(id, claim)| (id.to_owned(), claim)));
         self.call(|world| async move {
-            world.received.claim(&Vec::from_iter(claims.iter().map(|(id, claim)| (&**id, *claim)))).await
+            world.received().claim(&Vec::from_iter(claims.iter().map(|(id, claim)| (&**id, *claim)))).await
         })
         .await
     }
 
     async fn claims(&self, event_ids: &[&str]) -> Result<HashMap<String, Fingerprint>> {
         let ids = owned(event_ids);
-        self.call(|world| async move { world.received.claims(&borrowed(&ids)).await }).await
+        self.call(|world| async move { world.received().claims(&borrowed(&ids)).await }).await
     }
 
     async fn load(&self) -> Result<Load> {
-        let load = self.call(|world| async move { world.received.load().await }).await?;
+        let load = self.call(|world| async move { world.received().load().await }).await?;
         if load.rows as usize >= self.world.hard_bound {
             self.world.state().note("hard bound");
         }
@@ -137,17 +140,17 @@ impl Received for Process {
 
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {
         let ids = owned(event_ids);
-        self.call(|world| async move { world.received.applied(&borrowed(&ids)).await }).await
+        self.call(|world| async move { world.received().applied(&borrowed(&ids)).await }).await
     }
 
     async fn mark(&self, event_ids: &[&str]) -> Result<()> {
-        self.world.received.mark(event_ids).await
+        self.world.received().mark(event_ids).await
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
         self.world.state().note("a run written down");
         let ids = owned(event_ids);
-        self.call(|world| async move { world.received.record_runs(&borrowed(&ids), runs).await }).await
+        self.call(|world| async move { world.received().record_runs(&borrowed(&ids), runs).await }).await
     }
 }
 
@@ -155,30 +158,30 @@ impl Received for Process {
 impl Store for Process {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
         let claim = claim.cloned();
-        self.call(|world| async move { world.received.store().lease(claim.as_ref()).await }).await
+        self.call(|world| async move { world.received().store().lease(claim.as_ref()).await }).await
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
         let read = read.clone();
-        self.call(|world| async move { world.received.store().fresh(&read).await }).await
+        self.call(|world| async move { world.received().store().fresh(&read).await }).await
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
         let read = read.clone();
-        let rows = self.call(|world| async move { world.received.store().due(&read).await }).await?;
+        let rows = self.call(|world| async move { world.received().store().due(&read).await }).await?;
         Ok(if self.has(Defect::StoreLosesDueRows) { Vec::new() } else { rows })
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
         let changes = changes.to_vec();
         self.call(|world| async move {
-            world.received.store().settle(&changes).await?;
+            world.received().store().settle(&changes).await?;
             let mut state = world.state();
             let blames_a_crash = |(_, change): &(_, Change)| matches!(change, Change::Dead { error, .. } if error.contains("process ended"));
             if changes.iter().any(blames_a_crash) && state.interruptions >= 2 {
-                world.received.dead().iter().for_each(|event| state.entries[number(event)].rejections += 1);
+                world.received().dead().iter().for_each(|event| state.entries[number(event)].rejections += 1);
             }
-            for number in world.received.dead().iter().map(number) {
+            for number in world.received().dead().iter().map(number) {
                 let entry = &state.entries[number];
                 let is_deserved = entry.rejections > 0 || world.max_attempts.is_some_and(|max| entry.failures >= max);
                 state.require(is_deserved, "outages are free", number);
@@ -191,11 +194,11 @@ impl Store for Process {
 
     async fn unblock(&self, scope: &Scope) -> Result<()> {
         let scope = scope.clone();
-        self.call(|world| async move { world.received.store().unblock(&scope).await }).await
+        self.call(|world| async move { world.received().store().unblock(&scope).await }).await
     }
 
     async fn is_drained(&self) -> Result<bool> {
-        self.world.received.store().is_drained().await
+        self.world.received().store().is_drained().await
     }
 }
 
@@ -234,7 +237,7 @@ impl Inbox for Process {
             } else if world.state().fault("serialization failure") {
                 return Err(Error::new(ErrorKind::Conflict, "injected"));
             } else if world.defect != Some(Defect::InboxForgetsMarkers) {
-                world.received.mark(&borrowed(&transaction.markers)).await?;
+                world.received().mark(&borrowed(&transaction.markers)).await?;
             }
             transaction.effects.iter().for_each(|&number| world.state().take_effect(number));
             Ok(())
@@ -254,7 +257,7 @@ impl Transactions<Transaction> for Process {
         let markers = owned(work.event_ids);
         let timeout = work.timeout;
         self.call(|world| async move {
-            let is_new = world.received.applied(&borrowed(&markers)).await?.is_empty();
+            let is_new = world.received().applied(&borrowed(&markers)).await?.is_empty();
             let id = fastrand::u64(..);
             let mut state = world.state();
             let numbers = Vec::from_iter(markers.iter().map(|id| id.parse::<usize>().unwrap()));

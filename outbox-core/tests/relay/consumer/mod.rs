@@ -1,5 +1,6 @@
 mod behaviour;
 mod database;
 mod intake;
+mod logs;
 mod simulation;
 mod world;

@@ -12,9 +12,10 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::consumer::Received;
 use txoutbox_core::memory::MemoryInbox;
-use txoutbox_core::{Consumer, Event};
+use txoutbox_core::{Consumer, Event, Source};
 
 use super::database::Transaction;
+use super::logs::{Backup, LogReader};
 use super::world::{Defect, Entry, Member, PARTITIONS, Process, State, World, number};
 use crate::ledger::Flaw;
 
@@ -26,12 +27,15 @@ struct Simulation {
     keys: usize,
     window: usize,
     batch: usize,
+    /// Whether the consumer keeps the positions, and not the broker.
+    reads_logs: bool,
+    backup: Option<Backup>,
 }
 
 impl Simulation {
     fn new(defect: Option<Defect>) -> Self {
         let world = World {
-            received: MemoryInbox::<()>::new().received("c"),
+            received: MemoryInbox::<()>::new().received("c").into(),
             defect,
             max_attempts: fastrand::choice([None, Some(1), Some(3)]).unwrap(),
             hard_bound: fastrand::choice([8, 1000, 1000]).unwrap(),
@@ -39,7 +43,15 @@ impl Simulation {
         };
         let [keys, window, batch] =
             [[1, 3, 12], [4, 16, 256], [1, 3, 100]].map(|sizes| fastrand::choice(sizes).unwrap());
-        Self { world: Arc::new(world), running: Vec::new(), keys, window, batch }
+        Self {
+            world: Arc::new(world),
+            running: Vec::new(),
+            keys,
+            window,
+            batch,
+            reads_logs: fastrand::bool(),
+            backup: None,
+        }
     }
 
     fn start(&mut self) {
@@ -47,8 +59,12 @@ impl Simulation {
             Process { world: Arc::clone(&self.world), id: fastrand::u64(..), frozen: Arc::default() };
         let handler = process.clone();
         let (stop, stopped) = oneshot::channel();
+        let source: Box<dyn Source> = match self.reads_logs {
+            true => Box::new(LogReader::new(process.clone())),
+            false => Box::new(Member::new(process.clone())),
+        };
         let consumer = Consumer::new(process.clone(), process.clone())
-            .from(Member::new(process.clone()))
+            .from(source)
             .on(async move |transaction: &mut Transaction, event: Event| {
                 handler.handle(transaction, event).await
             })
@@ -85,6 +101,8 @@ impl Simulation {
                     stored: false,
                     effects: 0,
                     discarded: false,
+                    was_dropped: false,
+                    may_be_lost: false,
                     failures: 0,
                     rejections: 0,
                 });
@@ -98,7 +116,7 @@ impl Simulation {
         let world = Arc::clone(&self.world);
         let rarely = fastrand::u8(..4) == 0;
         let process = fastrand::choice(0..self.running.len());
-        let dead = fastrand::choice(world.received.dead());
+        let dead = fastrand::choice(world.received().dead());
         let what = match (fastrand::u8(..100), process, dead) {
             (0..40, ..) => return self.produce(),
             (40..50, ..) if self.running.len() < 3 => return self.start(),
@@ -109,16 +127,48 @@ impl Simulation {
             (62..67, ..) => return world.state().database_down = rarely,
             (67..71, ..) => return world.state().broker_down = rarely,
             (71..75, ..) => return world.state().service_down = rarely,
+            (75..85, ..) | (95.., ..) if self.reads_logs => self.disturb_the_logs(),
             (75..85, ..) => (self.rebalance(), "rebalance").1,
-            (85..90, _, Some(event)) if world.received.retry(event.id()) => "retry",
-            (90..95, _, Some(event)) if world.received.discard(event.id()) => {
+            (85..90, _, Some(event)) if world.received().retry(event.id()) => "retry",
+            (90..95, _, Some(event)) if world.received().discard(event.id()) => {
                 (world.state().entries[number(&event)].discarded = true, "discard").1
             }
             _ => return,
         };
         let mut state = world.state();
-        state.interruptions += usize::from(matches!(what, "crash" | "stop" | "freeze"));
+        state.interruptions += usize::from(matches!(what, "crash" | "stop" | "freeze" | "database restored"));
         state.note(what);
+    }
+
+    fn disturb_the_logs(&mut self) -> &'static str {
+        let partition = fastrand::usize(..PARTITIONS);
+        match (fastrand::u8(..12), &self.backup) {
+            (0..3, _) => {
+                self.world.trim(partition);
+                "trimmed"
+            }
+            (3..5, _) => {
+                self.world.restore_log(partition);
+                "log restored"
+            }
+            (5..7, _) => {
+                self.world.rewind();
+                "rewound"
+            }
+            (7..9, _) => {
+                self.world.state().pasts[partition].is_unreadable ^= true;
+                "a log unreadable"
+            }
+            (9, Some(backup)) => {
+                self.running.drain(..).for_each(|(.., task)| task.abort());
+                self.world.restore_database(backup);
+                "database restored"
+            }
+            _ => {
+                self.backup = Some(self.world.back_up());
+                "backed up"
+            }
+        }
     }
 
     /// The group drops the members that have died or frozen.
@@ -156,20 +206,22 @@ impl Simulation {
             state.database_down = false;
             state.broker_down = false;
             state.service_down = false;
+            state.pasts.iter_mut().for_each(|past| past.is_unreadable = false);
         }
         self.running.iter().for_each(|(process, ..)| process.frozen.store(false, SeqCst));
         if self.running.is_empty() {
             self.start();
         }
         self.rebalance();
-        let is_open = |entry: &Entry| entry.effects == 0 && !entry.discarded;
+        let is_open = Entry::is_open;
         self.settle("isolation", async || {
-            let is_full = world.received.load().await.unwrap().rows as usize >= world.hard_bound;
-            let dead = Vec::from_iter(world.received.dead().iter().map(number));
+            let is_full = world.received().load().await.unwrap().rows as usize >= world.hard_bound;
+            let dead = Vec::from_iter(world.received().dead().iter().map(number));
             let state = world.state();
             let mut held = Vec::new();
             state.entries.iter().enumerate().position(|(number, entry)| {
-                let is_stuck = dead.contains(&number) || entry.flaw != Flaw::None && is_open(entry);
+                let is_stuck = dead.contains(&number)
+                    || entry.flaw != Flaw::None && entry.effects == 0 && !entry.discarded;
                 held.extend(entry.key.filter(|_| is_stuck));
                 is_open(entry)
                     && !is_stuck
@@ -181,10 +233,12 @@ impl Simulation {
 
         world.state().flaws_mended = true;
         self.settle("everything drains", async || {
-            world.received.dead().iter().for_each(|event| assert!(world.received.retry(event.id())));
-            world.state().entries.iter().position(is_open).or(world.received.waiting().first().map(number))
+            world.received().dead().iter().for_each(|event| assert!(world.received().retry(event.id())));
+            world.state().entries.iter().position(is_open).or(world.received().waiting().first().map(number))
         })
         .await;
+        self.settle("every loss is a gap", async || world.unowned_loss()).await;
+        world.check_the_gaps_are_true();
         assert!(self.running.iter().all(|(.., task)| !task.is_finished()), "a consumer ended by itself");
         let mut state = world.state();
         State {
@@ -213,7 +267,7 @@ fn each_of_the_consumers_guarantees_holds_under_random_faults() {
         assert!(state.breaches.is_empty(), "{}; run it again with SIMULATION_SEED={seed}", state.breaches[0]);
         state.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
     }
-    assert!(seeds.count() == 1 || seen.len() == 24, "some kind of fault or outcome never happened: {seen:?}");
+    assert!(seeds.count() == 1 || seen.len() == 32, "some kind of fault or outcome never happened: {seen:?}");
 }
 
 #[test]
@@ -225,6 +279,8 @@ fn a_defect_in_an_adapter_breaks_its_guarantee() {
         (Defect::StoreLosesDueRows, "isolation"),
         (Defect::InboxBlamesHandlersForOutages, "outages are free"),
         (Defect::IntakeUndercounts, "bounded"),
+        (Defect::SourceFindsNoMessage, "key order"),
+        (Defect::SourcePassesOverWhatWasDropped, "every loss is a gap"),
     ] {
         let is_caught =
             |seed| simulate(seed, Some(defect)).breaches.iter().any(|breach| breach.starts_with(guarantee));

@@ -11,6 +11,7 @@ use txoutbox_core::memory::MemoryReceived;
 use txoutbox_core::{BoxError, Error, ErrorKind, Event, HandlerError, Result, Source, async_trait};
 
 use super::database::Transaction;
+use super::logs::Past;
 use crate::ledger::Flaw;
 
 pub(super) const PARTITIONS: usize = 3;
@@ -25,24 +26,39 @@ pub(super) enum Defect {
     InboxForgetsMarkers,
     InboxBlamesHandlersForOutages,
     StoreLosesDueRows,
+    SourceFindsNoMessage,
+    SourcePassesOverWhatWasDropped,
 }
 
 /// A message's number is its event id.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub key: Option<usize>,
     pub flaw: Flaw,
     pub stored: bool,
     pub effects: u32,
     pub discarded: bool,
+    /// A log has dropped a copy of it.
+    pub was_dropped: bool,
+    /// That was before the consumer's database had it.
+    pub may_be_lost: bool,
     pub failures: u32,
     pub rejections: u32,
+}
+
+impl Entry {
+    /// Whether it must still take effect.
+    pub(super) fn is_open(&self) -> bool {
+        self.effects == 0 && !self.discarded && !self.may_be_lost
+    }
 }
 
 #[derive(Default)]
 pub(super) struct State {
     pub entries: Vec<Entry>,
     pub logs: [Vec<usize>; PARTITIONS],
+    /// What has happened to each of them, where the consumer keeps the positions.
+    pub pasts: [Past; PARTITIONS],
     pub committed: [usize; PARTITIONS],
     pub members: Vec<u64>,
     pub generation: usize,
@@ -57,6 +73,8 @@ pub(super) struct State {
     pub inserting: BTreeSet<String>,
     /// By event, the transaction that has its marker and when the server ends that.
     pub locks: BTreeMap<usize, (u64, tokio::time::Instant)>,
+    /// What the database is doing.
+    pub calls: Vec<tokio::task::AbortHandle>,
     pub breaches: Vec<String>,
     pub seen: BTreeMap<&'static str, u64>,
 }
@@ -80,11 +98,19 @@ impl State {
         }
     }
 
+    pub(super) fn event(&self, number: usize) -> Event {
+        let event = Event::new(number.to_string(), ["a", "b"][number % 2]);
+        match self.entries[number].key {
+            Some(key) => event.with_key(key.to_string()),
+            None => event,
+        }
+    }
+
     pub(super) fn take_effect(&mut self, number: usize) {
         let key = self.entries[number].key;
         let in_order = self.entries[..number]
             .iter()
-            .all(|earlier| key.is_none() || earlier.key != key || earlier.effects > 0 || earlier.discarded);
+            .all(|earlier| key.is_none() || earlier.key != key || !earlier.is_open());
         self.require(self.entries[number].effects == 0, "effect once", number);
         self.require(in_order, "key order", number);
         self.entries[number].effects += 1;
@@ -92,7 +118,8 @@ impl State {
 }
 
 pub(super) struct World {
-    pub received: MemoryReceived,
+    /// A restore replaces it.
+    pub received: Mutex<MemoryReceived>,
     pub defect: Option<Defect>,
     pub max_attempts: Option<u32>,
     pub hard_bound: usize,
@@ -100,6 +127,10 @@ pub(super) struct World {
 }
 
 impl World {
+    pub(super) fn received(&self) -> MemoryReceived {
+        self.received.lock().unwrap().clone()
+    }
+
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
@@ -207,14 +238,7 @@ impl Source for Member {
                 .iter()
                 .take(fastrand::usize(1..=LARGEST_BATCH / PARTITIONS + 1))
             {
-                let event = Event::new(number.to_string(), ["a", "b"][number % 2]);
-                batch.push(
-                    &partition.to_string(),
-                    state.entries[number]
-                        .key
-                        .iter()
-                        .fold(event, |event, key| event.with_key(key.to_string())),
-                );
+                batch.push(&partition.to_string(), state.event(number));
                 self.unacknowledged.push(number);
                 *position += 1;
             }

@@ -4,5 +4,8 @@ mod blame;
 mod consume;
 mod consumer_chaos;
 mod handlers;
+mod identity;
+mod intake;
+mod positions;
 mod sources;
 mod webhooks;
