@@ -31,7 +31,7 @@ impl Process {
             sleep(latency() * if is_late { 100 } else { 1 }).await;
             drop(answer.send(work.await));
         });
-        self.world.state().calls.push(task.abort_handle());
+        self.world.state().tasks.push(task.abort_handle());
         if is_late {
             return Err(injected());
         }

@@ -107,11 +107,11 @@ impl World {
         Backup { positions: self.positions(), rows, entries: self.state().entries.clone() }
     }
 
-    /// No process may be running.
+    /// It ends every process first.
     pub(super) fn restore_database(&self, backup: &Backup) {
         let received = MemoryInbox::<()>::new().received("c");
         let mut state = self.state();
-        state.calls.drain(..).for_each(|call| call.abort());
+        state.tasks.drain(..).for_each(|task| task.abort());
         state.inserting.clear();
         state.locks.clear();
         for (number, entry) in state.entries.iter_mut().enumerate() {

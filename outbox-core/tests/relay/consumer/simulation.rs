@@ -80,6 +80,7 @@ impl Simulation {
             .hard_backlog_bytes(1 << 20);
         let consumer = self.world.max_attempts.into_iter().fold(consumer, Consumer::max_attempts);
         let task = tokio::spawn(async { consumer.run_until(async { drop(stopped.await) }).await.unwrap() });
+        self.world.state().tasks.push(task.abort_handle());
         self.running.push((process, stop, task));
     }
 
@@ -160,7 +161,7 @@ impl Simulation {
                 "a log unreadable"
             }
             (9, Some(backup)) => {
-                self.running.drain(..).for_each(|(.., task)| task.abort());
+                self.running.clear();
                 self.world.restore_database(backup);
                 "database restored"
             }

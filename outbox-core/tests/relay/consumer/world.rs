@@ -73,8 +73,8 @@ pub(super) struct State {
     pub inserting: BTreeSet<String>,
     /// By event, the transaction that has its marker and when the server ends that.
     pub locks: BTreeMap<usize, (u64, tokio::time::Instant)>,
-    /// What the database is doing.
-    pub calls: Vec<tokio::task::AbortHandle>,
+    /// The processes, and their calls that the database has begun.
+    pub tasks: Vec<tokio::task::AbortHandle>,
     pub breaches: Vec<String>,
     pub seen: BTreeMap<&'static str, u64>,
 }
