@@ -60,7 +60,9 @@ impl Log<'_> {
         position.is_stopped = false;
         if let (Verdict::Trimmed, Some(next)) = (verdict, &position.next) {
             self.record_gap(next.number..self.extent.start.number).await?;
-            position.move_to(self.extent.start.clone(), None, &self.extent.start);
+            // A broker that deletes single messages may still have some from before the position, which its id passes over.
+            let start = &self.extent.start;
+            position.move_to(Offset { number: start.number, id: next.id.clone() }, None, start);
         }
         let rewind = position.rewind.take();
         if verdict == Verdict::Replaced && self.can_begin_again(position).await? {

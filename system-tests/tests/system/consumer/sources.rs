@@ -1,6 +1,8 @@
 //! How each broker hands out messages, and other producers' messages.
 
+mod nats;
 mod odd_messages;
+mod redis;
 
 use std::time::Duration;
 
