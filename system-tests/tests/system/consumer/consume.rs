@@ -88,6 +88,9 @@ async fn a_service_that_only_consumes_needs_no_rights_on_the_outbox(db: Db) {
         ("SELECT", "schema"),
         ("SELECT", "consumer_pauses"),
         ("SELECT, INSERT", "consumers"),
+        ("SELECT", "expiries"),
+        ("SELECT, INSERT", "claims"),
+        ("SELECT, INSERT", "gaps"),
         ("SELECT, INSERT", "inbox"),
         ("SELECT, INSERT, UPDATE, DELETE", "consumer_relays"),
         ("SELECT, INSERT, UPDATE, DELETE", "received"),
@@ -171,7 +174,7 @@ async fn wrong_usage_is_named(db: Db) {
 on!([sqlite]: a_crash_repeats_only_the_request_that_was_open, wrong_usage_is_named);
 
 async fn the_test_of_a_write_leaves_nothing_and_notices_a_full_disk(db: Db) {
-    use txoutbox::consumer::{Batch, Received};
+    use txoutbox::consumer::Received;
 
     let db = db.migrated().await;
     with_pool!(db, |outbox, pool| {
