@@ -227,7 +227,7 @@ impl Tap {
     /// come by then, there is none. Only the newest is kept, which bounds memory.
     async fn newest_after(&mut self, delivery: &Delivery) -> Result<Option<Delivery>, BoxError> {
         self.acknowledge(delivery).await?;
-        let Subscribed { channel, consumer } = &mut self.0;
+        let Subscribed { channel, consumer, .. } = &mut self.0;
         let mut flushed = std::pin::pin!(channel.basic_qos(1, BasicQosOptions::default()));
         let mut newest = None;
         loop {

@@ -44,6 +44,8 @@ pub(crate) async fn has_messages(connection: &Connection, queue: &str) -> bool {
 pub(crate) struct Subscribed {
     pub channel: Channel,
     pub consumer: Peekable<Consumer>,
+    /// Whether a quorum queue had an active consumer before this one, which has had no message yet.
+    pub may_stand_by: bool,
 }
 
 /// A kind of queue that keeps its order when its consumer changes.
@@ -121,7 +123,10 @@ pub(crate) async fn subscribe(
     match kind(connection, queue).await? {
         Kind::Stream => Err(refusal("it has been made anew as a stream")),
         // The broker makes this consumer active as soon as it has given up on an earlier one.
-        Kind::Quorum => Ok(consume(false).await?),
+        Kind::Quorum => {
+            let may_stand_by = counts(connection, queue).await?.consumer_count() > 0;
+            Ok(Subscribed { may_stand_by, ..consume(false).await? })
+        }
         Kind::Classic => match consume(true).await {
             // With no other consumer, the queue has a single active one, and so takes no exclusive one.
             Err(error) if error.to_string().contains("in exclusive use") => {
@@ -157,7 +162,7 @@ async fn consume(
     channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
     let options = BasicConsumeOptions { exclusive, ..Default::default() };
     let consumer = channel.basic_consume(queue.clone(), "".into(), options, arguments).await?;
-    Ok(Subscribed { channel, consumer: consumer.peekable() })
+    Ok(Subscribed { channel, consumer: consumer.peekable(), may_stand_by: false })
 }
 
 pub(crate) fn delivered(next: Option<lapin::Result<Delivery>>) -> Result<Delivery, BoxError> {

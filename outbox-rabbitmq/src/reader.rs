@@ -22,7 +22,6 @@ use crate::queue::{self, CLOSE_TIMEOUT, Kind, Subscribed};
 use crate::transport::FlowControl;
 use crate::{probe, wire, witness};
 
-const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a node of a cluster may deliver nothing of a stream that has more.
 const STARVATION: Duration = Duration::from_secs(5);
 const STARVED: &str = "messages wait, and this node delivers none; trying another";
@@ -61,8 +60,6 @@ pub(crate) struct Reader {
     /// Kept until the connection is closed, as a finished subscription is: see [`Self::leave`].
     subscribing: Option<BoxFuture<'static, Result<Subscribed, BoxError>>>,
     subscribed: Option<Subscribed>,
-    /// Whether the subscription may be waiting behind another, on a queue with a single active consumer.
-    may_stand_by: bool,
     starvation: Option<BoxFuture<'static, ()>>,
     /// Since when a stream has had more, and has delivered nothing.
     behind_since: Option<Instant>,
@@ -102,7 +99,6 @@ impl Reader {
             flow,
             subscribing: None,
             subscribed: None,
-            may_stand_by: false,
             starvation: None,
             behind_since: None,
             delivered: Arc::default(),
@@ -148,13 +144,17 @@ impl Reader {
     }
 
     /// Why a queue that is this process's to read delivers nothing.
-    pub(crate) async fn trouble(&mut self) -> Option<Error> {
-        let Some(connection) = self.connection.as_ref().filter(|_| self.may_stand_by) else {
-            return self.error();
-        };
-        let counts = timeout(COUNT_TIMEOUT, queue::counts(connection, &self.queue)).await.ok()?.ok()?;
-        self.may_stand_by = counts.consumer_count() > 1 && !self.has_a_message();
-        self.may_stand_by.then(|| self.unavailable(outage(queue::TAKEN.into())))
+    pub(crate) async fn trouble(&mut self, subscription: &Subscription) -> Option<Error> {
+        // The broker counts only the active consumer, and does not say which that is. So this one steps out to count.
+        if self.may_stand_by() {
+            self.leave().await;
+            self.open(subscription, false).await;
+        }
+        if self.may_stand_by() { Some(self.unavailable(outage(queue::TAKEN.into()))) } else { self.error() }
+    }
+
+    fn may_stand_by(&mut self) -> bool {
+        self.subscribed.as_ref().is_some_and(|subscribed| subscribed.may_stand_by) && !self.has_a_message()
     }
 
     /// The end of what a stream's subscription has delivered.
@@ -221,7 +221,6 @@ impl Reader {
         self.subscribing = None;
         self.subscribed = Some(subscribed?);
         self.connector.note_an_answer();
-        self.may_stand_by = from.is_none();
         if from.is_none() && self.connector.has_several_nodes() {
             let starved =
                 witness::starvation(self.connector.clone(), self.queue.clone(), self.delivered.clone());
@@ -249,6 +248,7 @@ impl Reader {
         let is_read = self.assignment != Assignment::Interrupted;
         let Some(subscribed) = self.subscribed.as_mut().filter(|_| is_read) else { return Poll::Pending };
         if let Poll::Ready(next) = subscribed.consumer.poll_next_unpin(cx) {
+            subscribed.may_stand_by = false;
             return Poll::Ready(self.take(queue::delivered(next)?, batch));
         }
         match self.starvation.take_if(|starvation| starvation.poll_unpin(cx).is_ready()) {
@@ -260,7 +260,6 @@ impl Reader {
     fn take(&mut self, delivery: Delivery, batch: &mut Batch) -> Result<(), BoxError> {
         self.flow.release(delivery.data.len());
         self.delivered.fetch_add(1, Relaxed);
-        self.may_stand_by = false;
         self.behind_since = None;
         // If there is a hole before this message, the consumer asks where the stream begins now.
         self.inspector.forget_extent();
@@ -349,7 +348,6 @@ impl Reader {
         let flow = self.flow.take();
         let subscribing = self.subscribing.take();
         let subscribed = self.subscribed.take();
-        self.may_stand_by = false;
         self.starvation = None;
         self.behind_since = None;
         self.unacknowledged = None;

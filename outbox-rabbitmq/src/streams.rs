@@ -119,7 +119,7 @@ async fn survey(
             queue::refusal("only a stream can start at the latest message, and this is a queue")
         }
         Ok(_) => {
-            return Ok(match reader.trouble().await {
+            return Ok(match reader.trouble(subscription).await {
                 Some(error) => Stream::unreadable(reader.name(), error),
                 None => Stream::queue(reader.name()),
             });

@@ -13,7 +13,7 @@ use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldArray, FieldTable};
 use txoutbox::rabbitmq::lapin::{BasicProperties, Channel, Connection};
 use txoutbox::rabbitmq::{RabbitMqPublisher, RabbitMqSource};
 use txoutbox::redis::{RedisPublisher, redis};
-use txoutbox::{Event, Publisher, Source};
+use txoutbox::{Event, Publisher};
 
 use super::Scene;
 use crate::broker::common::event;

@@ -69,7 +69,7 @@ async fn a_rabbitmq_stream_goes_on_after_a_restart_and_can_start_at_latest() {
         stream.drain("--start latest").await;
         assert_eq!(texts(&stream.endpoint.take()), numbers(part));
     }
-    scene("classic").await.consume("--start latest").wait().await.fails(2, "only a stream");
+    scene("classic").await.consume("--start latest").wait().await.fails(1, "only a stream");
 }
 
 /// Stores what a release with no positions has after it has applied these messages of a stream.
@@ -100,7 +100,7 @@ async fn a_rabbitmq_stream_that_had_no_position_and_has_no_marker_waits_for_a_re
     let scene = scene("stream").await;
     send(&scene, 0..20, false).await;
     seed_an_earlier_release(&scene, 100..101).await;
-    scene.consume("--until-empty").wait().await.fails(2, "outbox rewind");
+    scene.consume("--until-empty").wait().await.fails(1, "outbox rewind");
     assert_eq!(scene.endpoint.events(), []);
 }
 
@@ -131,7 +131,7 @@ async fn rabbitmq_refuses_a_quorum_queue_that_may_reorder_whoever_asks() {
         scene.from.clone_from(url);
         let output = scene.consume("--until-empty").wait().await;
         match refusal {
-            Some(fix) => drop(output.fails(2, fix)),
+            Some(fix) => drop(output.fails(1, fix)),
             None => drop(output.ok()),
         }
         assert_eq!(texts(&scene.endpoint.events()), numbers(0..if refusal.is_some() { 0 } else { 5 }));
