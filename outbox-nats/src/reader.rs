@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use async_nats::Subject;
+use async_nats::connection::State;
 use async_nats::jetstream::Context;
 use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::stream::{RetentionPolicy, Stream};
@@ -225,7 +226,7 @@ impl Reader {
 
     pub(crate) async fn close(&mut self, context: &Context) {
         let Some(consumer) = self.delivery.take().map(|delivery| delivery.consumer) else { return };
-        if matches!(self.kind, Kind::Logs(_)) {
+        if matches!(self.kind, Kind::Logs(_)) && context.client().connection_state() == State::Connected {
             // The consumer expires anyway, so a failure is harmless.
             let _ =
                 timeout(CLOSE_WAIT, context.delete_consumer_from_stream(consumer, self.stream_name())).await;
