@@ -3,19 +3,18 @@
 //! Every write of a position names the one that it replaces, and fails if the database has another. So one rule covers
 //! a restored database, an operator's rewind and a second process: the write fails, and the tracker looks again.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::arrival::storable;
-use super::calls::call;
+use super::check::Check;
+use super::first_positions;
 use super::position::{Evidence, Position, Verdict};
 use super::resume::Log;
-use super::store::insert;
 use super::streams::Kind;
-use super::{Batch, Inheritance, Offset, Stream, Streams, Subscription};
+use super::{Batch, Offset, Stream, Streams, Subscription};
 use crate::admin::StreamStatus;
 use crate::{Error, ErrorKind, Result};
 
@@ -49,16 +48,6 @@ struct Reading {
     verified_at: Instant,
     is_troubled: bool,
     failing_since: Option<Instant>,
-}
-
-/// What one check has read from the database.
-struct Check {
-    positions: BTreeMap<String, String>,
-    /// The consumer's other live processes.
-    others: HashSet<String>,
-    verifies_until: Instant,
-    /// Whether another process reads part of the group of the stream that is being checked.
-    is_in_anothers_group: bool,
 }
 
 impl Tracker {
@@ -99,12 +88,12 @@ impl Tracker {
         let began = Instant::now();
         self.is_at_the_end = false;
         // The positions are read first, so that none of them can be past an end that the survey finds.
-        let mut check = self.read_database().await?;
+        let mut check = Check::read(&self.subscription).await?;
         self.give_up_on_failures(streams, &mut check).await?;
         let survey = streams.survey(&self.subscription).await?;
         self.subscription.note_own(&survey)?;
         check.verifies_until = Instant::now() + VERIFY_BUDGET;
-        self.troubles = self.store_first_positions(streams, &survey, &mut check).await?;
+        self.troubles = first_positions::store(&self.subscription, streams, &survey, &mut check).await?;
 
         let is_gone = |name: &String| {
             !survey.iter().any(|stream| stream.name == *name && !matches!(stream.kind, Kind::Missing(_)))
@@ -142,15 +131,6 @@ impl Tracker {
         Ok(())
     }
 
-    async fn read_database(&self) -> Result<Check> {
-        let received = &self.subscription.received;
-        let positions = call(received.positions()).await?;
-        let leases = call(received.store().lease(None)).await?;
-        let others = leases.live.into_iter().map(|lease| lease.relay);
-        let others = others.filter(|relay| *relay != self.subscription.process).collect();
-        Ok(Check { positions, others, verifies_until: Instant::now(), is_in_anothers_group: false })
-    }
-
     /// This process may be the only one that cannot read a stream, so after a lease it lets another try.
     async fn give_up_on_failures(&mut self, streams: &mut dyn Streams, check: &mut Check) -> Result<()> {
         let lease = self.subscription.lease();
@@ -167,55 +147,6 @@ impl Tracker {
             self.claims_from = Instant::now() + 2 * self.interval();
         }
         Ok(())
-    }
-
-    /// Any process does this, and not only a stream's reader, so that `latest` is chosen at once. It returns the errors
-    /// of single streams.
-    async fn store_first_positions(
-        &self,
-        streams: &mut dyn Streams,
-        survey: &[Stream],
-        check: &mut Check,
-    ) -> Result<Vec<Error>> {
-        let mut troubles = Vec::new();
-        let mut new = Vec::new();
-        // Of the topics that are to begin at their ends: those that have begun, and those that cannot be told yet.
-        let mut begun = HashSet::new();
-        let mut undecided = HashSet::new();
-        for stream in survey {
-            let topic = stream.latest_of.as_deref();
-            if check.has(&stream.name) || topic.is_some_and(|topic| check.has(&begun_name(topic))) {
-                begun.insert(topic);
-            }
-            match &stream.kind {
-                Kind::Log(extent) if !check.has(&stream.name) => {
-                    let inheritance = streams.inheritance(&stream.name, &self.subscription).await?;
-                    if matches!(inheritance, Inheritance::Stored(_) | Inheritance::Committed(_)) {
-                        begun.insert(topic);
-                    }
-                    new.push((stream, extent, inheritance));
-                }
-                Kind::Unreadable(_) => drop(undecided.insert(topic)),
-                _ => {}
-            }
-        }
-        for (stream, extent, inheritance) in new {
-            let topic = stream.latest_of.as_deref();
-            let at_latest = topic.is_some() && (inheritance != Inheritance::None || !begun.contains(&topic));
-            match self.log(streams, &stream.name, extent).first_position(inheritance, at_latest).await {
-                Ok(position) => drop(self.write(&stream.name, position.encode(), check).await?),
-                Err(error) => {
-                    undecided.insert(topic);
-                    troubles.push(error);
-                }
-            }
-        }
-        for topic in survey.iter().filter_map(|stream| stream.latest_of.as_deref()) {
-            if !undecided.contains(&Some(topic)) && !check.has(&begun_name(topic)) {
-                self.write(&begun_name(topic), "chosen".to_owned(), check).await?;
-            }
-        }
-        Ok(troubles)
     }
 
     /// Returns whether the log is stored up to its end.
@@ -269,13 +200,13 @@ impl Tracker {
             }
         }
         self.interrupt(streams, name).await?;
-        let mut log = self.log(streams, name, extent);
+        let mut log = Log { streams, received: &*self.subscription.received, name, extent };
         let verdict = log.judge(&position, true).await?;
         log.mend(&mut position, verdict).await?;
         if let Some(offset) = position.verifiable().filter(|_| !position.is_stopped)
             && offset.number >= extent.start.number
         {
-            position.move_to(offset.clone(), position.last.clone());
+            position.move_to(offset.clone(), position.last.clone(), &extent.start);
         }
         self.claim(streams, name, position.clone(), check).await?;
         Ok(position)
@@ -308,7 +239,7 @@ impl Tracker {
     ) -> Result<()> {
         position.reader = Some(self.subscription.process.clone());
         let stored = position.encode();
-        if !self.write(name, stored.clone(), check).await? {
+        if !check.write(name, stored.clone()).await? {
             return self.forget(streams, name).await;
         }
         let earlier = self.reading.remove(name);
@@ -347,28 +278,9 @@ impl Tracker {
     async fn release(&mut self, streams: &mut dyn Streams, name: &str, check: &mut Check) -> Result<()> {
         let stored = check.get(name).and_then(|stored| Position::decode(stored));
         if let Some(position) = stored.filter(|it| it.reader.as_ref() == Some(&self.subscription.process)) {
-            self.write(name, Position { reader: None, ..position }.encode(), check).await?;
+            check.write(name, Position { reader: None, ..position }.encode()).await?;
         }
         self.forget(streams, name).await
-    }
-
-    /// Returns whether the database has `position` now. It has another if that changed since the check read it.
-    async fn write(&self, name: &str, position: String, check: &mut Check) -> Result<bool> {
-        let expected = check.get(name).cloned().unwrap_or_default();
-        if expected == position {
-            return Ok(true);
-        }
-        let mut batch = Batch::new();
-        batch.replace_position(name, expected, position.clone());
-        let is_stored = insert(&*self.subscription.received, &batch).await?;
-        if is_stored {
-            check.positions.insert(storable(name.as_bytes()), position);
-        }
-        Ok(is_stored)
-    }
-
-    fn log<'a>(&'a self, streams: &'a mut dyn Streams, name: &'a str, extent: &'a Range<Offset>) -> Log<'a> {
-        Log { streams, received: &*self.subscription.received, name, extent }
     }
 
     /// Gives a batch the positions that follow its messages.
@@ -416,7 +328,9 @@ impl Tracker {
                 return Err(Error::new(ErrorKind::Unavailable, format!("cannot tell where {name:?} begins")));
             };
             if hole < extent.start.number {
-                self.log(streams, name, extent).record_gap(hole..extent.start.number).await?;
+                Log { streams, received: &*self.subscription.received, name, extent }
+                    .record_gap(hole..extent.start.number)
+                    .await?;
             }
         }
         Ok(())
@@ -450,29 +364,4 @@ impl Tracker {
         self.unacknowledged.clear();
         self.reading.values_mut().for_each(|reading| reading.is_assigned = false);
     }
-}
-
-impl Check {
-    fn get(&self, name: &str) -> Option<&String> {
-        self.positions.get(&storable(name.as_bytes()))
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.get(name).is_some()
-    }
-
-    /// The groups of which another live process reads a stream.
-    fn others_groups(&self, survey: &[Stream]) -> HashSet<String> {
-        let group_if_anothers = |stream: &Stream| {
-            let group = stream.group.as_ref()?;
-            let reader = Position::decode(self.get(&stream.name)?)?.reader?;
-            self.others.contains(&reader).then(|| group.clone())
-        };
-        survey.iter().filter_map(group_if_anothers).collect()
-    }
-}
-
-/// The row that says that `latest` has been chosen for a topic.
-fn begun_name(topic: &str) -> String {
-    format!("latest/{topic}")
 }
