@@ -69,7 +69,12 @@ impl Parts {
         let nats_id =
             first.and_then(|(name, id)| text_headers([(name, id)]).into_iter().next()).map(|(_, id)| id);
         let fallback_id = fallback_id.or(nats_id.as_deref());
-        envelope::open_with_body(&self.subject, self.own_headers(), self.payload.clone(), fallback_id)
+        let mut headers = self.own_headers();
+        let has_event_id =
+            headers.iter().any(|(name, id)| name.eq_ignore_ascii_case(Event::ID_HEADER) && !id.is_empty());
+        // The one that becomes the id is no header as well.
+        headers.retain(|(name, value)| has_event_id || name != MESSAGE_ID || Some(&**value) != fallback_id);
+        envelope::open_with_body(&self.subject, headers, self.payload.clone(), fallback_id)
     }
 
     pub(crate) fn size(&self) -> usize {
