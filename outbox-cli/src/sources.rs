@@ -41,6 +41,9 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Vec<Box<dyn Source>>>
             for topic in topics {
                 source = source.topic(topic);
             }
+            if settings.receiving.share_group == Some(true) {
+                source = source.share_group();
+            }
             Box::new(if is_latest { source.start_at_latest() } else { source })
         }
         #[cfg(feature = "nats")]

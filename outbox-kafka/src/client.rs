@@ -1,5 +1,6 @@
 //! The life of one librdkafka producer.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,9 @@ use crate::{Token, config};
 
 /// Stands for a delivery that the client reports and the broker has not confirmed.
 pub(crate) const UNCONFIRMED: Code = Code::Inconsistent;
+
+/// The client repeats a warning for each partition and each try, so one of a kind is logged this often.
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Queues the event at once, and returns the wait for its acknowledgement.
 pub(crate) fn produce(
@@ -132,6 +136,8 @@ fn close(producer: Option<Arc<FutureProducer<Callbacks>>>) {
 pub(crate) struct Callbacks {
     /// A message that times out does not say why. The client's last complaint does.
     complaint: Arc<Mutex<Option<ClientError>>>,
+    /// When each kind of warning was last logged.
+    warned_at: Arc<Mutex<HashMap<String, Instant>>>,
     pub tokens: Option<Rotating<Token>>,
 }
 
@@ -154,6 +160,15 @@ impl Callbacks {
         self.complaint.lock().as_ref().is_some_and(|complaint| complaint.refuses_credentials)
     }
 
+    pub(crate) fn warn(&self, kind: &str, reason: &str) {
+        let mut warned_at = self.warned_at.lock();
+        if warned_at.get(kind).is_some_and(|at| at.elapsed() < WARNING_INTERVAL) {
+            return tracing::debug!(reason, "Kafka's client warns");
+        }
+        warned_at.insert(kind.to_owned(), Instant::now());
+        tracing::warn!(reason, "Kafka's client warns");
+    }
+
     /// The broker has answered, so the complaint does not explain the next failure.
     pub(crate) fn clear(&self) {
         *self.complaint.lock() = None;
@@ -170,8 +185,18 @@ impl ClientContext for Callbacks {
         Ok(tokens.current().for_the_client())
     }
 
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(facility, message, "librdkafka");
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        // `error` tells of a failed connection. One set of properties may serve a producer and a consumer.
+        let is_no_news =
+            facility == "FAIL" || facility == "CONFWARN" && message.contains("will be ignored by this");
+        match level {
+            RDKafkaLogLevel::Debug => tracing::trace!(facility, message, "librdkafka"),
+            RDKafkaLogLevel::Info | RDKafkaLogLevel::Notice => {
+                tracing::debug!(facility, message, "librdkafka")
+            }
+            _ if is_no_news => tracing::debug!(facility, message, "librdkafka"),
+            _ => self.warn(facility, message),
+        }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 use txoutbox_core::{Error, ErrorKind, Result};
 
@@ -44,18 +45,23 @@ fn refusal(message: String) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
-const CONSUMER_REQUIRED: [Rule; 3] = [
-    (&["enable.auto.offset.store"], &["false", "f", "0"]),
-    (&["enable.auto.commit", "auto.commit.enable"], &["true", "t", "1"]),
-    (&["isolation.level"], &["read_committed"]),
-];
+const CONSUMER_REQUIRED: [Rule; 2] =
+    [(&["enable.auto.offset.store"], &["false", "f", "0"]), (&["isolation.level"], &["read_committed"])];
+
+const OFFSET_RESET: [&str; 2] = ["auto.offset.reset", "topic.auto.offset.reset"];
+/// These are for a group's members, and would change what a commit from outside it means.
+const MEMBERSHIP: [&str; 3] = ["group.instance.id", "group.protocol", "group.remote.assignor"];
+/// The least `message.max.bytes`. A consumer uses that only as the least `fetch.max.bytes`.
+pub(crate) const SMALLEST_FETCH: &str = "1000";
 
 const CONSUMER_DEFAULTS: [(&[&str], &str); 11] = [
-    (&["auto.commit.interval.ms"], "500"),
     // The backlog stays in the broker.
     (&["queued.max.messages.kbytes"], "4096"),
     (&["queued.min.messages"], "10000"),
-    (&["fetch.max.bytes"], "4194304"),
+    // This counts compressed bytes, and the client unpacks a whole fetch at once. A larger batch still comes, alone.
+    (&["fetch.max.bytes"], "131072"),
+    // The client triples its buffer until a zstd batch fits, and gives up past this. So 128 MiB always fit.
+    (&["receive.message.max.bytes"], "402653184"),
     (&["fetch.queue.backoff.ms"], "20"),
     REFRESH,
     (&["metadata.max.age.ms"], "15000"),
@@ -75,12 +81,41 @@ pub(crate) fn for_producer(given: &ClientConfig) -> Result<ClientConfig> {
 }
 
 pub(crate) fn for_consumer(given: &ClientConfig) -> Result<ClientConfig> {
-    let config = completed(given, &CONSUMER_REQUIRED, &CONSUMER_DEFAULTS)?;
-    config.create_native_config().map_err(creation_error).map(|_| config)
+    let mut config = completed(given, &CONSUMER_REQUIRED, &CONSUMER_DEFAULTS)?;
+    config.create_native_config().map_err(creation_error)?;
+    for name in OFFSET_RESET.into_iter().chain(MEMBERSHIP) {
+        config.remove(name);
+    }
+    // The consumer decides where to go on when an offset is out of range, and records what is missing.
+    config.set("auto.offset.reset", "error");
+    config.set("enable.auto.commit", "false");
+    config.set("message.max.bytes", SMALLEST_FETCH);
+    Ok(config)
+}
+
+pub(crate) fn starts_at_latest(given: &ClientConfig) -> Result<bool> {
+    match OFFSET_RESET.iter().find_map(|name| given.get(name)).map(str::to_lowercase).as_deref() {
+        None | Some("earliest" | "smallest" | "beginning") => Ok(false),
+        Some("latest" | "largest" | "end") => Ok(true),
+        Some(_) => Err(refusal("auto.offset.reset must be earliest or latest".to_owned())),
+    }
+}
+
+/// Has the client log each lost connection, and each topic whose id changes.
+pub(crate) fn watch_for_changes(config: &mut ClientConfig) {
+    let contexts = config.get("debug").into_iter().chain(["broker", "topic"]);
+    let contexts = Vec::from_iter(contexts).join(",");
+    config.set("debug", contexts).set_log_level(RDKafkaLogLevel::Debug);
+}
+
+pub(crate) fn largest_batch(config: &ClientConfig) -> u64 {
+    number(config, "receive.message.max.bytes").unwrap_or_default()
 }
 
 fn completed(given: &ClientConfig, required: &[Rule], defaults: &[(&[&str], &str)]) -> Result<ClientConfig> {
     let mut config = given.clone();
+    // Otherwise the level is that of the `log` crate's logger, and with none it hides the warnings.
+    config.set_log_level(RDKafkaLogLevel::Info);
     if ["bootstrap.servers", "metadata.broker.list"]
         .iter()
         .all(|name| given.get(name).is_none_or(str::is_empty))
@@ -106,14 +141,16 @@ fn completed(given: &ClientConfig, required: &[Rule], defaults: &[(&[&str], &str
     Ok(config)
 }
 
+/// To the client, zero means no limit.
 pub(crate) fn message_timeout(config: &ClientConfig) -> Duration {
-    duration(config, MESSAGE_TIMEOUT[0])
+    number(config, MESSAGE_TIMEOUT[0])
+        .filter(|&millis| millis > 0)
+        .map_or(Duration::MAX, Duration::from_millis)
 }
 
-/// Reads a duration as the client does, to which zero means no limit.
-pub(crate) fn duration(config: &ClientConfig, property: &str) -> Duration {
-    let millis = || config.create_native_config().ok()?.get(property).ok()?.parse().ok();
-    millis().filter(|&millis| millis > 0).map_or(Duration::MAX, Duration::from_millis)
+/// Reads a number as the client does.
+fn number(config: &ClientConfig, property: &str) -> Option<u64> {
+    config.create_native_config().ok()?.get(property).ok()?.parse().ok()
 }
 
 /// The client's own error is not kept, because it quotes the value, which may be a password.

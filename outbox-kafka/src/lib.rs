@@ -2,15 +2,20 @@
 
 mod client;
 mod config;
+mod connection;
 mod debezium;
 mod durability;
-mod member;
+mod group;
+mod lookup;
 #[cfg(feature = "msk-iam")]
 mod msk;
 mod oauth;
-mod polled;
+mod partition;
 mod publisher;
+mod reader;
 mod source;
+mod streams;
+mod survey;
 mod transactions;
 mod wire;
 

@@ -1,15 +1,20 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rdkafka::message::{Headers, Message};
-use txoutbox_core::consumer::Arrival;
+use rdkafka::message::{Header, Headers, Message};
+use txoutbox_core::consumer::{Arrival, text_headers};
 use txoutbox_core::{Bytes, Event, PublishError, Result};
+
+/// Names a header whose value is null, and not empty.
+const NULL_HEADER: &str = "outbox-null-header";
+/// No handler gets a payload of a third of this size. Storing one takes several copies of it.
+const LARGEST_STORED: usize = 32 << 20;
 
 /// The event in a consumed message.
 ///
-/// Its id is the `event-id` header, else `fallback_id`, else Debezium's `id` header. Text that is
-/// not UTF-8 has its bad bytes replaced, and a header with such a name is left out.
+/// Its id is the `event-id` header, else `fallback_id`, else Debezium's `id` header. Headers become
+/// [text](text_headers), and one whose name is not UTF-8 is left out. Such a key has its bad bytes replaced.
 pub fn event_from(message: &impl Message, fallback_id: Option<&str>) -> Result<Event> {
-    let headers = headers(message);
+    let (headers, _) = headers(message);
     let debezium_id = headers.iter().find(|(name, _)| name == "id").map(|(_, id)| id.clone());
     let event = Event::from_wire(message.topic(), headers, fallback_id.or(debezium_id.as_deref()))?;
     let event = with_payload(event, message);
@@ -21,12 +26,12 @@ pub fn event_from(message: &impl Message, fallback_id: Option<&str>) -> Result<E
 
 /// A header named `id` is not taken for the id here. It may name an entity, and its later events would be lost.
 pub(crate) fn arrival(message: &impl Message) -> Arrival {
-    let headers = headers(message);
+    let (headers, has_all_headers) = headers(message);
+    let place = || format!("{}/{}/{}", message.topic(), message.partition(), message.offset());
     let derived_id = || {
-        let place = format!("{}/{}/{}", message.topic(), message.partition(), message.offset());
         let time = message.timestamp().to_millis().unwrap_or_default().to_be_bytes();
         Arrival::derived_id(
-            &place,
+            &place(),
             &[&time, message.key().unwrap_or_default(), message.payload().unwrap_or_default()],
         )
     };
@@ -36,7 +41,21 @@ pub(crate) fn arrival(message: &impl Message) -> Arrival {
         .then(derived_id);
     let event = Event::from_wire(message.topic(), headers, derived_id.as_deref());
     let event = event.unwrap_or_else(|_| Event::new("", message.topic()));
-    let arrival = Arrival::from(with_payload(event, message));
+    let bytes = message.payload().map_or(0, <[u8]>::len);
+    let mut arrival = if bytes > LARGEST_STORED {
+        let reason =
+            format!("its payload of {bytes} bytes is too large to store; Kafka has it at {}", place());
+        Arrival::from(event).unreadable(reason)
+    } else {
+        Arrival::from(with_payload(event, message))
+    };
+    if !has_all_headers {
+        arrival =
+            arrival.unreadable(format!("a header's name is not UTF-8; Kafka has the header at {}", place()));
+    }
+    if derived_id.is_some() {
+        arrival = arrival.with_unique_id();
+    }
     match message.key() {
         Some(key) => arrival.with_key(key),
         None => arrival,
@@ -54,21 +73,22 @@ fn with_payload(event: Event, message: &impl Message) -> Event {
     }
 }
 
-fn headers(message: &impl Message) -> Vec<(String, String)> {
+/// Also returns whether that is all of them.
+fn headers(message: &impl Message) -> (Vec<(String, String)>, bool) {
+    let Some(all) = message.headers() else { return (Vec::new(), true) };
     let mut headers = Vec::new();
-    for (all, position) in
-        message.headers().iter().flat_map(|&all| (0..all.count()).map(move |position| (all, position)))
-    {
+    let mut has_all = true;
+    for position in 0..all.count() {
         // rdkafka panics on a name that is not UTF-8.
-        let header = catch_unwind(AssertUnwindSafe(|| all.try_get(position))).ok().flatten();
-        headers.extend(header.map(|header| {
-            let value = header.value.unwrap_or_default();
-            // Two binary ids must not become the same text.
-            let is_binary_id = str::from_utf8(value).is_err() && header.key.to_lowercase().ends_with("id");
-            (header.key.to_owned(), if is_binary_id { value.escape_ascii().to_string() } else { text(value) })
-        }));
+        match catch_unwind(AssertUnwindSafe(|| all.try_get(position))).ok().flatten() {
+            Some(Header { key, value: Some(value) }) => headers.push((key, value)),
+            Some(Header { key, value: None }) => {
+                headers.extend([(key, &[][..]), (NULL_HEADER, key.as_bytes())])
+            }
+            None => has_all = false,
+        }
     }
-    headers
+    (text_headers(headers), has_all)
 }
 
 /// What a writer has chosen for the record itself. The headers that say so are not sent.

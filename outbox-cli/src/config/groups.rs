@@ -185,6 +185,10 @@ pub(crate) struct Receiving {
     /// Take event ids from this header, where a message has it
     #[arg(long, value_name = "NAME", env = "OUTBOX_ID_HEADER")]
     pub id_header: Option<String>,
+    /// Let consumers in other databases use the same Kafka group; each gets every message
+    #[arg(long, env = "OUTBOX_SHARE_GROUP", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0, default_missing_value = "true")]
+    pub share_group: Option<bool>,
     /// The most requests at once [default: 64]
     #[arg(long, value_name = "N", env = "OUTBOX_CONCURRENCY")]
     pub concurrency: Option<usize>,

@@ -1,5 +1,6 @@
 //! How each broker hands out messages, and other producers' messages.
 
+mod kafka;
 mod odd_messages;
 
 use std::time::Duration;
@@ -109,27 +110,21 @@ async fn kafka_can_start_from_the_latest_message_and_then_misses_none() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn kafka_keeps_the_backlog_and_the_member_stays_in_its_group() {
-    let mut scene = Scene::kafka().await;
+async fn kafka_keeps_the_backlog_through_a_long_wait() {
+    let scene = Scene::kafka().await;
     scene.send(0..8000, 50).await;
     scene.endpoint.answer(|_| Endpoint::HANG);
-    scene.from += "?max.poll.interval.ms=6000";
     let consumer = scene
-        .consume("--backlog 1000 --publish-timeout 20s --lease 6s --max-attempts 1 --listen 127.0.0.1:0");
-    let waited = async || consumer.metric("outbox_oldest_pending_seconds").await > 9.0;
-    eventually("it has waited for longer than a member may without polling", waited).await;
-    assert!((750..=2000).contains(&scene.db.count("outbox_received").await) && scene.committed() <= 2000);
-    let client: BaseConsumer =
-        ClientConfig::new().set("bootstrap.servers", variable("TEST_KAFKA_BROKERS")).create().unwrap();
-    assert_eq!(
-        client.fetch_group_list(Some(&scene.topic), 30 * SECOND).unwrap().groups()[0].members().len(),
-        1
-    );
+        .consume("--backlog 1000 --publish-timeout 25s --lease 6s --max-attempts 1 --listen 127.0.0.1:0");
+    let waited = async || consumer.metric("outbox_oldest_pending_seconds").await > 17.0;
+    eventually("it has waited for longer than it keeps its connection", waited).await;
+    let stored = scene.db.count("outbox_received").await;
+    assert!((750..=2000).contains(&stored), "{stored}");
+    assert_eq!(scene.committed(), stored);
     scene.endpoint.answer(|_| 200);
     assert_complete_and_ordered(&scene.endpoint.receives(8000).await, 8000, 50);
 }
 
-/// Kafka's own default would keep the dead member's partitions for longer than `--max-runtime`.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
 async fn kafka_replaces_a_killed_receiver_in_about_a_lease() {
@@ -168,8 +163,9 @@ async fn kafka_messages_of_other_producers_are_handled_once_and_in_order() {
             .await
             .unwrap();
     }
-    // The second group reads them all again, for the same consumer.
     scene.drain("--id-header their-id").await;
+    // With no positions and another group, it reads them all again.
+    scene.db.sql("DELETE FROM outbox_streams").await;
     let again = scene
         .command("--id-header their-id --until-empty")
         .replace(&scene.from, &format!("{}?group.id={}", scene.from, unique("group")));

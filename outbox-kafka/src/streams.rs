@@ -1,0 +1,206 @@
+//! What a source tells the consumer of its partitions.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use tokio::time::Instant;
+use txoutbox_core::consumer::{Inheritance, Lookup, Offset, Stream, Streams, Subscription};
+use txoutbox_core::{Error, ErrorKind, Result};
+
+use crate::group::Commits;
+use crate::lookup::Record;
+use crate::partition::Partition;
+use crate::reader::Cursor;
+use crate::{KafkaSource, wire};
+
+/// A batch that cannot be unpacked is tried again after this long. Each try interrupts the other partitions.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+/// A partition that stays short of its end for this long may have nothing more.
+const STANDSTILL: Duration = Duration::from_secs(2);
+/// The time that one survey may spend on those.
+const STANDSTILL_BUDGET: Duration = Duration::from_millis(200);
+
+/// A batch that cannot be unpacked.
+pub(crate) struct Obstacle {
+    offset: i64,
+    cause: String,
+    found_at: Instant,
+}
+
+/// Where a partition has stood, short of its end, and since when.
+pub(crate) type Standstills = BTreeMap<Partition, (i64, Instant)>;
+
+#[async_trait]
+impl Streams for KafkaSource {
+    async fn survey(&mut self, subscription: &Subscription) -> Result<Vec<Stream>> {
+        if self.topics.is_empty() || !self.topics.iter().all(|topic| wire::is_topic(topic)) {
+            let message = "name a Kafka topic, of 1 to 249 letters, digits, '.', '_' and '-'";
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        if self.connector.config.get("group.id").is_none() {
+            self.connector.config.set("group.id", subscription.consumer());
+        }
+        self.lookups.serve();
+        self.commits = None;
+        self.survey = self.surveyor.survey(&self.connector, &self.topics).await?;
+        let connection = self.surveyor.connect(&self.connector).await?;
+        self.group.enter(&self.connector, &connection, self.partitions(), subscription).await?;
+        self.look_into_standstills().await;
+
+        let topics =
+            self.survey.refused_topics.iter().map(|(topic, code)| (topic, self.topic_stream(topic, *code)));
+        let partitions = self.survey.extents.iter();
+        let partitions =
+            partitions.map(|(partition, extent)| (&partition.topic, self.stream(partition, extent)));
+        let start = |(topic, stream): (_, Stream)| match self.from_latest {
+            true => stream.start_at_latest(self.name(topic)),
+            false => stream,
+        };
+        Ok(topics.chain(partitions).map(start).collect())
+    }
+
+    async fn assign(&mut self, stream: &str, from: Option<&Offset>) -> Result<()> {
+        let partition = partition(stream)?;
+        self.reader.unassign(&partition);
+        self.group.forget(&partition);
+        self.empty_tails.remove(&partition);
+        let Some(next) = from.map(number) else { return Ok(()) };
+        if self.suspects.contains(&partition) {
+            self.try_reading(&partition, next).await?;
+        }
+        self.group.note_stored([(partition.clone(), next)]);
+        self.reader.assign(partition, Cursor { stream: stream.to_owned(), next });
+        Ok(())
+    }
+
+    async fn message_before(&mut self, stream: &str, offset: &Offset) -> Result<Lookup> {
+        let partition = partition(stream)?;
+        let offset = number(offset) - 1;
+        if offset < self.survey.extent(&partition).map_or(0, |extent| extent.start) {
+            return Ok(Lookup::Removed);
+        }
+        Ok(match self.record_at(&partition, offset).await? {
+            Record::Message(arrival) => Lookup::Found(arrival),
+            Record::Marker => Lookup::NeverThere,
+            Record::Hole | Record::End | Record::OutOfRange => Lookup::Removed,
+        })
+    }
+
+    async fn offset_at(&mut self, stream: &str, time: SystemTime) -> Result<Offset> {
+        let partition = partition(stream)?;
+        let end = self.survey.extent(&partition).map(|extent| extent.end);
+        let offset = self.surveyor.offset_at(&self.connector, partition, time).await?.or(end);
+        let unknown = || Error::new(ErrorKind::Unavailable, format!("cannot tell where {stream:?} ends"));
+        Ok(offset.ok_or_else(unknown)?.unsigned_abs().into())
+    }
+
+    async fn inheritance(&mut self, stream: &str, _: &Subscription) -> Result<Inheritance> {
+        let commits = match self.commits.take() {
+            Some(commits) => commits,
+            None => {
+                let connection = self.surveyor.connect(&self.connector).await?;
+                let commits = Commits::fetch(connection, self.partitions()).await?;
+                commits.map_err(|error| {
+                    self.connector.unavailable("cannot read the Kafka group's offsets", error)
+                })?
+            }
+        };
+        Ok(self.commits.insert(commits).inheritance(&partition(stream)?))
+    }
+}
+
+impl KafkaSource {
+    fn name(&self, rest: impl std::fmt::Display) -> String {
+        match &self.server {
+            Some(server) => format!("kafka@{server}/{rest}"),
+            None => format!("kafka/{rest}"),
+        }
+    }
+
+    fn partitions(&self) -> Vec<Partition> {
+        self.survey.extents.keys().cloned().collect()
+    }
+
+    fn topic_stream(&self, topic: &str, refusal: Code) -> Stream {
+        let message = format!("cannot read the Kafka topic {topic:?}; create it, or check the rights");
+        let error =
+            Error::new(ErrorKind::Unavailable, message).with_source(KafkaError::MetadataFetch(refusal));
+        match refusal {
+            Code::UnknownTopicOrPartition => Stream::missing(self.name(topic), error),
+            _ => Stream::unreadable(self.name(topic), error),
+        }
+    }
+
+    fn stream(&self, partition: &Partition, extent: &KafkaResult<Range<i64>>) -> Stream {
+        let name = self.name(partition);
+        match (extent, self.obstacles.get(partition)) {
+            (Err(error), _) => {
+                let message = format!("the Kafka partition {partition} is unavailable");
+                Stream::unreadable(
+                    name,
+                    Error::new(ErrorKind::Unavailable, message).with_source(error.clone()),
+                )
+            }
+            (Ok(extent), Some(obstacle))
+                if extent.contains(&obstacle.offset) && obstacle.found_at.elapsed() < RETRY_INTERVAL =>
+            {
+                Stream::unreadable(name, Error::new(ErrorKind::InvalidInput, obstacle.cause.clone()))
+            }
+            (Ok(extent), _) => {
+                Stream::log(name, extent.start.unsigned_abs().into()..extent.end.unsigned_abs().into())
+            }
+        }
+    }
+
+    async fn record_at(&mut self, partition: &Partition, offset: i64) -> Result<Record> {
+        let record = self.lookups.record_at(&self.connector, &mut self.reader, partition, offset).await;
+        if let Some(error) = record.as_ref().err().filter(|error| error.kind() == ErrorKind::InvalidInput) {
+            let obstacle = Obstacle { offset, cause: format!("{error:#}"), found_at: Instant::now() };
+            self.obstacles.insert(partition.clone(), obstacle);
+        }
+        record
+    }
+
+    /// Finds out whether the reader's last error was this partition's.
+    async fn try_reading(&mut self, partition: &Partition, offset: i64) -> Result<()> {
+        self.record_at(partition, offset).await?;
+        self.suspects.remove(partition);
+        self.obstacles.remove(partition);
+        Ok(())
+    }
+
+    /// Where compaction has emptied the end of a partition, the client passes that and tells nobody.
+    async fn look_into_standstills(&mut self) {
+        let began = Instant::now();
+        let earlier = std::mem::take(&mut self.standstills);
+        for (partition, cursor) in self.reader.cursors.iter().filter(|_| self.reader.has_caught_up) {
+            if self.survey.extent(partition).is_some_and(|extent| extent.contains(&cursor.next)) {
+                let standstill = earlier.get(partition).filter(|(next, _)| *next == cursor.next);
+                self.standstills
+                    .insert(partition.clone(), standstill.copied().unwrap_or((cursor.next, began)));
+            }
+        }
+        for (partition, (next, since)) in self.standstills.clone() {
+            if since.elapsed() >= STANDSTILL && began.elapsed() < STANDSTILL_BUDGET {
+                self.standstills.remove(&partition);
+                if let Ok(Record::End) = self.record_at(&partition, next).await
+                    && let Some(extent) = self.survey.extent(&partition)
+                {
+                    self.empty_tails.insert(partition, next..extent.end);
+                }
+            }
+        }
+    }
+}
+
+fn partition(stream: &str) -> Result<Partition> {
+    Partition::of_stream(stream)
+        .ok_or_else(|| Error::new(ErrorKind::InvalidInput, format!("{stream:?} is no Kafka partition")))
+}
+
+fn number(offset: &Offset) -> i64 {
+    offset.number.try_into().unwrap_or(i64::MAX)
+}
