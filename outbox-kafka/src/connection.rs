@@ -126,7 +126,8 @@ impl ClientContext for Context {
         match error.rdkafka_error_code() {
             // A client that has lost every broker may have forgotten their addresses too.
             Some(Code::AllBrokersDown) => self.is_disturbed.store(true, Relaxed),
-            Some(Code::PartitionEOF) => {}
+            // A lookup tells whether the batch is at fault, or only our limit.
+            Some(Code::PartitionEOF | Code::BadCompression | Code::BadMessage) => {}
             _ if is_about_the_connection(&error) => self.callbacks.error(error, reason),
             code => self.callbacks.warn(&format!("{code:?}"), reason),
         }

@@ -17,7 +17,7 @@ use crate::{config, wire};
 const TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// The reader may hold the same batch, so a larger one is not unpacked beside it.
-const LARGEST_BESIDE_THE_READER: u64 = 32 << 20;
+const LARGEST_BESIDE_THE_READER: u64 = 12 << 20;
 
 /// What a partition has at an offset.
 pub(crate) enum Record {
@@ -30,6 +30,8 @@ pub(crate) enum Record {
     /// Nothing, and no message comes later.
     End,
     OutOfRange,
+    /// A batch that is too large to look into while the partition is being read.
+    Unopened,
 }
 
 #[derive(Default)]
@@ -61,6 +63,9 @@ impl Lookups {
             outcome = self.fetch(connector, partition, offset, LARGEST_BESIDE_THE_READER).await?;
         }
         if outcome.as_ref().is_err_and(is_about_the_batch) {
+            if reader.cursors.contains_key(partition) {
+                return Ok(Record::Unopened);
+            }
             reader.disconnect().await;
             outcome = self.fetch(connector, partition, offset, u64::MAX).await?;
         }
@@ -78,7 +83,7 @@ impl Lookups {
         })
     }
 
-    /// The connection is kept only after a success, and only if it has the usual limit.
+    /// The connection is kept only if it has the usual limit, and no error of this lookup can reach the next.
     async fn fetch(
         &mut self,
         connector: &Connector,
@@ -86,7 +91,8 @@ impl Lookups {
         offset: i64,
         largest_batch: u64,
     ) -> Result<KafkaResult<Record>> {
-        let connection = self.connection.take();
+        let has_the_usual_limit = largest_batch == LARGEST_BESIDE_THE_READER;
+        let connection = self.connection.take().filter(|_| has_the_usual_limit);
         let connector = connector.clone();
         let partition = partition.clone();
         let fetching = on_a_thread(move || {
@@ -96,8 +102,8 @@ impl Lookups {
             };
             let outcome = fetch(&connection, &partition, offset);
             let is_kept = connection.unassign().is_ok()
-                && outcome.is_ok()
-                && largest_batch == LARGEST_BESIDE_THE_READER;
+                && outcome.as_ref().err().is_none_or(is_about_the_batch)
+                && has_the_usual_limit;
             // This frees the rest of the batch.
             connection.serve();
             Ok::<_, Error>((is_kept.then_some(connection), outcome))

@@ -86,6 +86,8 @@ impl Streams for KafkaSource {
             Record::Message(arrival) => Lookup::Found(arrival),
             Record::Marker => Lookup::NeverThere,
             Record::Hole | Record::End | Record::OutOfRange => Lookup::Removed,
+            // This refutes nothing. The reader watches for a change of log, and the next assignment does look.
+            Record::Unopened => Lookup::Removed,
         })
     }
 

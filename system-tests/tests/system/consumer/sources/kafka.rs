@@ -244,7 +244,7 @@ async fn a_group_serves_one_live_database_unless_it_is_shared() {
     eventually("it has committed", async || first.committed() == 20).await;
 
     let second = first.in_another_database().await;
-    second.consume("--until-empty").wait().await.fails(2, "--share-group");
+    second.consume("--until-empty").wait().await.fails(1, "--share-group");
     assert!(second.endpoint.events().is_empty());
     second.drain("--share-group").await;
     assert_complete_and_ordered(&second.endpoint.events(), 20, KEYS);
@@ -384,7 +384,9 @@ async fn the_clients_warnings_reach_the_log_once() {
     let mut scene = Scene::kafka().await;
     scene.from += "?sasl.mechanism=PLAIN";
     scene.send_unidentified(0..1).await;
-    let log = scene.drain("").await;
+    let consumer = scene.consume("");
+    scene.endpoint.receives(1).await;
+    let log = consumer.log();
     assert_eq!(log.matches("Kafka's client warns").count(), 1, "{log}");
     assert!(log.contains("security.protocol"), "{log}");
 }
@@ -402,7 +404,10 @@ async fn peak_memory(scene: &Scene, count: i64) -> u64 {
     })
     .await;
     assert!(!consumer.log().contains("cannot re"), "{}", consumer.log());
-    consumer.memory("VmHWM")
+    let peak = consumer.memory("VmHWM");
+    eprintln!("the peak was {peak} MiB");
+    consumer.stop().await.ok();
+    peak
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -459,7 +464,7 @@ async fn a_batch_past_the_limit_stops_only_its_partition_and_says_why() {
     produce(&scene.producer(&[]), [scene.record("other").partition(1)]).await;
     assert_eq!(texts(&scene.endpoint.receives(1).await), ["other"]);
     consumer.stop().await.ok();
-    scene.consume("--until-empty").wait().await.fails(2, "receive.message.max.bytes=2000000");
+    scene.consume("--until-empty").wait().await.fails(1, "receive.message.max.bytes=2000000");
 
     scene.from = unlimited;
     scene.drain("").await;
