@@ -1,7 +1,9 @@
 //! How each broker hands out messages, and other producers' messages.
 
 mod kafka;
+mod nats;
 mod odd_messages;
+mod redis;
 
 use std::time::Duration;
 
