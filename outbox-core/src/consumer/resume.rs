@@ -46,7 +46,7 @@ impl Log<'_> {
     /// Compares the log with `position`. With `look_closely` it also looks for the messages that the position knows.
     pub(super) async fn judge(&mut self, position: &Position, look_closely: bool) -> Result<Verdict> {
         let Some(next) = &position.next else { return Ok(Verdict::Replaced) };
-        let mut is_refuted = false;
+        let mut is_refuted = position.last.is_none() && self.extent.start.number < position.floor;
         for evidence in position.evidence().filter(|_| look_closely && next.number <= self.extent.end.number)
         {
             is_refuted |=
@@ -61,22 +61,20 @@ impl Log<'_> {
         if let (Verdict::Trimmed, Some(next)) = (verdict, &position.next) {
             self.record_gap(next.number..self.extent.start.number).await?;
             // A broker that deletes single messages may still have some from before the position, which its id passes over.
-            position.move_to(Offset { number: self.extent.start.number, id: next.id.clone() }, None);
+            let start = &self.extent.start;
+            position.move_to(Offset { number: start.number, id: next.id.clone() }, None, start);
         }
-        if let Some(rewind) = position.rewind.take() {
-            return self.rewind(position, &rewind, verdict).await;
-        }
-        if verdict != Verdict::Replaced {
-            return Ok(());
-        }
-        if self.can_begin_again(position).await? {
+        let rewind = position.rewind.take();
+        if verdict == Verdict::Replaced && self.can_begin_again(position).await? {
             tracing::warn!(
                 stream = ?self.name,
                 "the stream was restored or replaced, so it is read from its start; markers drop the repeats"
             );
             self.begin_again(position);
+        } else if let Some(rewind) = rewind {
+            self.rewind(position, &rewind, verdict).await?;
         } else {
-            position.is_stopped = true;
+            position.is_stopped = verdict == Verdict::Replaced;
         }
         Ok(())
     }
@@ -113,7 +111,7 @@ impl Log<'_> {
     }
 
     fn begin_again(&self, position: &mut Position) {
-        position.move_to(self.extent.start.clone(), None);
+        position.move_to(self.extent.start.clone(), None, &self.extent.start);
         position.has_read_all = true;
     }
 
@@ -125,7 +123,7 @@ impl Log<'_> {
         {
             last = Some(Evidence::of(&arrival, next.clone()));
         }
-        position.move_to(next, last);
+        position.move_to(next, last, &self.extent.start);
         Ok(())
     }
 }
