@@ -186,3 +186,23 @@ async fn structured_cloudevents_are_known_by_their_source_and_id_too() {
     inbox.consumer("c").from(broker.source()).on_batch(keep).run_until_empty(sleep(NEVER)).await.unwrap();
     assert_eq!(Vec::from_iter(inbox.state().await.iter().map(Event::id)), ["/a 1", "/b 1"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cloudevent_has_its_type_and_key_in_every_mode_and_binding() {
+    let attributes = |id| [("specversion", "1.0"), ("id", id), ("source", "/a"), ("type", "Paid"), ("partitionkey", "é")];
+    let binary = |prefix: &'static str| {
+        let headers = attributes(prefix).map(|(name, value)| (format!("{prefix}{name}"), value.to_owned()));
+        Event::from_wire("t", headers, Some("1")).unwrap()
+    };
+    let body = serde_json::json!(std::collections::BTreeMap::from(attributes("structured"))).to_string();
+    let content_type = [("content-type".to_owned(), "application/cloudevents+json".to_owned())];
+    let structured = Event::from_wire("t", content_type, Some("1")).unwrap().with_payload(body);
+    let prefixes = ["ce_", "ce-", "cloudEvents_", "cloudEvents:"];
+    let broker = MemoryBroker::from_iter(prefixes.map(binary).into_iter().chain([structured]));
+    let inbox = MemoryInbox::new();
+    inbox.consumer("c").from(broker.source()).on_batch(keep).run_until_empty(sleep(NEVER)).await.unwrap();
+    let events = inbox.state().await;
+    let ids = prefixes.into_iter().chain(["structured"]).map(|id| format!("/a {id}"));
+    assert_eq!(Vec::from_iter(events.iter().map(Event::id)), Vec::from_iter(ids));
+    assert!(events.iter().all(|event| event.event_type() == Some("Paid") && event.key() == Some("é")));
+}

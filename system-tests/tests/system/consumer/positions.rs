@@ -3,11 +3,13 @@
 use std::future::pending;
 use std::ops::Range;
 
+use serde_json::Value;
 use txoutbox::memory::MemoryBroker;
+use txoutbox::redis::redis;
 use txoutbox::{Event, Publisher, Uuid};
 
 use super::handlers::{job, run_it, with_jobs};
-use crate::support::{Db, Kind, SECOND, eventually};
+use crate::support::{Db, Endpoint, Kind, SECOND, eventually, unique, variable};
 
 async fn send(broker: &MemoryBroker, numbers: Range<u32>) {
     for number in numbers {
@@ -157,4 +159,38 @@ async fn two_sources_of_one_log_are_refused() {
         outbox.consumer(pool.clone(), "c").from(one).from(other).on(run_it).run_until(pending()).await
     });
     assert!(error.unwrap_err().to_string().contains("two sources read"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn doctor_sees_a_loss_coming_and_the_dashboard_and_the_metrics_show_the_gap() {
+    let db = Db::new(Kind::Postgres).await;
+    let endpoint = Endpoint::start().await;
+    let url = variable("TEST_REDIS_URL");
+    let stream = unique("stream");
+    let source = format!("--consumer c --from {url} --topic {stream}");
+    let consume = format!("consume {source} --publish {}", endpoint.url);
+    let send = async |numbers| {
+        db.fill(&stream, numbers, 1).await;
+        db.run(&format!("relay --publish {url} --until-empty")).await.ok();
+    };
+    let finding = async || {
+        let findings: Vec<Value> = serde_json::from_str(&db.run(&format!("doctor {source} --json")).await.stdout).unwrap();
+        findings.into_iter().find(|finding| finding["check"] == "source").unwrap()
+    };
+    send(0..5).await;
+    db.run(&format!("{consume} --until-empty")).await.ok();
+    send(5..10).await;
+    assert_eq!(finding().await["severity"], "ok");
+
+    let mut redis = redis::Client::open(&*url).unwrap().get_connection().unwrap();
+    redis::cmd("XTRIM").arg(&stream).arg("MAXLEN").arg(2).exec(&mut redis).unwrap();
+    let found = finding().await;
+    assert!(found["severity"] == "problem" && found["message"].as_str().unwrap().contains("dropped"), "{found}");
+    assert_eq!((endpoint.events().len(), db.count("outbox_gaps").await), (5, 0), "doctor changes nothing");
+
+    let consumer = db.spawn(&format!("{consume} --listen 127.0.0.1:0"));
+    eventually("the metric counts the gap", async || consumer.metric("outbox_gaps").await == 1.0).await;
+    eventually("the dashboard names it", async || consumer.get("/").await.1.contains("outbox close-gap")).await;
+    assert_eq!(endpoint.receives(7).await.len(), 7);
 }
