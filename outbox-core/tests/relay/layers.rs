@@ -189,7 +189,8 @@ async fn structured_cloudevents_are_known_by_their_source_and_id_too() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cloudevent_has_its_type_and_key_in_every_mode_and_binding() {
-    let attributes = |id| [("specversion", "1.0"), ("id", id), ("source", "/a"), ("type", "Paid"), ("partitionkey", "é")];
+    let attributes =
+        |id| [("specversion", "1.0"), ("id", id), ("source", "/a"), ("type", "Paid"), ("partitionkey", "é")];
     let binary = |prefix: &'static str| {
         let headers = attributes(prefix).map(|(name, value)| (format!("{prefix}{name}"), value.to_owned()));
         Event::from_wire("t", headers, Some("1")).unwrap()

@@ -175,7 +175,8 @@ async fn doctor_sees_a_loss_coming_and_the_dashboard_and_the_metrics_show_the_ga
         db.run(&format!("relay --publish {url} --until-empty")).await.ok();
     };
     let finding = async || {
-        let findings: Vec<Value> = serde_json::from_str(&db.run(&format!("doctor {source} --json")).await.stdout).unwrap();
+        let findings: Vec<Value> =
+            serde_json::from_str(&db.run(&format!("doctor {source} --json")).await.stdout).unwrap();
         findings.into_iter().find(|finding| finding["check"] == "source").unwrap()
     };
     send(0..5).await;
@@ -186,11 +187,15 @@ async fn doctor_sees_a_loss_coming_and_the_dashboard_and_the_metrics_show_the_ga
     let mut redis = redis::Client::open(&*url).unwrap().get_connection().unwrap();
     redis::cmd("XTRIM").arg(&stream).arg("MAXLEN").arg(2).exec(&mut redis).unwrap();
     let found = finding().await;
-    assert!(found["severity"] == "problem" && found["message"].as_str().unwrap().contains("dropped"), "{found}");
+    assert!(
+        found["severity"] == "problem" && found["message"].as_str().unwrap().contains("dropped"),
+        "{found}"
+    );
     assert_eq!((endpoint.events().len(), db.count("outbox_gaps").await), (5, 0), "doctor changes nothing");
 
     let consumer = db.spawn(&format!("{consume} --listen 127.0.0.1:0"));
     eventually("the metric counts the gap", async || consumer.metric("outbox_gaps").await == 1.0).await;
-    eventually("the dashboard names it", async || consumer.get("/").await.1.contains("outbox close-gap")).await;
+    eventually("the dashboard names it", async || consumer.get("/").await.1.contains("outbox close-gap"))
+        .await;
     assert_eq!(endpoint.receives(7).await.len(), 7);
 }
