@@ -59,7 +59,7 @@ const CONSUMER_DEFAULTS: [(&[&str], &str); 11] = [
     (&["queued.max.messages.kbytes"], "4096"),
     (&["queued.min.messages"], "10000"),
     // This counts compressed bytes, and the client unpacks a whole fetch at once. A larger batch still comes, alone.
-    (&["fetch.max.bytes"], "131072"),
+    (&["fetch.max.bytes"], "65536"),
     // The client triples its buffer until a zstd batch fits, and gives up past this. So 128 MiB always fit.
     (&["receive.message.max.bytes"], "402653184"),
     (&["fetch.queue.backoff.ms"], "20"),

@@ -25,11 +25,7 @@ pub(crate) enum Record {
     Message(Box<Arrival>),
     /// The end of a transaction.
     Marker,
-    /// Nothing, and a message comes later.
-    Hole,
-    /// Nothing, and no message comes later.
-    End,
-    OutOfRange,
+    Nothing,
     /// A batch that is too large to look into while the partition is being read.
     Unopened,
 }
@@ -63,7 +59,7 @@ impl Lookups {
             outcome = self.fetch(connector, partition, offset, LARGEST_BESIDE_THE_READER).await?;
         }
         if outcome.as_ref().is_err_and(is_about_the_batch) {
-            if reader.cursors.contains_key(partition) {
+            if reader.has(partition) {
                 return Ok(Record::Unopened);
             }
             reader.disconnect().await;
@@ -156,10 +152,9 @@ fn fetch(connection: &Connection, partition: &Partition, offset: i64) -> KafkaRe
                 return Ok(Record::Message(wire::arrival(&message).into()));
             }
             Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) if is_a_marker => return Ok(Record::Marker),
-            Some(Ok(_)) => return Ok(Record::Hole),
-            Some(Err(KafkaError::PartitionEOF(_))) => return Ok(Record::End),
+            Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return Ok(Record::Nothing),
             Some(Err(KafkaError::MessageConsumption(Code::AutoOffsetReset))) => {
-                return Ok(Record::OutOfRange);
+                return Ok(Record::Nothing);
             }
             Some(Err(error)) if !is_about_the_connection(&error) => return Err(error),
             _ => std::thread::sleep(POLL_INTERVAL),

@@ -21,7 +21,6 @@ use crate::{config, wire};
 const IDLE: Duration = Duration::from_millis(250);
 
 /// How far a partition has been read.
-#[derive(Clone)]
 pub(crate) struct Cursor {
     pub stream: String,
     pub next: i64,
@@ -29,10 +28,8 @@ pub(crate) struct Cursor {
 
 #[derive(Default)]
 pub(crate) struct Reader {
-    /// The assigned partitions, as of the last batch that was returned.
-    pub cursors: BTreeMap<Partition, Cursor>,
-    /// Whether the last batch took all that the client had.
-    pub has_caught_up: bool,
+    /// The assigned partitions, and their streams' names.
+    streams: BTreeMap<Partition, String>,
     /// The partitions that the connection does not have yet.
     added: BTreeMap<Partition, Cursor>,
     state: State,
@@ -61,17 +58,21 @@ pub(crate) struct Polled {
 }
 
 impl Reader {
+    pub(crate) fn has(&self, partition: &Partition) -> bool {
+        self.streams.contains_key(partition)
+    }
+
     pub(crate) fn assign(&mut self, partition: Partition, cursor: Cursor) {
         self.unassign(&partition);
-        self.cursors.insert(partition.clone(), cursor.clone());
+        self.streams.insert(partition.clone(), cursor.stream.clone());
         self.added.insert(partition, cursor);
     }
 
     pub(crate) fn unassign(&mut self, partition: &Partition) {
-        if self.cursors.remove(partition).is_some() && self.added.remove(partition).is_none() {
+        if self.streams.remove(partition).is_some() && self.added.remove(partition).is_none() {
             self.state = State::Ended;
         }
-        if self.cursors.is_empty() {
+        if self.streams.is_empty() {
             self.state = State::Unconnected;
         }
     }
@@ -95,13 +96,9 @@ impl Reader {
 
     pub(crate) async fn receive(&mut self, connector: &Connector, room: usize) -> Result<Polled> {
         let mut polled = self.poll(connector, room).await?;
-        self.has_caught_up = !polled.batch.is_full();
-        for (partition, end) in &polled.ends {
-            self.cursors.entry(partition.clone()).and_modify(|cursor| cursor.next = *end);
-        }
         if polled.is_last {
-            for (partition, cursor) in std::mem::take(self).cursors {
-                polled.batch.interrupt(&cursor.stream);
+            for (partition, stream) in std::mem::take(self).streams {
+                polled.batch.interrupt(&stream);
                 polled.suspects.extend(polled.has_failed.then_some(partition));
             }
         } else if polled.batch.is_full() {

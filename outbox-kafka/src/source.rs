@@ -1,6 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,8 +13,8 @@ use crate::connection::{Connector, on_a_thread};
 use crate::group::{Commits, Group};
 use crate::lookup::Lookups;
 use crate::partition::Partition;
-use crate::reader::{Polled, Reader};
-use crate::streams::{Obstacle, Standstills};
+use crate::reader::Reader;
+use crate::streams::Obstacle;
 use crate::survey::{Survey, Surveyor};
 use crate::{Token, config};
 
@@ -72,9 +71,6 @@ pub struct KafkaSource {
     /// The partitions that were being read at an error. Each is tried alone before it is read again.
     pub(crate) suspects: BTreeSet<Partition>,
     pub(crate) obstacles: BTreeMap<Partition, Obstacle>,
-    pub(crate) standstills: Standstills,
-    /// Offsets that have no message, for the next batch to pass.
-    pub(crate) empty_tails: BTreeMap<Partition, Range<i64>>,
     /// The ends of the last batch.
     unacknowledged: Vec<(Partition, i64)>,
     received_at: Instant,
@@ -97,8 +93,6 @@ impl KafkaSource {
             commits: None,
             suspects: BTreeSet::new(),
             obstacles: BTreeMap::new(),
-            standstills: Standstills::new(),
-            empty_tails: BTreeMap::new(),
             unacknowledged: Vec::new(),
             received_at: Instant::now(),
         })
@@ -149,16 +143,6 @@ impl KafkaSource {
             self.group.commit(&self.connector, connection);
         }
     }
-
-    fn pass_empty_tails(&mut self, polled: &mut Polled) {
-        for (partition, tail) in std::mem::take(&mut self.empty_tails) {
-            if let Some(cursor) = self.reader.cursors.get_mut(&partition).filter(|it| it.next == tail.start) {
-                cursor.next = tail.end;
-                polled.batch.pass(&cursor.stream, tail.end.unsigned_abs());
-                polled.ends.push((partition, tail.end));
-            }
-        }
-    }
 }
 
 #[async_trait]
@@ -166,9 +150,8 @@ impl Source for KafkaSource {
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
         self.group.identify(subscription).await?;
         self.commit();
-        let mut polled = self.reader.receive(&self.connector, subscription.room()).await?;
+        let polled = self.reader.receive(&self.connector, subscription.room()).await?;
         self.received_at = Instant::now();
-        self.pass_empty_tails(&mut polled);
         self.suspects.extend(polled.suspects);
         self.unacknowledged = polled.ends;
         Ok(polled.batch)
@@ -177,13 +160,12 @@ impl Source for KafkaSource {
     /// The positions were stored with the batch, so nothing waits for the commit.
     async fn acknowledge(&mut self) -> Result<()> {
         let ends = self.unacknowledged.drain(..);
-        self.group.note_stored(ends.filter(|(partition, _)| self.reader.cursors.contains_key(partition)));
+        self.group.note_stored(ends.filter(|(partition, _)| self.reader.has(partition)));
         Ok(())
     }
 
     async fn close(&mut self) {
         self.unacknowledged.clear();
-        self.empty_tails.clear();
         let reader = std::mem::take(&mut self.reader).disconnect();
         let group = self.group.leave(std::mem::take(&mut self.surveyor).connection);
         let lookups = self.lookups.connection.take();

@@ -1,6 +1,5 @@
 //! What a source tells the consumer of its partitions.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
@@ -18,10 +17,6 @@ use crate::{KafkaSource, wire};
 
 /// A batch that cannot be unpacked is tried again after this long. Each try interrupts the other partitions.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
-/// A partition that stays short of its end for this long may have nothing more.
-const STANDSTILL: Duration = Duration::from_secs(2);
-/// The time that one survey may spend on those.
-const STANDSTILL_BUDGET: Duration = Duration::from_millis(200);
 
 /// A batch that cannot be unpacked.
 pub(crate) struct Obstacle {
@@ -29,9 +24,6 @@ pub(crate) struct Obstacle {
     cause: String,
     found_at: Instant,
 }
-
-/// Where a partition has stood, short of its end, and since when.
-pub(crate) type Standstills = BTreeMap<Partition, (i64, Instant)>;
 
 #[async_trait]
 impl Streams for KafkaSource {
@@ -48,7 +40,6 @@ impl Streams for KafkaSource {
         self.survey = self.surveyor.survey(&self.connector, &self.topics).await?;
         let connection = self.surveyor.connect(&self.connector).await?;
         self.group.enter(&self.connector, &connection, self.partitions(), subscription).await?;
-        self.look_into_standstills().await;
 
         let topics =
             self.survey.refused_topics.iter().map(|(topic, code)| (topic, self.topic_stream(topic, *code)));
@@ -66,7 +57,6 @@ impl Streams for KafkaSource {
         let partition = partition(stream)?;
         self.reader.unassign(&partition);
         self.group.forget(&partition);
-        self.empty_tails.remove(&partition);
         let Some(next) = from.map(number) else { return Ok(()) };
         if self.suspects.contains(&partition) {
             self.try_reading(&partition, next).await?;
@@ -85,7 +75,7 @@ impl Streams for KafkaSource {
         Ok(match self.record_at(&partition, offset).await? {
             Record::Message(arrival) => Lookup::Found(arrival),
             Record::Marker => Lookup::NeverThere,
-            Record::Hole | Record::End | Record::OutOfRange => Lookup::Removed,
+            Record::Nothing => Lookup::Removed,
             // This refutes nothing. The reader watches for a change of log, and the next assignment does look.
             Record::Unopened => Lookup::Removed,
         })
@@ -172,29 +162,6 @@ impl KafkaSource {
         self.suspects.remove(partition);
         self.obstacles.remove(partition);
         Ok(())
-    }
-
-    /// Where compaction has emptied the end of a partition, the client passes that and tells nobody.
-    async fn look_into_standstills(&mut self) {
-        let began = Instant::now();
-        let earlier = std::mem::take(&mut self.standstills);
-        for (partition, cursor) in self.reader.cursors.iter().filter(|_| self.reader.has_caught_up) {
-            if self.survey.extent(partition).is_some_and(|extent| extent.contains(&cursor.next)) {
-                let standstill = earlier.get(partition).filter(|(next, _)| *next == cursor.next);
-                self.standstills
-                    .insert(partition.clone(), standstill.copied().unwrap_or((cursor.next, began)));
-            }
-        }
-        for (partition, (next, since)) in self.standstills.clone() {
-            if since.elapsed() >= STANDSTILL && began.elapsed() < STANDSTILL_BUDGET {
-                self.standstills.remove(&partition);
-                if let Ok(Record::End) = self.record_at(&partition, next).await
-                    && let Some(extent) = self.survey.extent(&partition)
-                {
-                    self.empty_tails.insert(partition, next..extent.end);
-                }
-            }
-        }
     }
 }
 

@@ -4,7 +4,7 @@ mod chaos;
 mod clock;
 mod cloudevents;
 mod delivery;
-mod failover;
+pub(crate) mod failover;
 mod fleet;
 mod isolation;
 mod kit;

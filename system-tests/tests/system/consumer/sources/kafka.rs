@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::task::block_in_place;
 use txoutbox::consumer::{Batch, Feed, Lookup, Streams, Subscription};
 use txoutbox::kafka::KafkaSource;
-use txoutbox::kafka::rdkafka::admin::{AdminClient, AdminOptions, NewPartitions};
+use txoutbox::kafka::rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use txoutbox::kafka::rdkafka::client::DefaultClientContext;
 use txoutbox::kafka::rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use txoutbox::kafka::rdkafka::message::{Header, OwnedHeaders};
@@ -162,6 +162,36 @@ async fn nothing_is_yielded_from_a_broker_that_was_away() {
         topic.end_offsets().await;
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_frozen_broker_holds_up_only_its_own_partition() {
+    let _turn = crate::relay::failover::alone().await;
+    let cluster = PrivateServer::new("kafka-cluster");
+    let brokers = [1, 2, 3].map(|node| cluster.variable(&format!("TEST_KAFKA_BROKERS_{node}"))).join(",");
+    let scene = Scene::new(Kind::Sqlite, format!("kafka://{brokers}"), "orders").await;
+    let topic = NewTopic::new(&scene.topic, 2, TopicReplication::Variable(&[&[1], &[3]]))
+        .set("min.insync.replicas", "1");
+    eventually("every broker has joined", async || {
+        scene.admin().create_topics([&topic], &AdminOptions::new()).await.unwrap()[0].is_ok()
+    })
+    .await;
+    let producer = scene.producer(&[]);
+    produce(&producer, [scene.record("before").partition(1)]).await;
+    let consumer = scene.consume("");
+    scene.endpoint.receives(1).await;
+
+    cluster.on_node(3, "signal", &["STOP"]);
+    consumer.logs("orders/1 is unavailable").await;
+    for round in 1..=5 {
+        produce(&producer, [scene.record("meanwhile")]).await;
+        scene.endpoint.receives(1 + round).await;
+    }
+    cluster.on_node(3, "signal", &["CONT"]);
+    produce(&producer, [scene.record("after").partition(1)]).await;
+    assert_eq!(scene.endpoint.receives(7).await.len(), 7);
+    assert_eq!(scene.gaps().await, 0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

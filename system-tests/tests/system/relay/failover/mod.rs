@@ -18,7 +18,7 @@ enum Fault {
 }
 
 /// Two cores cannot carry two such tests at once.
-async fn alone() -> MutexGuard<'static, ()> {
+pub(crate) async fn alone() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::const_new(());
     TURN.lock().await
 }
