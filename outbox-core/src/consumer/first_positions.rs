@@ -1,12 +1,16 @@
 //! Gives each new log its first position.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 
 use super::check::Check;
 use super::resume::Log;
 use super::streams::Kind;
 use super::{Inheritance, Stream, Streams, Subscription};
 use crate::{Error, Result};
+
+/// A topic's row says that `latest` is being chosen for it, as some of its streams have not answered yet, or has been.
+const CHOOSING: &str = "choosing";
+const CHOSEN: &str = "chosen";
 
 /// Any process does this, and not only a stream's reader, so that `latest` is chosen at once. It returns the errors
 /// of single streams.
@@ -15,50 +19,58 @@ pub(super) async fn store(
     streams: &mut dyn Streams,
     survey: &[Stream],
     check: &mut Check,
-) -> Result<Vec<Error>> {
+) -> Vec<Error> {
+    let mut topics = BTreeMap::<_, Vec<_>>::new();
+    survey.iter().for_each(|stream| topics.entry(stream.latest_of.as_deref()).or_default().push(stream));
     let mut troubles = Vec::new();
-    let mut new = Vec::new();
-    // Of the topics that are to begin at their ends: those that have begun, and those that cannot be told yet.
-    let mut begun = HashSet::new();
-    let mut undecided = HashSet::new();
-    for stream in survey {
-        let topic = stream.latest_of.as_deref();
-        if check.has(&stream.name) || topic.is_some_and(|topic| check.has(&begun_name(topic))) {
-            begun.insert(topic);
-        }
-        match &stream.kind {
-            Kind::Log(extent) if !check.has(&stream.name) => {
-                let inheritance = streams.inheritance(&stream.name, subscription).await?;
-                if matches!(inheritance, Inheritance::Stored(_) | Inheritance::Committed(_)) {
-                    begun.insert(topic);
-                }
-                new.push((stream, extent, inheritance));
-            }
-            Kind::Unreadable(_) => drop(undecided.insert(topic)),
-            _ => {}
-        }
+    for (latest_of, topic) in topics {
+        troubles.extend(store_of_topic(subscription, streams, latest_of, &topic, check).await.err());
     }
-    for (stream, extent, inheritance) in new {
-        let topic = stream.latest_of.as_deref();
-        let at_latest = topic.is_some() && (inheritance != Inheritance::None || !begun.contains(&topic));
-        let mut log = Log { streams, received: &*subscription.received, name: &stream.name, extent };
-        match log.first_position(inheritance, at_latest).await {
-            Ok(position) => drop(check.write(&stream.name, position.encode()).await?),
-            Err(error) => {
-                undecided.insert(topic);
-                troubles.push(error);
-            }
-        }
-    }
-    for topic in survey.iter().filter_map(|stream| stream.latest_of.as_deref()) {
-        if !undecided.contains(&Some(topic)) && !check.has(&begun_name(topic)) {
-            check.write(&begun_name(topic), "chosen".to_owned()).await?;
-        }
-    }
-    Ok(troubles)
+    troubles
 }
 
-/// The row that says that `latest` has been chosen for a topic.
-fn begun_name(topic: &str) -> String {
-    format!("latest/{topic}")
+/// `topic` has the streams of one topic that begins at `latest`, or else all that begin at their starts.
+async fn store_of_topic(
+    subscription: &Subscription,
+    streams: &mut dyn Streams,
+    latest_of: Option<&str>,
+    topic: &[&Stream],
+    check: &mut Check,
+) -> Result<()> {
+    let mut new = Vec::new();
+    let mut was_read = false;
+    for stream in topic {
+        was_read |= check.has(&stream.name);
+        if let Kind::Log(extent) = &stream.kind
+            && !check.has(&stream.name)
+        {
+            let inheritance = streams.inheritance(&stream.name, subscription).await?;
+            was_read |= matches!(inheritance, Inheritance::Stored(_) | Inheritance::Committed(_));
+            new.push((&stream.name, extent, inheritance));
+        }
+    }
+
+    let row = latest_of.map(|topic| format!("latest/{topic}"));
+    let mut is_choosing = false;
+    if let Some(row) = &row {
+        if !check.has(row) && !check.write(row, if was_read { CHOSEN } else { CHOOSING }.to_owned()).await? {
+            // Another process was quicker, and the next check sees what it has stored.
+            return Ok(());
+        }
+        is_choosing = check.get(row).is_some_and(|state| state == CHOOSING);
+    }
+    let mut outcome = Ok(());
+    for (name, extent, inheritance) in new {
+        let at_latest = is_choosing || row.is_some() && inheritance != Inheritance::None;
+        let mut log = Log { streams, received: &*subscription.received, name, extent };
+        match log.first_position(inheritance, at_latest).await {
+            Ok(position) => drop(check.write(name, position.encode()).await?),
+            Err(error) => outcome = Err(error),
+        }
+    }
+    let has_answered = |stream: &&Stream| matches!(stream.kind, Kind::Missing(_) | Kind::Queue) || check.has(&stream.name);
+    if let Some(row) = row.filter(|_| is_choosing && topic.iter().all(has_answered)) {
+        check.write(&row, CHOSEN.to_owned()).await?;
+    }
+    outcome
 }

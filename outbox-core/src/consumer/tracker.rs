@@ -93,7 +93,7 @@ impl Tracker {
         let survey = streams.survey(&self.subscription).await?;
         self.subscription.note_own(&survey)?;
         check.verifies_until = Instant::now() + VERIFY_BUDGET;
-        self.troubles = first_positions::store(&self.subscription, streams, &survey, &mut check).await?;
+        self.troubles = first_positions::store(&self.subscription, streams, &survey, &mut check).await;
 
         let is_gone = |name: &String| {
             !survey.iter().any(|stream| stream.name == *name && !matches!(stream.kind, Kind::Missing(_)))

@@ -1,5 +1,6 @@
 mod behaviour;
 mod database;
+mod first_positions;
 mod intake;
 mod logs;
 mod simulation;
