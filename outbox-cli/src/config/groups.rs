@@ -179,7 +179,7 @@ pub(crate) struct Receiving {
     /// A Kafka topic, NATS subject, RabbitMQ queue, Redis stream or SQS queue; it may repeat
     #[arg(long = "topic", value_name = "NAME", env = "OUTBOX_TOPIC", value_delimiter = ',')]
     pub topics: Option<Vec<String>>,
-    /// Where a new consumer starts, on Kafka and NATS [default: earliest]
+    /// Where it starts on a new topic of a broker that keeps a log [default: earliest]
     #[arg(long, env = "OUTBOX_START", ignore_case = true)]
     pub start: Option<Start>,
     /// Take event ids from this header, where a message has it

@@ -68,7 +68,8 @@ async fn store_of_topic(
             Err(error) => outcome = Err(error),
         }
     }
-    let has_answered = |stream: &&Stream| matches!(stream.kind, Kind::Missing(_) | Kind::Queue) || check.has(&stream.name);
+    let has_answered =
+        |stream: &&Stream| matches!(stream.kind, Kind::Missing(_) | Kind::Queue) || check.has(&stream.name);
     if let Some(row) = row.filter(|_| is_choosing && topic.iter().all(has_answered)) {
         check.write(&row, CHOSEN.to_owned()).await?;
     }
