@@ -11,6 +11,7 @@ use crate::emitted::{self, Forgeries};
 use crate::layout::Layout;
 use crate::logged::{Logged, Origin};
 use crate::pgoutput::{self, Message};
+use crate::signatures::Secret;
 use crate::source::SourceTable;
 
 /// A batch ends at this many rows or bytes.
@@ -37,6 +38,8 @@ pub(crate) struct Decoder {
     /// The slot's name, which our log-only messages have as their prefix.
     prefix: String,
     malformed: Forgeries,
+    /// The secret that has probably signed them.
+    pub likely_secret: Option<Secret>,
     source: Option<SourceTable>,
     /// Values come in binary, in which a large payload fits a message, until a type needs text.
     as_text: Arc<AtomicBool>,
@@ -116,7 +119,8 @@ impl Decoder {
             self.release_inserts();
         }
         let origin = self.transaction.as_mut().ok_or_else(malformed)?;
-        let Some(mut message) = emitted::parse(content, position, *origin) else {
+        let Some(mut message) = emitted::parse(content, position, *origin, self.likely_secret.as_ref())
+        else {
             self.malformed.note(*origin);
             return Ok(());
         };

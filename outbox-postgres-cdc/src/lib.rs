@@ -11,11 +11,13 @@ mod logged;
 mod pgoutput;
 mod reader;
 mod session;
+mod signatures;
 mod slot;
 mod source;
 mod standbys;
 mod store;
 mod table;
+mod unsettled;
 
 pub use slot::{create_slot, remove_slot};
 pub use store::CdcStore;

@@ -3,7 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use txoutbox_core::store::Key;
-use txoutbox_core::{Bytes, Event, Uuid, limits};
+use txoutbox_core::{Event, Uuid, limits};
+
+use crate::signatures::Signed;
 
 /// The time from 1970 to 2000, where PostgreSQL's times start.
 pub(crate) const EPOCH_SHIFT: Duration = Duration::from_secs(946_684_800);
@@ -71,14 +73,4 @@ impl Logged {
         ];
         event.size() + texts.into_iter().flatten().map(str::len).sum::<usize>()
     }
-}
-
-const SIGNATURE_BYTES: usize = 16;
-
-/// A message's bytes, whose signature has not been checked yet.
-pub(crate) struct Signed {
-    pub signature: [u8; SIGNATURE_BYTES],
-    pub message: Bytes,
-    /// Where it ends in the log.
-    pub position: u64,
 }

@@ -11,6 +11,7 @@ use txoutbox_core::Result;
 use txoutbox_postgres::internal::{Connection, lost};
 
 use crate::decoder::{BATCH_BYTES, BATCH_ROWS, Batch, Decoder};
+use crate::signatures::Secret;
 use crate::source::SourceTable;
 
 /// What may wait for the relay, in parts of a batch: four whole ones, or many small ones.
@@ -38,11 +39,16 @@ impl Reader {
         slot: String,
         as_text: Arc<AtomicBool>,
         arrived: Arc<Notify>,
+        secret: watch::Receiver<Option<Secret>>,
     ) -> Self {
         let (sender, batches) = mpsc::channel(WAITING_PARTS);
         let (confirmed, to_confirm) = watch::channel(0);
         let decoder = Decoder::new(source, slot, as_text);
-        Self { batches, confirmed, task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived)) }
+        Self {
+            batches,
+            confirmed,
+            task: tokio::spawn(run(connection, decoder, sender, to_confirm, arrived, secret)),
+        }
     }
 
     /// The next batch if one is waiting, or why the task has ended.
@@ -81,6 +87,7 @@ async fn run(
     batches: mpsc::Sender<(Batch, tokio::sync::OwnedSemaphorePermit)>,
     confirmed: watch::Receiver<u64>,
     arrived: Arc<Notify>,
+    mut secret: watch::Receiver<Option<Secret>>,
 ) -> Result<()> {
     let room = Arc::new(tokio::sync::Semaphore::new(WAITING_PARTS));
     let mut ticks = interval(CONFIRM_INTERVAL);
@@ -89,7 +96,11 @@ async fn run(
     let mut pinged = Instant::now();
     let mut last_confirmed = 0;
     let mut last_handed = 0;
+    secret.mark_changed();
     loop {
+        if secret.has_changed().unwrap_or(false) {
+            decoder.likely_secret.clone_from(&secret.borrow_and_update());
+        }
         while !decoder.is_full()
             && let Some(frame) = connection.buffered()?
         {

@@ -10,13 +10,15 @@ use txoutbox_postgres::Postgres;
 use txoutbox_sql::database::Database;
 use txoutbox_sql::operations::id_and_stamp;
 
-use crate::emitted::{Forgeries, Secrets};
+use crate::emitted::Forgeries;
 use crate::history::History;
 use crate::logged::Logged;
 use crate::reader::Reader;
+use crate::signatures::Secrets;
 use crate::slot::Capture;
 use crate::standbys::Standbys;
 use crate::table::{self, Placement, Snapshot, ToPark, Writer};
+use crate::unsettled::Unsettled;
 
 /// Marks the id of a message from the log. A table row's id never has this bit.
 const FROM_LOG: u128 = 1 << 127;
@@ -37,16 +39,6 @@ struct Taken {
     row: Option<RowRef>,
 }
 
-/// The messages with these ids, which are sorted. One walk costs far less than a search for each.
-fn among<'a>(
-    messages: &'a mut BTreeMap<u128, Taken>,
-    ids: &'a [u128],
-) -> impl Iterator<Item = (u128, &'a mut Taken)> {
-    let span = ids.first().copied().unwrap_or_default()..=ids.last().copied().unwrap_or_default();
-    let mut wanted = ids.iter().peekable();
-    messages.range_mut(span).filter_map(move |(id, taken)| Some((*wanted.next_if_eq(&id)?, taken)))
-}
-
 #[derive(Default)]
 pub(crate) struct Session {
     pub reader: Option<Reader>,
@@ -58,7 +50,9 @@ pub(crate) struct Session {
     pub capture: Capture,
     pub capture_checked: Option<Instant>,
     /// The unsettled messages, in log order.
-    unsettled: BTreeMap<u128, Taken>,
+    unsettled: Unsettled<Taken>,
+    /// Whether any of them has had a defect.
+    has_had_defects: bool,
     parked: BTreeMap<u128, RowRef>,
     last_taken: u128,
     complete_to: u64,
@@ -68,7 +62,7 @@ pub(crate) struct Session {
     /// have gaps, where that session had ended, and would park a key's later message before an earlier one. This session
     /// offers those messages again, in order.
     number: u16,
-    secrets: Secrets,
+    pub secrets: Secrets,
     forgeries: Forgeries,
 }
 
@@ -136,14 +130,14 @@ impl Session {
         let stored = table::stored(database, in_table).await?;
         // Another relay may have parked one of them since the snapshot, and that one is left out below.
         let any_held = snapshot.any_held || stored.values().any(|row| row.fresh.is_none());
-        let keys = among(&mut self.unsettled, if any_held { &ids } else { &[] });
+        let keys = self.unsettled.among(if any_held { &ids } else { &[] });
         let keys = keys.filter_map(|(_, taken)| taken.logged.key()).collect();
         let held = table::held_keys(database, keys).await?;
 
         let now = SystemTime::now();
         let mut settled = Vec::new();
         let mut fresh = Vec::with_capacity(ids.len());
-        for (id, Taken { logged, row: reference }) in among(&mut self.unsettled, &ids) {
+        for (id, Taken { logged, row: reference }) in self.unsettled.among(&ids) {
             match logged.id.and_then(|id| stored.get(&id)).filter(|row| row.is(logged)).map(|row| row.fresh) {
                 Some(Some(row)) => *reference = Some(row),
                 None if logged.deliver_at.is_none() || logged.id.is_none() => {}
@@ -168,7 +162,7 @@ impl Session {
             fresh.push(row);
         }
         for id in settled {
-            self.unsettled.remove(&id);
+            self.unsettled.remove(id);
         }
         Ok(fresh)
     }
@@ -185,15 +179,15 @@ impl Session {
         let mut genuine = Vec::with_capacity(ids.len());
         let mut forged = Vec::new();
         let mut in_table = Vec::new();
-        for (id, Taken { logged, .. }) in among(&mut self.unsettled, ids) {
+        for (id, Taken { logged, .. }) in self.unsettled.among(ids) {
             if !snapshot.shows(logged.origin.xid) {
                 break;
             }
             if let Some(signed) = &logged.unchecked {
-                if !self.secrets.were_read_after(logged.origin) {
+                if !self.secrets.were_read_after(logged.origin.xid) {
                     self.secrets.refresh(database, snapshot).await?;
                 }
-                if !self.secrets.have_signed(signed, logged.origin) {
+                if !self.secrets.have_signed(signed, logged.origin.xid) {
                     forged.push(id);
                     continue;
                 }
@@ -202,7 +196,7 @@ impl Session {
             in_table.extend(logged.id);
             genuine.push(id);
         }
-        for taken in forged.iter().filter_map(|id| self.unsettled.remove(id)) {
+        for taken in forged.iter().filter_map(|&id| self.unsettled.remove(id)) {
             self.forgeries.note(taken.logged.origin);
         }
         *ids = genuine;
@@ -213,8 +207,8 @@ impl Session {
     async fn next_ids(&mut self, read: &Read) -> Result<Vec<u128>> {
         let skip: foldhash::HashSet<_> = read.skip.iter().map(|id| id.0).collect();
         // The relay bounds the memory of what it has, but it is given only the reason for a defect.
-        let defective =
-            self.unsettled.iter().filter(|(id, taken)| taken.logged.defect.is_some() && skip.contains(id));
+        let given = self.unsettled.from(0, |id| self.has_had_defects && skip.contains(&id));
+        let defective = given.filter(|(_, taken)| taken.logged.defect.is_some());
         let mut ids = Vec::new();
         let mut bytes = defective.map(|(_, taken)| taken.logged.size()).sum::<usize>();
         let mut from = 0;
@@ -222,7 +216,7 @@ impl Session {
             return Ok(ids);
         }
         loop {
-            for (&id, taken) in self.unsettled.range(from..).filter(|(id, _)| !skip.contains(id)) {
+            for (id, taken) in self.unsettled.from(from, |id| !skip.contains(&id)) {
                 ids.push(id);
                 bytes +=
                     taken.logged.defect.as_ref().map_or(taken.logged.event.size(), |_| taken.logged.size());
@@ -241,7 +235,8 @@ impl Session {
                 if id > self.last_taken {
                     self.last_taken = id;
                     self.is_mixed = self.is_mixed || row.id.is_none();
-                    self.unsettled.insert(id, Taken { logged: row, row: None });
+                    self.has_had_defects |= row.defect.is_some();
+                    self.unsettled.push(id, Taken { logged: row, row: None });
                 }
             }
             self.complete_to = self.complete_to.max(batch.complete_to);
@@ -254,7 +249,7 @@ impl Session {
         if !is_from_log(reference.id) {
             return Some(reference);
         }
-        self.unsettled.get(&id).map_or_else(|| self.parked.get(&id).copied(), |taken| taken.row)
+        self.unsettled.get(id).map_or_else(|| self.parked.get(&id).copied(), |taken| taken.row)
     }
 
     /// The row of a message that is no longer taken from the log. Until then, a writer may delete the row and still
@@ -273,7 +268,7 @@ impl Session {
         // The map keeps them in log order.
         let mut to_park = BTreeMap::new();
         for (reference, change) in changes.iter().filter(|(_, change)| *change != Change::Published) {
-            let Some(taken) = self.unsettled.get(&reference.id.0) else { continue };
+            let Some(taken) = self.unsettled.get(reference.id.0) else { continue };
             // The sweep finds a key whose failure is then not recorded, but it finds no row without a key.
             let due = if let Change::Park { due } = change { *due } else { taken.logged.key().is_none() };
             let placement = self.placement(taken);
@@ -285,7 +280,9 @@ impl Session {
         let (ids, messages): (Vec<_>, Vec<_>) = to_park.into_iter().unzip();
         let rows = table::park(database, writer, &messages).await?;
         for (id, row) in ids.into_iter().zip(rows) {
-            self.unsettled.entry(id).and_modify(|taken| taken.row = Some(row));
+            if let Some(taken) = self.unsettled.get_mut(id) {
+                taken.row = Some(row);
+            }
         }
         Ok(())
     }
@@ -303,7 +300,7 @@ impl Session {
 
     pub(crate) fn settled(&mut self, changes: &[(RowRef, Change)]) {
         for (reference, change) in changes {
-            if let Some(taken) = self.unsettled.remove(&reference.id.0)
+            if let Some(taken) = self.unsettled.remove(reference.id.0)
                 && let (Some(row), Change::Park { .. }) = (taken.row, change)
             {
                 self.parked.insert(reference.id.0, row);
@@ -317,9 +314,7 @@ impl Session {
 
     /// Everything in the log up to here is published or durably parked.
     fn settled_to(&self) -> u64 {
-        self.unsettled
-            .first_key_value()
-            .map_or(self.complete_to, |(_, taken)| taken.logged.origin.resume_from)
+        self.unsettled.first().map_or(self.complete_to, |taken| taken.logged.origin.resume_from)
     }
 
     fn confirm(&self) {

@@ -147,6 +147,7 @@ impl CdcStore {
             capture.slot.clone(),
             Arc::clone(&self.as_text),
             Arc::clone(&self.arrived),
+            session.secrets.current(),
         ));
         session.capture = capture;
         Ok(())
