@@ -138,6 +138,17 @@ impl NatsSource {
                 "name a NATS subject, with no space and no empty token",
             ));
         }
+        for (place, Discovery { subject, .. }) in self.subjects.iter().enumerate() {
+            if let Some(other) =
+                self.subjects[..place].iter().find(|other| crate::wire::overlap(subject, &other.subject))
+            {
+                let message = format!(
+                    "the NATS subjects {:?} and {subject:?} overlap; name each message once",
+                    other.subject
+                );
+                return Err(Error::new(ErrorKind::Config, message));
+            }
+        }
         Ok(())
     }
 

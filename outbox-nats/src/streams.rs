@@ -13,7 +13,7 @@ use crate::discovery::{Discovery, stream_with_majority};
 use crate::logs::{Log, Logs, created, extent};
 use crate::reader::{Kind, Reader};
 use crate::source::stream_error;
-use crate::{NatsSource, durable, stored};
+use crate::{NatsSource, durable, stored, wire};
 
 /// A stream that holds some of the source's subjects.
 struct Found {
@@ -117,7 +117,10 @@ fn report(reader: &Reader) -> Vec<(Option<String>, Stream)> {
             let extent = extent(&reader.stream);
             for Log { name, subject, .. } in &logs.each {
                 let log = Stream::log(name, extent.start.into()..extent.end.into());
-                streams.push((Some(subject.clone()), log.in_group(reader.stream_name())));
+                streams.push((
+                    Some(subject.clone()),
+                    log.in_group(reader.stream_name()).created(created(&reader.stream)),
+                ));
             }
         }
     }
@@ -203,10 +206,21 @@ impl Streams for NatsSource {
         Ok(range.start.into())
     }
 
-    async fn inheritance(&mut self, stream: &str, _: &Subscription) -> Result<Inheritance> {
+    async fn inheritance(&mut self, stream: &str, subscription: &Subscription) -> Result<Inheritance> {
+        let offsets = subscription.offsets().await?;
         let (reader, _, log) = self.log(stream)?;
+        // The consumer may have read some of its messages under a wider or a narrower subject.
+        let prefix = self.names.log(reader.stream_name(), "");
+        let overlaps =
+            |name: &str| name.strip_prefix(&prefix).is_some_and(|other| wire::overlap(other, &log.subject));
+        let overlapping = offsets.into_iter().filter(|(name, _)| overlaps(name));
+        let earliest = overlapping.map(|(_, offset)| offset).min_by_key(|offset| offset.number);
         Ok(match log.old_position {
-            None => Inheritance::None,
+            None => match earliest {
+                Some(offset) if self.from_latest => Inheritance::Stored(offset),
+                Some(_) => Inheritance::StoredElsewhere,
+                None => Inheritance::None,
+            },
             Some(old) if old.created == created(&reader.stream) => {
                 Inheritance::Stored(old.sequence.saturating_add(1).into())
             }

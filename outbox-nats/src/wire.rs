@@ -140,3 +140,16 @@ pub(crate) fn matches(filter: &str, subject: &str) -> bool {
     }
     tokens.next().is_none()
 }
+
+/// Whether some subject matches both filters.
+pub(crate) fn overlap(one: &str, other: &str) -> bool {
+    let mut others = other.split('.');
+    for token in one.split('.') {
+        match (token, others.next()) {
+            (">", Some(_)) | (_, Some(">")) => return true,
+            (_, Some(other)) if token == other || token == "*" || other == "*" => {}
+            _ => return false,
+        }
+    }
+    others.next().is_none()
+}

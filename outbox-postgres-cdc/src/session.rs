@@ -25,6 +25,8 @@ const FROM_LOG: u128 = 1 << 127;
 /// Between the position and that bit is the session's number.
 const POSITION_BITS: u32 = 112;
 const SESSION_NUMBERS: u16 = 1 << (127 - POSITION_BITS);
+/// Freeing this many messages would hold up the next sends for longer than handing them to another thread does.
+const FREED_ELSEWHERE: usize = 256;
 const LAST_CONFIRMATION: Duration = Duration::from_millis(250);
 /// A parked message may still be in flight. If its row is forgotten by then, it is only sent again.
 const REMEMBERED_PARKED: usize = 32_768;
@@ -299,12 +301,16 @@ impl Session {
     }
 
     pub(crate) fn settled(&mut self, changes: &[(RowRef, Change)]) {
+        let mut done = Vec::with_capacity(changes.len());
         for (reference, change) in changes {
-            if let Some(taken) = self.unsettled.remove(reference.id.0)
-                && let (Some(row), Change::Park { .. }) = (taken.row, change)
-            {
+            let Some(taken) = self.unsettled.remove(reference.id.0) else { continue };
+            if let (Some(row), Change::Park { .. }) = (taken.row, change) {
                 self.parked.insert(reference.id.0, row);
             }
+            done.push(taken.logged.event);
+        }
+        if done.len() >= FREED_ELSEWHERE {
+            tokio::task::spawn_blocking(move || drop(done));
         }
         while self.parked.len() > REMEMBERED_PARKED {
             self.parked.pop_first();

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use txoutbox_aws::{BASE64, EMPTY, Entry};
 use txoutbox_core::consumer::{Arrival, text_headers};
-use txoutbox_core::{Error, ErrorKind, Event, Result, envelope};
+use txoutbox_core::{Error, ErrorKind, Event, Result, Uuid, envelope};
 
 /// The header that has the type of each attribute that is no plain `String`.
 const TYPES: &str = "sqs-attribute-types";
@@ -72,7 +72,8 @@ pub(crate) fn arrival(queue: &str, message: &Message) -> Arrival {
     let has_brokers_id = event.id() == brokers_id;
     let [group, deduplication_id, trace] = SYSTEM_ATTRIBUTES.map(|name| message.attributes()?.get(&name));
     // Our publisher makes the group and the deduplication id from the event, so they say nothing new.
-    let is_ours = !has_brokers_id && group == Some(&Entry::group_of(&event));
+    let is_ours =
+        !has_brokers_id && Uuid::try_parse(event.id()).is_ok() && group == Some(&Entry::group_of(&event));
     let mut group = group.filter(|_| !is_ours);
     if is_fifo
         && event.key().is_none()

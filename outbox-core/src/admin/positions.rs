@@ -1,8 +1,7 @@
 //! Where a consumer is in its brokers' logs, and what it has missed there.
 
 use std::fmt;
-use std::ops::Range;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -10,6 +9,7 @@ use crate::consumer::position::Position;
 use crate::consumer::{Arrival, Offset};
 use crate::{Error, Result, printable, time};
 
+const CLOCK_SKEW: Duration = Duration::from_secs(60);
 const POSITION_BYTES: usize = 64;
 
 /// Where a consumer is to read a log from again.
@@ -49,6 +49,9 @@ impl Rewind {
             }
         }
         let rewind = match self {
+            Self::Time(time) if *time > SystemTime::now() + CLOCK_SKEW => {
+                return Err(Error::invalid(format!("{self} is in the future, and a rewind goes back")));
+            }
             Self::Time(time) => Self::Time(SystemTime::UNIX_EPOCH.max(*time)),
             other => other.clone(),
         };
@@ -101,9 +104,9 @@ impl StreamStatus {
 
     pub(crate) fn stopped(consumer: &str, stream: &str) -> String {
         format!(
-            "the stream {stream:?} is stopped: it was restored or replaced, and may hold old events that have no marker \
-             here; to read all of it, run `outbox rewind --consumer {} --stream {} --to start`, or give a time or a \
-             position in place of `start`",
+            "the stream {stream:?} is stopped: it was restored or replaced, or it is not known how far it was read, and \
+             its old events may have no marker here; to read all of it even so, run `outbox rewind --consumer {} --stream \
+             {} --to start`, and to read only its newer part, give a time or a position in place of `start`",
             shell_word(consumer),
             shell_word(stream)
         )
@@ -131,11 +134,13 @@ impl Gap {
         Self { id, stream, detail, found_at }
     }
 
-    /// The gap of a log that begins at `start`, after these numbers.
-    pub(crate) fn before(stream: &str, start: &Offset, missing: Range<u64>) -> Self {
-        let id = Arrival::derived_id("gap", &[stream.as_bytes(), format!("{missing:?}").as_bytes()]);
-        let count = missing.end - missing.start;
-        let detail = format!("the broker dropped up to {count} unread messages, and now begins at {start}");
+    /// The gap of a log that was read up to `from`, and now begins at `start`.
+    pub(crate) fn between(stream: &str, from: &Offset, start: &Offset) -> Self {
+        let numbers = [from, start].map(|offset| offset.number.to_be_bytes());
+        let id = Arrival::derived_id("gap", &[stream.as_bytes(), numbers.as_flattened()]);
+        let count = start.number.saturating_sub(from.number);
+        let detail =
+            format!("the broker dropped up to {count} unread messages while the position was {from}");
         let stream = stream[..stream.floor_char_boundary(crate::limits::TEXT_BYTES)].to_owned();
         Self::new(id.replace("gap:", ""), stream, detail, SystemTime::now())
     }

@@ -21,6 +21,8 @@ pub struct Arrival {
     fault: Option<String>,
     /// Whether a message with the same id is surely a repeat.
     has_unique_id: bool,
+    /// The id under which an earlier release may have marked it.
+    pub(super) former_id: Option<String>,
 }
 
 impl From<Event> for Arrival {
@@ -29,7 +31,8 @@ impl From<Event> for Arrival {
             (event.order_key() != event.key().map(str::as_bytes)).then(|| event.order_key().map(storable));
         // Our relay sends a UUID, and a layer may encrypt each copy anew, so the contents of those are not compared.
         let has_unique_id = !event.has_fallback_id() && Uuid::try_parse(event.id()).is_ok();
-        let mut arrival = Self { event: event.as_sent(), order_key, fault: None, has_unique_id };
+        let mut arrival =
+            Self { event: event.as_sent(), order_key, fault: None, has_unique_id, former_id: None };
         if let Some(key) = arrival.event.key().filter(|key| !is_storable(key)).map(str::to_owned) {
             arrival = arrival.with_key(key.as_bytes());
         }
@@ -110,6 +113,9 @@ impl Arrival {
             if read.event.key() == self.event.key() {
                 read.order_key = self.order_key.take();
             }
+            if id.is_some() && CloudEvents::is_in_amqps_binding(&self.event) {
+                read.former_id = Some(self.event.id().to_owned());
+            }
             *self = match id {
                 Some(id) => read.with_id(id),
                 None => read,
@@ -127,7 +133,7 @@ impl Arrival {
     }
 
     pub(super) fn with_parts(&self, event: Event, order_key: Option<String>, fault: Option<String>) -> Self {
-        Self { event, order_key: Some(order_key), fault, has_unique_id: self.has_unique_id }
+        Self { event, order_key: Some(order_key), fault, has_unique_id: self.has_unique_id, former_id: None }
     }
 
     pub(super) fn map_event(self, change: impl FnOnce(Event) -> Event) -> Self {

@@ -28,8 +28,8 @@ struct Write {
 pub(super) struct Progress {
     /// The number of the first message, unless the source has accounted for what came before it.
     first: Option<u64>,
-    /// The first number that is missing between two of the batch's messages.
-    hole: Option<u64>,
+    /// Where numbers are first missing between two of the batch's messages.
+    hole: Option<Offset>,
     pub end: Option<Offset>,
     /// The last message's place in the batch, and where it ends in the log.
     pub last: Option<(usize, Offset)>,
@@ -37,9 +37,9 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// The first number from `next` on that the source has neither yielded nor passed.
-    pub(super) fn first_hole(&self, next: &Offset) -> Option<u64> {
-        self.first.filter(|&first| first > next.number).map(|_| next.number).or(self.hole)
+    /// Where, from `next` on, the source has first left out numbers that it did not pass.
+    pub(super) fn first_hole(&self, next: &Offset) -> Option<Offset> {
+        self.first.filter(|&first| first > next.number).map(|_| next).or(self.hole.as_ref()).cloned()
     }
 }
 
@@ -79,7 +79,7 @@ impl Batch {
             match &progress.end {
                 None => progress.first = Some(number),
                 Some(earlier) if earlier.number < number => {
-                    progress.hole = progress.hole.or(Some(earlier.number))
+                    progress.hole.get_or_insert_with(|| earlier.clone());
                 }
                 Some(_) => {}
             }

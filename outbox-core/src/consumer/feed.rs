@@ -123,13 +123,14 @@ impl Feed {
         let received = &*self.subscription.received;
         let positions = call(received.positions()).await?;
         let mut faults = Vec::new();
-        for Stream { name, kind, .. } in streams.survey(&self.subscription).await? {
+        for Stream { name, kind, created, .. } in streams.survey(&self.subscription).await? {
             let stored =
                 positions.get(&storable(name.as_bytes())).and_then(|stored| Position::decode(stored));
             match (kind, stored.filter(|position| position.rewind.is_none())) {
                 (Kind::Missing(error) | Kind::Unreadable(error), _) => faults.push(format!("{error:#}")),
                 (Kind::Log(extent), Some(position)) => {
-                    let mut log = Log { streams, received, name: &name, extent: &extent };
+                    let mut log =
+                        Log { streams, received, name: &name, extent: &extent, created: created.as_deref() };
                     faults.extend(match log.judge(&position, true).await? {
                         Verdict::Same => None,
                         Verdict::Trimmed => Some(format!(

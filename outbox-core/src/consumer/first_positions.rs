@@ -46,7 +46,7 @@ async fn store_of_topic(
         {
             let inheritance = streams.inheritance(&stream.name, subscription).await?;
             was_read |= matches!(inheritance, Inheritance::Stored(_) | Inheritance::Committed(_));
-            new.push((&stream.name, extent, inheritance));
+            new.push((stream, extent, inheritance));
         }
     }
 
@@ -60,9 +60,10 @@ async fn store_of_topic(
         is_choosing = check.get(row).is_some_and(|state| state == CHOOSING);
     }
     let mut outcome = Ok(());
-    for (name, extent, inheritance) in new {
+    for (Stream { name, created, .. }, extent, inheritance) in new {
         let at_latest = is_choosing || row.is_some() && inheritance != Inheritance::None;
-        let mut log = Log { streams, received: &*subscription.received, name, extent };
+        let mut log =
+            Log { streams, received: &*subscription.received, name, extent, created: created.as_deref() };
         match log.first_position(inheritance, at_latest).await {
             Ok(position) => drop(check.write(name, position.encode()).await?),
             Err(error) => outcome = Err(error),

@@ -3,7 +3,7 @@
 //! The first message with an id *claims* it, by storing its [`Fingerprint`]. A claim commits before the message's row,
 //! so two receivers cannot both take an id for theirs. A message whose id is another's gets one that is made from it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use sha2::{Digest, Sha256};
 
@@ -86,8 +86,28 @@ impl Claimant {
     }
 }
 
+/// A message that an earlier release has applied under another id keeps that, so that its marker stops it.
+async fn keep_former_ids(received: &dyn Received, arrivals: &mut [Arrival]) -> Result<()> {
+    let former = Vec::from_iter(arrivals.iter().filter_map(|arrival| arrival.former_id.as_deref()));
+    if former.is_empty() {
+        return Ok(());
+    }
+    let mut marked: HashSet<_> = call(received.applied(&former)).await?.into_iter().collect();
+    // An id with a claim is that of a later event.
+    for id in call(received.claims(&former)).await?.into_keys() {
+        marked.remove(&id);
+    }
+    for arrival in arrivals {
+        if let Some(id) = arrival.former_id.take().filter(|id| marked.contains(id)) {
+            *arrival = arrival.clone().with_id(id).with_unique_id();
+        }
+    }
+    Ok(())
+}
+
 /// Gives each message an id that no other event has. It can be repeated, with the same result.
 pub(super) async fn settle_ids(received: &dyn Received, arrivals: &mut [Arrival]) -> Result<()> {
+    keep_former_ids(received, arrivals).await?;
     let doubtful = arrivals.iter().enumerate().filter(|(_, arrival)| !arrival.has_unique_id());
     let mut claimants = Vec::from_iter(doubtful.map(|(place, arrival)| Claimant::new(place, arrival)));
     while !claimants.is_empty() {

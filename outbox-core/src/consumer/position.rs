@@ -25,6 +25,8 @@ pub(crate) struct Position {
     pub began: Option<Offset>,
     /// Where the log began, while there is no message to know it by. Only another log can begin earlier.
     pub floor: u64,
+    /// When the log was created, if its broker says.
+    pub created: Option<String>,
     /// Whether the consumer has read the log from its start, under the ids that it gives today.
     pub has_read_all: bool,
     /// Whether the log is another, which only an operator may have read.
@@ -53,12 +55,17 @@ impl Evidence {
         Self { end, digest: const_hex::encode(&digest.finalize()[..8]) }
     }
 
+    /// A place that has no message, and so never will in this log.
+    pub(super) fn of_nothing(end: Offset) -> Self {
+        Self { end, digest: String::new() }
+    }
+
     /// An absent message is not a different one.
     pub(super) fn is_refuted_by(&self, lookup: &Lookup) -> bool {
         match lookup {
             Lookup::Found(arrival) => Self::of(arrival, self.end.clone()) != *self,
             Lookup::Removed => false,
-            Lookup::NeverThere => true,
+            Lookup::NeverThere => !self.digest.is_empty(),
         }
     }
 }

@@ -8,12 +8,16 @@ use super::{Inheritance, Lookup, Offset, Received, Streams};
 use crate::Result;
 use crate::admin::{Gap, Rewind};
 
+/// A transaction leaves a marker after its last message, so that is looked for this far back.
+const STEPS_BACK: usize = 4;
+
 /// One log, as a survey has just found it.
 pub(super) struct Log<'a> {
     pub streams: &'a mut dyn Streams,
     pub received: &'a dyn Received,
     pub name: &'a str,
     pub extent: &'a Range<Offset>,
+    pub created: Option<&'a str>,
 }
 
 impl Log<'_> {
@@ -23,7 +27,7 @@ impl Log<'_> {
         inheritance: Inheritance,
         at_latest: bool,
     ) -> Result<Position> {
-        let mut position = Position::default();
+        let mut position = Position { created: self.created.map(str::to_owned), ..Position::default() };
         let history = call(self.received.history()).await?;
         match inheritance {
             Inheritance::Stored(offset) => self.move_to(&mut position, offset).await?,
@@ -49,8 +53,11 @@ impl Log<'_> {
         let mut is_refuted = position.last.is_none() && self.extent.start.number < position.floor;
         for evidence in position.evidence().filter(|_| look_closely && next.number <= self.extent.end.number)
         {
-            is_refuted |=
-                evidence.is_refuted_by(&self.streams.message_before(self.name, &evidence.end).await?);
+            let lookup = self.streams.message_before(self.name, &evidence.end).await?;
+            let is_a_hole =
+                matches!(lookup, Lookup::Removed) && self.extent.start.number < evidence.end.number;
+            let is_made_anew = position.created.is_some() && position.created.as_deref() != self.created;
+            is_refuted |= evidence.is_refuted_by(&lookup) || is_a_hole && is_made_anew;
         }
         Ok(judge(next, self.extent, is_refuted))
     }
@@ -59,7 +66,7 @@ impl Log<'_> {
     pub(super) async fn mend(&mut self, position: &mut Position, verdict: Verdict) -> Result<()> {
         position.is_stopped = false;
         if let (Verdict::Trimmed, Some(next)) = (verdict, &position.next) {
-            self.record_gap(next.number..self.extent.start.number).await?;
+            self.record_gap(next).await?;
             // A broker that deletes single messages may still have some from before the position, which its id passes over.
             let start = &self.extent.start;
             position.move_to(Offset { number: start.number, id: next.id.clone() }, None, start);
@@ -76,6 +83,9 @@ impl Log<'_> {
         } else {
             position.is_stopped = verdict == Verdict::Replaced;
         }
+        if !position.is_stopped {
+            position.created = self.created.map(str::to_owned);
+        }
         Ok(())
     }
 
@@ -84,8 +94,8 @@ impl Log<'_> {
         Ok(position.has_read_all && !call(self.received.history()).await?.has_lost_markers)
     }
 
-    pub(super) async fn record_gap(&mut self, missing: Range<u64>) -> Result<()> {
-        let gap = Gap::before(self.name, &self.extent.start, missing);
+    pub(super) async fn record_gap(&mut self, from: &Offset) -> Result<()> {
+        let gap = Gap::between(self.name, from, &self.extent.start);
         call(self.received.record_gap(&gap)).await?;
         tracing::error!(stream = ?self.name, gap = gap.id, "{}", gap.detail);
         Ok(())
@@ -116,14 +126,23 @@ impl Log<'_> {
     }
 
     async fn move_to(&mut self, position: &mut Position, next: Offset) -> Result<()> {
-        let mut last = None;
-        if self.extent.start.number < next.number
-            && next.number <= self.extent.end.number
-            && let Lookup::Found(arrival) = self.streams.message_before(self.name, &next).await?
-        {
-            last = Some(Evidence::of(&arrival, next.clone()));
-        }
+        let last = self.evidence_before(&next).await?;
         position.move_to(next, last, &self.extent.start);
         Ok(())
+    }
+
+    async fn evidence_before(&mut self, next: &Offset) -> Result<Option<Evidence>> {
+        let Range { start, end } = self.extent;
+        if next.number <= start.number || end.number < next.number {
+            return Ok(None);
+        }
+        let earlier = (start.number + 1..next.number).rev().take(STEPS_BACK).map(Offset::from);
+        // An earlier offset's id cannot be worked out.
+        for end in [next.clone()].into_iter().chain(earlier.filter(|_| next.id.is_none())) {
+            if let Lookup::Found(arrival) = self.streams.message_before(self.name, &end).await? {
+                return Ok(Some(Evidence::of(&arrival, end)));
+            }
+        }
+        Ok(next.id.is_none().then(|| Evidence::of_nothing(next.clone())))
     }
 }

@@ -91,6 +91,7 @@ pub struct Stream {
     /// The topic, if the consumer is to begin at its end.
     pub(super) latest_of: Option<String>,
     pub(super) group: Option<String>,
+    pub(super) created: Option<String>,
 }
 
 #[derive(Debug)]
@@ -104,29 +105,35 @@ pub(super) enum Kind {
 impl Stream {
     /// A stream that keeps its messages, and has those in `extent`. Its name is stored, so it must not change.
     pub fn log(name: impl Into<String>, extent: Range<Offset>) -> Self {
-        Self { name: name.into(), kind: Kind::Log(extent), latest_of: None, group: None }
+        Self { name: name.into(), kind: Kind::Log(extent), latest_of: None, group: None, created: None }
     }
 
     /// A stream that deletes what is acknowledged, and that only one process may read at a time.
     pub fn queue(name: impl Into<String>) -> Self {
-        Self { name: name.into(), kind: Kind::Queue, latest_of: None, group: None }
+        Self { name: name.into(), kind: Kind::Queue, latest_of: None, group: None, created: None }
     }
 
     /// A topic of which the broker says that it does not exist. The error names the fix.
     pub fn missing(name: impl Into<String>, error: Error) -> Self {
-        Self { name: name.into(), kind: Kind::Missing(error), latest_of: None, group: None }
+        Self { name: name.into(), kind: Kind::Missing(error), latest_of: None, group: None, created: None }
     }
 
     /// A stream that cannot be read now. An error of kind [`Config`](crate::ErrorKind::Config) keeps a consumer from
     /// starting.
     pub fn unreadable(name: impl Into<String>, error: Error) -> Self {
-        Self { name: name.into(), kind: Kind::Unreadable(error), latest_of: None, group: None }
+        Self { name: name.into(), kind: Kind::Unreadable(error), latest_of: None, group: None, created: None }
     }
 
     /// Passes over what `topic`, to which this stream belongs, holds when the consumer first sees it. A stream that the
     /// topic gains later is read from its start, and so is a topic that was missing.
     pub fn start_at_latest(self, topic: impl Into<String>) -> Self {
         Self { latest_of: Some(topic.into()), ..self }
+    }
+
+    /// Adds when a log was created, in any form. That alone decides nothing, since a restore can change it. It settles
+    /// whether a log is another where the consumer's last message has been deleted from its middle.
+    pub fn created(self, time: impl ToString) -> Self {
+        Self { created: Some(time.to_string()), ..self }
     }
 
     /// Has one process read all the streams of `group`, as those must be that share an order. A process takes none of them
@@ -158,6 +165,7 @@ pub enum Inheritance {
     OfAnotherLog,
     /// The broker has this offset under the consumer's name. It may be that of another database.
     Committed(Offset),
-    /// The broker shows that some database has stored a position. This one may be an older copy of it.
+    /// Its messages have been read before, and it is not known how far: under another name, or by a database of which
+    /// this one may be an older copy.
     StoredElsewhere,
 }

@@ -1,4 +1,4 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,8 +68,16 @@ impl Subscription {
 
     /// How far the consumer has stored a [log](Stream::log). It is `None` while that is stopped or being rewound.
     pub async fn offset(&self, stream: &str) -> Result<Option<Offset>> {
-        let position = self.position(stream).await?.and_then(|stored| Position::decode(&stored));
-        Ok(position.filter(|it| !it.is_stopped && it.rewind.is_none()).and_then(|position| position.next))
+        Ok(self.offsets().await?.remove(&storable(stream.as_bytes())))
+    }
+
+    /// The same for every log that it has read, also those that no source names any more.
+    pub async fn offsets(&self) -> Result<BTreeMap<String, Offset>> {
+        let offset = |(stream, stored): (String, String)| {
+            let position = Position::decode(&stored).filter(|it| !it.is_stopped && it.rewind.is_none());
+            Some((stream, position?.next?))
+        };
+        Ok(call(self.received.positions()).await?.into_iter().filter_map(offset).collect())
     }
 
     /// Whether messages of `stream` have been stored with no position. Only their [markers](Self::markers) then show how

@@ -4,7 +4,7 @@
 //! a restored database, an operator's rewind and a second process: the write fails, and the tracker looks again.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -103,13 +103,23 @@ impl Tracker {
         }
         let mut is_at_the_end = true;
         let mut others_groups = check.others_groups(&survey);
-        for Stream { name, kind, group, .. } in survey {
+        for Stream { name, kind, group, created, .. } in survey {
             check.is_in_anothers_group = group.as_ref().is_some_and(|group| others_groups.contains(group));
             if check.is_in_anothers_group {
                 self.release(streams, &name, &mut check).await?;
             }
             let outcome = match kind {
-                Kind::Log(extent) => self.check_log(streams, &name, &extent, &mut check).await,
+                Kind::Log(extent) => {
+                    let received = Arc::clone(&self.subscription.received);
+                    let log = Log {
+                        streams,
+                        received: &*received,
+                        name: &name,
+                        extent: &extent,
+                        created: created.as_deref(),
+                    };
+                    self.check_log(log, &mut check).await
+                }
                 Kind::Queue => self.check_queue(streams, &name, &mut check).await.map(|()| true),
                 Kind::Missing(error) | Kind::Unreadable(error) => Err(error),
             };
@@ -150,13 +160,8 @@ impl Tracker {
     }
 
     /// Returns whether the log is stored up to its end.
-    async fn check_log(
-        &mut self,
-        streams: &mut dyn Streams,
-        name: &str,
-        extent: &Range<Offset>,
-        check: &mut Check,
-    ) -> Result<bool> {
+    async fn check_log(&mut self, mut log: Log<'_>, check: &mut Check) -> Result<bool> {
+        let Log { name, extent, .. } = log;
         let Some(stored) = check.get(name) else { return Ok(false) };
         let mut position = Position::decode(stored).ok_or_else(|| {
             Error::new(
@@ -165,9 +170,9 @@ impl Tracker {
             )
         })?;
         if self.may_claim(&position, check) {
-            position = self.resume(streams, name, extent, position, check).await?;
+            position = self.resume(&mut log, position, check).await?;
         } else {
-            self.forget(streams, name).await?;
+            self.forget(log.streams, name).await?;
         }
         if position.is_stopped && position.rewind.is_none() {
             let problem = StreamStatus::stopped(self.subscription.consumer(), name);
@@ -179,18 +184,16 @@ impl Tracker {
     /// Goes on reading a log if it is as this process left it, and else finds where to read it from.
     async fn resume(
         &mut self,
-        streams: &mut dyn Streams,
-        name: &str,
-        extent: &Range<Offset>,
+        log: &mut Log<'_>,
         mut position: Position,
         check: &mut Check,
     ) -> Result<Position> {
+        let Log { name, extent, .. } = *log;
         let is_current = |reading: &Reading| reading.is_assigned && check.get(name) == Some(&reading.stored);
         if let Some(reading) = self.reading.get_mut(name).filter(|reading| is_current(reading)) {
             let look_closely = reading.position.verified != reading.position.last
                 && reading.verified_at.elapsed() >= VERIFY_INTERVAL
                 && Instant::now() < check.verifies_until;
-            let mut log = Log { streams, received: &*self.subscription.received, name, extent };
             if log.judge(&reading.position, look_closely).await? == Verdict::Same {
                 if look_closely {
                     reading.position.verified.clone_from(&reading.position.last);
@@ -199,8 +202,7 @@ impl Tracker {
                 return Ok(position);
             }
         }
-        self.interrupt(streams, name).await?;
-        let mut log = Log { streams, received: &*self.subscription.received, name, extent };
+        self.interrupt(log.streams, name).await?;
         let verdict = log.judge(&position, true).await?;
         log.mend(&mut position, verdict).await?;
         if let Some(offset) = position.verifiable().filter(|_| !position.is_stopped)
@@ -208,7 +210,7 @@ impl Tracker {
         {
             position.move_to(offset.clone(), position.last.clone(), &extent.start);
         }
-        self.claim(streams, name, position.clone(), check).await?;
+        self.claim(log.streams, name, position.clone(), check).await?;
         Ok(position)
     }
 
@@ -317,7 +319,7 @@ impl Tracker {
     }
 
     /// A hole is a gap if the log no longer reaches back to it. Otherwise it is a filter's, or compaction's.
-    async fn look_into_holes(&self, streams: &mut dyn Streams, holes: Vec<(&String, u64)>) -> Result<()> {
+    async fn look_into_holes(&self, streams: &mut dyn Streams, holes: Vec<(&String, Offset)>) -> Result<()> {
         if holes.is_empty() {
             return Ok(());
         }
@@ -327,9 +329,9 @@ impl Tracker {
             let Some(Kind::Log(extent)) = kind else {
                 return Err(Error::new(ErrorKind::Unavailable, format!("cannot tell where {name:?} begins")));
             };
-            if hole < extent.start.number {
-                Log { streams, received: &*self.subscription.received, name, extent }
-                    .record_gap(hole..extent.start.number)
+            if hole.number < extent.start.number {
+                Log { streams, received: &*self.subscription.received, name, extent, created: None }
+                    .record_gap(&hole)
                     .await?;
             }
         }

@@ -213,8 +213,10 @@ impl Window {
         self.last_lane
     }
 
-    pub(super) fn push(&mut self, id: LaneId, row: Row, now: Instant) {
+    pub(super) fn push(&mut self, id: LaneId, mut row: Row, now: Instant) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
+        // A lane's rows share one copy of its key, which stays in the processor's cache.
+        row.order_key.clone_from(&lane.key);
         let slot = Slot::new(row, self.header.as_ref(), !lane.from_due, now);
         self.loads.of(lane).add(slot.bytes);
         lane.slots.push_back(slot);

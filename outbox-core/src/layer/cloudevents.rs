@@ -117,6 +117,10 @@ impl CloudEvents {
             .is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/cloudevents+json"))
     }
 
+    pub(crate) fn is_in_amqps_binding(event: &Event) -> bool {
+        UNENCODED[1..].iter().any(|prefix| event.header(&format!("{prefix}specversion")).is_some())
+    }
+
     pub(crate) fn is_attribute(header: &str) -> bool {
         let header = header.to_ascii_lowercase();
         header.starts_with(KAFKA) || header.starts_with(OTHERS)

@@ -207,3 +207,17 @@ async fn a_cloudevent_has_its_type_and_key_in_every_mode_and_binding() {
     assert_eq!(Vec::from_iter(events.iter().map(Event::id)), Vec::from_iter(ids));
     assert!(events.iter().all(|event| event.event_type() == Some("Paid") && event.key() == Some("é")));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_amqp_cloudevent_that_was_marked_under_its_message_id_is_a_repeat() {
+    let event = |id: &str| {
+        let headers = [("specversion", "1.0"), ("id", id), ("source", "/a")];
+        let headers = headers.map(|(name, value)| (format!("cloudEvents_{name}"), value.to_owned()));
+        Event::from_wire("t", headers, Some(&format!("message {id}"))).unwrap()
+    };
+    let broker = MemoryBroker::from_iter(["1", "2"].map(event));
+    let inbox = MemoryInbox::new();
+    txoutbox_core::consumer::Received::mark(&inbox.received("c"), &["message 1"]).await.unwrap();
+    inbox.consumer("c").from(broker.source()).on_batch(keep).run_until_empty(sleep(NEVER)).await.unwrap();
+    assert_eq!(Vec::from_iter(inbox.state().await.iter().map(Event::id)), ["/a 2"]);
+}

@@ -85,12 +85,11 @@ UPDATE ({each event_id UNION ALL} SELECT {event_id:key} AS event_id{end}) c
 SET o.unfinished_runs = LEAST(o.unfinished_runs + 1, {runs:int});
 
 -- name: claim_ids
-INSERT INTO {table_claims} (consumer, event_id, topic, contents, claimed_at)
+INSERT IGNORE INTO {table_claims} (consumer, event_id, topic, contents, claimed_at)
 SELECT {consumer:key}, c.event_id, c.topic, c.contents, UTC_TIMESTAMP(6)
 FROM ({each event_id UNION ALL} SELECT {event_id:key} AS event_id, {topic:int} AS topic, {contents:int} AS contents{end}) c
 WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:key} AND i.event_id = c.event_id) IS NULL
-  AND (SELECT 1 FROM {table_received} r FORCE INDEX ({name}_received_event_id) WHERE r.event_id = c.event_id AND r.consumer = {consumer:key}) IS NULL
-ON DUPLICATE KEY UPDATE claimed_at = claimed_at;
+  AND (SELECT 1 FROM {table_received} r FORCE INDEX ({name}_received_event_id) WHERE r.event_id = c.event_id AND r.consumer = {consumer:key}) IS NULL;
 
 -- name: claims
 SELECT event_id, topic, contents FROM {table_claims} FORCE INDEX (PRIMARY) WHERE consumer = {consumer:key} AND event_id IN {event_id:keys} LIMIT {count:int};

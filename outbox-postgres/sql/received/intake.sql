@@ -1,7 +1,8 @@
 -- Storing what has arrived, and a handler's transaction.
 
 -- name: register
-INSERT INTO {table_consumers} (consumer) VALUES ({consumer:text}) ON CONFLICT DO NOTHING;
+-- It names the key, so that it fails while a restore has yet to add that. A second row would break the restore.
+INSERT INTO {table_consumers} (consumer) VALUES ({consumer:text}) ON CONFLICT (consumer) DO NOTHING;
 
 -- name: largest_statement
 SELECT 1000000000;
@@ -84,7 +85,7 @@ RELEASE SAVEPOINT txoutbox_marker; COMMIT AND CHAIN;
 SELECT id FROM unnest({event_id:texts}) id WHERE (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = id) = 1;
 
 -- name: mark
-INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({event_id:texts}) ON CONFLICT DO NOTHING;
+INSERT INTO {table_inbox} (consumer, event_id) SELECT {consumer:text}, unnest({event_id:texts}) ON CONFLICT (consumer, event_id) DO NOTHING;
 
 -- name: record_runs
 UPDATE {table_received} SET unfinished_runs = least(unfinished_runs + 1, {runs:int})
@@ -95,11 +96,11 @@ INSERT INTO {table_claims} (consumer, event_id, topic, contents)
 SELECT {consumer:text}, c.event_id, c.topic, c.contents FROM unnest({event_id:texts}, {topic:ints}, {contents:ints}) c(event_id, topic, contents)
 WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = c.event_id) IS NULL
   AND (SELECT 1 FROM {table_received} r WHERE r.event_id = c.event_id AND (r.consumer = {consumer:text}) IS TRUE) IS NULL
-ON CONFLICT DO NOTHING;
+ON CONFLICT (consumer, event_id) DO NOTHING;
 
 -- name: claims
 SELECT id AS event_id, c.topic, c.contents FROM unnest({event_id:texts}) id,
      LATERAL (SELECT topic, contents FROM {table_claims} WHERE consumer = {consumer:text} AND event_id = id LIMIT 1) c;
 
 -- name: record_gap
-INSERT INTO {table_gaps} (consumer, id, stream, detail) VALUES ({consumer:text}, {id:text}, {stream:text}, {detail:text}) ON CONFLICT DO NOTHING;
+INSERT INTO {table_gaps} (consumer, id, stream, detail) VALUES ({consumer:text}, {id:text}, {stream:text}, {detail:text}) ON CONFLICT (consumer, id) DO NOTHING;

@@ -119,6 +119,11 @@ async fn a_service_that_only_consumes_needs_no_rights_on_the_outbox(db: Db) {
     .await
     .ok();
     assert_complete_and_ordered(&endpoint.events(), 5, 1);
+
+    let as_role = Db::connect(db.kind, url.as_str(), tempfile::tempdir().unwrap());
+    let intake = txoutbox::Intake::new([as_role.received("c")]);
+    let foreign = txoutbox::Event::new("another producer's id", "t");
+    txoutbox::Publisher::publish(&intake, &foreign).await.expect("those rights are enough to claim an id");
 }
 on!([postgres, mysql, mariadb]: a_service_that_only_consumes_needs_no_rights_on_the_outbox);
 

@@ -139,3 +139,13 @@ async fn a_frozen_intake_does_not_keep_its_stream(db: Db) {
     assert!(frozen.len() >= 2);
 }
 on!([postgres, mysql, mariadb]: a_frozen_intake_does_not_keep_its_stream);
+
+async fn nothing_is_stored_while_a_restore_has_yet_to_add_the_keys(db: Db) {
+    let db = db.migrated().await;
+    db.sql("INSERT INTO outbox_consumers VALUES ('c'); ALTER TABLE outbox_consumers DROP CONSTRAINT outbox_consumers_pkey").await;
+    let received = db.received("c");
+    received.try_writing().await.unwrap_err();
+    db.sql("ALTER TABLE outbox_consumers ADD PRIMARY KEY (consumer)").await;
+    received.try_writing().await.unwrap();
+}
+on!([postgres]: nothing_is_stored_while_a_restore_has_yet_to_add_the_keys);

@@ -66,7 +66,7 @@ async fn a_gap_shows_until_an_operator_closes_it(db: Db) {
     assert_eq!(db.run("status --consumer c --json").await.json()["gaps"], 0);
     let trail = db.run("audit --consumer c --json").await.json();
     assert_eq!((&trail[1]["action"], &trail[1]["reason"]), (&"close-gap".into(), &"resent".into()));
-    assert!(trail[1]["target"].as_str().unwrap().contains("now begins at 13"), "{trail}");
+    assert!(trail[1]["target"].as_str().unwrap().contains("the position was 10"), "{trail}");
 }
 
 async fn a_running_consumer_is_rewound_and_applies_only_what_has_no_marker(db: Db) {
@@ -82,6 +82,7 @@ async fn a_running_consumer_is_rewound_and_applies_only_what_has_no_marker(db: D
     db.run("rewind --consumer c --to 5-0").await.fails(2, "is no position");
     db.run("rewind --consumer c --to start --stream other").await.fails(2, "no such stream");
     db.run("rewind --consumer c --to yesterday").await.fails(2, "a position");
+    db.run("rewind --consumer c --to 2999-01-01T00:00:00Z").await.fails(2, "in the future");
     db.run("rewind --to start").await.fails(2, "--consumer");
     assert!(db.run("rewind --consumer c --to 5").await.ok().ends_with(" is rewound to position 5\n"));
     until_jobs(&db, 11).await;

@@ -57,17 +57,21 @@ impl KafkaTopic {
     }
 
     pub(crate) async fn named(brokers: &str, name: &str, settings: &[(&str, &str)]) -> Self {
-        let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", brokers);
-        let admin: AdminClient<DefaultClientContext> = config.create().unwrap();
-        let topic = NewTopic {
+        let topic = Self::existing(brokers, name);
+        let admin: AdminClient<DefaultClientContext> = topic.config.create().unwrap();
+        let new = NewTopic {
             config: settings.to_vec(),
             ..NewTopic::new(name, Self::PARTITIONS, TopicReplication::Fixed(-1))
         };
-        admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
-        let topic = Self { name: name.to_owned(), config, consumer: OnceLock::new() };
+        admin.create_topics([&new], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
         topic.end_offsets().await;
         topic
+    }
+
+    pub(crate) fn existing(brokers: &str, name: &str) -> Self {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", brokers);
+        Self { name: name.to_owned(), config, consumer: OnceLock::new() }
     }
 
     /// Made at the first read, because a client that sees the broker stop may never find it again.

@@ -514,3 +514,27 @@ async fn a_label_keeps_two_clusters_positions_apart() {
     assert!(positions.contains_key(&format!("kafka@eu/west/{}/6", scene.topic)), "{positions:?}");
     assert!(!positions.contains_key(&scene.first_stream()));
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_topic_that_ended_in_a_transaction_at_latest_is_known_when_it_is_made_anew() {
+    let scene = Scene::kafka().await;
+    let producer = scene.producer(&[("transactional.id", &scene.topic)]);
+    block_in_place(|| producer.init_transactions(60 * SECOND)).unwrap();
+    producer.begin_transaction().unwrap();
+    produce(&producer, ["old"; 5].map(|payload| scene.record(payload))).await;
+    block_in_place(|| producer.commit_transaction(60 * SECOND)).unwrap();
+    let topic = KafkaTopic::existing(scene.brokers(), &scene.topic);
+    eventually("the marker is written", async || topic.end_offsets().await == 6).await;
+    scene.drain("--start latest").await;
+
+    scene.admin().delete_topics(&[&scene.topic], &AdminOptions::new()).await.unwrap()[0].as_ref().unwrap();
+    let anew = NewTopic::new(&scene.topic, KafkaTopic::PARTITIONS, TopicReplication::Fixed(1));
+    eventually("it is made anew", async || {
+        scene.admin().create_topics([&anew], &AdminOptions::new()).await.unwrap()[0].is_ok()
+    })
+    .await;
+    produce(&scene.producer(&[]), ["new"; 10].map(|payload| scene.record(payload))).await;
+    let output = scene.consume("--start latest --until-empty").wait().await;
+    assert!(output.stderr.contains("outbox rewind") && scene.endpoint.events().is_empty(), "{output:?}");
+}

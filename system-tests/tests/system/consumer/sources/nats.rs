@@ -366,3 +366,37 @@ async fn nats_keeps_repeated_headers_and_those_named_nats() {
     assert_eq!([event.header("Nats-Msg-Id"), event.header("Nats-Own")], [Some("2"), Some("x")]);
     assert_eq!(event.header("outbox-exact-headers"), Some(r#"[["hop","a"],["hop","b"]]"#));
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_reads_all_of_a_new_stream_that_has_a_hole_at_the_position() {
+    let space = Space::with_stream(json!({})).await;
+    let mut reader = space.reader(&["a"], &database()).await;
+    space.send(&["a"], 0..5).await;
+    reader.drain().await;
+    reader.feed.close().await;
+    space.context.delete_stream(space.stream("main")).await.unwrap();
+    space.create("main", ">", json!({})).await;
+    space.send(&["a"], 5..15).await;
+    space.ask("STREAM.MSG.DELETE", "main", json!({"seq": 5})).await;
+    assert_eq!(reader.drain().await, numbers((0..9).chain(10..15)));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn nats_misses_nothing_when_a_subject_is_widened_at_latest_and_refuses_an_overlap() {
+    let space = Space::with_stream(json!({})).await;
+    let scene = space.scene("a").await;
+    let consume = async |subjects: &str| {
+        let command = scene.command("--start latest --until-empty");
+        let command = command.replace(&format!("--topic {}", scene.topic), &format!("--topic {subjects}"));
+        super::spawn(&scene.db.url, &command).wait().await
+    };
+    space.send(&["a"], 0..2).await;
+    consume(&space.subject("a")).await.ok();
+    space.send(&["a"], 2..5).await;
+    consume(&space.subject("*")).await.ok();
+    assert_eq!(texts(&scene.endpoint.events()), numbers(2..5));
+    let overlapping = consume(&[space.subject(">"), space.subject("a")].join(",")).await;
+    assert!(overlapping.code != Some(0) && overlapping.stderr.contains("overlap"), "{overlapping:?}");
+}

@@ -51,6 +51,11 @@ async fn an_sqs_message_keeps_its_group_and_its_attributes_and_a_queue_is_found_
         "MessageAttributes": {"count": {"Type": "Number.int", "Value": "5"}, "logo": {"Type": "Binary.png", "Value": "/wA="}},
     });
     message(&queue, "order-1", notification.to_string()).send().await.unwrap();
+    message(&queue, "601", "x")
+        .message_attributes("event-id", attribute("String", "601"))
+        .send()
+        .await
+        .unwrap();
     let keyless = scene.db.enqueue([Message::new(queue.name(), "x")]).await[0].to_string();
     spawn(&scene.db.url, "relay --publish sqs:// --until-empty").wait().await.ok();
 
@@ -68,6 +73,7 @@ async fn an_sqs_message_keeps_its_group_and_its_attributes_and_a_queue_is_found_
             Some(r#"{"count":"Number.int","logo":"Binary.png"}"#)
         );
     }
+    assert_eq!(event("601").key(), Some("601"), "only our own keyless events have their id as their group");
     assert_eq!(event("notified").header("sns-subject"), Some("Paid"));
     assert_eq!((event(&keyless).key(), event(&keyless).topic()), (None, queue.name()));
 }
