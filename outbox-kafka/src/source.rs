@@ -14,7 +14,6 @@ use crate::group::{Commits, Group};
 use crate::lookup::Lookups;
 use crate::partition::Partition;
 use crate::reader::Reader;
-use crate::streams::Obstacle;
 use crate::survey::{Survey, Surveyor};
 use crate::{Token, config};
 
@@ -74,6 +73,13 @@ pub struct KafkaSource {
     /// The ends of the last batch.
     unacknowledged: Vec<(Partition, i64)>,
     received_at: Instant,
+}
+
+/// A batch that cannot be unpacked.
+pub(crate) struct Obstacle {
+    pub offset: i64,
+    pub cause: String,
+    pub found_at: Instant,
 }
 
 impl KafkaSource {

@@ -13,17 +13,11 @@ use crate::group::Commits;
 use crate::lookup::Record;
 use crate::partition::Partition;
 use crate::reader::Cursor;
+use crate::source::Obstacle;
 use crate::{KafkaSource, wire};
 
 /// A batch that cannot be unpacked is tried again after this long. Each try interrupts the other partitions.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
-
-/// A batch that cannot be unpacked.
-pub(crate) struct Obstacle {
-    offset: i64,
-    cause: String,
-    found_at: Instant,
-}
 
 #[async_trait]
 impl Streams for KafkaSource {

@@ -13,6 +13,7 @@ mod reader;
 mod session;
 mod signatures;
 mod slot;
+mod snapshot;
 mod source;
 mod standbys;
 mod store;

@@ -16,8 +16,9 @@ use crate::logged::Logged;
 use crate::reader::Reader;
 use crate::signatures::Secrets;
 use crate::slot::Capture;
+use crate::snapshot::Snapshot;
 use crate::standbys::Standbys;
-use crate::table::{self, Placement, Snapshot, ToPark, Writer};
+use crate::table::{self, Placement, ToPark, Writer};
 use crate::unsettled::Unsettled;
 
 /// Marks the id of a message from the log. A table row's id never has this bit.

@@ -13,7 +13,7 @@ use txoutbox_sql::database::Database;
 use txoutbox_sql::record::Record;
 
 use crate::error::fatal;
-use crate::table::Snapshot;
+use crate::snapshot::Snapshot;
 
 const SNAPSHOT_LASTS: Duration = Duration::from_secs(1);
 

@@ -14,7 +14,8 @@ use txoutbox_core::publisher::FailureClass;
 use txoutbox_core::{BoxError, Error, ErrorKind, PublishError, Result};
 
 use crate::link::Link;
-use crate::wire::Fields;
+
+pub(crate) type Fields = Vec<(Vec<u8>, Vec<u8>)>;
 
 /// Redis limits a reply only by its entries, and nothing tells their sizes beforehand. So this many must fit in memory.
 const LONGEST_PAGE: usize = 32;

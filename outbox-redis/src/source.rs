@@ -7,9 +7,10 @@ use txoutbox_core::consumer::{Batch, Streams, Subscription};
 use txoutbox_core::{Result, Source};
 
 use crate::link::{Link, client};
-use crate::log::Log;
+use crate::log::{EntryId, Log};
 use crate::reader::Reader;
-use crate::streams::{Count, PREFIX};
+
+pub(crate) const PREFIX: &str = "redis-stream";
 
 /// Receives one stream, in one process at a time. Its position is in the consumer's database, so it needs no group.
 ///
@@ -49,6 +50,16 @@ pub struct RedisSource {
     /// Where the source last doubted the stream. If it is assigned there again, the consumer has found nothing wrong.
     pub(crate) interrupted_at: Option<u64>,
     pub(crate) count: Option<Count>,
+}
+
+/// How far a count back from the stream's end has got. A long one outlasts the consumer's patience, and then goes on
+/// at its next try.
+#[derive(Clone, Copy)]
+pub(crate) struct Count {
+    pub target: EntryId,
+    /// `number` entries have this id or a lower one.
+    pub reached: EntryId,
+    pub number: u64,
 }
 
 impl RedisSource {

@@ -9,21 +9,11 @@ use txoutbox_core::{ErrorKind, Result};
 
 use crate::log::{EntryId, Info, PageLength};
 use crate::reader::Reader;
+use crate::source::{Count, PREFIX};
 use crate::{RedisSource, wire};
 
-pub(crate) const PREFIX: &str = "redis-stream";
 /// Under this, earlier releases stored the id of the last entry that they had read.
 const OLD_PREFIX: &str = "redis";
-
-/// How far a count back from the stream's end has got. A long one outlasts the consumer's patience, and then goes on
-/// at its next try.
-#[derive(Clone, Copy)]
-pub(crate) struct Count {
-    target: EntryId,
-    /// `number` entries have this id or a lower one.
-    reached: EntryId,
-    number: u64,
-}
 
 impl RedisSource {
     /// The offset after the last entry that has this id or a lower one.

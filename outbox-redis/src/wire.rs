@@ -8,8 +8,6 @@ use crate::log::Entry;
 
 const PAYLOAD: &str = "payload";
 
-pub(crate) type Fields = Vec<(Vec<u8>, Vec<u8>)>;
-
 pub(crate) fn add_fields(command: &mut Cmd, event: &Event) {
     command.arg(PAYLOAD).arg(event.payload().map_or(&[][..], |payload| payload));
     for (name, value) in envelope::seal(event, None, usize::MAX, |name, _| name != PAYLOAD) {

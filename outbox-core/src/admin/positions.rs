@@ -1,29 +1,16 @@
-//! Where a consumer is in its brokers' logs, and what it has missed there.
+//! A stored position, as an operator sees it and changes it.
 
-use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::Serialize;
 
+use super::Rewind;
+use super::gap::shell_word;
 use crate::consumer::position::Position;
-use crate::consumer::{Arrival, Offset};
-use crate::{Error, Result, printable, time};
+use crate::{Error, Result};
 
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
 const POSITION_BYTES: usize = 64;
-
-/// Where a consumer is to read a log from again.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Rewind {
-    /// The oldest message that the log has.
-    Start,
-    /// The first message of this time or later, by the broker's timestamps.
-    Time(SystemTime),
-    /// The message with this offset, sequence number or entry id.
-    Position(String),
-}
 
 impl Rewind {
     /// The text to store in place of a log's position, so that its reader carries this out. It is for a store's adapter.
@@ -56,16 +43,6 @@ impl Rewind {
             other => other.clone(),
         };
         Ok(Position { rewind: Some(rewind), ..position }.encode())
-    }
-}
-
-impl fmt::Display for Rewind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Start => f.write_str("the start"),
-            Self::Time(at) => f.write_str(&time::write(*at)),
-            Self::Position(position) => write!(f, "position {}", printable(position)),
-        }
     }
 }
 
@@ -111,59 +88,4 @@ impl StreamStatus {
             shell_word(stream)
         )
     }
-}
-
-/// Messages that a broker dropped before the consumer had read them.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Gap {
-    /// The same for the same loss.
-    pub id: String,
-    /// Where they were.
-    pub stream: String,
-    /// What is missing, in words.
-    pub detail: String,
-    /// When the consumer noticed.
-    #[serde(serialize_with = "as_text")]
-    pub found_at: SystemTime,
-}
-
-impl Gap {
-    /// A gap as a store has kept it.
-    pub fn new(id: String, stream: String, detail: String, found_at: SystemTime) -> Self {
-        Self { id, stream, detail, found_at }
-    }
-
-    /// The gap of a log that was read up to `from`, and now begins at `start`.
-    pub(crate) fn between(stream: &str, from: &Offset, start: &Offset) -> Self {
-        let numbers = [from, start].map(|offset| offset.number.to_be_bytes());
-        let id = Arrival::derived_id("gap", &[stream.as_bytes(), numbers.as_flattened()]);
-        let count = start.number.saturating_sub(from.number);
-        let detail =
-            format!("the broker dropped up to {count} unread messages while the position was {from}");
-        let stream = stream[..stream.floor_char_boundary(crate::limits::TEXT_BYTES)].to_owned();
-        Self::new(id.replace("gap:", ""), stream, detail, SystemTime::now())
-    }
-
-    /// What is wrong, and what to do.
-    pub fn problem(&self, consumer: &str) -> String {
-        format!(
-            "a gap in {:?} since {}: {}; have them sent again if they matter, then run `outbox close-gap --consumer {} {}`",
-            self.stream,
-            time::write(self.found_at),
-            self.detail,
-            shell_word(consumer),
-            self.id
-        )
-    }
-}
-
-fn as_text<S: Serializer>(at: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&time::write(*at))
-}
-
-/// An operator will paste the command, so a name must stay one word there.
-fn shell_word(name: &str) -> String {
-    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:@".contains(&byte));
-    if is_plain { name.to_owned() } else { format!("'{}'", printable(name).replace('\'', r"'\''")) }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::backpressure::{Backpressure, Bounds};
 use super::dispatch::Handlers;
 use super::handler::{self, Handler, Input};
-use super::receiver::Identify;
+use super::identity::Identify;
 use super::{Intake, Received, Source};
 use crate::engine::{Engine, option_setters};
 use crate::inbox::Isolation;

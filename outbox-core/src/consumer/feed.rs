@@ -5,9 +5,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::arrival::storable;
 use super::calls::call;
+use super::facts::Kind;
 use super::position::{Position, Verdict};
 use super::resume::Log;
-use super::streams::Kind;
 use super::tracker::Tracker;
 use super::{Batch, Source, Stream, Subscription};
 use crate::admin::StreamStatus;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::check::Check;
+use super::facts::Kind;
 use super::resume::Log;
-use super::streams::Kind;
 use super::{Inheritance, Stream, Streams, Subscription};
 use crate::{Error, Result};
 

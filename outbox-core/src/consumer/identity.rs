@@ -4,43 +4,18 @@
 //! so two receivers cannot both take an id for theirs. A message whose id is another's gets one that is made from it.
 
 use std::collections::{HashMap, HashSet};
-
-use sha2::{Digest, Sha256};
+use std::sync::Arc;
 
 use super::calls::call;
+use super::fingerprint::{Fingerprint, hash};
 use super::{Arrival, Received};
 use crate::{Event, Result};
 
 /// The start of the id of a message that has another's id and topic, and other contents.
 const CLASH: &str = "outbox-clash:";
 
-/// What a message was, in few bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fingerprint {
-    /// A hash of the topic.
-    pub topic: i64,
-    /// A hash of the type, the key and the payload.
-    pub contents: i64,
-}
-
-impl Fingerprint {
-    fn of(event: &Event) -> Self {
-        let payload = event.payload().map(|payload| &payload[..]);
-        Self {
-            topic: hash(&[Some(event.topic().as_bytes())]),
-            contents: hash(&[event.event_type().map(str::as_bytes), event.key().map(str::as_bytes), payload]),
-        }
-    }
-}
-
-fn hash(parts: &[Option<&[u8]>]) -> i64 {
-    let mut digest = Sha256::new();
-    for part in parts {
-        digest.update(part.map_or(u64::MAX, |part| part.len() as u64).to_be_bytes());
-        digest.update(part.unwrap_or_default());
-    }
-    digest.finalize().first_chunk().copied().map_or(0, i64::from_be_bytes)
-}
+/// Gives a message its id, where it can.
+pub(super) type Identify = Arc<dyn Fn(&Event) -> Option<String> + Send + Sync>;
 
 pub(super) fn clashes(event: &Event) -> bool {
     event.id().starts_with(CLASH)

@@ -13,11 +13,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::backpressure::Backpressure;
 use super::calls::{BACKOFF, call};
+use super::identity::Identify;
 use super::store::store;
 use super::{Arrival, Batch, Feed, Received};
 use crate::dead_letters::is_dead_letter;
 use crate::engine::{Outage, Throttle};
-use crate::{Error, ErrorKind, Event, RelayHandle, Result};
+use crate::{Error, ErrorKind, RelayHandle, Result};
 
 /// A source that takes longer over one call is closed, and starts afresh.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,9 +30,6 @@ const ERRORS_LOGGED: usize = 5;
 /// After waiting for room, the receiver takes at least this many messages. A broker has sent them ahead, and may count
 /// each time that it has to send them anew.
 const LEAST_AFTER_A_WAIT: usize = 256;
-
-/// Gives a message its id, where it can.
-pub(super) type Identify = Arc<dyn Fn(&Event) -> Option<String> + Send + Sync>;
 
 pub(super) struct Receiver {
     pub feed: Feed,

@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 
 use super::arrival::storable;
 use super::calls::call;
+use super::facts::Kind;
+use super::identity::Identify;
 use super::position::Position;
-use super::receiver::Identify;
 use super::store::insert;
-use super::streams::Kind;
 use super::{Arrival, Batch, Offset, Received, Stream};
 use crate::{Error, ErrorKind, Result, Uuid};
 

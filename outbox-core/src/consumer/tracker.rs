@@ -10,10 +10,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::check::Check;
+use super::facts::Kind;
 use super::first_positions;
 use super::position::{Evidence, Position, Verdict};
 use super::resume::Log;
-use super::streams::Kind;
 use super::{Batch, Offset, Stream, Streams, Subscription};
 use crate::admin::StreamStatus;
 use crate::{Error, ErrorKind, Result};
