@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep};
@@ -20,7 +21,7 @@ impl Process {
         work: impl FnOnce(Arc<World>) -> F,
     ) -> Result<T> {
         self.pause(latency()).await;
-        let is_down = self.world.state().database_down;
+        let is_down = self.world.state().database_down || self.is_cut_off.load(SeqCst);
         if is_down || self.world.state().fault("database error") {
             return Err(injected());
         }
@@ -183,7 +184,7 @@ impl Store for Process {
             }
             for number in world.received().dead().iter().map(number) {
                 let entry = &state.entries[number];
-                let is_deserved = entry.rejections > 0 || world.max_attempts.is_some_and(|max| entry.failures >= max);
+                let is_deserved = entry.is_unreadable || entry.rejections > 0 || world.max_attempts.is_some_and(|max| entry.failures >= max);
                 state.require(is_deserved, "outages are free", number);
                 state.note("dead");
             }

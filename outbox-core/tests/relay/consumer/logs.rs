@@ -25,11 +25,14 @@ pub(super) struct Past {
 }
 
 impl State {
-    /// The payload stands for a timestamp: a message that is sent again after a restore has another.
+    /// The payload stands for a timestamp: a message that is sent again after a restore has another. A few are large.
     fn arrival(&self, partition: usize, place: usize) -> Arrival {
         let written = self.pasts[partition].restores.iter().rposition(|&kept| kept <= place);
-        let event = self.event(self.logs[partition][place]).with_payload(format!("{written:?}"));
-        Arrival::from(event).with_unique_id()
+        let number = self.logs[partition][place];
+        let padding = if number % 40 == 39 { 20_000 } else { 0 };
+        let event = self.event(number).with_payload(format!("{written:?}{}", " ".repeat(padding)));
+        let arrival = Arrival::from(event).with_unique_id();
+        if self.entries[number].is_unreadable { arrival.unreadable("injected") } else { arrival }
     }
 
     fn note_dropped(&mut self, number: usize) {
@@ -125,7 +128,11 @@ impl World {
             }
         }
         let mut batch = Batch::new();
-        backup.rows.iter().for_each(|event| batch.push("", event.clone()));
+        for event in &backup.rows {
+            let arrival = Arrival::from(event.clone());
+            let is_unreadable = state.entries[super::world::number(event)].is_unreadable;
+            batch.push("", if is_unreadable { arrival.unreadable("injected") } else { arrival });
+        }
         backup.positions.iter().for_each(|(stream, position)| batch.set_position(stream, position));
         received.insert(&batch).now_or_never().unwrap().unwrap();
         *self.received.lock().unwrap() = received;

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::consumer::Received;
-use txoutbox_core::memory::MemoryInbox;
+use txoutbox_core::memory::{MemoryInbox, MemoryReceived};
 use txoutbox_core::{Consumer, Event, Source};
 
 use super::database::Transaction;
@@ -55,8 +55,12 @@ impl Simulation {
     }
 
     fn start(&mut self) {
-        let process =
-            Process { world: Arc::clone(&self.world), id: fastrand::u64(..), frozen: Arc::default() };
+        let process = Process {
+            world: Arc::clone(&self.world),
+            id: fastrand::u64(..),
+            frozen: Arc::default(),
+            is_cut_off: Arc::default(),
+        };
         let handler = process.clone();
         let (stop, stopped) = oneshot::channel();
         let source: Box<dyn Source> = match self.reads_logs {
@@ -104,6 +108,7 @@ impl Simulation {
                     discarded: false,
                     was_dropped: false,
                     may_be_lost: false,
+                    is_unreadable: self.reads_logs && fastrand::u8(..200) == 0,
                     failures: 0,
                     rejections: 0,
                 });
@@ -125,6 +130,7 @@ impl Simulation {
             (53..55, Some(at), _) => (self.running.remove(at).0.frozen.store(false, SeqCst), "stop").1,
             (55..58, Some(at), _) => (self.running[at].0.frozen.store(true, SeqCst), "freeze").1,
             (58..62, Some(at), _) => (self.running[at].0.frozen.store(false, SeqCst), "thaw").1,
+            (62..64, Some(at), _) => (self.running[at].0.is_cut_off.fetch_not(SeqCst), "cut off").1,
             (62..67, ..) => return world.state().database_down = rarely,
             (67..71, ..) => return world.state().broker_down = rarely,
             (71..75, ..) => return world.state().service_down = rarely,
@@ -137,7 +143,8 @@ impl Simulation {
             _ => return,
         };
         let mut state = world.state();
-        state.interruptions += usize::from(matches!(what, "crash" | "stop" | "freeze" | "database restored"));
+        state.interruptions +=
+            usize::from(matches!(what, "crash" | "stop" | "freeze" | "cut off" | "database restored"));
         state.note(what);
     }
 
@@ -210,7 +217,8 @@ impl Simulation {
             state.pasts.iter_mut().for_each(|past| past.is_unreadable = false);
         }
         self.running.iter().for_each(|(process, ..)| process.frozen.store(false, SeqCst));
-        if self.running.is_empty() {
+        // A process that has lost its database stays so, and must keep nothing from the others.
+        if self.running.iter().all(|(process, ..)| process.is_cut_off.load(SeqCst)) {
             self.start();
         }
         self.rebalance();
@@ -234,7 +242,13 @@ impl Simulation {
 
         world.state().flaws_mended = true;
         self.settle("everything drains", async || {
-            world.received().dead().iter().for_each(|event| assert!(world.received().retry(event.id())));
+            for event in world.received().dead() {
+                let entry = &mut world.state().entries[number(&event)];
+                entry.discarded |= entry.is_unreadable;
+                let repair =
+                    if entry.is_unreadable { MemoryReceived::discard } else { MemoryReceived::retry };
+                assert!(repair(&world.received(), event.id()));
+            }
             world.state().entries.iter().position(is_open).or(world.received().waiting().first().map(number))
         })
         .await;
@@ -268,7 +282,7 @@ fn each_of_the_consumers_guarantees_holds_under_random_faults() {
         assert!(state.breaches.is_empty(), "{}; run it again with SIMULATION_SEED={seed}", state.breaches[0]);
         state.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
     }
-    assert!(seeds.count() == 1 || seen.len() == 32, "some kind of fault or outcome never happened: {seen:?}");
+    assert!(seeds.count() == 1 || seen.len() == 33, "some kind of fault or outcome never happened: {seen:?}");
 }
 
 #[test]

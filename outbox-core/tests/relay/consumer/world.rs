@@ -42,6 +42,8 @@ pub(super) struct Entry {
     pub was_dropped: bool,
     /// That was before the consumer's database had it.
     pub may_be_lost: bool,
+    /// Only a source of logs finds any so. An operator must discard it.
+    pub is_unreadable: bool,
     pub failures: u32,
     pub rejections: u32,
 }
@@ -155,6 +157,8 @@ pub(super) struct Process {
     pub id: u64,
     /// A channel would wake its waiters in an order that the seed does not decide.
     pub frozen: Arc<AtomicBool>,
+    /// It has lost its database, and not its broker.
+    pub is_cut_off: Arc<AtomicBool>,
 }
 
 impl Process {
