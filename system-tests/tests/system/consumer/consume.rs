@@ -153,10 +153,7 @@ async fn wrong_usage_is_named(db: Db) {
         ("consume --consumer c --publish stdout: --topic t", "need --from"),
         ("consume --consumer c --publish stdout: --from kafka://127.0.0.1:1", "--topic"),
         ("consume --consumer c --publish stdout: --from http://127.0.0.1:1 --topic t", "--from must be"),
-        (
-            "consume --consumer c --publish stdout: --from amqp://127.0.0.1:1 --topic t --start latest",
-            "no history",
-        ),
+        ("consume --consumer c --publish stdout: --from sqs:// --topic t --start latest", "no history"),
         (
             "consume --consumer c --publish stdout: --from kafka://127.0.0.1:1?enable.auto.offset.store=true --topic t",
             "void a guarantee",
