@@ -208,7 +208,7 @@ async fn a_url_with_several_hosts_finds_the_primary_or_says_why_not() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn a_consumer_whose_database_loses_commits_gets_them_back_by_a_replay() {
+async fn a_consumer_whose_database_loses_commits_reads_them_again_in_order() {
     let _alone = alone().await;
     let mut cluster = DatabaseCluster::new(Kind::Postgres).await;
     let shop = Db::new(Kind::Postgres).await;
@@ -236,10 +236,7 @@ async fn a_consumer_whose_database_loses_commits_gets_them_back_by_a_replay() {
     cluster.kill_primary();
     cluster.promote(3, None).await;
     shop.fill(topic.name(), 20..30, 1).await;
-    assert_eq!(reaches(&cluster.node(3), 20).await, Vec::from_iter((0..10).chain(20..30)));
-    shop.drained().await;
-    shop.run(&format!("replay --topic {}", topic.name())).await.ok();
-    assert_eq!(reaches(&cluster.node(3), 30).await, Vec::from_iter((0..10).chain(20..30).chain(10..20)));
+    assert_eq!(reaches(&cluster.node(3), 30).await, Vec::from_iter(0..30));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
