@@ -98,7 +98,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Send dead and failing rows again now, with their attempts reset
+    /// Send dead and failing rows again now, with their attempts reset; by id, also let an early event go on
     Retry(RepairArgs),
     /// Delete rows: dead ones, unless event ids or --state say otherwise
     Discard(RepairArgs),
@@ -259,7 +259,7 @@ pub(crate) struct Selection {
     /// Only this key or order key
     #[arg(long)]
     key: Option<String>,
-    /// pending, failing, held, scheduled, dead, published or all
+    /// pending, failing, held, early, scheduled, dead, published or all
     #[arg(long, value_delimiter = ',', value_parser = values::states)]
     state: Vec<&'static [State]>,
     /// Enqueued at or after this time, like 2030-01-31T12:00:00Z, or this long ago, like 2h

@@ -24,6 +24,7 @@ macro_rules! choice {
     };
 }
 choice!(OnDead { Hold, Skip });
+choice!(OnGap { Record, Hold, Ignore });
 choice!(AfterPublish { Mark, Delete, Archive });
 choice!(Source { Poll, Cdc });
 choice!(Start { Earliest, Latest });

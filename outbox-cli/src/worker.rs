@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures::future::BoxFuture;
 use txoutbox::{
-    Consumer, DeadLetters, Inbox, OnDead, Publisher, Relay, RelayHandle, Source, Store, async_trait,
+    Consumer, DeadLetters, Inbox, OnDead, OnGap, Publisher, Relay, RelayHandle, Source, Store, async_trait,
 };
 
 use crate::config::Settings;
@@ -91,6 +91,9 @@ pub(crate) fn relay(
     if let Some(retention) = settings.cleanup.retention {
         relay = relay.retention(retention.finite());
     }
+    if let Some(wanted) = settings.capture.links {
+ relay = relay.links(wanted);
+ }
     if let Some(header) = &settings.publishing.outbox_header {
         relay = relay.outbox_header(header.trim());
     }
@@ -113,6 +116,14 @@ pub(crate) fn consumer<I: Inbox<Transaction: 'static> + 'static>(
     let receiving = &settings.receiving;
     if let Some(header) = &receiving.id_header {
         consumer = consumer.id_header(header.trim());
+    }
+    consumer = consumer.on_gap(match receiving.on_gap {
+        Some(values::OnGap::Record) | None => OnGap::Record,
+        Some(values::OnGap::Hold) => OnGap::Hold,
+        Some(values::OnGap::Ignore) => OnGap::Ignore,
+    });
+    if let Some(grace) = receiving.gap_grace {
+        consumer = consumer.gap_grace(grace.0);
     }
     if let Some(requests) = receiving.concurrency {
         consumer = consumer.concurrency(requests);

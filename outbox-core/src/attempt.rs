@@ -2,7 +2,9 @@
 
 use parking_lot::Mutex;
 
+use crate::chain::Step;
 use crate::key::Key;
+use crate::link::Link;
 
 /// An event carries this while it is being sent, because publishers, layers and handlers are given nothing else.
 pub(crate) struct Attempt {
@@ -11,6 +13,17 @@ pub(crate) struct Attempt {
     /// An [`Intake`](crate::Intake) passes it on, so that its consumers keep the writer's order.
     pub order_key: Option<Key>,
     pub diversion: Mutex<Option<Diversion>>,
+    /// What its link is made from, if it gets one.
+    pub step: Option<Step>,
+    pub linking: Mutex<Linking>,
+}
+
+#[derive(Default)]
+pub(crate) struct Linking {
+    /// The link that was made last, which is the one that the publisher got.
+    pub link: Option<Link>,
+    /// The message is too large with its link.
+    pub is_left_out: bool,
 }
 
 /// What a layer did in place of letting an event go to its own topic.
@@ -22,6 +35,6 @@ pub(crate) enum Diversion {
 
 impl Attempt {
     pub(crate) fn new(number: u32, order_key: Option<Key>) -> Self {
-        Self { number, order_key, diversion: Mutex::default() }
+        Self { number, order_key, diversion: Mutex::default(), step: None, linking: Mutex::default() }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Whatever fits travels as plain headers: the writer's, `event-id`, `event-type` and `event-key`.
 //! The rest travels as ASCII JSON in `outbox-extra`. `outbox-body` says when the body is not simply
-//! the payload.
+//! the payload. The link travels only where it displaces nothing.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -60,6 +60,9 @@ pub fn seal(
         let surplus = plain.drain(max_headers.saturating_sub(1).clamp(1, plain.len())..);
         extra.headers.extend(surplus.map(|(name, value)| (name.to_owned(), value.to_owned())));
     }
+    let has_room = plain.len() + usize::from(extra != PackedFields::default()) < max_headers;
+    let link = event.link().filter(|link| has_room && fits(Event::LINK_HEADER, link));
+    plain.extend(link.map(|link| (Event::LINK_HEADER, link)));
     let plain = plain.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
     plain.chain((extra != PackedFields::default()).then(|| (EXTRA.to_owned(), ascii_json(&extra)))).collect()
 }

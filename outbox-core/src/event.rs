@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::attempt::{Attempt, Diversion};
 use crate::key::Key;
+use crate::link::{self, Link};
 use crate::{Error, Result, limits};
 
 /// A message on its way: what a publisher sends, and what a consumer receives. Cheap to clone.
@@ -27,6 +28,7 @@ use crate::{Error, Result, limits};
 pub struct Event {
     fields: Arc<Fields>,
     attempt: Option<Arc<Attempt>>,
+    link: Option<Link>,
 }
 
 impl Eq for Event {}
@@ -74,13 +76,15 @@ impl Event {
     pub const BINARY_KEY_HEADER: &str = "outbox-key-hex";
     /// The header that [`Message::partition`](crate::Message::partition) sets.
     pub const PARTITION_HEADER: &str = "outbox-partition";
+    /// The header that carries the [`link`](Self::link) on brokers.
+    pub const LINK_HEADER: &str = "outbox-link";
 
     /// An event with no payload. Stores and consumers build events; services build a
     /// [`Message`](crate::Message).
     #[must_use]
     pub fn new(id: impl Into<String>, topic: impl Into<String>) -> Self {
         let fields = Fields { id: id.into(), topic: topic.into(), ..Fields::default() };
-        Self { fields: Arc::new(fields), attempt: None }
+        Self { fields: Arc::new(fields), attempt: None, link: None }
     }
 
     /// Reverses [`wire_headers`](Self::wire_headers). `fallback_id` serves for a message from
@@ -96,6 +100,7 @@ impl Event {
             has_fallback_id: NotCompared(true),
             ..Fields::default()
         };
+        let mut link = None;
         for (name, value) in headers {
             if name.eq_ignore_ascii_case(Self::ID_HEADER) {
                 if !value.is_empty() {
@@ -104,6 +109,8 @@ impl Event {
                 }
             } else if name.eq_ignore_ascii_case(Self::TYPE_HEADER) {
                 fields.event_type = Some(value);
+            } else if name.eq_ignore_ascii_case(Self::LINK_HEADER) {
+                link = Link::parse(&value);
             } else {
                 fields.headers.insert(name, value);
             }
@@ -113,7 +120,7 @@ impl Event {
                 "the message has no id; send an `event-id` header, or supply a fallback id",
             ));
         }
-        Ok(Self { fields: Arc::new(fields), attempt: None })
+        Ok(Self { fields: Arc::new(fields), attempt: None, link })
     }
 
     /// The event id: a hyphenated UUID for our events, any text for another producer's.
@@ -167,12 +174,46 @@ impl Event {
 
     /// Copies the event without what a broker would not carry.
     pub(crate) fn as_sent(&self) -> Self {
-        Self { fields: Arc::clone(&self.fields), attempt: None }
+        Self { attempt: None, ..self.clone() }
+    }
+
+    /// What the relay says of the events of its key that came before it. [`wire_headers`](Self::wire_headers) has it,
+    /// and a publisher that does not use those sends it as the [`LINK_HEADER`](Self::LINK_HEADER).
+    pub fn link(&self) -> Option<&str> {
+        self.own_link().map(Link::as_str)
+    }
+
+    /// A link that names another id was copied from another message, or the event has been given a new id since.
+    pub(crate) fn own_link(&self) -> Option<&Link> {
+        self.link.as_ref().filter(|link| link.is_of(self.id()))
+    }
+
+    pub(crate) fn with_link(self, link: Option<Link>) -> Self {
+        Self { link, ..self }
+    }
+
+    pub(crate) fn this_attempt(&self) -> Option<&Arc<Attempt>> {
+        self.attempt.as_ref()
+    }
+
+    /// Links the next events of one key. Layers can move and drop events, so whatever runs them calls this again.
+    pub(crate) fn link_run(events: &mut [Self]) {
+        let mut run = None;
+        for event in events {
+            let Some(attempt) = &event.attempt else { continue };
+            let Some(step) = &attempt.step else { continue };
+            let topic = link::encode_topic(event.topic());
+            let now = link::micros(SystemTime::now());
+            let linking = &mut *attempt.linking.lock();
+            linking.link = event.key().map(|_| step.link(event.id(), &topic, now, &mut run));
+            event.link = linking.link.clone().filter(|_| !linking.is_left_out);
+        }
     }
 
     /// Tells the engine what a layer has done.
     pub(crate) fn set_diversion(&self, diversion: Diversion) {
         if let Some(attempt) = &self.attempt {
+            attempt.linking.lock().link = None;
             *attempt.diversion.lock() = Some(diversion);
         }
     }
@@ -220,12 +261,14 @@ impl Event {
     /// The headers to send to a broker: the writer's, then ours, which override them.
     pub fn wire_headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let event_type = self.event_type().map(|event_type| (Self::TYPE_HEADER, event_type));
-        self.writers_headers().chain([(Self::ID_HEADER, self.id())]).chain(event_type)
+        let link = self.link().map(|link| (Self::LINK_HEADER, link));
+        self.writers_headers().chain([(Self::ID_HEADER, self.id())]).chain(event_type).chain(link)
     }
 
     pub(crate) fn writers_headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let overridden = |name: &str| {
             name.eq_ignore_ascii_case(Self::ID_HEADER)
+                || name.eq_ignore_ascii_case(Self::LINK_HEADER)
                 || (self.event_type().is_some() && name.eq_ignore_ascii_case(Self::TYPE_HEADER))
         };
         let headers = self.fields.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));

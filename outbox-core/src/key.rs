@@ -1,6 +1,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use sha2::{Digest, Sha256};
+
 /// The key that orders a row, compared as bytes.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(Arc<[u8]>);
@@ -14,6 +16,11 @@ impl Key {
     /// The key's bytes.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
+    }
+
+    /// The number under which its [tail](crate::store::Tails) is kept, which is the same in every release.
+    pub fn tail_hash(&self) -> i64 {
+        Sha256::digest(&self.0).first_chunk().map_or(0, |&bytes| i64::from_be_bytes(bytes))
     }
 }
 

@@ -4,6 +4,7 @@
 pub mod admin;
 mod attempt;
 mod backoff;
+mod chain;
 pub mod consumer;
 mod dead_letters;
 mod death;
@@ -17,6 +18,7 @@ mod key;
 mod kind;
 pub mod layer;
 pub mod limits;
+mod link;
 pub mod memory;
 mod message;
 pub mod publisher;
@@ -31,7 +33,7 @@ mod trace;
 pub mod url_options;
 
 pub use admin::Admin;
-pub use consumer::{Consumer, HandlerError, Intake, Source};
+pub use consumer::{Consumer, HandlerError, Intake, OnGap, Source};
 pub use dead_letters::DeadLetters;
 pub use death::DeathHook;
 pub use engine::{Health, OnDead, RelayHandle};

@@ -12,7 +12,8 @@ pub(crate) const TOMBSTONE: &str = "outbox-tombstone";
 const RESERVED_IN_KEY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// These belong to us or to the connection, and never to a writer.
-const NOT_A_WRITERS: [&str; 14] = [
+const NOT_A_WRITERS: [&str; 15] = [
+    Event::LINK_HEADER,
     ID,
     TOPIC,
     KEY,
@@ -37,6 +38,7 @@ pub(crate) fn headers(event: &Event, escapes: bool) -> Result<HeaderMap, Publish
         (TOPIC, Some(event.topic())),
         (KEY, key.as_deref()),
         (EVENT_TYPE, event.event_type()),
+        (Event::LINK_HEADER, event.link()),
         (TOMBSTONE, event.payload().is_none().then_some("true")),
     ];
     let writers = event.headers().iter().map(|(name, value)| (name.as_str(), value.as_str()));
@@ -72,7 +74,8 @@ pub(crate) fn headers(event: &Event, escapes: bool) -> Result<HeaderMap, Publish
 pub fn event_from(headers: &HeaderMap, body: Bytes, fallback_id: Option<&str>) -> Result<Event> {
     let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
     let get = |name: &str| headers.get(name).map(text);
-    let ours = get(ID).map(|id| (Event::ID_HEADER.to_owned(), id));
+    let ours = [(ID, Event::ID_HEADER), (Event::LINK_HEADER, Event::LINK_HEADER)];
+ let ours = ours.into_iter().filter_map(|(sent_as, name)| Some((name.to_owned(), get(sent_as)?)));
     let fallback_id = fallback_id.map(str::to_owned).or_else(|| get("webhook-id"));
     let private = [header::AUTHORIZATION, header::PROXY_AUTHORIZATION, header::COOKIE];
     let others =

@@ -56,7 +56,17 @@ WHERE i.applied_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:i
 LIMIT 1000000;
 
 -- name: note_expiry
-INSERT IGNORE INTO {table_expiries} (consumer, noted_at) VALUES {each expiring ,}({expiring:key}, UTC_TIMESTAMP(6)){end};
+INSERT INTO {table_expiries} (consumer, expired_before)
+VALUES {each expiring ,}({expiring:key}, TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND){end}
+ON DUPLICATE KEY UPDATE expired_before = GREATEST(expired_before, VALUES(expired_before));
+
+-- name: delete_skips
+DELETE d FROM (SELECT s.consumer, s.event_id FROM {table_skips} s FORCE INDEX ({name}_skips_skipped)
+               WHERE s.skipped_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND
+                 {if consumer}AND s.consumer = {consumer:text}{end}
+                 AND s.skipped_at < (SELECT expired_before FROM {table_expiries} e WHERE e.consumer = s.consumer)
+               LIMIT {limit:int}) old
+    STRAIGHT_JOIN {table_skips} d ON d.consumer = old.consumer AND d.event_id = old.event_id;
 
 -- name: delete_claims
 DELETE d FROM (SELECT c.consumer, c.event_id FROM {table_claims} c FORCE INDEX ({name}_claims_claimed)

@@ -1,5 +1,11 @@
 -- txoutbox schema version 3. Writers, and relays and consumers of version 2, go on working with it.
 
+-- An early row has the state 3, and these. This comes first, so that no writer waits for us while we wait for a consumer.
+ALTER TABLE {table_received} ADD COLUMN IF NOT EXISTS early_key text COLLATE "C",
+                             ADD COLUMN IF NOT EXISTS early_rank bigint,
+                             ADD COLUMN IF NOT EXISTS link text;
+CREATE INDEX IF NOT EXISTS {name}_received_early ON {table_received} (consumer, early_key, early_rank, id) WHERE early_key IS NOT NULL;
+
 -- It has one row, and is truncated and filled again whenever the signing secret changes. TRUNCATE waits for the
 -- transactions that have emitted, and leaves the table empty to every older snapshot, which shows the former secret.
 CREATE TABLE IF NOT EXISTS {table_signing_fence} (one boolean PRIMARY KEY DEFAULT true CHECK (one));
@@ -99,31 +105,67 @@ CREATE TABLE IF NOT EXISTS {table_claims} (
 );
 CREATE INDEX IF NOT EXISTS {name}_claims_claimed ON {table_claims} (claimed_at);
 
--- Messages that a broker dropped unread, until an operator closes the gap. It is private.
+-- Messages that a broker dropped unread, or an event that a link names, until an operator closes the gap. It is private.
 CREATE TABLE IF NOT EXISTS {table_gaps} (
     consumer text COLLATE "C",
     id       text COLLATE "C",
     stream   text NOT NULL,
     detail   text NOT NULL,
+    event_id text COLLATE "C",
     found_at timestamptz NOT NULL DEFAULT statement_timestamp(),
     PRIMARY KEY (consumer, id)
 );
 
 -- The consumers that have lost a marker to cleanup, for which reading a log again could repeat an effect. It is private.
-CREATE TABLE IF NOT EXISTS {table_expiries} (consumer text COLLATE "C" PRIMARY KEY, noted_at timestamptz NOT NULL DEFAULT statement_timestamp());
+CREATE TABLE IF NOT EXISTS {table_expiries} (consumer text COLLATE "C" PRIMARY KEY, expired_before timestamptz);
 
--- Roles that could receive, watch a consumer or clean up before must go on being able to.
+-- The events that a consumer has passed over: it had no handler for them, or they never came. It is private.
+CREATE TABLE IF NOT EXISTS {table_skips} (
+    skipped_at timestamptz NOT NULL DEFAULT statement_timestamp(),
+    is_missing boolean NOT NULL DEFAULT false,
+    consumer   text COLLATE "C",
+    event_id   text COLLATE "C",
+    PRIMARY KEY (consumer, event_id)
+);
+CREATE INDEX IF NOT EXISTS {name}_skips_skipped ON {table_skips} (skipped_at);
+
+-- The link of each key's last event, from which the relay makes the next. It is private. Times here and below are in
+-- microseconds since 1970. `period` is a coarse `moved_at`, so that a busy key's update seldom changes an index.
+CREATE TABLE IF NOT EXISTS {table_tails} (
+    key_hash bigint PRIMARY KEY,
+    place    bigint NOT NULL,
+    moved_at bigint NOT NULL,
+    period   bigint NOT NULL,
+    link     text NOT NULL
+) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX IF NOT EXISTS {name}_tails_period ON {table_tails} (period);
+
+-- The links of published rows, for a replay: a line for each, and a row for each group of ids. It is private. A column of
+-- the outbox would do, but adding one would make writers wait.
+CREATE TABLE IF NOT EXISTS {table_links} (
+    id_group   bigint,
+    written_at bigint,
+    links      text NOT NULL,
+    PRIMARY KEY (id_group, written_at)
+) WITH (toast_tuple_target = 8160, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX IF NOT EXISTS {name}_links_written ON {table_links} (written_at);
+
+-- Roles that could relay, receive, watch a consumer or clean up before must go on being able to.
 DO $$
 DECLARE
     needed record;
 BEGIN
     FOR needed IN
         SELECT DISTINCT rights, relation, CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM (VALUES ('{table_received}', 'INSERT', 'SELECT, INSERT', '{table_claims}, {table_gaps}'),
-                     ('{table_received}', 'INSERT', 'SELECT', '{table_expiries}'),
-                     ('{table_received}', 'SELECT', 'SELECT', '{table_streams}, {table_gaps}'),
-                     ('{table_inbox}', 'DELETE', 'SELECT, DELETE', '{table_claims}'),
-                     ('{table_inbox}', 'DELETE', 'INSERT', '{table_expiries}')) rules (old, had, rights, relation),
+        FROM (VALUES ('{table}', 'UPDATE', 'SELECT, INSERT, UPDATE, DELETE', '{table_tails}, {table_links}'),
+                     ('{table}', 'DELETE', 'SELECT, DELETE', '{table_tails}, {table_links}'),
+                     ('{table_received}', 'INSERT', 'SELECT, INSERT', '{table_claims}'),
+                     ('{table_received}', 'INSERT', 'SELECT, INSERT, DELETE', '{table_gaps}'),
+                     ('{table_received}', 'INSERT', 'SELECT, INSERT, UPDATE', '{table_skips}'),
+                     ('{table_received}', 'SELECT', 'SELECT', '{table_streams}, {table_gaps}, {table_expiries}'),
+                     ('{table_inbox}', 'SELECT', 'SELECT', '{table_skips}'),
+                     ('{table_inbox}', 'DELETE', 'SELECT, DELETE', '{table_claims}, {table_skips}'),
+                     ('{table_inbox}', 'DELETE', 'SELECT, INSERT, UPDATE', '{table_expiries}')) rules (old, had, rights, relation),
              pg_class, aclexplode(relacl)
         WHERE oid = old::regclass AND privilege_type = had
     LOOP

@@ -92,7 +92,15 @@ SELECT DISTINCT consumer || '' FROM {table_inbox} i WHERE applied_at < timestamp
   {if consumer}AND (i.consumer = {consumer:text}) IS TRUE{end};
 
 -- name: note_expiry
-INSERT INTO {table_expiries} (consumer) VALUES {each expiring ,}({expiring:text}){end} ON CONFLICT DO NOTHING;
+INSERT INTO {table_expiries} AS e (consumer, expired_before) SELECT unnest({expiring:texts}), timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+ON CONFLICT (consumer) DO UPDATE SET expired_before = greatest(e.expired_before, excluded.expired_before);
+
+-- name: delete_skips
+DELETE FROM {table_skips} WHERE ctid = ANY(ARRAY(
+    SELECT ctid FROM {table_skips} s WHERE skipped_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
+      {if consumer}AND (s.consumer = {consumer:text}) IS TRUE{end}
+      AND skipped_at < (SELECT expired_before FROM {table_expiries} e WHERE e.consumer = s.consumer)
+    ORDER BY skipped_at LIMIT {limit:int}));
 
 -- name: delete_claims
 DELETE FROM {table_claims} WHERE ctid = ANY(ARRAY(

@@ -1,18 +1,23 @@
 //! A consumer's batch as an array for each column, with its contents as they are. JSON and base64 cost both
 //! sides a tenth more.
 
+use std::collections::HashSet;
+
 use txoutbox_core::consumer::Batch;
 use txoutbox_core::{Error, ErrorKind, Result};
 use txoutbox_sql::database::Database;
 use txoutbox_sql::holes;
-use txoutbox_sql::operations::{new_stamp, stored_headers};
+use txoutbox_sql::operations::{new_stamp, stored_headers, stored_link};
 use txoutbox_sql::statement::{Statement, Type, Value};
 
 use crate::array;
 use crate::postgres::Postgres;
 
 pub(crate) fn stage(database: &Database<Postgres>, batch: &Batch) -> Result<Statement> {
-    let arrivals = || batch.arrivals().iter();
+    // One statement cannot meet the same row twice.
+    let mut ids = HashSet::with_capacity(batch.arrivals().len());
+    let firsts = Vec::from_iter(batch.arrivals().iter().filter(|arrival| ids.insert(arrival.event().id())));
+    let arrivals = || firsts.iter().copied();
     let events = || arrivals().map(|arrival| arrival.event());
     let headers = Joined::new(events().map(stored_headers));
     let payloads = Joined::new(events().map(|event| event.payload()));
@@ -29,6 +34,8 @@ pub(crate) fn stage(database: &Database<Postgres>, batch: &Batch) -> Result<Stat
         order_key = column(Type::Text, arrivals().map(|arrival| arrival.order_key()))?,
         event_type = column(Type::Text, events().map(|event| event.event_type()))?,
         fault = column(Type::Text, arrivals().map(|arrival| arrival.fault()))?,
+        early_rank = column(Type::Int, arrivals().map(|arrival| arrival.early_rank()))?,
+        link = column(Type::Text, arrivals().map(stored_link))?,
         headers = &headers.bytes[..],
         headers_start = column(Type::Int, headers.starts)?,
         headers_bytes = column(Type::Int, headers.lengths)?,

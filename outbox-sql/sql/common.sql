@@ -32,10 +32,8 @@ SELECT count(*) FROM {table_gaps} WHERE consumer = {consumer:text};
 -- name: close_gaps
 DELETE FROM {table_gaps} WHERE consumer = {consumer:text} {if id}AND id = {id:text}{end};
 
--- name: history
-SELECT (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} ORDER BY event_id LIMIT 1) AS marker,
-       (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} LIMIT 1) AS received,
-       (SELECT 1 FROM {table_expiries} WHERE consumer = {consumer:text}) AS expiry;
+-- name: erase_tail
+DELETE FROM {table_tails} WHERE key_hash = {key_hash:int};
 
 -- name: record
 INSERT INTO {table_audit} (consumer, id, part, actor, via, action, target, reason, changed)

@@ -127,6 +127,8 @@ impl Role {
                 needs: &[
                     Need { suffix: "", column: "state", rights: &["update", "delete", "select"] },
                     Need { suffix: "_relays", column: "id", rights: EVERY_RIGHT },
+                    Need { suffix: "_tails", column: "link", rights: EVERY_RIGHT },
+                    Need { suffix: "_links", column: "links", rights: &["insert", "delete", "select"] },
                     Need { suffix: "_pauses", column: "topic", rights: &["select"] },
                 ],
             },
@@ -140,7 +142,8 @@ impl Role {
                     Need { suffix: "_streams", column: "stream", rights: &["insert", "update", "select"] },
                     Need { suffix: "_consumers", column: "consumer", rights: &["insert", "select"] },
                     Need { suffix: "_claims", column: "consumer", rights: &["insert", "select"] },
-                    Need { suffix: "_gaps", column: "consumer", rights: &["insert", "select"] },
+                    Need { suffix: "_gaps", column: "consumer", rights: &["insert", "delete", "select"] },
+                    Need { suffix: "_skips", column: "consumer", rights: &["insert", "update", "select"] },
                     Need { suffix: "_expiries", column: "consumer", rights: &["select"] },
                     Need { suffix: "_consumer_pauses", column: "topic", rights: &["select"] },
                     Need { suffix: "_inbox", column: "consumer, event_id", rights: &["insert", "select"] },

@@ -6,6 +6,7 @@ mod adopt;
 mod after_publish;
 mod cancel;
 mod doctor;
+mod early;
 mod enqueue;
 mod fleet;
 mod inbox;
@@ -13,6 +14,7 @@ mod outbox;
 mod received;
 mod store;
 mod table;
+mod tails;
 mod version;
 
 // What adapters are built on.

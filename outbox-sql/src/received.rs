@@ -1,13 +1,13 @@
 //! A consumer's side of the received table.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
 use txoutbox_core::admin::Gap;
-use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received, TopicLoad};
+use txoutbox_core::consumer::{Batch, EarlyEvents, Fingerprint, History, Load, Received, TopicLoad};
 use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid};
 
 use crate::after_publish::AfterPublish;
@@ -133,6 +133,10 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
         Arc::new(self.store.clone())
     }
 
+    fn early(&self) -> &dyn EarlyEvents {
+        &self.store
+    }
+
     async fn insert(&self, batch: &Batch) -> Result<()> {
         self.write(self.registered().await?, batch, false).await
     }
@@ -174,16 +178,20 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
     }
 
     async fn load(&self) -> Result<Load> {
-        let mut all_rows = 0;
-        let mut all_bytes = 0;
+        let mut all = [0; 2];
+        let mut early = [0; 2];
         let decode = |record: &mut Record| {
-            all_rows += record.get::<u64>("all_rows")?;
-            all_bytes += record.get::<u64>("all_bytes")?;
-            let topic: String = record.get("topic")?;
-            Ok(TopicLoad::new(topic, record.get("runnable_rows")?, record.get("runnable_bytes")?))
+            // The early rows have no topic here.
+            let topic: Option<String> = record.get("topic")?;
+            let [rows, bytes] = if topic.is_some() { &mut all } else { &mut early };
+            *rows += record.get::<u64>("all_rows")?;
+            *bytes += record.get::<u64>("all_bytes")?;
+            Ok(TopicLoad::new(topic.unwrap_or_default(), record.get("runnable_rows")?, record.get("runnable_bytes")?))
         };
         let runnable = self.store.checked().await?.select("load", &[], decode).await?;
-        Ok(Load::new(all_rows, all_bytes, runnable))
+        let mut load = Load::new(all[0], all[1], runnable);
+        [load.early_rows, load.early_bytes] = early;
+        Ok(load)
     }
 
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {
@@ -200,6 +208,12 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
         } else {
             self.store.database.execute("mark", &Self::ids(event_ids)).await
         }
+    }
+
+    async fn skip(&self, event_ids: &[&str]) -> Result<()> {
+        // One statement cannot meet the same row twice, and two that lock rows in the same order cannot deadlock.
+        let event_ids = Vec::from_iter(BTreeSet::from_iter(event_ids.iter().copied()));
+        if event_ids.is_empty() { Ok(()) } else { self.store.database.execute("note_skipped", &Self::ids(&event_ids)).await }
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

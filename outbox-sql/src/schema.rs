@@ -13,7 +13,7 @@ use crate::table::Table;
 use crate::version::Version;
 
 /// The tables that came after version 1: the version that makes each, and a column that tells it from someone else's.
-const LATER_TABLES: [(usize, &str, &str); 13] = [
+const LATER_TABLES: [(usize, &str, &str); 16] = [
     (2, "_signing", "secret"),
     (2, "_audit", "acted_at"),
     (2, "_reports", "reported_at"),
@@ -26,7 +26,10 @@ const LATER_TABLES: [(usize, &str, &str); 13] = [
     (3, "_signing_fence", "one"),
     (3, "_claims", "claimed_at"),
     (3, "_gaps", "found_at"),
-    (3, "_expiries", "noted_at"),
+    (3, "_expiries", "expired_before"),
+    (3, "_skips", "skipped_at"),
+    (3, "_tails", "key_hash"),
+    (3, "_links", "id_group"),
 ];
 
 pub(crate) fn sql<D: Dialect>(table: &Table, from: usize) -> Result<String> {

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::admin::Status;
-use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards};
+use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards, Tails};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
 use crate::after_publish::AfterPublish;
@@ -48,7 +48,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct SqlStore<D: Dialect> {
     pub(crate) database: Database<D>,
-    after_publish: AfterPublish,
+    pub(crate) after_publish: AfterPublish,
     memory: Arc<Memory<D>>,
     watcher: Option<Arc<Watcher<D>>>,
 }
@@ -286,6 +286,10 @@ impl<D: Dialect> Store for SqlStore<D> {
 
     fn admin(&self) -> Option<&dyn Admin> {
         Some(self)
+    }
+
+    fn tails(&self) -> Option<&dyn Tails> {
+        (self.database.owner == Owner::Outbox).then_some(self)
     }
 
     fn lookout(&self) -> Option<&dyn Lookout> {

@@ -36,7 +36,16 @@ SELECT DISTINCT +consumer FROM {table_inbox} i WHERE applied_at < strftime('%Y-%
   {if consumer}AND +i.consumer = {consumer:text}{end};
 
 -- name: note_expiry
-INSERT INTO {table_expiries} (consumer) VALUES {each expiring ,}({expiring:text}){end} ON CONFLICT DO NOTHING;
+INSERT INTO {table_expiries} (consumer, expired_before)
+VALUES {each expiring ,}({expiring:text}, strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')){end}
+ON CONFLICT DO UPDATE SET expired_before = max(expired_before, excluded.expired_before);
+
+-- name: delete_skips
+DELETE FROM {table_skips} WHERE (consumer, event_id) IN (
+    SELECT consumer, event_id FROM {table_skips} s WHERE skipped_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
+      {if consumer}AND +s.consumer = {consumer:text}{end}
+      AND +skipped_at < (SELECT expired_before FROM {table_expiries} e WHERE e.consumer = s.consumer)
+    LIMIT {limit:int});
 
 -- name: delete_claims
 DELETE FROM {table_claims} WHERE (consumer, event_id) IN (

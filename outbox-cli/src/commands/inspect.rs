@@ -74,6 +74,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
             ))?;
         }
         table(status.streams.iter().map(|stream| [format!("stream {}", stream.stream), place(stream)]))?;
+        table(early(&status))?;
         table(status.problems.iter().map(|problem| ["problem".to_owned(), problem.clone()]))?;
         if !consumers.is_empty() {
             let rows = consumers.iter().map(|(name, status)| {
@@ -87,6 +88,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
                     .chain(rows),
             )?;
             for (name, status) in &consumers {
+ table(early(status).map(|[label, text]| [label, format!("{name}: {text}")]))?;
                 table(
                     status
                         .problems
@@ -100,6 +102,12 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
     consumers.iter().try_for_each(|(name, status)| {
         check_limits(&status.backlog, args).with_context(|| format!("the consumer {name:?}"))
     })
+}
+
+fn early(status: &Status) -> Option<[String; 2]> {
+    let count = status.backlog.early;
+    let text = format!("{count} of the pending wait for an earlier event of their key; see `outbox list --state early`");
+    (count > 0).then(|| ["early".to_owned(), text])
 }
 
 fn place(stream: &StreamStatus) -> String {

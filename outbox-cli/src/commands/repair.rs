@@ -26,8 +26,9 @@ pub(super) async fn run(
         (false, true) => line(format!("{rows} would be {done}"))?,
         (false, false) => line(format!("{rows} {done}"))?,
     }
-    let states: Vec<_> = repair.states(&filter).iter().map(|state| state.as_str()).collect();
-    let wanted = states.join(" or ");
+    let states = repair.states(&filter);
+    let can_occur = |state: &&State| **state != State::Early || settings.consumer().is_some();
+    let wanted = Vec::from_iter(states.iter().filter(can_occur).map(|state| state.as_str())).join(" or ");
     let unexpired = if repair == Repair::Replay { " and has not expired" } else { "" };
     if repair == Repair::Discard && states.len() == 1 && filter.key.is_some() {
         tracing::info!("only dead rows are discarded; to erase the key in every state, add --state all");

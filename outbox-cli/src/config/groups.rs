@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use serde::{Deserialize, Serialize};
 
 use crate::secrets::Secret;
-use crate::values::{AfterPublish, Converter, Masked, OnDead, Period, Preset, Retention, Source, Start};
+use crate::values::{AfterPublish, Converter, Masked, OnDead, OnGap, Period, Preset, Retention, Source, Start};
 
 pub(crate) const GLOBAL: &str = "Options of every command";
 
@@ -106,6 +106,10 @@ pub(crate) struct Capture {
     #[arg(long, env = "OUTBOX_NOTIFY", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0, default_missing_value = "true")]
     pub notify: Option<bool>,
+    /// Tell each event which ones of its key came before it, so that our consumer keeps their order [default: true]
+    #[arg(long, env = "OUTBOX_LINKS", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, default_missing_value = "true", value_name = "true|false")]
+    pub links: Option<bool>,
     /// What becomes of a published row [default: mark]
     #[arg(long, env = "OUTBOX_AFTER_PUBLISH", ignore_case = true)]
     pub after_publish: Option<AfterPublish>,
@@ -189,6 +193,12 @@ pub(crate) struct Receiving {
     #[arg(long, env = "OUTBOX_SHARE_GROUP", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0, default_missing_value = "true")]
     pub share_group: Option<bool>,
+    /// If an earlier event of a key never comes: record a gap and go on, hold the key too, or ignore it [default: record]
+    #[arg(long, env = "OUTBOX_ON_GAP", ignore_case = true)]
+    pub on_gap: Option<OnGap>,
+    /// How long to wait for that event once the sources have caught up [default: 0s for logs, else two leases]
+    #[arg(long, value_name = "D", env = "OUTBOX_GAP_GRACE")]
+    pub gap_grace: Option<Period>,
     /// The most requests at once [default: 64]
     #[arg(long, value_name = "N", env = "OUTBOX_CONCURRENCY")]
     pub concurrency: Option<usize>,

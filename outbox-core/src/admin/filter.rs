@@ -13,7 +13,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Repair {
-    /// Makes dead and failing rows due now, with their attempts reset.
+    /// Makes dead and failing rows due now, with their attempts reset. An early event goes on without its
+    /// predecessor, but only if the filter names its id.
     Retry,
     /// Deletes rows, which releases their keys. Unless the filter names event ids or states, it
     /// takes only dead rows.
@@ -27,12 +28,14 @@ pub enum Repair {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum State {
-    /// Due and unpublished. As a filter it includes failing and held rows.
+    /// Due and unpublished. As a filter it includes failing, held and early rows.
     Pending,
     /// Pending, and its last publish did not succeed.
     Failing,
     /// Pending, behind a failing or dead row of its key.
     Held,
+    /// Pending in a consumer, which has yet to receive an earlier event of its key.
+    Early,
     /// Its delivery time has not come.
     Scheduled,
     /// It waits for an operator.
@@ -43,8 +46,15 @@ pub enum State {
 
 impl State {
     /// Every state.
-    pub const ALL: &[Self] =
-        &[Self::Pending, Self::Failing, Self::Held, Self::Scheduled, Self::Dead, Self::Published];
+    pub const ALL: &[Self] = &[
+        Self::Pending,
+        Self::Failing,
+        Self::Held,
+        Self::Early,
+        Self::Scheduled,
+        Self::Dead,
+        Self::Published,
+    ];
 
     /// The name in the command and in JSON.
     pub fn as_str(self) -> &'static str {
@@ -52,6 +62,7 @@ impl State {
             Self::Pending => "pending",
             Self::Failing => "failing",
             Self::Held => "held",
+            Self::Early => "early",
             Self::Scheduled => "scheduled",
             Self::Dead => "dead",
             Self::Published => "published",
@@ -165,6 +176,7 @@ impl Repair {
     /// filter itself.
     pub fn states(self, filter: &Filter) -> &'static [State] {
         match self {
+            Self::Retry if filter.event_ids.is_some() => &[State::Dead, State::Failing, State::Early],
             Self::Retry => &[State::Dead, State::Failing],
             Self::Replay => &[State::Published],
             Self::Discard if filter.event_ids.is_none() && filter.states.is_empty() => &[State::Dead],

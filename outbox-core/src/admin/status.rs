@@ -43,6 +43,8 @@ pub struct Backlog {
     pub pending: u64,
     /// The pending rows that are behind a failing or dead row.
     pub held: u64,
+    /// A consumer's pending rows that wait for an earlier event of their key to arrive.
+    pub early: u64,
     /// Rows whose delivery time has not come.
     pub scheduled: u64,
     /// Rows that wait for an operator.
@@ -56,6 +58,7 @@ impl std::ops::AddAssign for Backlog {
     fn add_assign(&mut self, more: Self) {
         self.pending += more.pending;
         self.held += more.held;
+        self.early += more.early;
         self.scheduled += more.scheduled;
         self.dead += more.dead;
         self.oldest_pending_seconds = self.oldest_pending_seconds.max(more.oldest_pending_seconds);

@@ -5,6 +5,7 @@ use std::fmt;
 use sha2::{Digest, Sha256};
 
 use crate::layer::CloudEvents;
+use crate::link::Link;
 use crate::store::Shards;
 use crate::{Event, Uuid, limits};
 
@@ -23,6 +24,7 @@ pub struct Arrival {
     has_unique_id: bool,
     /// The id under which an earlier release may have marked it.
     pub(super) former_id: Option<String>,
+    early_rank: Option<i64>,
 }
 
 impl From<Event> for Arrival {
@@ -31,8 +33,12 @@ impl From<Event> for Arrival {
             (event.order_key() != event.key().map(str::as_bytes)).then(|| event.order_key().map(storable));
         // Our relay sends a UUID, and a layer may encrypt each copy anew, so the contents of those are not compared.
         let has_unique_id = !event.has_fallback_id() && Uuid::try_parse(event.id()).is_ok();
+        let mut event = event.as_sent();
+        if let Some(link) = event.header(Event::LINK_HEADER).map(Link::parse) {
+            event = event.without_header(Event::LINK_HEADER).with_link(link);
+        }
         let mut arrival =
-            Self { event: event.as_sent(), order_key, fault: None, has_unique_id, former_id: None };
+            Self { event, order_key, fault: None, has_unique_id, former_id: None, early_rank: None };
         if let Some(key) = arrival.event.key().filter(|key| !is_storable(key)).map(str::to_owned) {
             arrival = arrival.with_key(key.as_bytes());
         }
@@ -102,6 +108,17 @@ impl Arrival {
         self.fault.as_deref()
     }
 
+    /// If it must wait for a predecessor: its rank among its key's [early events](super::EarlyEvents).
+    pub fn early_rank(&self) -> Option<i64> {
+        self.early_rank
+    }
+
+    /// Has it stored as an early event. The consumer does that, and so does a test of an adapter.
+    #[must_use]
+    pub fn early(self, rank: i64) -> Self {
+        Self { early_rank: Some(rank), ..self }
+    }
+
     /// Takes the id, the type and the key of a CloudEvent from its attributes.
     pub(super) fn read_as_cloud_event(&mut self) {
         if CloudEvents::is_one(&self.event) || CloudEvents::is_structured(&self.event) {
@@ -133,7 +150,8 @@ impl Arrival {
     }
 
     pub(super) fn with_parts(&self, event: Event, order_key: Option<String>, fault: Option<String>) -> Self {
-        Self { event, order_key: Some(order_key), fault, has_unique_id: self.has_unique_id, former_id: None }
+        let event = event.with_link(self.event.own_link().cloned());
+        Self { event, order_key: Some(order_key), fault, former_id: None, ..*self }
     }
 
     pub(super) fn map_event(self, change: impl FnOnce(Event) -> Event) -> Self {

@@ -32,7 +32,7 @@ impl Default for Bounds {
 }
 
 pub(super) struct Backpressure {
-    received: Arc<dyn Received>,
+    pub received: Arc<dyn Received>,
     bounds: Bounds,
     handle: RelayHandle,
     room: Mutex<Room>,
@@ -45,6 +45,8 @@ pub(super) struct Backpressure {
 struct Room {
     rows: u64,
     bytes: u64,
+    /// Early rows have a hard bound of their own, or they would keep their predecessors out.
+    is_full_of_early: bool,
 }
 
 struct CountSchedule {
@@ -81,7 +83,8 @@ impl Backpressure {
 
         let Bounds { runnable_rows, rows, bytes } = self.bounds;
         let fullness = (load.rows as f64 / rows as f64).max(load.bytes as f64 / bytes as f64);
-        self.fullness.set(fullness);
+        let early = (load.early_rows as f64 / rows as f64).max(load.early_bytes as f64 / bytes as f64);
+        self.fullness.set(fullness.max(early));
         if fullness >= 1.0 && counting.full.pass(began).is_some() {
             tracing::error!(
                 rows = load.rows,
@@ -92,6 +95,7 @@ impl Backpressure {
         *self.room.lock() = Room {
             rows: soft_room(load.runnable_rows, runnable_rows).min(rows.saturating_sub(load.rows)),
             bytes: soft_room(load.runnable_bytes, bytes.div_ceil(8)).min(bytes.saturating_sub(load.bytes)),
+            is_full_of_early: early >= 1.0,
         };
         let now = Instant::now();
         let took = now - began;
@@ -104,6 +108,10 @@ impl Backpressure {
     fn knows_of_room(&self) -> bool {
         let room = *self.room.lock();
         room.rows > 0 && room.bytes > 0
+    }
+
+    pub(super) fn is_full_of_early(&self) -> bool {
+        self.room.lock().is_full_of_early
     }
 
     pub(super) fn rows_left(&self) -> usize {

@@ -13,6 +13,8 @@ pub struct Batch {
     streams: BTreeMap<String, Write>,
     /// How far the source has read each log. The tracker makes positions of this.
     pub(super) progress: BTreeMap<String, Progress>,
+    /// Whether the source's queues had no more.
+    pub(super) is_at_the_end: bool,
     bytes: usize,
     room: usize,
 }
@@ -100,6 +102,12 @@ impl Batch {
         self.change_progress(stream, |progress| progress.is_interrupted = true);
     }
 
+    /// Says that the source's queues had no further message ready, which an empty batch says too. Under steady load, only
+    /// this tells the consumer that an event's predecessor is not in a backlog.
+    pub fn reach_the_end(&mut self) {
+        self.is_at_the_end = true;
+    }
+
     fn change_progress(&mut self, stream: &str, change: impl FnOnce(&mut Progress)) {
         match self.progress.get_mut(stream) {
             Some(progress) => change(progress),
@@ -150,6 +158,24 @@ impl Batch {
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// The id of the last message of each log, or else of the last of all.
+    pub(super) fn last_events(&self) -> Vec<(Option<String>, String)> {
+        let id = |arrival: &Arrival| arrival.event().id().to_owned();
+        let of_log = |(log, progress): (&String, &Progress)| {
+            let (place, _) = progress.last.as_ref()?;
+            Some((Some(log.clone()), id(self.arrivals.get(*place)?)))
+        };
+        match self.progress.is_empty() {
+            true => Vec::from_iter(self.arrivals.last().map(|arrival| (None, id(arrival)))),
+            false => self.progress.iter().filter_map(of_log).collect(),
+        }
+    }
+
+    /// The same positions, with other messages.
+    pub(super) fn with_arrivals(&self, arrivals: Vec<Arrival>) -> Self {
+        Self { arrivals, streams: self.streams.clone(), bytes: self.bytes, ..Self::default() }
     }
 
     /// Takes the first half away. The new positions stay with the rest.

@@ -6,7 +6,7 @@ use super::backpressure::{Backpressure, Bounds};
 use super::dispatch::Handlers;
 use super::handler::{self, Handler, Input};
 use super::identity::Identify;
-use super::{Intake, Received, Source};
+use super::{Intake, OnGap, Received, Source};
 use crate::engine::{Engine, option_setters};
 use crate::inbox::Isolation;
 use crate::layer::{Layer, Layers};
@@ -50,6 +50,8 @@ pub struct Consumer<I: Inbox> {
     pub(super) concurrency: Option<usize>,
     pub(super) batch: usize,
     pub(super) bounds: Bounds,
+    pub(super) on_gap: OnGap,
+    pub(super) gap_grace: Option<Duration>,
 }
 
 impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
@@ -70,6 +72,8 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
             concurrency: None,
             batch: 1,
             bounds: Bounds::default(),
+            on_gap: OnGap::default(),
+            gap_grace: None,
         }
     }
 
@@ -166,6 +170,20 @@ impl<I: Inbox> Consumer<I> {
     /// Makes an event dead if no handler takes its type. By default it is skipped, and counted.
     pub fn reject_unhandled(mut self) -> Self {
         self.reject_unhandled = true;
+        self
+    }
+
+    /// What it does when an event's [link](Event::link) names a predecessor that does not come. Default: it records a
+    /// gap, and goes on.
+    pub fn on_gap(mut self, on_gap: OnGap) -> Self {
+        self.on_gap = on_gap;
+        self
+    }
+
+    /// How long it waits for a predecessor after its sources have caught up. Default: not at all for logs, and for queues
+    /// and webhooks two leases, at least 6 s. Raise it if a mirror or a gateway can hold an event back for longer.
+    pub fn gap_grace(mut self, grace: Duration) -> Self {
+        self.gap_grace = Some(grace);
         self
     }
 

@@ -17,6 +17,7 @@ use super::Received;
 use super::calls::{CALL_TIMEOUT, call, outage};
 use super::effect::{Effect, Waiters};
 use super::handler::{Erased, HandlerError};
+use super::skips::Skips;
 use crate::backoff::Backoff;
 use crate::engine::Delivery;
 use crate::inbox::{Capacity, Isolation, Marker, Work};
@@ -38,6 +39,7 @@ pub(super) struct Dispatch<I: Inbox> {
     pub reject_unhandled: bool,
     pub isolation: Option<Isolation>,
     pub timeout: Duration,
+    pub skips: Skips,
     pub unhandled: Counter,
     pub has_skipped: AtomicBool,
     pub duplicates: Counter,
@@ -82,10 +84,11 @@ enum Aborted {
 }
 
 impl<I: Inbox> Dispatch<I> {
-    /// The events that have a handler.
-    fn route<'a>(&self, deliveries: &'a [Delivery]) -> Result<Vec<Routed<'a>>, PublishError> {
+    /// The events that have a handler, and those that have none.
+    fn route<'a>(&self, deliveries: &'a [Delivery]) -> Result<(Vec<Routed<'a>>, Vec<Event>), PublishError> {
         let find = |wanted| self.handlers.iter().position(|(event_type, _)| *event_type == wanted);
         let mut routed = Vec::with_capacity(deliveries.len());
+        let mut skipped = Vec::new();
         for Delivery { event, .. } in deliveries {
             match find(event.event_type()).or_else(|| find(None)) {
                 Some(handler) => routed.push(Routed { handler, event }),
@@ -94,12 +97,14 @@ impl<I: Inbox> Dispatch<I> {
                         event.event_type().map_or("no type".to_owned(), |name| format!("the type {name:?}"));
                     return Err(PublishError::rejected(format!("no handler takes events of {which}")));
                 }
-                None if !self.has_skipped.swap(true, Relaxed) => tracing::warn!(
-                    event_type = ?event.event_type(),
-                    "no handler takes this type, so its events are skipped; outbox_unhandled_total counts any others"
-                ),
-                None => {}
+                None => skipped.push(event.clone()),
             }
+        }
+        if let Some(event) = skipped.first().filter(|_| !self.has_skipped.swap(true, Relaxed)) {
+            tracing::warn!(
+                event_type = ?event.event_type(),
+                "no handler takes this type, so its events are skipped; outbox_unhandled_total counts any others"
+            );
         }
         // If no key is there twice, a handler of batches can get all of its events in one call.
         let mut keys = HashSet::new();
@@ -108,7 +113,7 @@ impl<I: Inbox> Dispatch<I> {
         {
             routed.sort_by_key(|routed| routed.handler);
         }
-        Ok(routed)
+        Ok((routed, skipped))
     }
 
     async fn begin(
@@ -283,8 +288,13 @@ impl<I: Inbox + 'static> Effect for Dispatch<I> {
         kept: &mut Option<I::Transaction>,
         waiters: &Waiters<'_>,
     ) -> Result<(), PublishError> {
-        let mut routed = self.route(deliveries)?;
-        let unhandled = deliveries.len() - routed.len();
+        let (mut routed, skipped) = self.route(deliveries)?;
+        let unhandled = skipped.len();
+        if unhandled > 0 {
+            // A worker must never need two connections at once.
+            self.release(kept.take()).await;
+            self.skips.note(skipped).await?;
+        }
         let mut conflicts = 0;
         while !routed.is_empty() {
             if capacity(&self.inbox) == Capacity::OneWriter {

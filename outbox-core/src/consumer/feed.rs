@@ -1,11 +1,13 @@
 use std::fmt;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep_until};
 
 use super::arrival::storable;
 use super::calls::call;
 use super::facts::Kind;
+use super::links::{Admission, Progress};
 use super::position::{Position, Verdict};
 use super::resume::Log;
 use super::tracker::Tracker;
@@ -40,12 +42,25 @@ pub struct Feed {
     pub(super) source: Box<dyn Source>,
     pub(super) subscription: Subscription,
     pub(super) tracker: Tracker,
+    pub(super) progress: Arc<Progress>,
+    /// The last batch's last event of each log, or of the source if it reads none.
+    last_events: Vec<(Option<String>, String)>,
+    /// When the last receive began, if it found the end of a queue that is no stream.
+    end_found_at: Option<Instant>,
 }
 
 impl Feed {
     /// It does not wait for the broker.
     pub fn new(source: impl Source + 'static, subscription: Subscription) -> Self {
-        Self { source: Box::new(source), tracker: Tracker::new(subscription.clone()), subscription }
+        let progress = Arc::new(Progress::new(&source.topics(), subscription.grace));
+        Self {
+            source: Box::new(source),
+            tracker: Tracker::new(subscription.clone(), Arc::clone(&progress)),
+            subscription,
+            progress,
+            last_events: Vec::new(),
+            end_found_at: None,
+        }
     }
 
     /// The next messages, with their positions. Store them and [`acknowledge`](Self::acknowledge), or else
@@ -57,6 +72,8 @@ impl Feed {
     }
 
     async fn receive_and_track(&mut self) -> Result<Batch> {
+        // The batch that found the end has been stored by now.
+        self.end_found_at.take().into_iter().for_each(|at| self.progress.note_end(at));
         if let Some(streams) = self.source.streams() {
             if Instant::now() >= self.tracker.next_check() {
                 self.tracker.check(streams).await?;
@@ -66,14 +83,40 @@ impl Feed {
                 return Ok(Batch::new());
             }
         }
+        let (began, time) = (Instant::now(), SystemTime::now());
         let mut batch = self.source.receive(&self.subscription).await?;
-        if let Some(streams) = self.source.streams() {
-            self.tracker.note_received(streams, &mut batch).await?;
+        batch.is_at_the_end |= batch.arrivals.is_empty();
+        self.last_events = batch.last_events();
+        match self.source.streams() {
+            Some(streams) => self.tracker.note_received(streams, &mut batch).await?,
+            None => {
+                self.progress.note_reading(time, false);
+                self.end_found_at = batch.is_at_the_end.then_some(began);
+            }
         }
         Ok(batch)
     }
 
+    /// Rests each log whose last event is early. Returns whether that is so of a source that reads no log.
+    pub(super) async fn rest_what_is_ahead(&mut self, admission: &Admission) -> Result<bool> {
+        let last_events = std::mem::take(&mut self.last_events);
+        let early = admission.early_among(&Vec::from_iter(last_events.iter().map(|(_, id)| &**id))).await?;
+        for (log, _) in last_events.iter().filter(|(_, id)| early.contains(id)) {
+            let (Some(log), Some(streams)) = (log, self.source.streams()) else { return Ok(true) };
+            self.tracker.rest(streams, log).await?;
+        }
+        Ok(false)
+    }
+
+    fn note_stall(&mut self) {
+        self.end_found_at = None;
+        self.progress.note_stall();
+    }
+
     async fn note_any_error<T>(&mut self, result: &Result<T>) {
+        if result.is_err() {
+            self.note_stall();
+        }
         let Some(streams) = self.source.streams().filter(|_| result.is_err()) else { return };
         if self.tracker.note_error(streams).await.is_err() {
             self.close().await;
@@ -88,11 +131,13 @@ impl Feed {
 
     /// See [`Source::keep_alive`].
     pub async fn keep_alive(&mut self) {
+        self.note_stall();
         self.source.keep_alive().await;
     }
 
     /// Leaves the broker. A later `receive` goes on from what is stored.
     pub async fn close(&mut self) {
+        self.note_stall();
         self.tracker.note_closed();
         self.source.close().await;
     }

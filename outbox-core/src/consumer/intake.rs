@@ -10,6 +10,7 @@ use futures::future::join_all;
 use super::backpressure::Backpressure;
 use super::batcher::Batcher;
 use super::calls::outage;
+use super::links::Admission;
 use super::store::store;
 use super::{Batch, Received};
 use crate::publisher::{Limits, Topics};
@@ -53,12 +54,12 @@ impl Intake {
     pub fn new(consumers: impl IntoIterator<Item = impl Received + 'static>) -> Self {
         let consumers = consumers.into_iter().map(|received| {
             let name = received.consumer().to_owned();
-            let received = Arc::new(received);
+            let admission = Arc::new(Admission::new(Arc::new(received), Vec::new()));
             let queue = Batcher::shared(Batch::ROWS, move |runs: Vec<Vec<Event>>| {
-                let received = Arc::clone(&received);
+                let admission = Arc::clone(&admission);
                 let mut batch = Batch::new();
                 runs.into_iter().flatten().for_each(|event| batch.push(STREAM, event));
-                async move { store(&*received, &mut vec![batch]).await.map(drop).map_err(outage) }
+                async move { store(&admission, &mut vec![batch]).await.map(drop).map_err(outage) }
             });
             (name, queue)
         });

@@ -29,6 +29,10 @@ pub(crate) struct Position {
     pub created: Option<String>,
     /// Whether the consumer has read the log from its start, under the ids that it gives today.
     pub has_read_all: bool,
+    /// Whether the log has had messages that the consumer did not read: before it began, or in holes.
+    pub has_holes: bool,
+    /// For a queue, how often its reader has found it empty and had stored all before that, while an early event waited.
+    pub ends_seen: u64,
     /// Whether the log is another, which only an operator may have read.
     pub is_stopped: bool,
     /// An operator's request, which the reader has yet to carry out.

@@ -1,10 +1,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use auto_impl::auto_impl;
 
-use super::{Batch, Fingerprint};
+use super::{Batch, EarlyEvents, Fingerprint};
 use crate::admin::Gap;
 use crate::{Result, Store};
 
@@ -39,8 +40,15 @@ pub trait Received: Send + Sync {
     /// published row, and reports [`Leases::abandoned`](crate::store::Leases::abandoned).
     fn store(&self) -> Arc<dyn Store>;
 
+    /// Those of the rows that wait for a predecessor.
+    fn early(&self) -> &dyn EarlyEvents;
+
     /// Commits the batch's messages as fresh rows in their order, and its positions, all or nothing.
     /// It leaves out those that have a row or a marker. **Two calls that share a stream take turns.**
+    ///
+    /// A message with an [`early_rank`](super::Arrival::early_rank) gets an early row, with its link. If its event is early
+    /// already, the lower rank and its link are kept. **The call fails if a message with no such rank has an early row,**
+    /// since the later messages of its key would pass it.
     ///
     /// **It fails, with any kind but [`Unavailable`](crate::ErrorKind::Unavailable), if a stream's position is not the
     /// one that the batch [expects](Batch::expected).** Otherwise an error of kind
@@ -63,7 +71,7 @@ pub trait Received: Send + Sync {
     /// What is left of the consumer's past.
     async fn history(&self) -> Result<History>;
 
-    /// Keeps a gap for an operator, unless one with its id is there.
+    /// Keeps a gap for an operator, unless one with its id is there, or the event that it names has a row or a marker.
     async fn record_gap(&self, gap: &Gap) -> Result<()>;
 
     /// Commits a fingerprint for each of these event ids that has none, and no row or marker either. Keep it as long
@@ -82,6 +90,9 @@ pub trait Received: Send + Sync {
     /// Gives these events markers, for work that was done outside any transaction.
     async fn mark(&self, event_ids: &[&str]) -> Result<()>;
 
+    /// Notes that no handler has taken these events. Keep a note as long as a marker of that time.
+    async fn skip(&self, event_ids: &[&str]) -> Result<()>;
+
     /// Adds 1 to [`Row::unfinished_runs`](crate::store::Row::unfinished_runs) of these events, and then lowers it
     /// to `runs` if it is higher. So 0 clears it, and a caller that read it before that cannot bring it back.
     /// A recorded failure sets it to 1 if it is counted and the number is higher, and otherwise to 0.
@@ -94,22 +105,26 @@ pub trait Received: Send + Sync {
 pub struct History {
     /// Whether the consumer has a row or a marker, or has lost a marker.
     pub has_had_events: bool,
-    /// Whether cleanup has deleted any of its markers.
-    pub has_lost_markers: bool,
+    /// If cleanup has deleted any of its markers, the time that they were all older than.
+    pub markers_expired_before: Option<SystemTime>,
 }
 
 /// The size of a consumer's backlog. Bytes are those of [`Event::size`](crate::Event::size).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Load {
-    /// All rows, held and dead ones too.
+    /// All rows but the early ones, so also those that are held or dead.
     pub rows: u64,
-    /// The size of all rows, in bytes.
+    /// Their size, in bytes.
     pub bytes: u64,
     /// The rows that are not failing or dead, held behind such a row, or waiting for a paused topic.
     pub runnable_rows: u64,
     /// The size of the runnable rows, in bytes.
     pub runnable_bytes: u64,
+    /// The rows that wait for a predecessor.
+    pub early_rows: u64,
+    /// Their size, in bytes.
+    pub early_bytes: u64,
     runnable: Vec<TopicLoad>,
 }
 
@@ -138,6 +153,7 @@ impl Load {
             runnable_rows: runnable.iter().map(|part| part.rows).sum(),
             runnable_bytes: runnable.iter().map(|part| part.bytes).sum(),
             runnable,
+            ..Self::default()
         }
     }
 

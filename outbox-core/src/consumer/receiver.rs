@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use metrics::Gauge;
+use tokio::sync::oneshot;
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -14,8 +15,9 @@ use tokio_util::sync::CancellationToken;
 use super::backpressure::Backpressure;
 use super::calls::{BACKOFF, call};
 use super::identity::Identify;
+use super::links::Admission;
 use super::store::store;
-use super::{Arrival, Batch, Feed, Received};
+use super::{Arrival, Batch, Feed};
 use crate::dead_letters::is_dead_letter;
 use crate::engine::{Outage, Throttle};
 use crate::{Error, ErrorKind, RelayHandle, Result};
@@ -33,12 +35,14 @@ const LEAST_AFTER_A_WAIT: usize = 256;
 
 pub(super) struct Receiver {
     pub feed: Feed,
-    pub received: Arc<dyn Received>,
+    pub admission: Arc<Admission>,
     pub backpressure: Arc<Backpressure>,
     pub handle: RelayHandle,
     pub identify: Option<Identify>,
     pub unavailable: Gauge,
     pub until_empty: bool,
+    /// With `until_empty`, this is told when the broker first has no more.
+    pub drained: Option<oneshot::Sender<()>>,
 }
 
 #[derive(Default)]
@@ -49,6 +53,8 @@ struct Connection {
     is_refused: bool,
     /// How many more messages are taken before the backlog is asked for room again.
     rows_before_check: usize,
+    /// Whether its last event was early, while early events are at their bound. A log rests by itself.
+    is_ahead: bool,
     errors: u32,
     is_unavailable: bool,
     has_named_the_id_header: bool,
@@ -59,7 +65,7 @@ struct Connection {
 }
 
 impl Receiver {
-    /// Runs until `stop`, or with `until_empty` until the broker has no more.
+    /// It goes on when the broker has no more, since another source's early events may need its word on that.
     pub(super) async fn run(mut self, stop: CancellationToken) -> Result<()> {
         let mut connection = Connection::default();
         let result = tokio::select! {
@@ -94,7 +100,10 @@ impl Receiver {
             self.wait_for_room(connection).await?;
             let began = Instant::now();
             match self.turn(connection).await {
-                Ok(true) => return Ok(()),
+                Ok(true) => {
+                    self.recovered(connection);
+                    let _ = self.drained.take().map(|drained| drained.send(()));
+                }
                 Ok(false) if self.feed.troubles().is_empty() => self.recovered(connection),
                 Ok(false) => {
                     connection.errors = 0;
@@ -111,7 +120,7 @@ impl Receiver {
         }
     }
 
-    /// Returns whether it is done.
+    /// Returns whether the broker has no more, if that is asked for.
     async fn turn(&mut self, connection: &mut Connection) -> Result<bool> {
         let health = self.handle.health();
         if std::mem::replace(&mut connection.shards, health.shards) != health.shards {
@@ -127,6 +136,7 @@ impl Receiver {
             }
         } else {
             connection.is_open = true;
+            self.feed.tracker.keeps_resting = self.waits_for_an_outage();
             self.feed.subscription.room = self.backpressure.rows_left();
             let batch = timeout(SOURCE_TIMEOUT, self.feed.receive()).await;
             let batch = self.close_if_late(batch).await?;
@@ -144,7 +154,13 @@ impl Receiver {
                     return Ok(false);
                 }
                 let acknowledged = timeout(SOURCE_TIMEOUT, self.feed.acknowledge()).await;
-                return self.close_if_late(acknowledged).await.map(|()| false);
+                self.close_if_late(acknowledged).await?;
+                connection.is_ahead = self.backpressure.is_full_of_early() && {
+                    let resting =
+                        timeout(SOURCE_TIMEOUT, self.feed.rest_what_is_ahead(&self.admission)).await;
+                    self.close_if_late(resting).await?
+                };
+                return Ok(false);
             }
         }
         if !self.until_empty {
@@ -154,6 +170,11 @@ impl Receiver {
         connection.has_received = false;
         let is_drained = timeout(SOURCE_TIMEOUT, self.feed.is_drained()).await;
         self.close_if_late(is_drained).await
+    }
+
+    /// Whether early events are at their bound while a source cannot be read. Reading on would only add to them.
+    fn waits_for_an_outage(&self) -> bool {
+        self.backpressure.is_full_of_early() && self.handle.unavailable_sources.load(Relaxed) > 0
     }
 
     /// A run that must end cannot wait for an operator to rewind a stream, so that fails it too.
@@ -210,7 +231,7 @@ impl Receiver {
         while connection.rows_before_check == 0 || !connection.can_write {
             let asking = async {
                 if !connection.can_write {
-                    call(self.received.try_writing()).await?;
+                    call(self.admission.received.try_writing()).await?;
                 }
                 self.backpressure.has_room().await
             };
@@ -218,11 +239,14 @@ impl Receiver {
                 Ok(has_room) => {
                     connection.database.end();
                     connection.can_write = true;
-                    if has_room {
+                    let must_rest =
+                        connection.is_ahead && !connection.is_unavailable && self.waits_for_an_outage();
+                    if has_room && !must_rest {
                         break;
                     }
                     while_keeping_alive(&mut self.feed, &mut kept_alive, sleep(LOOK_INTERVAL)).await;
                     if (self.feed.source.is_exclusive() || self.feed.tracker.has_a_queue())
+                        && !must_rest
                         && self.backpressure.has_room().await.is_ok_and(|has_room| has_room)
                     {
                         connection.rows_before_check = LEAST_AFTER_A_WAIT;
@@ -249,7 +273,7 @@ impl Receiver {
         let mut kept_alive = Instant::now();
         let mut parts = vec![batch];
         loop {
-            let storing = store(&*self.received, &mut parts);
+            let storing = store(&self.admission, &mut parts);
             match while_keeping_alive(&mut self.feed, &mut kept_alive, storing).await {
                 Ok(is_stored) => {
                     connection.database.end();

@@ -37,13 +37,15 @@ impl Log<'_> {
             }
             Inheritance::OfAnotherLog => position.stop_for_good(),
             Inheritance::StoredElsewhere
-                if history.has_had_events && (at_latest || history.has_lost_markers) =>
+                if history.has_had_events && (at_latest || history.markers_expired_before.is_some()) =>
             {
                 position.stop_for_good();
             }
             _ if at_latest => self.move_to(&mut position, self.extent.end.clone()).await?,
             _ => self.begin_again(&mut position),
         }
+        // Brokers number their first message 0 or 1.
+        position.has_holes = position.next.as_ref().is_some_and(|next| next.number > 1);
         Ok(position)
     }
 
@@ -91,7 +93,7 @@ impl Log<'_> {
 
     /// Whether a marker would stop every old event.
     pub(super) async fn can_begin_again(&mut self, position: &Position) -> Result<bool> {
-        Ok(position.has_read_all && !call(self.received.history()).await?.has_lost_markers)
+        Ok(position.has_read_all && call(self.received.history()).await?.markers_expired_before.is_none())
     }
 
     pub(super) async fn record_gap(&mut self, from: &Offset) -> Result<()> {

@@ -4,8 +4,10 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::try_join_all;
 use metrics::{counter, gauge};
 use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -14,11 +16,15 @@ use tracing::Instrument;
 use super::calls::call;
 use super::dispatch::{Dispatch, WriterTurn, capacity};
 use super::forward::Forward;
+use super::links::{Grace, Sweep};
 use super::receiver::Receiver;
 use super::sink::{HandlerSink, Workers};
+use super::skips::Skips;
 use super::suspects::Suspects;
 use super::{Consumer, Feed, Intake, Subscription};
-use crate::engine::{DEFAULT_TIMEOUT, Engine, Until, check_timeout, drive, with_housekeeping};
+use crate::engine::{
+    DEFAULT_TIMEOUT, Engine, Until, check_duration, check_timeout, drive, with_housekeeping,
+};
 use crate::inbox::Capacity;
 use crate::{Error, ErrorKind, Inbox, Result, Store, limits};
 
@@ -38,7 +44,7 @@ impl<I: Inbox + 'static> Consumer<I> {
     }
 
     /// Like [`run_until`](Self::run_until), but also stops, with `true`, once its sources have had no more
-    /// and only dead rows and rows held behind them remain.
+    /// and only dead rows, and rows that those or a gap hold, remain.
     pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
         Box::pin(self.run(Box::pin(shutdown), true)).await
     }
@@ -47,6 +53,7 @@ impl<I: Inbox + 'static> Consumer<I> {
     pub fn check(&self) -> Result<()> {
         self.engine.options.check()?;
         check_timeout(self.timeout())?;
+        check_duration("the grace for a gap", self.gap_grace.unwrap_or_default(), Duration::ZERO)?;
         self.engine.options.check_hooks(&Intake::new([Arc::clone(&self.received)]))?;
         if let Some(publisher) = &self.forward {
             self.engine.options.check_hooks(publisher)?;
@@ -115,52 +122,69 @@ impl<I: Inbox + 'static> Consumer<I> {
     async fn run(mut self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
         self.check()?;
         let _heartbeat = keep_the_runtime_awake();
-        let stop = CancellationToken::new();
-        let mut receivers = self.start_receivers(&stop, until_empty);
+        let mut receiving = self.start_receiving(until_empty);
         let (engine, sink) = self.into_engine_and_sink();
         let mut ended = Ok(false);
         let stopping = async {
             ended = tokio::select! {
                 biased;
                 () = shutdown => Ok(false),
-                drained = drain(&mut receivers, &*engine.store, until_empty) => drained,
+                drained = receiving.drain(&*engine.store, until_empty) => drained,
             };
-            stop.cancel();
+            receiving.stop.cancel();
         };
         let driving = drive(&engine, &sink, stopping, Until::Stopped);
         let driven = Box::pin(with_housekeeping(&engine, driving)).instrument(engine.span()).await;
         drop(sink);
-        stop.cancel();
-        while receivers.join_next().await.is_some() {}
+        receiving.end().await;
         driven.and(ended)
     }
 
-    fn start_receivers(&mut self, stop: &CancellationToken, until_empty: bool) -> JoinSet<Result<()>> {
+    fn start_receiving(&mut self, until_empty: bool) -> Receiving {
         let backpressure = self.backpressure();
-        let span = tracing::info_span!("receiver", consumer = self.received.consumer());
-        let mut receivers = JoinSet::new();
+        let grace = Grace::new(self.gap_grace, self.engine.options.lease);
         let mut subscription = Subscription::new(Arc::clone(&self.received), self.engine.options.lease);
         subscription.process.clone_from(&self.engine.id);
         subscription.identify.clone_from(&self.identify);
-        for (place, source) in self.sources.drain(..).enumerate() {
+        subscription.grace = grace;
+        let feed = |(place, source)| {
             subscription.source = place;
+            Feed::new(source, subscription.clone())
+        };
+        let feeds = Vec::from_iter(self.sources.drain(..).enumerate().map(feed));
+        let progress = feeds.iter().map(|feed| Arc::clone(&feed.progress)).collect();
+        let sweep =
+            Arc::new(Sweep::new(&self.engine, progress, Arc::clone(&backpressure), self.on_gap, grace));
+
+        let span = tracing::info_span!("receiver", consumer = self.received.consumer());
+        let stop = CancellationToken::new();
+        let mut tasks = JoinSet::new();
+        let mut drained = Vec::new();
+        for feed in feeds {
+            let (is_drained, told) = oneshot::channel();
+            drained.push(told);
             let receiver = Receiver {
-                feed: Feed::new(source, subscription.clone()),
-                received: Arc::clone(&self.received),
+                feed,
+                admission: Arc::clone(&sweep.admission),
                 backpressure: Arc::clone(&backpressure),
                 handle: self.engine.handle.clone(),
                 identify: self.identify.clone(),
                 unavailable: gauge!("outbox_sources_unavailable", self.engine.labels([])),
                 until_empty,
+                drained: Some(is_drained),
             };
-            receivers.spawn(receiver.run(stop.clone()).instrument(span.clone()));
+            tasks.spawn(receiver.run(stop.clone()).instrument(span.clone()));
         }
-        receivers
+        let sweeping = stop.clone().run_until_cancelled_owned(Arc::clone(&sweep).run());
+        tasks.spawn(sweeping.map(|_| Ok(())).instrument(span));
+        Receiving { tasks, stop, sweep, drained }
     }
 
     fn into_engine_and_sink(self) -> (Engine, HandlerSink) {
         let timeout = self.timeout();
+        let skips = Skips::new(Arc::clone(&self.received));
         let workers = Workers {
+            skips: skips.clone(),
             concurrency: self.workers(),
             batch: self.batch,
             limited_by: self.forward.clone().filter(|_| self.concurrency.is_none()),
@@ -185,6 +209,7 @@ impl<I: Inbox + 'static> Consumer<I> {
                     reject_unhandled: self.reject_unhandled,
                     isolation: self.isolation,
                     timeout,
+                    skips,
                     unhandled: counter!("outbox_unhandled_total", self.engine.labels([])),
                     has_skipped: false.into(),
                     duplicates,
@@ -197,21 +222,44 @@ impl<I: Inbox + 'static> Consumer<I> {
     }
 }
 
-/// Resolves if a receiver fails, or with `until_empty` once the brokers and then the table are empty.
-async fn drain(receivers: &mut JoinSet<Result<()>>, store: &dyn Store, until_empty: bool) -> Result<bool> {
-    while let Some(ended) = receivers.join_next().await {
-        ended.map_err(|cause| {
-            Error::new(ErrorKind::Other, "a source, or the function for ids, panicked").with_source(cause)
-        })??;
+/// The receivers and the sweep, as they run.
+struct Receiving {
+    tasks: JoinSet<Result<()>>,
+    stop: CancellationToken,
+    sweep: Arc<Sweep>,
+    /// Each receiver says when its broker has no more.
+    drained: Vec<oneshot::Receiver<()>>,
+}
+
+impl Receiving {
+    /// Resolves if a receiver fails, or with `until_empty` once the brokers and then the table are empty.
+    async fn drain(&mut self, store: &dyn Store, until_empty: bool) -> Result<bool> {
+        let emptied = async {
+            // A receiver that fails says nothing.
+            if !until_empty || try_join_all(&mut self.drained).await.is_err() {
+                std::future::pending::<()>().await;
+            }
+            self.sweep.settle().await;
+        };
+        tokio::select! {
+            biased;
+            Some(ended) = self.tasks.join_next() => ended.map_err(|cause| {
+                Error::new(ErrorKind::Other, "a source, or the function for ids, panicked").with_source(cause)
+            })??,
+            () = emptied => {}
+        }
+        self.end().await;
+        // The engine reports the store's errors.
+        while !call(store.is_drained()).map(|drained| drained.unwrap_or(false)).await {
+            sleep(DRAINED_INTERVAL).await;
+        }
+        Ok(true)
     }
-    if !until_empty {
-        std::future::pending::<()>().await;
+
+    async fn end(&mut self) {
+        self.stop.cancel();
+        while self.tasks.join_next().await.is_some() {}
     }
-    // The engine reports the store's errors.
-    while !call(store.is_drained()).map(|drained| drained.unwrap_or(false)).await {
-        sleep(DRAINED_INTERVAL).await;
-    }
-    Ok(true)
 }
 
 /// If the one worker that is awake runs a handler that blocks, no other serves Tokio's timers and sockets,

@@ -11,6 +11,7 @@ use super::arrival::lacks_an_id;
 use super::batcher::Batcher;
 use super::effect::{Effect, RunOutcome};
 use super::identity::clashes;
+use super::skips::Skips;
 use super::store::Original;
 use super::suspects::Suspects;
 use super::worker::{Queue, Worker};
@@ -28,6 +29,7 @@ pub(super) struct Workers {
     pub limited_by: Option<Arc<dyn Publisher>>,
     pub layers: Layers,
     pub timeout: Duration,
+    pub skips: Skips,
     pub suspects: Suspects,
 }
 
@@ -42,10 +44,15 @@ pub(super) struct HandlerSink {
 
 impl HandlerSink {
     pub(super) fn new(effect: impl Effect, workers: Workers) -> Self {
-        let Workers { concurrency, batch, limited_by, layers, timeout, suspects } = workers;
+        let Workers { concurrency, batch, limited_by, layers, timeout, skips, suspects } = workers;
         let suspects = Arc::new(suspects);
-        let worker =
-            Arc::new(Worker { effect, layers, layers_timeout: timeout, suspects: Arc::clone(&suspects) });
+        let worker = Arc::new(Worker {
+            effect,
+            layers,
+            layers_timeout: timeout,
+            skips,
+            suspects: Arc::clone(&suspects),
+        });
         let queue =
             Batcher::new(concurrency, batch, move |runs, queue| Arc::clone(&worker).work(runs, queue));
         // The queue holds as many deliveries as the workers do, so that a worker that finishes finds a full batch.

@@ -63,7 +63,7 @@ use crate::{Error, ErrorKind, Result};
 #[auto_impl(Box)]
 pub trait Source: Send {
     /// The next messages, in the broker's order. It connects if it must, returns as soon as it has any,
-    /// and returns none after about a second.
+    /// and returns none after about a second. For a queue, none means that it is empty.
     ///
     /// An error of kind [`Config`](ErrorKind::Config) before the first success ends the consumer, and so does one of
     /// kind [`Schema`](ErrorKind::Schema) at any time. Any other is an outage. To have [`Health`](crate::Health) tell
@@ -79,6 +79,12 @@ pub trait Source: Send {
     /// Keeps the source's place while the consumer cannot take more. It is called about once a second,
     /// and should be quick.
     async fn keep_alive(&mut self) {}
+
+    /// The topics of which it gets every event. An event waits for its key's earlier ones on these, and it is a gap if
+    /// one does not come. Between dots, `*` stands for any one part, and a last `>` for one or more.
+    fn topics(&self) -> Vec<String> {
+        Vec::new()
+    }
 
     /// With these, the consumer says which streams `receive` reads, and from where.
     fn streams(&mut self) -> Option<&mut dyn Streams> {

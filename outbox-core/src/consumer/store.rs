@@ -6,6 +6,7 @@ use tokio::time::sleep;
 use super::arrival::storable;
 use super::calls::{BACKOFF, call};
 use super::identity::settle_ids;
+use super::links::Admission;
 use super::{Arrival, Batch, Received};
 use crate::{Error, ErrorKind, Event, Result, limits};
 
@@ -59,10 +60,10 @@ pub(super) async fn insert(received: &dyn Received, batch: &Batch) -> Result<boo
 /// refused alone. Parts that are stored leave the list, so that the rest can be tried again after an outage.
 ///
 /// It returns `false` if a position is not the one that they expect.
-pub(super) async fn store(received: &dyn Received, parts: &mut Vec<Batch>) -> Result<bool> {
+pub(super) async fn store(admission: &Admission, parts: &mut Vec<Batch>) -> Result<bool> {
     while let Some(batch) = parts.last_mut() {
-        let is_stored = match (settle_and_insert(received, batch).await, batch.arrivals.len()) {
-            (Err(error), 1) if may_blame_a_message(&error) => store_alone(received, batch, error).await?,
+        let is_stored = match (settle_and_insert(admission, batch).await, batch.arrivals.len()) {
+            (Err(error), 1) if may_blame_a_message(&error) => store_alone(admission, batch, error).await?,
             (Err(error), 2..) if may_blame_a_message(&error) => {
                 let first = batch.first_half();
                 parts.push(first);
@@ -78,9 +79,23 @@ pub(super) async fn store(received: &dyn Received, parts: &mut Vec<Batch>) -> Re
     Ok(true)
 }
 
-async fn settle_and_insert(received: &dyn Received, batch: &mut Batch) -> Result<bool> {
-    settle_ids(received, &mut batch.arrivals).await?;
-    insert(received, batch).await
+async fn settle_and_insert(admission: &Admission, batch: &mut Batch) -> Result<bool> {
+    settle_ids(&*admission.received, &mut batch.arrivals).await?;
+    let has_keys = batch.arrivals.iter().any(|arrival| arrival.order_key().is_some());
+    match sort_and_insert(admission, batch).await {
+        // Another process may have just stored one of the events as early, which a second look shows.
+        Err(error) if has_keys && error.kind() != ErrorKind::Unavailable => {
+            sort_and_insert(admission, batch).await
+        }
+        outcome => outcome,
+    }
+}
+
+async fn sort_and_insert(admission: &Admission, batch: &Batch) -> Result<bool> {
+    let Some(sorted) = admission.sort(batch).await? else { return insert(&*admission.received, batch).await };
+    let is_stored = insert(&*admission.received, &sorted.batch).await?;
+    admission.look_again(&sorted).await;
+    Ok(is_stored)
 }
 
 fn may_blame_a_message(error: &Error) -> bool {
@@ -88,15 +103,15 @@ fn may_blame_a_message(error: &Error) -> bool {
 }
 
 /// Stores the one message of `batch`, which `refusal` has kept out, or else the most of it that the database takes.
-async fn store_alone(received: &dyn Received, batch: &mut Batch, mut refusal: Error) -> Result<bool> {
+async fn store_alone(admission: &Admission, batch: &mut Batch, mut refusal: Error) -> Result<bool> {
     for tries in 0..TRIES {
         if refusal.kind() != ErrorKind::Other {
             break;
         }
         sleep(BACKOFF.after(tries)).await;
         // A database that refuses everything has an outage.
-        call(received.try_writing()).await?;
-        match settle_and_insert(received, batch).await {
+        call(admission.received.try_writing()).await?;
+        match settle_and_insert(admission, batch).await {
             Err(error) if may_blame_a_message(&error) => refusal = error,
             stored => return stored,
         }
@@ -104,7 +119,7 @@ async fn store_alone(received: &dyn Received, batch: &mut Batch, mut refusal: Er
     for substitute in substitutes(&batch.arrivals[0], &refusal) {
         let mut batch = batch.clone();
         batch.arrivals[0] = substitute;
-        match settle_and_insert(received, &mut batch).await {
+        match settle_and_insert(admission, &mut batch).await {
             Err(error) if may_blame_a_message(&error) => {}
             stored => return stored,
         }

@@ -9,6 +9,7 @@ use super::arrival::storable;
 use super::calls::call;
 use super::facts::Kind;
 use super::identity::Identify;
+use super::links::Grace;
 use super::position::Position;
 use super::store::insert;
 use super::{Arrival, Batch, Offset, Received, Stream};
@@ -22,6 +23,7 @@ const IDENTITY: &str = "identity";
 pub struct Subscription {
     pub(super) received: Arc<dyn Received>,
     lease: Duration,
+    pub(super) grace: Grace,
     pub(super) room: usize,
     /// The name of this process's lease.
     pub(super) process: String,
@@ -38,6 +40,7 @@ impl Subscription {
         Self {
             received,
             lease,
+            grace: Grace::new(None, lease),
             room: 0,
             process: Uuid::now_v7().to_string(),
             source: 0,

@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
 use super::check::Check;
 use super::facts::Kind;
 use super::first_positions;
+use super::links::{Goal, Progress};
 use super::position::{Evidence, Position, Verdict};
 use super::resume::Log;
 use super::{Batch, Offset, Stream, Streams, Subscription};
@@ -24,6 +25,8 @@ const VERIFY_INTERVAL: Duration = Duration::from_secs(5);
 const VERIFY_BUDGET: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(2);
+/// A log that has run ahead of the others is not read for this long.
+const REST: Duration = Duration::from_secs(1);
 
 pub(super) struct Tracker {
     subscription: Subscription,
@@ -37,6 +40,13 @@ pub(super) struct Tracker {
     pub troubles: Vec<Error>,
     /// Whether the last check found every log stored up to its end.
     pub is_at_the_end: bool,
+    progress: Arc<Progress>,
+    /// Whether a batch since the last check has found the queues empty.
+    has_seen_the_end: bool,
+    /// The logs that have run ahead, each with the end of its rest.
+    resting: BTreeMap<String, Instant>,
+    /// Whether their rest goes on, because what they wait for cannot be read.
+    pub keeps_resting: bool,
 }
 
 /// A stream that this process has claimed.
@@ -51,9 +61,13 @@ struct Reading {
 }
 
 impl Tracker {
-    pub(super) fn new(subscription: Subscription) -> Self {
+    pub(super) fn new(subscription: Subscription, progress: Arc<Progress>) -> Self {
         Self {
             subscription,
+            progress,
+            has_seen_the_end: false,
+            resting: BTreeMap::new(),
+            keeps_resting: false,
             reading: BTreeMap::new(),
             unacknowledged: Vec::new(),
             next_check: Instant::now(),
@@ -87,6 +101,7 @@ impl Tracker {
     pub(super) async fn check(&mut self, streams: &mut dyn Streams) -> Result<()> {
         let began = Instant::now();
         self.is_at_the_end = false;
+        self.resting.retain(|_, until| self.keeps_resting || began < *until);
         // The positions are read first, so that none of them can be past an end that the survey finds.
         let mut check = Check::read(&self.subscription).await?;
         self.give_up_on_failures(streams, &mut check).await?;
@@ -94,6 +109,8 @@ impl Tracker {
         self.subscription.note_own(&survey)?;
         check.verifies_until = Instant::now() + VERIFY_BUDGET;
         self.troubles = first_positions::store(&self.subscription, streams, &survey, &mut check).await;
+
+        self.report(&survey, &check, began);
 
         let is_gone = |name: &String| {
             !survey.iter().any(|stream| stream.name == *name && !matches!(stream.kind, Kind::Missing(_)))
@@ -135,10 +152,39 @@ impl Tracker {
                 Err(error) => self.troubles.push(error),
             }
         }
+        self.has_seen_the_end = false;
         self.is_at_the_end = is_at_the_end && self.troubles.is_empty();
         self.next_check =
             Instant::now() + self.interval().max(began.elapsed().min(self.subscription.lease()));
         Ok(())
+    }
+
+    /// Tells the early events where every stream ends, if that is known.
+    fn report(&self, survey: &[Stream], check: &Check, began: Instant) {
+        let mut goals = Vec::new();
+        for Stream { name, kind, .. } in survey {
+            let position = check.get(name).and_then(|stored| Position::decode(stored)).unwrap_or_default();
+            let goal = match (kind, position.next) {
+                (Kind::Missing(_), _) => continue,
+                (Kind::Log(extent), Some(next)) if next.number <= extent.end.number => {
+                    Goal::Log(extent.end.number)
+                }
+                // The next end that its reader stores may have been found before now.
+                (Kind::Queue, _) => Goal::Queue(position.ends_seen.saturating_add(2)),
+                _ => return,
+            };
+            goals.push((name.clone(), goal));
+        }
+        self.progress.note_reading(SystemTime::now(), survey.iter().any(|stream| stream.latest_of.is_some()));
+        self.progress.note_survey(began, goals);
+    }
+
+    /// Stops reading a log for a while, so that those which it has run ahead of can catch up.
+    pub(super) async fn rest(&mut self, streams: &mut dyn Streams, name: &str) -> Result<()> {
+        let until = Instant::now() + REST;
+        self.resting.insert(name.to_owned(), until);
+        self.next_check = self.next_check.min(until);
+        self.interrupt(streams, name).await
     }
 
     /// This process may be the only one that cannot read a stream, so after a lease it lets another try.
@@ -219,7 +265,11 @@ impl Tracker {
         if !self.may_claim(&stored, check) {
             return self.forget(streams, name).await;
         }
-        self.claim(streams, name, Position::default(), check).await
+        let is_read =
+            self.reading.get(name).is_some_and(|reading| reading.is_assigned && !reading.is_troubled);
+        let has_ended = is_read && self.has_seen_the_end && self.progress.is_awaited();
+        let ends_seen = stored.ends_seen.saturating_add(has_ended.into());
+        self.claim(streams, name, Position { ends_seen, ..Position::default() }, check).await
     }
 
     fn may_claim(&self, position: &Position, check: &Check) -> bool {
@@ -254,7 +304,7 @@ impl Tracker {
             failing_since: earlier.and_then(|earlier| earlier.failing_since),
         };
         let reading = self.reading.entry(name.to_owned()).or_insert(reading);
-        if !reading.is_assigned && !reading.position.is_stopped {
+        if !reading.is_assigned && !reading.position.is_stopped && !self.resting.contains_key(name) {
             streams.assign(name, Some(&reading.position.next.clone().unwrap_or_default())).await?;
             reading.is_assigned = true;
         }
@@ -289,14 +339,17 @@ impl Tracker {
     pub(super) async fn note_received(&mut self, streams: &mut dyn Streams, batch: &mut Batch) -> Result<()> {
         let progress = std::mem::take(&mut batch.progress);
         let mut holes = Vec::new();
+        self.has_seen_the_end |= batch.is_at_the_end;
         self.unacknowledged.clear();
         for (name, progress) in &progress {
             let Some(reading) = self.reading.get(name).filter(|reading| reading.is_assigned) else {
                 return Err(Error::new(ErrorKind::Other, format!("the source has read {name:?} unassigned")));
             };
             let (Some(next), Some(end)) = (&reading.position.next, &progress.end) else { continue };
-            holes.extend(progress.first_hole(next).map(|hole| (name, hole)));
+            let hole = progress.first_hole(next);
             let mut position = reading.position.clone();
+            position.has_holes |= hole.is_some();
+            holes.extend(hole.map(|hole| (name, hole)));
             position.next = Some(end.clone());
             if let Some((place, end)) = &progress.last {
                 position.last = Some(Evidence::of(&batch.arrivals[*place], end.clone()));
@@ -350,6 +403,7 @@ impl Tracker {
     /// After the source's error, no log is read before it is verified. A queue stays assigned, and its source rejoins.
     pub(super) async fn note_error(&mut self, streams: &mut dyn Streams) -> Result<()> {
         self.check_soon();
+        self.has_seen_the_end = false;
         let mut logs = Vec::new();
         for (name, reading) in &mut self.reading {
             reading.is_troubled = true;
@@ -363,6 +417,7 @@ impl Tracker {
 
     pub(super) fn note_closed(&mut self) {
         self.check_soon();
+        self.has_seen_the_end = false;
         self.unacknowledged.clear();
         self.reading.values_mut().for_each(|reading| reading.is_assigned = false);
     }

@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout};
 
 use super::batcher::Batcher;
 use super::effect::{Effect, Run, RunOutcome, Waiters};
+use super::skips::Skips;
 use super::suspects::Suspects;
 use crate::PublishError;
 use crate::engine::Delivery;
@@ -24,6 +25,7 @@ pub(super) struct Worker<E> {
     /// The layers run in the worker, so that the concurrency bounds them, and before the transaction begins.
     pub layers: Layers,
     pub layers_timeout: Duration,
+    pub skips: Skips,
     pub suspects: Arc<Suspects>,
 }
 
@@ -92,6 +94,8 @@ impl<E: Effect> Worker<E> {
         let too_slow =
             |_| PublishError::interrupted(format!("a layer did not finish within {:?}", self.layers_timeout));
         let events = timeout(self.layers_timeout, applying).await.map_err(too_slow)??;
+        let dropped = deliveries.iter().zip(&events).filter(|(_, event)| event.is_none());
+        self.skips.note(dropped.map(|(delivery, _)| delivery.event.clone()).collect()).await?;
         let passed = deliveries.iter().zip(events);
         Ok(passed
             .filter_map(|(delivery, event)| Some(Delivery { event: event?, ..delivery.clone() }))

@@ -178,6 +178,7 @@ impl<'a> Driver<'a> {
     /// Starts whatever can start, and returns when to look again.
     fn start_work(&mut self, now: Instant) -> Instant {
         let store = &*self.engine.store;
+        let sink = self.sink;
         let options = &self.engine.options;
         if self.membership.next_call().is_some_and(|at| at <= now) {
             let claim = self.membership.begin(self.scheduler.busy_shards(), now);
@@ -198,7 +199,7 @@ impl<'a> Driver<'a> {
         {
             let limit = self.call_timeouts[call.turn() as usize];
             let calling = async move {
-                let result = within(limit, "the database", make(store, &call)).await;
+                let result = within(limit, "the database", make(store, sink, &call)).await;
                 (call, now, result)
             };
             self.calling.push(calling.boxed());
@@ -352,15 +353,19 @@ impl<'a> Driver<'a> {
     }
 }
 
-async fn make(store: &dyn Store, call: &Call) -> Result<Reply> {
+async fn make(store: &dyn Store, sink: &dyn Sink, call: &Call) -> Result<Reply> {
     let mut reply = Reply::default();
     match call {
-        Call::Settle(changes) | Call::SettleAside(changes) => store.settle(&changes.list).await?,
+        Call::Settle(changes) | Call::SettleAside(changes) => {
+            sink.before_settle(&changes.list).await?;
+            store.settle(&changes.list).await?;
+        }
         Call::Unblock(scope) => store.unblock(scope).await?,
         Call::Due(read) => reply.rows = store.due(read).await?,
         Call::Fresh(read) => reply.rows = store.fresh(read).await?,
         Call::Recheck(rows) => reply.deleted = store.deleted(rows).await?,
         Call::CheckDrained => reply.drained = store.is_drained().await?,
     }
+    sink.after_read(&mut reply.rows).await?;
     Ok(reply)
 }

@@ -68,6 +68,7 @@ impl Sample {
         set("outbox_oldest_pending_seconds", self.backlog.oldest_pending_seconds);
         set("outbox_pending", self.backlog.pending as f64);
         set("outbox_held", self.backlog.held as f64);
+        set("outbox_early", self.backlog.early as f64);
         set("outbox_scheduled", self.backlog.scheduled as f64);
         set("outbox_dead", self.backlog.dead as f64);
         set("outbox_problems", self.problems as f64);

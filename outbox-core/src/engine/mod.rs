@@ -35,7 +35,9 @@ pub(crate) use self::group::Group;
 pub use self::handle::{Health, RelayHandle};
 pub(crate) use self::housekeeping::with_housekeeping;
 pub use self::options::OnDead;
-pub(crate) use self::options::{DEFAULT_RETENTION, DEFAULT_TIMEOUT, check_timeout, option_setters};
+pub(crate) use self::options::{
+    DEFAULT_RETENTION, DEFAULT_TIMEOUT, check_duration, check_timeout, option_setters,
+};
 pub(crate) use self::parts::{Engine, labels};
 pub(crate) use self::refusals::Access;
 pub(crate) use self::sink::{Delivery, Profile, Sink};

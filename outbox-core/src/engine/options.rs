@@ -88,7 +88,7 @@ pub(crate) fn check_timeout(timeout: Duration) -> Result<()> {
     check_duration("the publish timeout", timeout, MILLISECOND)
 }
 
-fn check_duration(what: &str, value: Duration, least: Duration) -> Result<()> {
+pub(crate) fn check_duration(what: &str, value: Duration, least: Duration) -> Result<()> {
     if (least..=DAY).contains(&value) {
         return Ok(());
     }

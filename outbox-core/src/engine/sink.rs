@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use crate::key::Key;
 use crate::publisher::{Limits, Outcomes};
-use crate::{Event, PublishError};
+use crate::store::{Change, Row, RowRef};
+use crate::{Event, PublishError, Result};
 
 /// A row on its way to a sink.
 #[derive(Clone)]
@@ -30,6 +32,7 @@ impl Delivery {
 }
 
 /// A relay's publisher, or a consumer's handlers. The engine never has two sends of one key in flight.
+#[async_trait]
 pub(crate) trait Sink: Send + Sync {
     fn profile(&self) -> Profile;
 
@@ -40,6 +43,16 @@ pub(crate) trait Sink: Send + Sync {
 
     /// Sends the next deliveries of one key. Returns how many of the first are done, or why the first is not.
     fn send_run(&self, deliveries: Vec<Delivery>) -> BoxFuture<'_, Result<usize, PublishError>>;
+
+    /// Adds what it needs to rows that have just been read.
+    async fn after_read(&self, _rows: &mut [Row]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Stores what must not be lost once these changes are written.
+    async fn before_settle(&self, _changes: &[(RowRef, Change)]) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// How a sink wants to be driven.

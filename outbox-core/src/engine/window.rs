@@ -54,8 +54,9 @@ impl Slot {
         if let Some((name, value)) = header {
             event = event.with_header(name, value);
         }
+        let attempt = Attempt::new(row.attempts.saturating_add(1), row.order_key.clone());
         let delivery = Delivery {
-            event: event.in_attempt(Attempt::new(row.attempts.saturating_add(1), row.order_key.clone())),
+            event: event.in_attempt(Attempt { step: row.step, ..attempt }),
             key: row.order_key,
             attempts: row.attempts,
             is_retry: row.reference.version > 0,

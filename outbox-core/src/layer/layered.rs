@@ -43,12 +43,19 @@ impl<P: Publisher> Layered<P> {
         self.layers.push(layer);
         self
     }
+
+    /// Takes an event that goes alone through the layers.
+    async fn apply(&self, event: &Event) -> Result<Option<Event>, PublishError> {
+        let mut applied = self.layers.apply(event).await?;
+        Event::link_run(applied.as_mut_slice());
+        Ok(applied)
+    }
 }
 
 #[async_trait]
 impl<P: Publisher> Publisher for Layered<P> {
     async fn publish(&self, event: &Event) -> Result<(), PublishError> {
-        match self.layers.apply(event).await? {
+        match self.apply(event).await? {
             Some(event) => self.publisher.publish(&event).await,
             None => Ok(()),
         }
@@ -58,7 +65,7 @@ impl<P: Publisher> Publisher for Layered<P> {
     fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
         let count = events.len().max(1);
         let applied = events.into_iter().enumerate().map(|(position, event)| {
-            async move { self.layers.apply(&event).await }.map(move |applied| (position, applied))
+            async move { self.apply(&event).await }.map(move |applied| (position, applied))
         });
         (applied.collect::<FuturesUnordered<_>>().ready_chunks(count))
             .flat_map_unordered(None, |ready| publish_the_ready(&self.publisher, ready))
@@ -89,6 +96,7 @@ impl<P: Publisher> Publisher for Layered<P> {
             }
             end += 1;
         }
+        Event::link_run(&mut run);
         let sent = match &run[..] {
             [] => Ok(0),
             [only] => self.publisher.publish(only).await.map(|()| 1),

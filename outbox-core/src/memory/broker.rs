@@ -136,6 +136,10 @@ impl Source for MemorySource {
         self.next = None;
     }
 
+    fn topics(&self) -> Vec<String> {
+        vec![">".to_owned()]
+    }
+
     fn streams(&mut self) -> Option<&mut dyn Streams> {
         Some(self)
     }

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::MemoryStore;
+use super::early::EarlyRows;
 use crate::admin::Gap;
-use crate::consumer::{Batch, Fingerprint, History, Load, Received};
+use crate::consumer::{
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Presence, Received, Sighting,
+};
 use crate::{Error, ErrorKind, Event, Result, Store};
 
 /// One consumer's events in memory. [`MemoryInbox::received`](super::MemoryInbox::received) makes it.
@@ -23,18 +26,23 @@ struct Records {
     positions: BTreeMap<String, String>,
     claims: HashMap<String, Fingerprint>,
     gaps: Vec<Gap>,
+    early: EarlyRows,
+    /// The events that were skipped, and those that are missing.
+    passed: HashMap<String, Presence>,
 }
 
 impl MemoryReceived {
     pub(super) fn new(consumer: &str) -> Self {
         let store = MemoryStore::new();
-        store.0.lock().deletes_published = true;
+        store.contents.lock().deletes_published = true;
         Self { consumer: consumer.into(), store, markers: Arc::default(), records: Arc::default() }
     }
 
-    /// The events that are neither handled nor dead, in their order.
+    /// The events that are neither handled nor dead, in their order. Those that wait for a predecessor come last.
     pub fn waiting(&self) -> Vec<Event> {
-        self.store.unsent()
+        let mut waiting = self.store.unsent();
+        waiting.extend(self.records.lock().early.arrivals().map(|arrival| arrival.event().clone()));
+        waiting
     }
 
     /// The dead events, in their order.
@@ -42,20 +50,28 @@ impl MemoryReceived {
         self.store.dead()
     }
 
-    /// What its brokers have dropped before it was read.
+    /// What its brokers have lost.
     pub fn gaps(&self) -> Vec<Gap> {
         self.records.lock().gaps.clone()
     }
 
-    /// Tries a dead or failing event again, with its attempts reset. Returns whether there was one.
+    /// Tries a dead or failing event again, with its attempts reset, or lets an early one go on. Returns whether there
+    /// was one.
     pub fn retry(&self, event_id: &str) -> bool {
-        self.store.send_again_by_text(event_id)
+        self.admit_now(&[event_id]) > 0 || self.store.send_again_by_text(event_id)
+    }
+
+    fn admit_now(&self, event_ids: &[&str]) -> usize {
+        let mut contents = self.store.contents.lock();
+        let early = &mut self.records.lock().early;
+        event_ids.iter().filter_map(|id| early.remove(id)).map(|arrival| contents.receive(&arrival)).count()
     }
 
     /// Deletes an event, and marks it so that a copy is passed over. Returns whether there was one.
     pub fn discard(&self, event_id: &str) -> bool {
         let mut markers = self.markers.lock();
-        let found = self.store.0.lock().remove(event_id);
+        let has_row = self.store.contents.lock().remove(event_id);
+        let found = has_row || self.records.lock().early.remove(event_id).is_some();
         markers.extend(found.then(|| event_id.to_owned()));
         found
     }
@@ -71,18 +87,31 @@ impl Received for MemoryReceived {
         Arc::new(self.store.clone())
     }
 
+    fn early(&self) -> &dyn EarlyEvents {
+        self
+    }
+
     async fn insert(&self, batch: &Batch) -> Result<()> {
         let markers = self.markers.lock();
-        let mut contents = self.store.0.lock();
-        let positions = &mut self.records.lock().positions;
+        let mut contents = self.store.contents.lock();
+        let Records { positions, early, .. } = &mut *self.records.lock();
         for (stream, _) in batch.streams() {
             let stored = positions.get(stream).map_or("", |stored| stored);
             if batch.expected(stream).is_some_and(|expected| expected != stored) {
                 return Err(Error::new(ErrorKind::Conflict, "a stream's position has changed"));
             }
         }
-        let new = batch.arrivals().iter().filter(|arrival| !markers.contains(arrival.event().id()));
-        new.for_each(|arrival| contents.receive(arrival));
+        let new = || batch.arrivals().iter().filter(|arrival| !markers.contains(arrival.event().id()));
+        if new().any(|arrival| arrival.early_rank().is_none() && early.has(arrival.event().id())) {
+            return Err(Error::new(ErrorKind::Conflict, "one of the events is early"));
+        }
+        for arrival in new() {
+            match arrival.early_rank() {
+                Some(_) if contents.has(arrival.event().id()) => {}
+                Some(rank) => early.add(arrival, rank),
+                None => contents.receive(arrival),
+            }
+        }
         positions
             .extend(batch.streams().filter_map(|(stream, to)| Some((stream.to_owned(), to?.to_owned()))));
         Ok(())
@@ -99,15 +128,19 @@ impl Received for MemoryReceived {
     /// No marker ever expires here.
     async fn history(&self) -> Result<History> {
         let has_markers = !self.markers.lock().is_empty();
+        let load = self.load().await?;
         Ok(History {
-            has_had_events: has_markers || self.store.0.lock().load().rows > 0,
-            has_lost_markers: false,
+            has_had_events: has_markers || load.rows + load.early_rows > 0,
+            markers_expired_before: None,
         })
     }
 
     async fn record_gap(&self, gap: &Gap) -> Result<()> {
-        let gaps = &mut self.records.lock().gaps;
-        if gaps.iter().all(|known| known.id != gap.id) {
+        let markers = self.markers.lock();
+        let contents = self.store.contents.lock();
+        let Records { gaps, early, .. } = &mut *self.records.lock();
+        let has_come = |id: &String| markers.contains(id) || contents.has(id) || early.has(id);
+        if gaps.iter().all(|known| known.id != gap.id) && !gap.event_id.as_ref().is_some_and(has_come) {
             gaps.push(gap.clone());
         }
         Ok(())
@@ -115,7 +148,7 @@ impl Received for MemoryReceived {
 
     async fn claim(&self, claims: &[(&str, Fingerprint)]) -> Result<()> {
         let markers = self.markers.lock();
-        let contents = self.store.0.lock();
+        let contents = self.store.contents.lock();
         let mut records = self.records.lock();
         for &(id, fingerprint) in claims.iter().filter(|(id, _)| !markers.contains(*id) && !contents.has(id))
         {
@@ -130,7 +163,13 @@ impl Received for MemoryReceived {
     }
 
     async fn load(&self) -> Result<Load> {
-        Ok(self.store.0.lock().load())
+        let contents = self.store.contents.lock();
+        let mut load = contents.load();
+        for arrival in self.records.lock().early.arrivals() {
+            load.early_rows += 1;
+            load.early_bytes += arrival.event().size() as u64;
+        }
+        Ok(load)
     }
 
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {
@@ -143,9 +182,65 @@ impl Received for MemoryReceived {
         Ok(())
     }
 
+    async fn skip(&self, event_ids: &[&str]) -> Result<()> {
+        self.records.lock().passed.extend(event_ids.iter().map(|&id| (id.to_owned(), Presence::Admitted)));
+        Ok(())
+    }
+
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
-        let mut contents = self.store.0.lock();
+        let mut contents = self.store.contents.lock();
         event_ids.iter().for_each(|id| contents.record_runs(id, runs));
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl EarlyEvents for MemoryReceived {
+    async fn look(&self, event_ids: &[&str], keys: &[&str]) -> Result<Sighting> {
+        let markers = self.markers.lock();
+        let contents = self.store.contents.lock();
+        let Records { early, passed, gaps, .. } = &*self.records.lock();
+        let presence = |id: &str| {
+            let admitted = (markers.contains(id) || contents.has(id)).then_some(Presence::Admitted);
+            admitted.max(early.has(id).then_some(Presence::Early)).max(passed.get(id).copied())
+        };
+        Ok(Sighting {
+            events: event_ids.iter().filter_map(|&id| Some((id.to_owned(), presence(id)?))).collect(),
+            last_ranks: keys
+                .iter()
+                .filter_map(|&key| Some((key.to_owned(), early.last_rank(key)?)))
+                .collect(),
+            has_gaps: gaps.iter().any(|gap| gap.event_id.is_some()),
+        })
+    }
+
+    async fn keys(&self, after: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        Ok(self.records.lock().early.keys_after(after).take(limit).cloned().collect())
+    }
+
+    async fn first(&self, keys: &[&str], limit: usize) -> Result<Vec<EarlyEvent>> {
+        let early = &self.records.lock().early;
+        Ok(keys.iter().flat_map(|key| early.of_key(key).take(limit)).collect())
+    }
+
+    async fn admit(&self, event_ids: &[&str]) -> Result<()> {
+        self.admit_now(event_ids);
+        Ok(())
+    }
+
+    async fn note_missing(&self, event_ids: &[&str]) -> Result<()> {
+        let passed = &mut self.records.lock().passed;
+        for &id in event_ids {
+            passed.entry(id.to_owned()).or_insert(Presence::Missing);
+        }
+        Ok(())
+    }
+
+    async fn mend_gaps(&self, event_ids: &[&str]) -> Result<()> {
+        self.records
+            .lock()
+            .gaps
+            .retain(|gap| gap.event_id.as_deref().is_none_or(|id| !event_ids.contains(&id)));
         Ok(())
     }
 }

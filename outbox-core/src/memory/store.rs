@@ -8,9 +8,10 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use super::tails::MemoryTails;
 use crate::consumer::{Arrival, Load, TopicLoad};
 use crate::store::{
-    Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards,
+    Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards, Tails,
 };
 use crate::{Enqueue, Error, ErrorKind, Event, Message, Result, Store};
 
@@ -28,7 +29,10 @@ use crate::{Enqueue, Error, ErrorKind, Event, Message, Result, Store};
 /// # Ok::<(), txoutbox::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct MemoryStore(pub(super) Arc<Mutex<Contents>>);
+pub struct MemoryStore {
+    pub(super) contents: Arc<Mutex<Contents>>,
+    tails: Arc<MemoryTails>,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Contents {
@@ -80,7 +84,7 @@ pub struct Uncommitted {
 impl Uncommitted {
     /// Makes the messages visible, or none of them if an event id is repeated.
     pub fn commit(self) -> Result<Vec<Uuid>> {
-        let mut contents = self.store.0.lock();
+        let mut contents = self.store.contents.lock();
         let ids = contents.new_ids(&self.rows)?;
         for (id, row) in self.rows {
             contents.insert(id, row);
@@ -104,7 +108,7 @@ impl MemoryStore {
     pub fn begin(&self, messages: impl IntoIterator<Item = Message>) -> Result<Uncommitted> {
         let rows = messages.into_iter().map(|message| {
             let row = message.into_row()?;
-            let mut contents = self.0.lock();
+            let mut contents = self.contents.lock();
             contents.last_id += 1;
             Ok((contents.last_id, row))
         });
@@ -128,7 +132,7 @@ impl MemoryStore {
     }
 
     pub(super) fn send_again_by_text(&self, event_id: &str) -> bool {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         let Some(&id) = contents.ids.get(event_id) else { return false };
         let Some(row) = contents.rows.get_mut(&id) else { return false };
         if row.version == 0 && row.stage != Stage::Published {
@@ -144,11 +148,17 @@ impl MemoryStore {
 
     /// Deletes an event, as SQL would. Returns whether there was one.
     pub fn discard(&self, event_id: Uuid) -> bool {
-        self.0.lock().remove(&event_id.to_string())
+        self.contents.lock().remove(&event_id.to_string())
     }
 
     fn events(&self, wanted: impl Fn(Stage) -> bool) -> Vec<Event> {
-        self.0.lock().rows.values().filter(|row| wanted(row.stage)).map(|row| row.event.clone()).collect()
+        self.contents
+            .lock()
+            .rows
+            .values()
+            .filter(|row| wanted(row.stage))
+            .map(|row| row.event.clone())
+            .collect()
     }
 }
 
@@ -161,7 +171,7 @@ impl Enqueue<Uncommitted> for MemoryStore {
         let before = transaction.rows.len();
         let added = transaction.store.begin(messages).and_then(|more| {
             transaction.rows.extend(more.rows);
-            transaction.store.0.lock().new_ids(&transaction.rows)
+            transaction.store.contents.lock().new_ids(&transaction.rows)
         });
         std::future::ready(
             added.map(|ids| ids[before..].to_vec()).inspect_err(|_| transaction.rows.truncate(before)),
@@ -212,11 +222,11 @@ impl Contents {
         );
     }
 
-    /// Unless it has a row already.
     pub(super) fn has(&self, event_id: &str) -> bool {
         self.ids.contains_key(event_id)
     }
 
+    /// Gives it a row, unless it has one.
     pub(super) fn receive(&mut self, arrival: &Arrival) {
         if !self.ids.contains_key(arrival.event().id()) {
             self.last_id += 1;
@@ -224,7 +234,7 @@ impl Contents {
             let fault = arrival.fault().map(str::to_owned);
             self.add(
                 id,
-                arrival.event().clone(),
+                arrival.event().clone().with_link(None),
                 arrival.order_key().map(Key::new).ok_or(id),
                 Instant::now(),
                 fault,
@@ -312,7 +322,7 @@ impl Contents {
 #[async_trait]
 impl Store for MemoryStore {
     async fn lease(&self, claim: Option<&Lease>) -> Result<Leases> {
-        let leases = &mut self.0.lock().leases;
+        let leases = &mut self.contents.lock().leases;
         let now = Instant::now();
         if let Some(claim) = claim {
             leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl));
@@ -332,14 +342,14 @@ impl Store for MemoryStore {
     }
 
     async fn fresh(&self, read: &Read) -> Result<Vec<Row>> {
-        let contents = self.0.lock();
+        let contents = self.contents.lock();
         let skip = read.skip.iter().collect::<HashSet<_>>();
         let wanted = |id: &u128| read.shards.contains(contents.rows[id].shard) && !skip.contains(&RowId(*id));
         Ok(contents.read(contents.fresh.iter().copied().filter(wanted), read))
     }
 
     async fn due(&self, read: &Read) -> Result<Vec<Row>> {
-        let contents = self.0.lock();
+        let contents = self.contents.lock();
         let skip = read.skip.iter().collect::<HashSet<_>>();
         let now = Instant::now();
         let due = contents.heads().filter_map(|(id, row)| {
@@ -354,7 +364,7 @@ impl Store for MemoryStore {
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         let now = Instant::now();
         for (reference, change) in changes {
             let current =
@@ -382,7 +392,7 @@ impl Store for MemoryStore {
     }
 
     async fn unblock(&self, scope: &Scope) -> Result<()> {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         let heads: Vec<_> = match scope {
             Scope::Keys(keys) => {
                 keys.iter().filter_map(|key| contents.held_rows(&Ok(key.clone())).next()).collect()
@@ -400,12 +410,16 @@ impl Store for MemoryStore {
     }
 
     async fn deleted(&self, rows: &[RowId]) -> Result<Vec<RowId>> {
-        let contents = self.0.lock();
+        let contents = self.contents.lock();
         Ok(rows.iter().copied().filter(|row| !contents.rows.contains_key(&row.0)).collect())
     }
 
+    fn tails(&self) -> Option<&dyn Tails> {
+        Some(&*self.tails)
+    }
+
     async fn is_drained(&self) -> Result<bool> {
-        let contents = self.0.lock();
+        let contents = self.contents.lock();
         let now = Instant::now();
         let fresh = contents.fresh.iter().map(|id| &contents.rows[id]);
         let mut next = fresh.chain(contents.heads().map(|(_, row)| row));

@@ -37,7 +37,7 @@ impl FailureClass {
 ///
 /// fn of_status(status: u16) -> PublishError {
 ///     match status {
-///         413 => PublishError::rejected("it is too large"), // Dead at once
+///         413 => PublishError::too_large("the body is too large"), // Dead at once
 ///         429 | 503 => PublishError::unavailable("the server is busy"), // Retried, and never counted
 ///         _ => PublishError::failed(format!("the status is {status}")), // Retried, and counted
 ///     }
@@ -59,6 +59,8 @@ pub struct PublishError {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FailureKind {
     Rejected,
+    /// It is rejected, and might not be without its link.
+    TooLarge,
     /// The row cannot be read, so only its id and its topic are known.
     Unreadable,
     /// The message is dead, and does not hold its key.
@@ -91,9 +93,15 @@ impl PublishError {
         }
     }
 
-    /// This message can never go as it is: too large, or malformed.
+    /// This message can never go as it is.
     pub fn rejected(cause: impl Into<BoxError>) -> Self {
         Self::new(FailureClass::Rejected, cause)
+    }
+
+    /// This message is [rejected](Self::rejected) for its size. The relay first tries it without its
+    /// [link](crate::Event::link).
+    pub fn too_large(cause: impl Into<BoxError>) -> Self {
+        Self::of_kind(FailureKind::TooLarge, cause)
     }
 
     /// This message may pass later: a missing topic, no route, a 500.
@@ -144,7 +152,10 @@ impl PublishError {
     /// What the failure means for the message.
     pub fn class(&self) -> FailureClass {
         match self.kind {
-            FailureKind::Rejected | FailureKind::Unreadable | FailureKind::Expired => FailureClass::Rejected,
+            FailureKind::Rejected
+            | FailureKind::TooLarge
+            | FailureKind::Unreadable
+            | FailureKind::Expired => FailureClass::Rejected,
             FailureKind::Failed => FailureClass::Failed,
             FailureKind::Interrupted | FailureKind::Outage => FailureClass::Unavailable,
         }

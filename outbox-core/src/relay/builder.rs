@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use tracing::Instrument;
 
+use super::links::Links;
 use super::sink::PublisherSink;
 use crate::engine::{
     DEFAULT_RETENTION, DEFAULT_TIMEOUT, Engine, Until, check_timeout, drive, option_setters,
@@ -30,6 +31,7 @@ pub struct Relay {
     publisher: Box<dyn Publisher>,
     publish_timeout: Duration,
     outbox_header: Option<String>,
+    sends_links: bool,
 }
 
 impl Relay {
@@ -40,7 +42,13 @@ impl Relay {
     pub fn new(store: impl Store + 'static, publisher: impl Publisher + 'static) -> Self {
         let mut engine = Engine::new(Box::new(store), None);
         engine.options.retention = Some(DEFAULT_RETENTION);
-        Self { engine, publisher: Box::new(publisher), publish_timeout: DEFAULT_TIMEOUT, outbox_header: None }
+        Self {
+            engine,
+            publisher: Box::new(publisher),
+            publish_timeout: DEFAULT_TIMEOUT,
+            outbox_header: None,
+            sends_links: true,
+        }
     }
 
     /// The `outbox` label of its metrics and logs. Default: `outbox`.
@@ -55,13 +63,20 @@ impl Relay {
         self
     }
 
+    /// Whether each event of a key gets a [link](Event::link) to those before it, where the store keeps
+    /// [tails](crate::store::Tails). Default: yes. Without links, our consumer keeps only the broker's order.
+    pub fn links(mut self, wanted: bool) -> Self {
+        self.sends_links = wanted;
+        self
+    }
+
     /// How long a publish may take before it counts as unavailable. Default: 30 s.
     pub fn publish_timeout(mut self, timeout: Duration) -> Self {
         self.publish_timeout = timeout;
         self
     }
 
-    /// How long published rows are kept, or `None` to keep them all. Default: 7 days.
+    /// How long published rows and their links are kept, or `None` to keep them all. Default: 7 days.
     pub fn retention(mut self, retention: impl Into<Option<Duration>>) -> Self {
         self.engine.options.retention = retention.into();
         self
@@ -107,17 +122,21 @@ impl Relay {
 
     pub(super) fn sink(&self) -> PublisherSink<'_> {
         let header = self.outbox_header.clone().map(|header| (header, self.engine.options.name.clone()));
-        PublisherSink { publisher: &*self.publisher, timeout: self.publish_timeout, header }
+        let tails = self.engine.store.tails().filter(|_| self.sends_links);
+        let links = tails.map(|tails| Links::new(tails, self.engine.options.retention));
+        PublisherSink { publisher: &*self.publisher, timeout: self.publish_timeout, header, links }
     }
 }
 
 fn check_header_name(name: &str) -> Result<()> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    let is_ours = [Event::ID_HEADER, Event::TYPE_HEADER].iter().any(|ours| ours.eq_ignore_ascii_case(name));
+    let is_ours = [Event::ID_HEADER, Event::TYPE_HEADER, Event::LINK_HEADER]
+        .iter()
+        .any(|ours| ours.eq_ignore_ascii_case(name));
     if is_plain && !is_ours && (1..=64).contains(&name.len()) {
         return Ok(());
     }
-    let message = "the outbox's header needs a name of up to 64 letters, digits, `-`, `_` and `.`, other than event-id and event-type";
+    let message = "the outbox's header needs a name of up to 64 letters, digits, `-`, `_` and `.`, other than event-id, event-type and outbox-link";
     Err(Error::new(ErrorKind::Config, message))
 }
 

@@ -1,6 +1,7 @@
 //! The relay: the engine, with a publisher as its sink.
 
 mod builder;
+mod links;
 mod set;
 mod sink;
 

@@ -1,20 +1,25 @@
-//! A publisher as the engine's sink. It stops what has expired, and gives each publish its span.
+//! A publisher as the engine's sink. It stops what has expired, and gives each publish its link and its span.
 
 use std::time::{Duration, SystemTime};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
+use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt};
 
+use super::links::Links;
 use crate::engine::{Delivery, Profile, Sink};
-use crate::publisher::{Limits, Outcomes, publish_the_ready};
-use crate::{Event, PublishError, Publisher, trace};
+use crate::publisher::{FailureKind, Limits, Outcomes, publish_the_ready};
+use crate::store::{Change, Row, RowRef};
+use crate::{Event, PublishError, Publisher, Result, trace};
 
 pub(super) struct PublisherSink<'a> {
     pub publisher: &'a dyn Publisher,
     pub timeout: Duration,
     pub header: Option<(String, String)>,
+    pub links: Option<Links<'a>>,
 }
 
+#[async_trait]
 impl Sink for PublisherSink<'_> {
     fn profile(&self) -> Profile {
         Profile {
@@ -32,13 +37,12 @@ impl Sink for PublisherSink<'_> {
     }
 
     fn send_batch(&self, deliveries: Vec<Delivery>) -> Outcomes<'_> {
-        let events = events_of(deliveries);
+        let mut events = events_of(deliveries);
+        events.chunks_mut(1).for_each(Event::link_run);
         let mut spans: Vec<_> = events.iter().map(PublishSpan::begin).collect();
-        let outcomes = if events.iter().all(is_sendable) {
-            self.publisher.publish_batch(events)
-        } else {
-            let admitted = events.into_iter().map(|event| Ok(should_send(&event)?.then_some(event)));
-            publish_the_ready(self.publisher, admitted.enumerate().collect())
+        let outcomes = match self.links {
+            Some(_) => self.publish_linked(events),
+            None => self.publish_batch(events),
         };
         let ending_spans = outcomes.inspect(move |(position, outcome)| {
             if let Some(span) = spans.get_mut(*position).and_then(Option::take) {
@@ -49,10 +53,17 @@ impl Sink for PublisherSink<'_> {
     }
 
     fn send_run(&self, deliveries: Vec<Delivery>) -> BoxFuture<'_, Result<usize, PublishError>> {
-        let events = events_of(deliveries);
+        let mut events = events_of(deliveries);
+        Event::link_run(&mut events);
         let spans: Vec<_> = events.iter().filter_map(PublishSpan::begin).collect();
         let sending = async move {
-            let outcome = self.publish_run(&events).await;
+            let outcome = match (self.publish_run(&events).await, events.first()) {
+                (Err(error), Some(first)) if may_be_the_links(&error, first) => {
+                    self.publish_without_link(first.clone()).await.map(|()| 1)
+                }
+                (outcome, _) => outcome,
+            };
+            events.iter().take(*outcome.as_ref().unwrap_or(&0)).for_each(|event| self.acknowledged(event));
             for span in spans {
                 span.end(outcome.is_ok());
             }
@@ -60,9 +71,53 @@ impl Sink for PublisherSink<'_> {
         };
         sending.boxed()
     }
+
+    async fn after_read(&self, rows: &mut [Row]) -> Result<()> {
+        match &self.links {
+            Some(links) => links.prepare(rows).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn before_settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        match &self.links {
+            Some(links) => links.write(changes).await,
+            None => Ok(()),
+        }
+    }
 }
 
 impl PublisherSink<'_> {
+    fn publish_batch(&self, events: Vec<Event>) -> Outcomes<'_> {
+        if events.iter().all(is_sendable) {
+            return self.publisher.publish_batch(events);
+        }
+        let admitted = events.into_iter().map(|event| Ok(should_send(&event)?.then_some(event)));
+        publish_the_ready(self.publisher, admitted.enumerate().collect())
+    }
+
+    /// Publishes a batch, and notes what is acknowledged. As for the engine, only an event's first outcome counts.
+    fn publish_linked(&self, events: Vec<Event>) -> Outcomes<'_> {
+        let count = events.len();
+        let mut open = Vec::from_iter(events.iter().cloned().map(Some));
+        let outcomes = self.publish_batch(events).map(move |(position, outcome)| {
+            match (open.get_mut(position).and_then(Option::take), outcome) {
+                (Some(event), Err(error)) if may_be_the_links(&error, &event) => {
+                    let again = async move {
+                        let outcome = self.publish_without_link(event.clone()).await;
+                        (position, outcome.inspect(|()| self.acknowledged(&event)))
+                    };
+                    again.boxed().right_future()
+                }
+                (event, outcome) => {
+                    event.iter().filter(|_| outcome.is_ok()).for_each(|event| self.acknowledged(event));
+                    future::ready((position, outcome)).left_future()
+                }
+            }
+        });
+        outcomes.buffer_unordered(count.max(1)).boxed()
+    }
+
     async fn publish_run(&self, events: &[Event]) -> Result<usize, PublishError> {
         let Some((first, rest)) = events.split_first() else { return Ok(0) };
         if !should_send(first)? {
@@ -71,10 +126,30 @@ impl PublisherSink<'_> {
         let length = 1 + rest.iter().take_while(|event| is_sendable(event)).count();
         self.publisher.publish_run(&events[..length]).await
     }
+
+    /// The event still enters its key's tail, so that its successor waits for it.
+    async fn publish_without_link(&self, event: Event) -> Result<(), PublishError> {
+        event.this_attempt().iter().for_each(|attempt| attempt.linking.lock().is_left_out = true);
+        self.publisher.publish(&event.with_link(None)).await
+    }
+
+    fn acknowledged(&self, event: &Event) {
+        if let (Some(links), Some(attempt)) = (&self.links, event.this_attempt()) {
+            links.acknowledged(attempt);
+        }
+    }
+}
+
+fn may_be_the_links(error: &PublishError, event: &Event) -> bool {
+    error.kind == FailureKind::TooLarge && event.link().is_some()
 }
 
 fn events_of(deliveries: Vec<Delivery>) -> Vec<Event> {
-    deliveries.into_iter().map(|delivery| delivery.event).collect()
+    let without_a_writers_link = |Delivery { event, .. }| match event.header(Event::LINK_HEADER) {
+        Some(_) => event.without_header(Event::LINK_HEADER),
+        None => event,
+    };
+    deliveries.into_iter().map(without_a_writers_link).collect()
 }
 
 /// Returns `false` for an event that counts as published as it is, and an error for one that is dead.

@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use auto_impl::auto_impl;
 
-use super::{Change, Key, Lease, Leases, Lookout, Row, RowId, RowRef, Shards};
+use super::{Change, Key, Lease, Leases, Lookout, Row, RowId, RowRef, Shards, Tails};
 use crate::{Admin, Result};
 
 /// The relay's view of an outbox. A store only reads and writes: order, retries and leases are
@@ -86,6 +86,11 @@ pub trait Store: Send + Sync {
 
     /// The operator's queries. With them the relay also cleans up and reports the backlog.
     fn admin(&self) -> Option<&dyn Admin> {
+        None
+    }
+
+    /// With these, the relay gives each event a [link](crate::Event::link).
+    fn tails(&self) -> Option<&dyn Tails> {
         None
     }
 

@@ -59,15 +59,18 @@
 #![cfg_attr(not(doctest), doc = concat!("```\n", include_str!("../../tests/relay/own_store/conformance.rs"), "```"))]
 //!
 //! This store reads every row for every call. One for production needs three indexes: fresh rows by id, held rows by key and
-//! id, and parked rows by due time. Implement [`Admin`](crate::Admin) as well, for cleanup, metrics and the dashboard.
+//! id, and parked rows by due time. Implement [`Admin`](crate::Admin) as well, for cleanup, metrics and the dashboard,
+//! and [`Tails`] for order across topics.
 
 mod contract;
 mod lease;
 mod lookout;
 mod row;
+mod tails;
 
 pub use self::contract::{Read, Scope, Store};
 pub use self::lease::{Lease, Leases, Shards};
 pub use self::lookout::{Lookout, Prospect};
 pub use self::row::{Change, Delivery, NewRow, Readiness, Row, RowId, RowRef};
+pub use self::tails::{Tail, Tails};
 pub use crate::key::Key;

@@ -3,6 +3,7 @@ use std::time::{Duration, SystemTime};
 
 use uuid::Uuid;
 
+use crate::chain::Step;
 use crate::key::Key;
 use crate::{Error, Event, Result};
 
@@ -56,6 +57,7 @@ pub struct Row {
     pub age: Duration,
     /// For a consumer's row, what [`Received::record_runs`](crate::consumer::Received::record_runs) wrote.
     pub unfinished_runs: u32,
+    pub(crate) step: Option<Step>,
 }
 
 impl Row {
@@ -71,6 +73,7 @@ impl Row {
             attempts: 0,
             age: Duration::ZERO,
             unfinished_runs: 0,
+            step: None,
         }
     }
 }

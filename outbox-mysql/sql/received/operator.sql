@@ -2,17 +2,17 @@
 
 -- name: backlog
 SELECT topic, CAST(SUM(IF(is_dead, 0, total)) AS SIGNED) AS pending,
-       CAST(COALESCE(SUM(IF(is_dead OR g.name IS NULL, 0,
+       CAST(COALESCE(SUM(IF(is_dead OR is_early OR g.name IS NULL, 0,
             (SELECT CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END
              FROM {table_received} h FORCE INDEX ({name}_received_held) WHERE h.consumer = {consumer:key} AND h.held_key = g.name
              ORDER BY h.held_key, h.id LIMIT 1))), 0) AS SIGNED) AS held,
-       0 AS scheduled, CAST(SUM(IF(is_dead, total, 0)) AS SIGNED) AS dead,
+       CAST(SUM(IF(is_early, total, 0)) AS SIGNED) AS early, 0 AS scheduled, CAST(SUM(IF(is_dead, total, 0)) AS SIGNED) AS dead,
        COALESCE(TIMESTAMPDIFF(MICROSECOND, MIN(IF(is_dead, NULL, since)), UTC_TIMESTAMP(6)), 0) AS oldest
-FROM (SELECT topic, state = 2 AS is_dead,
+FROM (SELECT topic, state = 2 AS is_dead, state = 3 AS is_early,
              IF((SELECT 1 FROM {table_received} h FORCE INDEX ({name}_received_held) WHERE h.consumer = {consumer:key} AND h.held_key IS NOT NULL LIMIT 1),
                 order_key, NULL) AS name,
              COUNT(*) AS total, MIN(id) AS first_id, MIN(created_at) AS since
-      FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3) g
+      FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3, 4) g
 GROUP BY topic LIMIT 1000000;
 
 -- name: failures
@@ -22,7 +22,8 @@ GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
 
 -- name: list
 SELECT o.id, o.stamp, o.version, o.event_id,
-       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing' WHEN o.order_key IS NULL THEN 'pending'
+       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early'
+            WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing' WHEN o.order_key IS NULL THEN 'pending'
             WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table_received} h FORCE INDEX ({name}_received_held)
                   WHERE h.consumer = {consumer:key} AND h.held_key = o.order_key ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'
             ELSE 'pending' END AS standing,
@@ -75,7 +76,7 @@ DELETE o FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
 
 -- name: gaps
-SELECT id, stream, detail, TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', found_at) AS found_at
+SELECT id, stream, event_id, detail, TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', found_at) AS found_at
 FROM {table_gaps} g WHERE consumer = {consumer:text} ORDER BY g.found_at, id LIMIT {limit:int};
 
 -- name: pause
@@ -93,7 +94,7 @@ WHERE table_schema = {if in_schema}{in_schema:text}{else}DATABASE(){end} AND tab
 -- name: check_indexes
 SELECT CONCAT(GROUP_CONCAT(wanted.name SEPARATOR ', '), ' missing or invalid; create it as `outbox migrate --print` shows')
 FROM (SELECT '{name}_received_state' AS name UNION ALL SELECT '{name}_received_held' UNION ALL SELECT '{name}_received_due'
-      UNION ALL SELECT '{name}_received_event_id') wanted
+      UNION ALL SELECT '{name}_received_event_id' UNION ALL SELECT '{name}_received_early') wanted
 WHERE CAST(wanted.name AS BINARY) NOT IN (
     SELECT CAST(index_name AS BINARY) FROM information_schema.statistics
     WHERE table_schema = {if in_schema}{in_schema:text}{else}DATABASE(){end} AND table_name = '{name}_received')

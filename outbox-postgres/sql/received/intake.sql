@@ -31,8 +31,10 @@ turn AS (
     SET position = coalesce(excluded.position, s.position),
         stream = CASE WHEN (SELECT w.expected <> coalesce(s.position, '') FROM wanted w WHERE w.stream = s.stream) IS NOT TRUE THEN s.stream END
     RETURNING 1)
-INSERT INTO {table_received} (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
+INSERT INTO {table_received} AS o (consumer, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault,
+                                   state, early_key, early_rank, link, headers, payload)
 SELECT {consumer:text}, event_id, stamp, shard, bytes, topic, message_key, order_key, event_type, fault,
+       CASE WHEN early_rank IS NULL THEN 0 ELSE 3 END, CASE WHEN early_rank IS NOT NULL THEN order_key END, early_rank, link,
        substr({headers:bytes}::bytea, headers_start, headers_bytes), substr({payloads:bytes}::bytea, payload_start, payload_bytes)
 -- Here the arrays are read side by side and in order, and one that is short gives NULLs. In FROM, each would be copied first.
 FROM (SELECT unnest({event_id:text}::text::text[]) AS event_id, unnest({stamp:text}::text::bigint[]) AS stamp,
@@ -40,6 +42,7 @@ FROM (SELECT unnest({event_id:text}::text::text[]) AS event_id, unnest({stamp:te
              unnest({topic:text}::text::text[]) AS topic, unnest({message_key:text}::text::text[]) AS message_key,
              unnest({order_key:text}::text::text[]) AS order_key, unnest({event_type:text}::text::text[]) AS event_type,
              unnest({fault:text}::text::text[]) AS fault,
+             unnest({early_rank:text}::text::bigint[]) AS early_rank, unnest({link:text}::text::text[]) AS link,
              unnest({headers_start:text}::text::int[]) AS headers_start, unnest({headers_bytes:text}::text::int[]) AS headers_bytes,
              unnest({payload_start:text}::text::int[]) AS payload_start, unnest({payload_bytes:text}::text::int[]) AS payload_bytes) r
 WHERE (SELECT count(*) FROM turn) >= 0
@@ -47,8 +50,10 @@ WHERE (SELECT count(*) FROM turn) >= 0
   AND CASE WHEN (SELECT current_setting('server_version_num')::int >= 170000)
            THEN r.event_id NOT IN (SELECT event_id FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = ANY({event_id:text}::text::text[]))
            ELSE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = r.event_id) IS NULL END
--- It names the columns, or a sequence that is behind would make new events pass for repeats.
-ON CONFLICT (event_id, consumer) DO NOTHING;
+-- It names the columns, or a sequence that is behind would make new events pass for repeats. An early row whose
+-- copy is not early gets NULL for its state, which fails the statement.
+ON CONFLICT (event_id, consumer) DO UPDATE SET state = nullif(excluded.state, 0), early_rank = excluded.early_rank, link = excluded.link
+WHERE o.state = 3 AND (excluded.state = 0 OR excluded.early_rank < o.early_rank);
 
 -- name: after_arrivals
 
@@ -63,11 +68,12 @@ FROM (SELECT coalesce(head.topic, g.topic) AS topic, g.total, g.bytes,
                    CASE WHEN (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} AND held_key IS NOT NULL ORDER BY held_key LIMIT 1) = 1
                         THEN order_key END AS name,
                    count(*) AS total, sum(bytes) AS bytes
-            FROM {table_received} WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
+            FROM {table_received} WHERE consumer = {consumer:text} AND state < 3 GROUP BY 1, 2, 3) g
       LEFT JOIN LATERAL (SELECT h.topic, h.last_error FROM {table_received} h
                          WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN g.name AND g.name
                          ORDER BY h.held_key, h.id LIMIT 1) head ON true) judged
-GROUP BY topic;
+GROUP BY topic
+UNION ALL SELECT NULL, count(*), coalesce(sum(bytes), 0), 0, 0 FROM {table_received} WHERE consumer = {consumer:text} AND state = 3;
 
 -- name: begin_work
 -- A transaction that was kept begins again, or its now() could be before the commit of its key's last event.
@@ -103,4 +109,12 @@ SELECT id AS event_id, c.topic, c.contents FROM unnest({event_id:texts}) id,
      LATERAL (SELECT topic, contents FROM {table_claims} WHERE consumer = {consumer:text} AND event_id = id LIMIT 1) c;
 
 -- name: record_gap
-INSERT INTO {table_gaps} (consumer, id, stream, detail) VALUES ({consumer:text}, {id:text}, {stream:text}, {detail:text}) ON CONFLICT (consumer, id) DO NOTHING;
+INSERT INTO {table_gaps} (consumer, id, stream, event_id, detail) SELECT {consumer:text}, {id:text}, {stream:text}, {event_id:text}, {detail:text}
+WHERE (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = {event_id:text}) IS NULL
+  AND (SELECT 1 FROM {table_received} WHERE event_id = {event_id:text} AND (consumer = {consumer:text}) IS TRUE) IS NULL
+ON CONFLICT (consumer, id) DO NOTHING;
+
+-- name: history
+SELECT (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} ORDER BY event_id LIMIT 1) AS marker,
+       (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} LIMIT 1) AS received,
+       (SELECT (date_part('epoch', expired_before) * 1e6)::bigint FROM {table_expiries} WHERE consumer = {consumer:text}) AS expired_before;

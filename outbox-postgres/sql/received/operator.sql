@@ -5,13 +5,13 @@ SELECT topic, coalesce(sum(total) FILTER (WHERE NOT dead), 0)::bigint AS pending
        coalesce(sum((SELECT CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END
                      FROM {table_received} h WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN g.name AND g.name
                      ORDER BY h.held_key, h.id LIMIT 1)) FILTER (WHERE NOT dead), 0)::bigint AS held,
-       0 AS scheduled, coalesce(sum(total) FILTER (WHERE dead), 0)::bigint AS dead,
+       coalesce(sum(total) FILTER (WHERE early), 0)::bigint AS early, 0 AS scheduled, coalesce(sum(total) FILTER (WHERE dead), 0)::bigint AS dead,
        coalesce(date_part('epoch', statement_timestamp() - min(since) FILTER (WHERE NOT dead)) * 1e6, 0)::bigint AS oldest
-FROM (SELECT topic, state = 2 AS dead,
+FROM (SELECT topic, state = 2 AS dead, state = 3 AS early,
              CASE WHEN (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} AND held_key IS NOT NULL ORDER BY held_key LIMIT 1) = 1
-                  THEN order_key END AS name,
+                       AND state < 3 THEN order_key END AS name,
              count(*) AS total, min(id) AS first_id, min(created_at) AS since
-      FROM {table_received} WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
+      FROM {table_received} WHERE consumer = {consumer:text} GROUP BY 1, 2, 3, 4) g
 GROUP BY topic;
 
 -- name: failures
@@ -27,7 +27,7 @@ SELECT o.id, o.stamp, o.version, o.event_id, s.standing, o.topic, (date_part('ep
             ELSE (SELECT count(*) FROM {table_received} h WHERE h.consumer = {consumer:text} AND h.held_key = o.held_key AND h.id + 0 > o.id) END AS held,
        o.order_key AS ordered_by
 FROM {table_received} o,
-     LATERAL (SELECT CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
+     LATERAL (SELECT CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
                           WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table_received} h
                                 WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN o.order_key AND o.order_key
                                 ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'
@@ -71,7 +71,7 @@ noted AS (INSERT INTO {table_discards} (consumer, event_id, discarded_at) SELECT
 {record:sql};
 
 -- name: gaps
-SELECT id, stream, detail, (date_part('epoch', found_at) * 1e6)::bigint AS found_at
+SELECT id, stream, event_id, detail, (date_part('epoch', found_at) * 1e6)::bigint AS found_at
 FROM {table_gaps} g WHERE consumer = {consumer:text} ORDER BY g.found_at, id LIMIT {limit:int};
 
 -- name: pause
@@ -95,7 +95,7 @@ LIMIT 1;
 
 -- name: check_indexes
 SELECT string_agg('{name}' || suffix, ', ') || ' missing or invalid; create it as `outbox migrate --print` shows'
-FROM unnest(ARRAY['_received_state', '_received_held', '_received_due']) suffix
+FROM unnest(ARRAY['_received_state', '_received_held', '_received_due', '_received_early']) suffix
 WHERE NOT EXISTS (SELECT FROM pg_index JOIN pg_class c ON c.oid = indexrelid
                   WHERE indrelid = '{table_received}'::regclass AND indisvalid AND relname = '{name}' || suffix)
 HAVING count(*) > 0;

@@ -44,6 +44,8 @@ pub(super) async fn published<D: Dialect>(
         from = Some(if deleted > 0 { last - 1000 } else { last + 1000 });
         rest_after(began).await;
     }
+    beside(database, "_tails", || database.delete_tails(cutoff, BATCH)).await?;
+    beside(database, "_links", || database.delete_links(cutoff, BATCH)).await?;
     Ok(done + D::clean_up_elsewhere(database, cutoff).await?)
 }
 
@@ -65,13 +67,14 @@ pub(super) async fn markers<D: Dialect>(
         progress(done);
         rest_after(began).await;
     }
-    orphans(database, "_discards", || database.delete_discards(10 * BATCH)).await?;
-    orphans(database, "_claims", || database.delete_claims(cutoff, 10 * BATCH)).await?;
+    beside(database, "_discards", || database.delete_discards(10 * BATCH)).await?;
+    beside(database, "_claims", || database.delete_claims(cutoff, 10 * BATCH)).await?;
+    beside(database, "_skips", || database.delete_skips(cutoff, 10 * BATCH)).await?;
     Ok(done)
 }
 
-/// A discard's note and an id's claim only explain a marker, and go with it.
-async fn orphans<D: Dialect, F: Future<Output = Result<u64>>>(
+/// Cleans up a table whose rows go with the published rows, or with the markers.
+async fn beside<D: Dialect, F: Future<Output = Result<u64>>>(
     database: &Database<D>,
     suffix: &str,
     delete_some: impl Fn() -> F,
@@ -81,7 +84,7 @@ async fn orphans<D: Dialect, F: Future<Output = Result<u64>>>(
         match delete_some().await {
             Ok(0) => return Ok(()),
             Ok(_) => {}
-            // The markers have gone, which is what the caller asked for.
+            // What the caller asked for has gone.
             Err(error) if error.kind() == ErrorKind::Config => {
                 let table = database.name(suffix);
                 tracing::warn!(table, "this table keeps growing; grant SELECT and DELETE on it");

@@ -74,7 +74,7 @@ impl<D: Dialect> Positions for SqlStore<D> {
         for (stream, position) in logs.keys().zip(requests) {
             database.change_on_record("rewind", &holes![stream = &**stream, position], &mut trail).await?;
         }
-        if database.history().await?.has_lost_markers {
+        if database.history().await?.markers_expired_before.is_some() {
             tracing::warn!(
                 "some of this consumer's markers have expired, so events that old take effect again"
             );

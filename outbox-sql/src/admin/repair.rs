@@ -70,6 +70,9 @@ pub(super) async fn run<D: Dialect>(
             return Err(Error::new(ErrorKind::Other, message));
         }
     }
+    if let Some(key) = erased_key(filter).filter(|_| discarding && database.owner == Owner::Outbox) {
+        database.erase_tail(key).await?;
+    }
     // A consumer needs no such wait, because its discard leaves a marker.
     let may_still_send = discarding && run.relays_may_hold_rows && database.owner == Owner::Outbox;
     if may_still_send && !store.lease(None).await?.live.is_empty() {
@@ -84,6 +87,14 @@ pub(super) async fn run<D: Dialect>(
         return Err(Error::new(ErrorKind::Other, message));
     }
     Ok(run.done)
+}
+
+/// The filter's key, if it takes all of that key's published rows.
+fn erased_key(filter: &Filter) -> Option<&str> {
+    let Filter { event_ids: None, topic: None, since: None, until: None, error: None, key, states, .. } = filter else {
+        return None;
+    };
+    key.as_deref().filter(|_| states.contains(&State::Published))
 }
 
 /// Waits for a relay that sends from the log, and returns how many of the filter's messages it sent meanwhile.
@@ -166,19 +177,28 @@ impl<D: Dialect> Run<'_, D> {
                 };
                 page.retain(|row| self.chosen.contains(row.entry.id));
                 found += page.len();
-                self.repair_page(page).await?;
+ if !page.is_empty() {
+ self.repair_page(page).await?;
+}
             }
         }
         Ok(found)
     }
 
     async fn repair_page(&mut self, page: Vec<Listed>) -> Result<()> {
-        let Some(rows) = References::new(page.iter().map(|row| (row.reference, ()))) else { return Ok(()) };
         let database = &self.store.database;
-        self.done += match database.owner {
-            Owner::Outbox => D::repair(database, self.repair, &rows, self.trail).await?,
-            Owner::Consumer(_) => database.repair(self.repair, &rows, self.trail).await?,
-        };
+        let only_waits = |row: &&Listed| self.repair == Repair::Retry && row.entry.state == State::Early;
+        let (early, others): (Vec<_>, Vec<_>) = page.iter().partition(only_waits);
+        let [early, others] = [early, others].map(|rows| References::new(rows.iter().map(|row| (row.reference, ()))));
+        if let Some(rows) = early {
+            self.done += database.stop_waiting(&rows, self.trail).await?;
+        }
+        if let Some(rows) = others {
+            self.done += match database.owner {
+                Owner::Outbox => D::repair(database, self.repair, &rows, self.trail).await?,
+                Owner::Consumer(_) => database.repair(self.repair, &rows, self.trail).await?,
+            };
+        }
         let mut keys = Vec::new();
         for row in page {
             // A row that is retried may die again before the scan of dead rows comes to it.

@@ -9,13 +9,13 @@ use crate::owner::Owner;
 /// Rows per statement: a few milliseconds of work.
 pub(super) const BATCH: usize = 1000;
 
-/// The scans that together find the rows that match `filter` and are in one of `allowed`. Fresh rows come
-/// first and dead ones last, because that is the way that rows move.
+/// The scans that together find the rows that match `filter` and are in one of `allowed`. They go from early
+/// rows through fresh ones to dead ones, because that is the way that rows move.
 pub(super) fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
     let among = |states: &[State], state| {
         states.is_empty()
             || states.contains(&state)
-            || (matches!(state, State::Failing | State::Held) && states.contains(&State::Pending))
+            || (matches!(state, State::Failing | State::Held | State::Early) && states.contains(&State::Pending))
     };
     let wanted =
         State::ALL.iter().copied().filter(|&state| among(&filter.states, state) && among(allowed, state));
@@ -24,13 +24,14 @@ pub(super) fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: 
         states.iter().any(|state| match state {
             State::Dead => stored == 2,
             State::Failing => stored == 1,
+            State::Early => stored == 3 && database.owner != Owner::Outbox,
             _ => stored < 2,
         })
     };
     let stored_states = match filter.event_ids.as_ref().map(Vec::len) {
         Some(ids) if ids == 0 || states.is_empty() => Vec::new(),
         None if database.owner != Owner::Outbox || !states.contains(&State::Published) => {
-            (0..3).filter(|&stored| stored_as(stored)).map(Some).collect()
+            [3, 0, 1, 2].into_iter().filter(|&stored| stored_as(stored)).map(Some).collect()
         }
         _ => vec![None],
     };

@@ -26,6 +26,10 @@ struct Staged<'a, T> {
     #[serde(skip_serializing_if = "Option::is_none")]
     fault: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    early_rank: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    link: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     headers: Option<T>,
     #[serde(skip_serializing_if = "Option::is_none")]
     payload: Option<T>,
@@ -47,6 +51,8 @@ fn staged<T>(
         order_key: arrival.order_key(),
         event_type: event.event_type(),
         fault: arrival.fault(),
+        early_rank: arrival.early_rank(),
+        link: stored_link(arrival),
         headers: stored_headers(event).map(|json| headers(&json)),
         payload: event.payload().map(|bytes| payload(bytes)),
     }
@@ -67,6 +73,11 @@ pub fn rows_as_json<T: Serialize>(
 /// Tells a row from a later one that gets its id.
 pub fn new_stamp() -> i64 {
     fastrand::i64(0..)
+}
+
+/// The `link` column, which only an early row needs.
+pub fn stored_link(arrival: &Arrival) -> Option<&str> {
+    arrival.early_rank().and_then(|_| arrival.event().link())
 }
 
 /// The `headers` column.

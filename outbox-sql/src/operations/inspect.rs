@@ -20,8 +20,8 @@ use crate::statement::{Hole, Value};
 /// The rows that match a filter, as far as one index finds them in id order.
 pub(crate) struct Scan<'a> {
     pub filter: &'a Filter,
-    /// These take the place of the filter's states. Here a row has one state, so pending does not include failing or
-    /// held.
+    /// These take the place of the filter's states. Here a row has one state, so pending does not include failing,
+    /// held or early.
     pub states: Vec<State>,
     /// Only unpublished rows with this in their `state` column.
     pub stored_state: Option<i64>,
@@ -101,6 +101,7 @@ impl<D: 'static> Database<D> {
             let mut backlog = Backlog::default();
             backlog.pending = record.get("pending")?;
             backlog.held = record.get("held")?;
+            backlog.early = if self.owner == Owner::Outbox { 0 } else { record.get("early")? };
             backlog.scheduled = record.get("scheduled")?;
             backlog.dead = record.get("dead")?;
             backlog.oldest_pending_seconds = record.get::<Duration>("oldest")?.as_secs_f64();

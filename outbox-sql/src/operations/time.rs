@@ -12,3 +12,8 @@ pub(crate) fn micros(duration: Duration) -> i64 {
 pub(crate) fn epoch_micros(time: SystemTime) -> i64 {
     micros(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
+
+/// The minute of such a time, by which cleanup finds old tails.
+pub(crate) fn period_of(micros: i64) -> i64 {
+    micros / 60_000_000
+}

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use txoutbox_core::Result;
 use txoutbox_core::admin::{Action, Repair};
-use txoutbox_core::store::Lease;
+use txoutbox_core::store::{Key, Lease};
 
 use super::rows::References;
-use super::time::micros;
+use super::time::{micros, period_of};
 use super::trail::Trail;
 use crate::after_publish::AfterPublish;
 use crate::database::Database;
@@ -96,7 +96,24 @@ impl<D: 'static> Database<D> {
         self.change_on_record(Action::from(repair).as_str(), &rows.holes([]), trail).await
     }
 
+    /// Has early rows wait for nothing, and returns how many. The consumer then admits them.
+    pub(crate) async fn stop_waiting(&self, rows: &References, trail: &mut Trail) -> Result<u64> {
+        self.change_on_record("stop_waiting", &rows.holes([]), trail).await
+    }
+
+    pub(crate) async fn erase_tail(&self, key: &str) -> Result<()> {
+        self.execute("erase_tail", &holes![key_hash = Key::new(key).tail_hash()]).await
+    }
+
     /// Times here are in microseconds since 1970.
+    pub(crate) async fn delete_tails(&self, cutoff: i64, limit: usize) -> Result<u64> {
+        self.change("delete_tails", &holes![cutoff, period = period_of(cutoff), limit]).await
+    }
+
+    pub(crate) async fn delete_links(&self, cutoff: i64, limit: usize) -> Result<u64> {
+        self.change("delete_links", &holes![cutoff, limit]).await
+    }
+
     pub(crate) async fn delete_expired(&self, ids: Vec<i64>, cutoff: i64) -> Result<u64> {
         self.change("delete_expired", &holes![count = ids.len(), id = ids, cutoff]).await
     }
@@ -109,13 +126,18 @@ impl<D: 'static> Database<D> {
         if expiring.is_empty() {
             return Ok(0);
         }
-        self.execute("note_expiry", &holes![expiring]).await?;
+        self.execute("note_expiry", &holes![expiring, before]).await?;
         self.change("delete_markers", &holes![from, before]).await
     }
 
     /// Deletes old claims of ids that have no marker and no row.
     pub(crate) async fn delete_claims(&self, before: i64, limit: usize) -> Result<u64> {
         self.change("delete_claims", &holes![before, limit]).await
+    }
+
+    /// Deletes the notes of skipped events that are as old as markers which their consumer has lost.
+    pub(crate) async fn delete_skips(&self, before: i64, limit: usize) -> Result<u64> {
+        self.change("delete_skips", &holes![before, limit]).await
     }
 
     /// Deletes notes of a discard whose markers have gone.

@@ -16,16 +16,21 @@ ON CONFLICT DO UPDATE SET position = excluded.position WHERE excluded.position I
 
 -- name: stage_arrivals
 -- The rows have only the start and length of their headers and payloads, because SQLite copies a row's JSON for each column.
-INSERT INTO {table_received} (consumer, event_id, shard, bytes, topic, message_key, order_key, event_type, fault, headers, payload)
+INSERT INTO {table_received} (consumer, event_id, shard, bytes, topic, message_key, order_key, event_type, fault,
+                              state, early_key, early_rank, link, headers, payload)
 SELECT {consumer:text}, value ->> 'event_id', value ->> 'shard', value ->> 'bytes', CAST(value ->> 'topic' AS BLOB),
        CAST(value ->> 'message_key' AS BLOB), CAST(value ->> 'order_key' AS BLOB), value ->> 'event_type', value ->> 'fault',
+       iif(value ->> 'early_rank' IS NULL, 0, 3), iif(value ->> 'early_rank' IS NULL, NULL, CAST(value ->> 'order_key' AS BLOB)),
+       value ->> 'early_rank', value ->> 'link',
        substr({headers:bytes}, value ->> '$.headers[0]', value ->> '$.headers[1]'),
        substr({payloads:bytes}, value ->> '$.payload[0]', value ->> '$.payload[1]')
 FROM json_each({rows:text}) arrival
 WHERE NOT EXISTS (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = value ->> 'event_id')
 -- This is the order in which it reads them. By `key` it would sort, and so copy the payloads.
 ORDER BY arrival.rowid
-ON CONFLICT DO NOTHING;
+-- An early row whose copy is not early gets NULL for its state, which fails the statement.
+ON CONFLICT DO UPDATE SET state = nullif(excluded.state, 0), early_rank = excluded.early_rank, link = excluded.link
+WHERE state = 3 AND (excluded.state = 0 OR excluded.early_rank < early_rank);
 
 -- name: after_arrivals
 
@@ -38,11 +43,12 @@ FROM (SELECT coalesce(head.topic, g.topic) AS topic, g.total, g.bytes,
       FROM (SELECT topic, last_error IS NOT NULL AS failed,
                    iif(EXISTS (SELECT 1 FROM {table_received} INDEXED BY {name}_received_held WHERE consumer = {consumer:text} AND held_key >= X''), order_key, NULL) AS name,
                    count(*) AS total, sum(bytes) AS bytes
-            FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
+            FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} AND state < 3 GROUP BY 1, 2, 3) g
       LEFT JOIN {table_received} head NOT INDEXED
              ON head.id = (SELECT h.id FROM {table_received} h INDEXED BY {name}_received_held
                            WHERE h.consumer = {consumer:text} AND h.held_key = +g.name ORDER BY h.held_key, h.id LIMIT 1))
-GROUP BY topic;
+GROUP BY topic
+UNION ALL SELECT NULL, count(*), coalesce(sum(bytes), 0), 0, 0 FROM {table_received} WHERE consumer = {consumer:text} AND state = 3;
 
 -- name: begin_work
 INSERT INTO {table_inbox} (consumer, event_id) VALUES {each event_id ,}({consumer:text}, {event_id:text}){end};
@@ -73,4 +79,12 @@ ON CONFLICT DO NOTHING;
 SELECT event_id, topic, contents FROM {table_claims} WHERE consumer = {consumer:text} AND event_id IN {event_id:texts};
 
 -- name: record_gap
-INSERT INTO {table_gaps} (consumer, id, stream, detail) VALUES ({consumer:text}, {id:text}, {stream:text}, {detail:text}) ON CONFLICT DO NOTHING;
+INSERT INTO {table_gaps} (consumer, id, stream, event_id, detail) SELECT {consumer:text}, {id:text}, {stream:text}, {event_id:text}, {detail:text}
+WHERE NOT EXISTS (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} AND event_id = {event_id:text})
+  AND NOT EXISTS (SELECT 1 FROM {table_received} WHERE event_id = {event_id:text} AND +consumer = {consumer:text})
+ON CONFLICT DO NOTHING;
+
+-- name: history
+SELECT (SELECT 1 FROM {table_inbox} WHERE consumer = {consumer:text} ORDER BY event_id LIMIT 1) AS marker,
+       (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} LIMIT 1) AS received,
+       (SELECT CAST(round(unixepoch(expired_before, 'subsec') * 1000) AS INTEGER) * 1000 FROM {table_expiries} WHERE consumer = {consumer:text}) AS expired_before;

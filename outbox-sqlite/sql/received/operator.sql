@@ -2,15 +2,15 @@
 
 -- name: backlog
 SELECT topic, sum(iif(is_dead, 0, total)) AS pending,
-       coalesce(sum(iif(is_dead, 0, (SELECT CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END
+       coalesce(sum(iif(is_dead OR is_early, 0, (SELECT CASE WHEN h.last_error IS NULL THEN 0 WHEN h.id = g.first_id THEN g.total - 1 ELSE g.total END
                                      FROM {table_received} h INDEXED BY {name}_received_held
                                      WHERE h.consumer = {consumer:text} AND h.held_key = +g.name ORDER BY h.held_key, h.id LIMIT 1))), 0) AS held,
-       0 AS scheduled, sum(iif(is_dead, total, 0)) AS dead,
+       sum(iif(is_early, total, 0)) AS early, 0 AS scheduled, sum(iif(is_dead, total, 0)) AS dead,
        coalesce(CAST((unixepoch('subsec') - unixepoch(min(iif(is_dead, NULL, since)), 'subsec')) * 1e6 AS INTEGER), 0) AS oldest
-FROM (SELECT topic, state = 2 AS is_dead,
+FROM (SELECT topic, state = 2 AS is_dead, state = 3 AS is_early,
              iif(EXISTS (SELECT 1 FROM {table_received} INDEXED BY {name}_received_held WHERE consumer = {consumer:text} AND held_key >= X''), order_key, NULL) AS name,
              count(*) AS total, min(id) AS first_id, min(created_at) AS since
-      FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3) g
+      FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3, 4) g
 GROUP BY topic;
 
 -- name: failures
@@ -20,7 +20,7 @@ GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
 
 -- name: list
 SELECT o.id, o.id AS stamp, o.version, o.event_id,
-       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
+       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
             WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table_received} h INDEXED BY {name}_received_held
                   WHERE h.consumer = {consumer:text} AND h.held_key = +o.order_key ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'
             ELSE 'pending' END AS standing,
@@ -68,7 +68,7 @@ DELETE FROM {table_received} WHERE id IN (
     CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL);
 
 -- name: gaps
-SELECT id, stream, detail, CAST(round(unixepoch(found_at, 'subsec') * 1000) AS INTEGER) * 1000 AS found_at
+SELECT id, stream, event_id, detail, CAST(round(unixepoch(found_at, 'subsec') * 1000) AS INTEGER) * 1000 AS found_at
 FROM {table_gaps} g WHERE consumer = {consumer:text} ORDER BY g.found_at, id LIMIT {limit:int};
 
 -- name: pause
@@ -79,6 +79,6 @@ DELETE FROM {table_consumer_pauses} WHERE consumer = {consumer:text} AND topic =
 
 -- name: check_indexes
 SELECT names || ' missing or invalid; create it as `outbox migrate --print` shows'
-FROM (SELECT group_concat(column1, ', ') AS names FROM (VALUES ('{name}_received_state'), ('{name}_received_held'), ('{name}_received_due'))
+FROM (SELECT group_concat(column1, ', ') AS names FROM (VALUES ('{name}_received_state'), ('{name}_received_held'), ('{name}_received_due'), ('{name}_received_early'))
       WHERE column1 NOT IN (SELECT name FROM pragma_index_list('{name}_received', coalesce({in_schema:text}, 'main'))))
 WHERE names IS NOT NULL;
