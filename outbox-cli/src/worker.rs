@@ -92,8 +92,8 @@ pub(crate) fn relay(
         relay = relay.retention(retention.finite());
     }
     if let Some(wanted) = settings.capture.links {
- relay = relay.links(wanted);
- }
+        relay = relay.links(wanted);
+    }
     if let Some(header) = &settings.publishing.outbox_header {
         relay = relay.outbox_header(header.trim());
     }

@@ -75,7 +75,7 @@ pub fn event_from(headers: &HeaderMap, body: Bytes, fallback_id: Option<&str>) -
     let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
     let get = |name: &str| headers.get(name).map(text);
     let ours = [(ID, Event::ID_HEADER), (Event::LINK_HEADER, Event::LINK_HEADER)];
- let ours = ours.into_iter().filter_map(|(sent_as, name)| Some((name.to_owned(), get(sent_as)?)));
+    let ours = ours.into_iter().filter_map(|(sent_as, name)| Some((name.to_owned(), get(sent_as)?)));
     let fallback_id = fallback_id.map(str::to_owned).or_else(|| get("webhook-id"));
     let private = [header::AUTHORIZATION, header::PROXY_AUTHORIZATION, header::COOKIE];
     let others =

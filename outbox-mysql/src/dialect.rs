@@ -59,7 +59,7 @@ impl Dialect for MySql {
                     include_str!("../sql/vitess.sql"),
                     include_str!("../sql/read.sql"),
                     include_str!("../sql/write.sql"),
- include_str!("../sql/links.sql"),
+                    include_str!("../sql/links.sql"),
                     include_str!("../sql/service.sql"),
                     include_str!("../sql/inspect.sql"),
                     include_str!("../sql/schema.sql"),
@@ -80,7 +80,7 @@ impl Dialect for MySql {
                     include_str!("../sql/vitess.sql"),
                     include_str!("../sql/received/intake.sql"),
                     include_str!("../sql/received/early.sql"),
- include_str!("../sql/received/relay.sql"),
+                    include_str!("../sql/received/relay.sql"),
                     include_str!("../sql/received/operator.sql"),
                 ],
             )

@@ -78,7 +78,7 @@ impl Dialect for Postgres {
                     include_str!("../sql/records.sql"),
                     include_str!("../sql/read.sql"),
                     include_str!("../sql/write.sql"),
- include_str!("../sql/links.sql"),
+                    include_str!("../sql/links.sql"),
                     include_str!("../sql/service.sql"),
                     include_str!("../sql/inspect.sql"),
                     include_str!("../sql/schema.sql"),
@@ -99,7 +99,7 @@ impl Dialect for Postgres {
                     include_str!("../sql/records.sql"),
                     include_str!("../sql/received/intake.sql"),
                     include_str!("../sql/received/early.sql"),
- include_str!("../sql/received/relay.sql"),
+                    include_str!("../sql/received/relay.sql"),
                     include_str!("../sql/received/operator.sql"),
                 ],
             )

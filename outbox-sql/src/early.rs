@@ -26,7 +26,9 @@ impl<D: Dialect> EarlyEvents for SqlStore<D> {
                 b"missing" => Presence::Missing,
                 b"key" => {
                     let key: String = record.get("name")?;
-                    sighting.last_ranks.extend(record.get::<Option<i64>>("last_rank")?.map(|rank| (key, rank)));
+                    sighting
+                        .last_ranks
+                        .extend(record.get::<Option<i64>>("last_rank")?.map(|rank| (key, rank)));
                     return Ok(());
                 }
                 finding => {
@@ -38,7 +40,10 @@ impl<D: Dialect> EarlyEvents for SqlStore<D> {
             *known = presence.max(*known);
             Ok(())
         };
-        self.checked().await?.select("look", &holes![event_id = list(event_ids), key = list(keys)], note).await?;
+        self.checked()
+            .await?
+            .select("look", &holes![event_id = list(event_ids), key = list(keys)], note)
+            .await?;
         Ok(sighting)
     }
 
@@ -65,7 +70,9 @@ impl<D: Dialect> EarlyEvents for SqlStore<D> {
 
     async fn admit(&self, event_ids: &[&str]) -> Result<()> {
         let Some(event_id) = list(event_ids) else { return Ok(()) };
-        self.database.execute("admit", &holes![event_id, place = Value::each(0..event_ids.len(), |place| place)]).await
+        self.database
+            .execute("admit", &holes![event_id, place = Value::each(0..event_ids.len(), |place| place)])
+            .await
     }
 
     async fn note_missing(&self, event_ids: &[&str]) -> Result<()> {

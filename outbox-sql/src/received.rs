@@ -186,7 +186,11 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
             let [rows, bytes] = if topic.is_some() { &mut all } else { &mut early };
             *rows += record.get::<u64>("all_rows")?;
             *bytes += record.get::<u64>("all_bytes")?;
-            Ok(TopicLoad::new(topic.unwrap_or_default(), record.get("runnable_rows")?, record.get("runnable_bytes")?))
+            Ok(TopicLoad::new(
+                topic.unwrap_or_default(),
+                record.get("runnable_rows")?,
+                record.get("runnable_bytes")?,
+            ))
         };
         let runnable = self.store.checked().await?.select("load", &[], decode).await?;
         let mut load = Load::new(all[0], all[1], runnable);
@@ -213,7 +217,11 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
     async fn skip(&self, event_ids: &[&str]) -> Result<()> {
         // One statement cannot meet the same row twice, and two that lock rows in the same order cannot deadlock.
         let event_ids = Vec::from_iter(BTreeSet::from_iter(event_ids.iter().copied()));
-        if event_ids.is_empty() { Ok(()) } else { self.store.database.execute("note_skipped", &Self::ids(&event_ids)).await }
+        if event_ids.is_empty() {
+            Ok(())
+        } else {
+            self.store.database.execute("note_skipped", &Self::ids(&event_ids)).await
+        }
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

@@ -9,7 +9,9 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::admin::Status;
-use txoutbox_core::store::{Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards, Tails};
+use txoutbox_core::store::{
+    Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards, Tails,
+};
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
 use crate::after_publish::AfterPublish;

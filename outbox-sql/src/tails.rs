@@ -36,7 +36,8 @@ impl<D: Dialect> Tails for SqlStore<D> {
 
     async fn links(&self, rows: &[RowId]) -> Result<Vec<String>> {
         let groups = BTreeSet::from_iter(rows.iter().copied().map(group_of));
-        let texts: Vec<String> = self.database.column("links", &holes![id_group = Vec::from_iter(groups)]).await?;
+        let texts: Vec<String> =
+            self.database.column("links", &holes![id_group = Vec::from_iter(groups)]).await?;
         Ok(texts.iter().flat_map(|text| text.lines()).map(str::to_owned).collect())
     }
 

@@ -158,7 +158,7 @@ async fn the_first_claim_stays(received: &impl Received, other: &impl Received) 
 
     other.mark(&["marker"]).await.unwrap();
     let history = other.history().await.unwrap();
-    assert!(history.has_had_events && !history.has_lost_markers);
+    assert!(history.has_had_events && history.markers_expired_before.is_none());
 }
 
 async fn failures_hold_their_keys(received: &impl Received, other: &impl Received) {

@@ -88,7 +88,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
                     .chain(rows),
             )?;
             for (name, status) in &consumers {
- table(early(status).map(|[label, text]| [label, format!("{name}: {text}")]))?;
+                table(early(status).map(|[label, text]| [label, format!("{name}: {text}")]))?;
                 table(
                     status
                         .problems
@@ -106,7 +106,9 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
 
 fn early(status: &Status) -> Option<[String; 2]> {
     let count = status.backlog.early;
-    let text = format!("{count} of the pending wait for an earlier event of their key; see `outbox list --state early`");
+    let text = format!(
+        "{count} of the pending wait for an earlier event of their key; see `outbox list --state early`"
+    );
     (count > 0).then(|| ["early".to_owned(), text])
 }
 

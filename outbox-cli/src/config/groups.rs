@@ -8,7 +8,9 @@ use clap::builder::BoolishValueParser;
 use serde::{Deserialize, Serialize};
 
 use crate::secrets::Secret;
-use crate::values::{AfterPublish, Converter, Masked, OnDead, OnGap, Period, Preset, Retention, Source, Start};
+use crate::values::{
+    AfterPublish, Converter, Masked, OnDead, OnGap, Period, Preset, Retention, Source, Start,
+};
 
 pub(crate) const GLOBAL: &str = "Options of every command";
 

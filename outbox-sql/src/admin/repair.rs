@@ -91,7 +91,9 @@ pub(super) async fn run<D: Dialect>(
 
 /// The filter's key, if it takes all of that key's published rows.
 fn erased_key(filter: &Filter) -> Option<&str> {
-    let Filter { event_ids: None, topic: None, since: None, until: None, error: None, key, states, .. } = filter else {
+    let Filter { event_ids: None, topic: None, since: None, until: None, error: None, key, states, .. } =
+        filter
+    else {
         return None;
     };
     key.as_deref().filter(|_| states.contains(&State::Published))
@@ -177,9 +179,9 @@ impl<D: Dialect> Run<'_, D> {
                 };
                 page.retain(|row| self.chosen.contains(row.entry.id));
                 found += page.len();
- if !page.is_empty() {
- self.repair_page(page).await?;
-}
+                if !page.is_empty() {
+                    self.repair_page(page).await?;
+                }
             }
         }
         Ok(found)
@@ -189,7 +191,8 @@ impl<D: Dialect> Run<'_, D> {
         let database = &self.store.database;
         let only_waits = |row: &&Listed| self.repair == Repair::Retry && row.entry.state == State::Early;
         let (early, others): (Vec<_>, Vec<_>) = page.iter().partition(only_waits);
-        let [early, others] = [early, others].map(|rows| References::new(rows.iter().map(|row| (row.reference, ()))));
+        let [early, others] =
+            [early, others].map(|rows| References::new(rows.iter().map(|row| (row.reference, ()))));
         if let Some(rows) = early {
             self.done += database.stop_waiting(&rows, self.trail).await?;
         }

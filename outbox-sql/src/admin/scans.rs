@@ -15,7 +15,8 @@ pub(super) fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: 
     let among = |states: &[State], state| {
         states.is_empty()
             || states.contains(&state)
-            || (matches!(state, State::Failing | State::Held | State::Early) && states.contains(&State::Pending))
+            || (matches!(state, State::Failing | State::Held | State::Early)
+                && states.contains(&State::Pending))
     };
     let wanted =
         State::ALL.iter().copied().filter(|&state| among(&filter.states, state) && among(allowed, state));

@@ -26,21 +26,32 @@ impl<D: 'static> Database<D> {
             let mut history = History::default();
             history.markers_expired_before = record.get("expired_before")?;
             let mut has = |column| record.get::<Option<i64>>(column).map(|found| found.is_some());
-            history.has_had_events = history.markers_expired_before.is_some() || has("marker")? || has("received")?;
+            history.has_had_events =
+                history.markers_expired_before.is_some() || has("marker")? || has("received")?;
             Ok(history)
         };
         Ok(self.select("history", &[], decode).await?.pop().unwrap_or_default())
     }
 
     pub(crate) async fn record_gap(&self, gap: &Gap) -> Result<()> {
-        let holes = holes![id = &*gap.id, stream = &*gap.stream, event_id = gap.event_id.as_deref(), detail = &*gap.detail];
+        let holes = holes![
+            id = &*gap.id,
+            stream = &*gap.stream,
+            event_id = gap.event_id.as_deref(),
+            detail = &*gap.detail
+        ];
         self.execute("record_gap", &holes).await
     }
 
     /// The oldest of the open gaps.
     pub(crate) async fn gaps(&self, limit: usize) -> Result<Vec<Gap>> {
         let decode = |record: &mut Record| {
-            let mut gap = Gap::new(record.get("id")?, record.get("stream")?, record.get("detail")?, record.get("found_at")?);
+            let mut gap = Gap::new(
+                record.get("id")?,
+                record.get("stream")?,
+                record.get("detail")?,
+                record.get("found_at")?,
+            );
             gap.event_id = record.get("event_id")?;
             Ok(gap)
         };

@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use txoutbox_core::admin::{Gap, Rewind, StreamStatus};
-use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received};
+use txoutbox_core::consumer::{
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting,
+};
 use txoutbox_core::memory::{MemoryInbox, MemoryReceived};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox_core::{Error, ErrorKind, Event, PublishError, Publisher, Result, Store, async_trait};
@@ -121,6 +124,10 @@ impl Received for Database {
         Arc::new(self.clone())
     }
 
+    fn early(&self) -> &dyn EarlyEvents {
+        self
+    }
+
     async fn insert(&self, batch: &Batch) -> Result<()> {
         self.reach()?.insert(batch).await?;
         let bytes = batch.arrivals().iter().map(|arrival| arrival.event().size()).sum();
@@ -140,7 +147,7 @@ impl Received for Database {
 
     async fn history(&self) -> Result<History> {
         let mut history = self.reach()?.history().await?;
-        history.has_lost_markers = self.contents.lock().has_lost_markers;
+        history.markers_expired_before = self.contents.lock().has_lost_markers.then(SystemTime::now);
         Ok(history)
     }
 
@@ -170,8 +177,39 @@ impl Received for Database {
         Ok(())
     }
 
+    async fn skip(&self, event_ids: &[&str]) -> Result<()> {
+        self.reach()?.skip(event_ids).await
+    }
+
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
         self.reach()?.record_runs(event_ids, runs).await
+    }
+}
+
+#[async_trait]
+impl EarlyEvents for Database {
+    async fn look(&self, event_ids: &[&str], keys: &[&str]) -> Result<Sighting> {
+        self.reach()?.early().look(event_ids, keys).await
+    }
+
+    async fn keys(&self, after: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        self.reach()?.early().keys(after, limit).await
+    }
+
+    async fn first(&self, keys: &[&str], limit: usize) -> Result<Vec<EarlyEvent>> {
+        self.reach()?.early().first(keys, limit).await
+    }
+
+    async fn admit(&self, event_ids: &[&str]) -> Result<()> {
+        self.reach()?.early().admit(event_ids).await
+    }
+
+    async fn note_missing(&self, event_ids: &[&str]) -> Result<()> {
+        self.reach()?.early().note_missing(event_ids).await
+    }
+
+    async fn mend_gaps(&self, event_ids: &[&str]) -> Result<()> {
+        self.reach()?.early().mend_gaps(event_ids).await
     }
 }
 

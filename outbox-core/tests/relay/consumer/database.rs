@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::admin::Gap;
-use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received};
+use txoutbox_core::consumer::{
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting,
+};
 use txoutbox_core::inbox::{Marker, Transactions, Work};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
 use txoutbox_core::{BoxError, Error, ErrorKind, Inbox, Result, Store, async_trait};
@@ -96,6 +98,10 @@ impl Received for Process {
         Arc::new(self.clone())
     }
 
+    fn early(&self) -> &dyn EarlyEvents {
+        self
+    }
+
     async fn insert(&self, batch: &Batch) -> Result<()> {
         let inserting = self.call(|world| insert(world, batch.clone())).await;
         if self.has(Defect::IntakeAnswersBeforeItCommits) { Ok(()) } else { inserting }
@@ -148,10 +154,50 @@ impl Received for Process {
         self.world.received().mark(event_ids).await
     }
 
+    async fn skip(&self, event_ids: &[&str]) -> Result<()> {
+        self.world.received().skip(event_ids).await
+    }
+
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
         self.world.state().note("a run written down");
         let ids = owned(event_ids);
         self.call(|world| async move { world.received().record_runs(&borrowed(&ids), runs).await }).await
+    }
+}
+
+#[async_trait]
+impl EarlyEvents for Process {
+    async fn look(&self, event_ids: &[&str], keys: &[&str]) -> Result<Sighting> {
+        let (ids, keys) = (owned(event_ids), owned(keys));
+        self.call(
+            |world| async move { world.received().early().look(&borrowed(&ids), &borrowed(&keys)).await },
+        )
+        .await
+    }
+
+    async fn keys(&self, after: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        let after = after.map(str::to_owned);
+        self.call(|world| async move { world.received().early().keys(after.as_deref(), limit).await }).await
+    }
+
+    async fn first(&self, keys: &[&str], limit: usize) -> Result<Vec<EarlyEvent>> {
+        let keys = owned(keys);
+        self.call(|world| async move { world.received().early().first(&borrowed(&keys), limit).await }).await
+    }
+
+    async fn admit(&self, event_ids: &[&str]) -> Result<()> {
+        let ids = owned(event_ids);
+        self.call(|world| async move { world.received().early().admit(&borrowed(&ids)).await }).await
+    }
+
+    async fn note_missing(&self, event_ids: &[&str]) -> Result<()> {
+        let ids = owned(event_ids);
+        self.call(|world| async move { world.received().early().note_missing(&borrowed(&ids)).await }).await
+    }
+
+    async fn mend_gaps(&self, event_ids: &[&str]) -> Result<()> {
+        let ids = owned(event_ids);
+        self.call(|world| async move { world.received().early().mend_gaps(&borrowed(&ids)).await }).await
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tokio::time::sleep;
 use txoutbox_core::admin::Gap;
-use txoutbox_core::consumer::{Batch, Fingerprint, History, Load, Received};
+use txoutbox_core::consumer::{Batch, EarlyEvents, Fingerprint, History, Load, Received};
 use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryReceived, MemoryTransaction};
 use txoutbox_core::{Consumer, Error, ErrorKind, Event, PublishError, Result, Store, async_trait};
 
@@ -28,6 +28,10 @@ impl Received for Refusing {
 
     fn store(&self) -> Arc<dyn Store> {
         self.received.store()
+    }
+
+    fn early(&self) -> &dyn EarlyEvents {
+        self.received.early()
     }
 
     async fn insert(&self, batch: &Batch) -> Result<()> {
@@ -72,6 +76,10 @@ impl Received for Refusing {
 
     async fn mark(&self, event_ids: &[&str]) -> Result<()> {
         self.received.mark(event_ids).await
+    }
+
+    async fn skip(&self, event_ids: &[&str]) -> Result<()> {
+        self.received.skip(event_ids).await
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {
