@@ -89,7 +89,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Show one row, with its headers and payload
+    /// Show one row, with its headers and payload, or what became of an event that was handled
     Show {
         event_id: String,
         #[command(flatten)]
@@ -103,7 +103,11 @@ pub(crate) enum Command {
     /// Delete rows: dead ones, unless event ids or --state say otherwise
     Discard(RepairArgs),
     /// Send published rows again, under their event ids
-    Replay(RepairArgs),
+    Replay(ReplayArgs),
+    /// Account for each published event in a consumer's database; exit with 1 if any is missing
+    Reconcile(Box<ReconcileArgs>),
+    /// Print the published events' ids, topics and times, for `reconcile --ids` elsewhere
+    ExportIds(Publications),
     /// Stop every relay from sending a topic
     Pause {
         topic: String,
@@ -330,6 +334,62 @@ pub(crate) struct RepairArgs {
     /// Count the rows, and change nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(mut_arg("all", |all| all.required_unless_present("ids")))]
+pub(crate) struct ReplayArgs {
+    #[command(flatten)]
+    pub repair: RepairArgs,
+    /// The events in this file: one id on each line, or as `reconcile --save-missing` wrote it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["selection", "all"])]
+    pub ids: Option<PathBuf>,
+}
+
+/// Some of the published events.
+#[derive(Args)]
+pub(crate) struct Publications {
+    /// Only this topic; it may repeat [default for reconcile: the consumer's topics]
+    #[arg(long = "topic", value_name = "NAME", value_delimiter = ',')]
+    topics: Vec<String>,
+    /// Published at or after this time, like 2030-01-31T12:00:00Z, or this long ago, like 2h
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    pub since: Option<SystemTime>,
+    /// Published before this time [default for reconcile: a minute ago]
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    pub until: Option<SystemTime>,
+}
+
+impl Publications {
+    pub(crate) fn topics(&self) -> Vec<&str> {
+        self.topics.iter().map(|topic| topic.trim()).collect()
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct ReconcileArgs {
+    /// The consumer's database [default: that of its entry in the config file, or --database]
+    #[arg(long, value_name = "URL", env = "OUTBOX_CONSUMER_DATABASE", hide_env_values = true)]
+    pub consumer_database: Option<Secret>,
+    /// The name of the outbox there [default: that of its entry in the config file, or --table]
+    #[arg(long, value_name = "NAME", env = "OUTBOX_CONSUMER_TABLE")]
+    pub consumer_table: Option<String>,
+    #[command(flatten)]
+    pub publications: Publications,
+    /// Read the writer's events from this file: one id on each line, or as `export-ids` wrote it
+    #[arg(long, value_name = "FILE")]
+    pub ids: Option<PathBuf>,
+    /// Also write the missing events to this file, for `replay --ids`
+    #[arg(long, value_name = "FILE")]
+    pub save_missing: Option<PathBuf>,
+    /// Replay the missing events
+    #[arg(long)]
+    pub repair: bool,
+    #[command(flatten)]
+    pub by: Who,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -7,6 +7,7 @@ mod config;
 mod daemon;
 mod database;
 mod error;
+mod id_file;
 mod logs;
 mod output;
 mod publishers;

@@ -22,6 +22,7 @@ mod link;
 pub mod memory;
 mod message;
 pub mod publisher;
+pub mod reconcile;
 mod relay;
 mod rotating;
 mod router;

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use axum::response::Response;
 use txoutbox_core::admin::Filter;
-use txoutbox_core::printable;
+use txoutbox_core::{Uuid, printable};
 
 use crate::pages;
 use crate::queries::PageError;
@@ -38,16 +38,21 @@ async fn of_member(visit: &Visit, member: &Member) -> Result<Response, PageError
         ("key", ..) => pages::key(visit, member, visit.key(member).await?.unwrap_or_default()).await,
         (_, Some(event_id), _) => {
             let gone = "This message is no longer here. It was discarded, handled by its consumer, or deleted after it was published.";
-            pages::message(
-                visit,
-                member,
-                visit.entry(member, event_id).await?.ok_or(PageError::Refused(gone.to_owned()))?,
-            )
-            .await
+            if let Some(entry) = visit.entry(member, event_id).await? {
+                return pages::message(visit, member, entry).await;
+            }
+            let handled = pages::handled(visit, member, event_id).await?;
+            Err(PageError::Refused(handled.unwrap_or_else(|| gone.to_owned())))
         }
         (_, _, Some(typed)) if !typed.trim().is_empty() => match visit.entry(member, typed.trim()).await? {
             Some(entry) => pages::message(visit, member, entry).await,
             None => {
+                // A producer's ids can look like keys, whose page must not be hidden.
+                if typed.trim().parse::<Uuid>().is_ok()
+                    && let Some(handled) = pages::handled(visit, member, typed.trim()).await?
+                {
+                    return Err(PageError::Refused(handled));
+                }
                 let as_typed = || visit.list(member, Filter::default().key(typed), None, 1);
                 let has_its_spaces = typed != typed.trim() && !as_typed().await?.is_empty();
                 pages::key(visit, member, if has_its_spaces { typed } else { typed.trim() }.to_owned()).await

@@ -71,3 +71,16 @@ FROM {table} o FORCE INDEX ({name}_unpublished)
 WHERE o.published_at <= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {cutoff:int} MICROSECOND
   {if from}AND o.published_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {from:int} MICROSECOND{end}
 ORDER BY o.published_at LIMIT {limit:int};
+
+-- name: first_written
+SELECT MIN(id) FROM {table} FORCE INDEX ({name}_unpublished)
+WHERE published_at IS NULL OR published_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND;
+
+-- name: written
+SELECT o.id, o.event_id, LEFT(CAST(o.topic AS BINARY), 256) AS topic,
+       COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', IF(o.deliver_at > o.created_at, o.deliver_at, o.created_at)), 0) AS due_at,
+       TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', o.published_at) AS published_at
+FROM {table} o FORCE INDEX (PRIMARY)
+WHERE o.id >= {first_id:int}
+  {if since}AND (o.published_at IS NULL OR o.published_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND){end}
+ORDER BY o.id LIMIT {limit:int};

@@ -22,8 +22,16 @@ ON DUPLICATE KEY UPDATE reported_at = UTC_TIMESTAMP(6), report = {report:key};
 DELETE FROM {table_reports} WHERE consumer = {owner:key} AND reported_at < UTC_TIMESTAMP(6) - INTERVAL 1 HOUR
   AND relay NOT IN (SELECT id FROM {if consumer}{table_consumer_relays}{else}{table_relays}{end}) LIMIT 10000;
 
--- name: receipts
-SELECT i.event_id, TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', i.applied_at) AS applied_at,
-       EXISTS (SELECT 1 FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
-                                AND d.discarded_at >= i.applied_at) AS discarded
-FROM {table_inbox} i WHERE i.consumer = {inbox:key} AND i.event_id IN {event_ids:keys} LIMIT 1000000;
+-- name: outcomes
+SELECT i.event_id, IF(d.discarded_at >= i.applied_at, 'discarded', 'applied') AS outcome,
+       COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', i.applied_at), 0) AS happened_at
+FROM {table_inbox} i FORCE INDEX (PRIMARY)
+     LEFT JOIN {table_discards} d FORCE INDEX (PRIMARY) ON d.consumer = i.consumer AND d.event_id = i.event_id
+WHERE i.consumer = {inbox:key} AND i.event_id IN {event_ids:keys}
+UNION ALL
+SELECT event_id, 'waiting', TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', created_at)
+FROM {table_received} FORCE INDEX ({name}_received_event_id) WHERE consumer = {inbox:key} AND event_id IN {event_ids:keys}
+UNION ALL
+SELECT event_id, 'skipped', TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', skipped_at)
+FROM {table_skips} FORCE INDEX (PRIMARY) WHERE consumer = {inbox:key} AND event_id IN {event_ids:keys} AND NOT is_missing
+LIMIT 1000000000;

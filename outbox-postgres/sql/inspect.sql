@@ -80,3 +80,19 @@ SELECT o.id, (greatest(date_part('epoch', o.published_at), 0) * 1e6)::bigint AS 
 WHERE o.published_at <= timestamptz 'epoch' + {cutoff:int} * interval '1 microsecond'
   {if from}AND o.published_at >= timestamptz 'epoch' + {from:int} * interval '1 microsecond'{end}
 ORDER BY o.published_at LIMIT {limit:int};
+
+-- name: first_written
+-- `+ 0` keeps it from walking the primary key through the older rows. The archive's partitions do that for it.
+SELECT least((SELECT min(id + 0) FROM {table} WHERE published_at IS NULL),
+             (SELECT min(id + 0) FROM {table} WHERE published_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'),
+             (SELECT min(id) FROM {table_archive} WHERE published_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'));
+
+-- name: written
+-- After a restore, a live row can have the id of an archived one. WITH TIES keeps the two in one page.
+SELECT o.id, o.event_id, left(o.topic, 256) AS topic,
+       (least(greatest(date_part('epoch', greatest(o.created_at, o.deliver_at)), 0), 2.5e11) * 1e6)::bigint AS due_at,
+       (float8smaller(float8larger(date_part('epoch', o.published_at), 0), 2.5e11) * 1e6)::bigint AS published_at
+FROM (SELECT id, event_id, topic, created_at, deliver_at, published_at FROM {table}
+      UNION ALL SELECT id, event_id, topic, created_at, deliver_at, published_at FROM {table_archive}) o
+WHERE o.id >= {first_id:int} {if since}AND (o.published_at < timestamptz 'epoch' + {since:int} * interval '1 microsecond') IS NOT TRUE{end}
+ORDER BY o.id FETCH FIRST {limit:int} ROWS WITH TIES;

@@ -21,8 +21,15 @@ ON CONFLICT (consumer, relay) DO UPDATE SET reported_at = excluded.reported_at, 
 DELETE FROM {table_reports} WHERE consumer = {owner:text} AND reported_at < statement_timestamp() - interval '1 hour'
   AND relay NOT IN (SELECT id FROM {if consumer}{table_consumer_relays}{else}{table_relays}{end});
 
--- name: receipts
-SELECT i.event_id, (least(greatest(date_part('epoch', i.applied_at), 0), 2.5e11) * 1e6)::bigint AS applied_at,
-       EXISTS (SELECT FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
-                                AND d.discarded_at >= i.applied_at)::int AS discarded
-FROM {table_inbox} i WHERE i.consumer = {inbox:text} AND i.event_id = ANY({event_ids:texts});
+-- name: outcomes
+-- Each event is looked up by itself, whatever the statistics say, and no further than the first table that has it.
+SELECT e.id AS event_id, f.outcome, (least(greatest(date_part('epoch', f.at), 0), 2.5e11) * 1e6)::bigint AS happened_at
+FROM unnest({event_ids:texts}) e(id),
+     LATERAL (SELECT CASE WHEN (SELECT discarded_at FROM {table_discards} WHERE consumer = {inbox:text} AND event_id = e.id) >= applied_at
+                          THEN 'discarded' ELSE 'applied' END AS outcome, applied_at AS at
+              FROM {table_inbox} WHERE consumer = {inbox:text} AND event_id = e.id
+              UNION ALL
+              SELECT 'waiting', created_at FROM {table_received} WHERE event_id = e.id AND (consumer = {inbox:text}) IS TRUE
+              UNION ALL
+              SELECT 'skipped', skipped_at FROM {table_skips} WHERE consumer = {inbox:text} AND event_id = e.id AND NOT is_missing
+              LIMIT 1) f;

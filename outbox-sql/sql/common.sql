@@ -46,7 +46,11 @@ SELECT changed FROM {table_audit} WHERE consumer = {owner:text} AND id = {id:tex
 SELECT report FROM {table_reports} WHERE consumer = {owner:text} LIMIT 10000;
 
 -- name: next_inbox
-SELECT consumer FROM {table_inbox} WHERE consumer > {after:text} ORDER BY consumer LIMIT 1;
+-- A consumer that has only skipped events has no marker.
+SELECT consumer FROM (SELECT consumer FROM (SELECT consumer FROM {table_inbox} WHERE consumer > {after:text} ORDER BY consumer LIMIT 1) marked
+                      UNION ALL
+                      SELECT consumer FROM (SELECT consumer FROM {table_skips} WHERE consumer > {after:text} ORDER BY consumer LIMIT 1) noted) both_tables
+ORDER BY consumer LIMIT 1;
 
 -- name: together
 {each selects UNION ALL} {selects:sql}{end};

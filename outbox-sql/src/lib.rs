@@ -16,6 +16,7 @@ mod store;
 mod table;
 mod tails;
 mod version;
+mod written;
 
 // What adapters are built on.
 pub mod database;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
-use txoutbox_core::admin::Gap;
+use txoutbox_core::admin::{Gap, Outcome};
 use txoutbox_core::consumer::{Batch, EarlyEvents, Fingerprint, History, Load, Received, TopicLoad};
 use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid};
 
@@ -204,6 +205,15 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
         } else {
             self.store.database.column("applied", &Self::ids(event_ids)).await
         }
+    }
+
+    async fn outcomes(&self, event_ids: &[&str]) -> Result<HashMap<String, Outcome>> {
+        let outcomes = self.store.checked().await?.outcomes(self.consumer(), event_ids).await?;
+        Ok(outcomes.into_iter().map(|(event_id, (outcome, _))| (event_id, outcome)).collect())
+    }
+
+    async fn now(&self) -> Result<SystemTime> {
+        self.store.database.value("now", &[]).await
     }
 
     async fn mark(&self, event_ids: &[&str]) -> Result<()> {

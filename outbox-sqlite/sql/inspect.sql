@@ -70,3 +70,18 @@ SELECT o.id, coalesce(CAST(round(unixepoch(o.published_at, 'subsec') * 1000) AS 
 WHERE o.published_at <= strftime('%Y-%m-%d %H:%M:%f', {cutoff:int} / 1e6, 'unixepoch')
   {if from}AND o.published_at >= strftime('%Y-%m-%d %H:%M:%f', {from:int} / 1e6, 'unixepoch'){end}
 ORDER BY o.published_at LIMIT {limit:int};
+
+-- name: first_written
+SELECT min(id) FROM (SELECT min(+id) AS id FROM {table} INDEXED BY {name}_unpublished WHERE published_at IS NULL
+                     UNION ALL
+                     SELECT min(+id) FROM {table} INDEXED BY {name}_published WHERE published_at >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch'));
+
+-- name: written
+SELECT o.id, coalesce(substr(CAST(o.event_id AS BLOB), 1, 256), CAST(o.event_id AS BLOB)) AS event_id,
+       coalesce(substr(CAST(o.topic AS BLOB), 1, 256), CAST(o.topic AS BLOB)) AS topic,
+       CAST(round(max(coalesce(unixepoch(o.created_at, 'auto', 'subsec'), 0),
+                      coalesce(unixepoch(o.deliver_at, 'auto', 'subsec'), 0)) * 1000) AS INTEGER) * 1000 AS due_at,
+       CAST(round(unixepoch(o.published_at, 'auto', 'subsec') * 1000) AS INTEGER) * 1000 AS published_at
+FROM {table} o NOT INDEXED
+WHERE o.id >= {first_id:int} {if since}AND (o.published_at IS NULL OR o.published_at >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch')){end}
+ORDER BY o.id LIMIT {limit:int};

@@ -21,8 +21,14 @@ VALUES ({owner:text}, {relay:key}, strftime('%Y-%m-%d %H:%M:%f', 'now'), {report
 DELETE FROM {table_reports} WHERE consumer = {owner:text} AND reported_at < strftime('%Y-%m-%d %H:%M:%f', 'now', '-1 hour')
   AND relay NOT IN (SELECT id FROM {if consumer}{table_consumer_relays}{else}{table_relays}{end});
 
--- name: receipts
-SELECT i.event_id, coalesce(CAST(round(unixepoch(i.applied_at, 'subsec') * 1000) AS INTEGER) * 1000, 0) AS applied_at,
-       EXISTS (SELECT 1 FROM {table_discards} d WHERE d.consumer = i.consumer AND d.event_id = i.event_id
-                                AND d.discarded_at >= i.applied_at) AS discarded
-FROM {table_inbox} i WHERE i.consumer = {inbox:text} AND i.event_id IN {event_ids:texts};
+-- name: outcomes
+WITH e(id) AS (VALUES {each event_ids ,}({event_ids:text}){end})
+SELECT event_id, outcome, coalesce(CAST(round(unixepoch(at, 'subsec') * 1000) AS INTEGER) * 1000, 0) AS happened_at
+FROM (SELECT i.event_id, iif(d.discarded_at >= i.applied_at, 'discarded', 'applied') AS outcome, i.applied_at AS at
+      FROM e CROSS JOIN {table_inbox} i ON i.consumer = {inbox:text} AND i.event_id = e.id
+             LEFT JOIN {table_discards} d ON d.consumer = i.consumer AND d.event_id = i.event_id
+      UNION ALL
+      SELECT r.event_id, 'waiting', r.created_at FROM e CROSS JOIN {table_received} r ON r.event_id = e.id AND +r.consumer = {inbox:text}
+      UNION ALL
+      SELECT s.event_id, 'skipped', s.skipped_at
+      FROM e CROSS JOIN {table_skips} s ON s.consumer = {inbox:text} AND s.event_id = e.id AND NOT s.is_missing);

@@ -5,11 +5,12 @@ use clap::CommandFactory;
 use txoutbox::admin::Repair;
 
 use super::loader::Loader;
-use super::{audit, doctor, fleet, inspect, positions, repair, setup};
-use crate::args::{Cli, Command, event_id};
+use super::{audit, doctor, fleet, inspect, positions, reconcile, repair, setup};
+use crate::args::{Cli, Command, ReplayArgs};
 use crate::config::Settings;
 use crate::database::Database;
 use crate::error::usage;
+use crate::id_file::IdFile;
 use crate::{daemon, output};
 
 pub(crate) async fn run(cli: Cli) -> Result<()> {
@@ -32,10 +33,12 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             setup::print_migration(settings, from.unwrap_or(0), format.unwrap_or_default()).await
         }
         (Command::Migrate { print: false, .. }, _) => setup::migrate_all(&outboxes, cli.wait).await,
+        (Command::Reconcile(args), [writer]) => {
+            let consumer = loader.consumer_of(writer, &args)?;
+            reconcile::run(writer, &consumer, &args, cli.wait).await
+        }
         (command, [settings]) => {
-            let database = Database::open(settings, false).await?;
-            database.server.check_exists()?;
-            database.ready(cli.wait).await?;
+            let database = Database::reach(settings, cli.wait).await?;
             let result = match settings.pattern() {
                 Some(pattern) => fleet::operate(command, pattern, settings, &database).await,
                 None => operate(command, settings, &database).await,
@@ -72,6 +75,7 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         Command::Pause { .. } | Command::Resume { .. } | Command::Audit { .. } | Command::Doctor(_)
     );
     match settings.consumer() {
+        Some(name) if matches!(command, Command::Show { .. }) => database.check_has_inbox(name).await?,
         Some(name) if needs_a_known_consumer => {
             let known = database.table.consumers().await?;
             if !known.iter().any(|known| known == name) {
@@ -88,11 +92,17 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
             inspect::list(admin, &selection.into_filter(admin, settings).await?, limit, json).await
         }
         Command::Show { event_id: typed, by, json } => {
-            inspect::show(admin, &by.actor()?, &event_id(&typed, admin, settings).await?, json).await
+            inspect::show(admin, settings, &by.actor()?, &typed, json).await
         }
         Command::Retry(args) => repair::run(admin, settings, Repair::Retry, "retried", args).await,
         Command::Discard(args) => repair::run(admin, settings, Repair::Discard, "discarded", args).await,
-        Command::Replay(args) => repair::run(admin, settings, Repair::Replay, "replayed", args).await,
+        Command::Replay(ReplayArgs { repair: args, ids: None }) => {
+            repair::run(admin, settings, Repair::Replay, "replayed", args).await
+        }
+        Command::Replay(ReplayArgs { repair: args, ids: Some(path) }) => {
+            repair::replay_file(admin, &IdFile(path), &args).await
+        }
+        Command::ExportIds(wanted) => reconcile::export_ids(&*database.table.written(), &wanted).await,
         Command::Pause { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, true).await,
         Command::Resume { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, false).await,
         Command::Rewind(args) => positions::rewind(admin, args).await,
@@ -117,6 +127,7 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         | Command::Relay(_)
         | Command::Consume(_)
         | Command::Run(_)
+        | Command::Reconcile(_)
         | Command::Dashboard { .. }
         | Command::Completions { .. } => {
             unreachable!("`run` handles these")

@@ -1,11 +1,11 @@
 //! `status`, `list` and `show`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use txoutbox::admin::{Actor, Backlog, Filter, Status, StreamStatus};
-use txoutbox::{Admin, ErrorKind};
+use txoutbox::admin::{Actor, Backlog, Filter, Receipt, Status, StreamStatus};
+use txoutbox::{Admin, ErrorKind, Uuid};
 
-use crate::args::StatusArgs;
+use crate::args::{self, StatusArgs};
 use crate::config::Settings;
 use crate::database::Database;
 use crate::output::{self, entry_json, event_json, line, table};
@@ -173,11 +173,37 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
     }
 }
 
-pub(super) async fn show(admin: &dyn Admin, by: &Actor, event_id: &str, json: bool) -> Result<()> {
+pub(super) async fn show(
+    admin: &dyn Admin,
+    settings: &Settings,
+    by: &Actor,
+    typed: &str,
+    json: bool,
+) -> Result<()> {
+    let event_id = &*args::event_id(typed, admin, settings).await?;
     let entry = admin.list(&Filter::events_named([event_id]), None, 1).await?.pop();
-    let mut fields = entry_json(&entry.with_context(|| {
-        format!("there is no event {event_id}; it may have been handled, or deleted by cleanup")
-    })?);
+    // These are read second, so that an event which is handled meanwhile is in one or the other.
+    let receipts = match receipts(admin, typed).await {
+        Err(error) if error.kind() == ErrorKind::Config && (entry.is_some() || settings.consumer().is_none()) => {
+            tracing::warn!(error = format!("{error:#}"), "this role cannot see what consumers did with it");
+            Vec::new()
+        }
+        receipts => receipts?,
+    };
+    let own = receipts.iter().find(|receipt| settings.consumer() == Some(&receipt.consumer));
+    let mut fields = match (&entry, own) {
+        (Some(entry), _) => entry_json(entry),
+        (None, Some(receipt)) => {
+            let mut fields = receipt_json(receipt);
+            fields["event_id"] = receipt.event_id.as_str().into();
+            return print_fields(&fields, json);
+        }
+        (None, None) if settings.consumer().is_none() && !receipts.is_empty() => json!({ "event_id": event_id }),
+        (None, None) => bail!("there is no event {event_id}; it never came here, or cleanup has deleted it"),
+    };
+    if settings.consumer().is_none() && !receipts.is_empty() {
+        fields["consumers"] = receipts.iter().map(receipt_json).collect();
+    }
     let event = admin.reveal(&by.clone().with_database_access(), event_id).await;
     let mut result = Ok(());
     let content = match event {
@@ -193,10 +219,34 @@ pub(super) async fn show(admin: &dyn Admin, by: &Actor, event_id: &str, json: bo
     for (name, value) in content.as_object().into_iter().flatten() {
         fields[name] = value.clone();
     }
+    print_fields(&fields, json).and(result)
+}
+
+/// A relay sends a UUID in one spelling, and any other producer may send it as it was typed.
+async fn receipts(admin: &dyn Admin, typed: &str) -> txoutbox::Result<Vec<Receipt>> {
+    let as_relayed = typed.trim().parse::<Uuid>().ok().map(|id| id.to_string()).filter(|id| id != typed);
+    admin.receipts(&Vec::from_iter([Some(typed), as_relayed.as_deref()].into_iter().flatten())).await
+}
+
+fn receipt_json(receipt: &Receipt) -> Value {
+    json!({ "consumer": receipt.consumer, "state": receipt.outcome(), "handled_at": output::time(receipt.at) })
+}
+
+fn print_fields(fields: &Value, json: bool) -> Result<()> {
     if json {
-        return output::json(&fields).and(result);
+        return output::json(fields);
     }
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let fields = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    table(fields.map(|(name, value)| [name.clone(), text(value)])).and(result)
+    let mut rows = Vec::new();
+    for (name, value) in fields.as_object().into_iter().flatten() {
+        match value {
+            Value::Null => {}
+            Value::Array(receipts) => rows.extend(receipts.iter().map(|receipt| {
+                let [consumer, state, at] = ["consumer", "state", "handled_at"].map(|name| text(&receipt[name]));
+                ["consumer".to_owned(), format!("{consumer}: {state} at {at}")]
+            })),
+            _ => rows.push([name.clone(), text(value)]),
+        }
+    }
+    table(rows)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::args::{Cli, Command, RelayArgs};
+use crate::args::{Cli, Command, ReconcileArgs, RelayArgs};
 use crate::config::{Entries, Layer, Settings, Sources};
 use crate::error::usage;
 use crate::values::{AfterPublish, Source};
@@ -56,6 +56,33 @@ impl Loader {
         }
         Ok(all)
     }
+
+    /// The consumer's side of `reconcile`: its entry in the config file, or else the writer's database, under the flags.
+    pub(super) fn consumer_of(&self, writer: &Settings, args: &ReconcileArgs) -> Result<Settings> {
+        let Some(name) = self.sources.flags.settings()?.target.consumer else {
+            return Err(usage("no consumer is named; give --consumer NAME"));
+        };
+        let of_the_file = Sources {
+            flags: Layer::default(),
+            file: self.sources.file.clone(),
+            only: None,
+            entries: Entries::All,
+            uses_brokers: false,
+        };
+        let entry = of_the_file.resolve()?.into_iter().find(|entry| entry.consumer() == Some(&name));
+        let mut settings = entry.unwrap_or_else(|| writer.clone());
+        let target = &mut settings.target;
+        if let Some(url) = &args.consumer_database {
+            target.database = Some(url.clone());
+            // A password goes only to the database that it was written for.
+            target.database_password = None;
+        } else if target.database.is_none() {
+            target.database = writer.target.database.clone();
+        }
+        target.table = args.consumer_table.clone().or(target.table.take());
+        target.consumer = Some(name);
+        Ok(settings)
+    }
 }
 
 fn flags(command: &Command) -> Result<Layer> {
@@ -80,6 +107,7 @@ fn entries(command: &Command, names_a_consumer: bool) -> Result<Entries> {
         | Command::Adopt(_)
         | Command::Notify { .. }
         | Command::CreateSlot(_)
+        | Command::ExportIds(_)
         | Command::RemoveSlot { .. } => {
             ensure!(!names_a_consumer, usage("this command works on the outbox, and takes no --consumer"));
             Entries::Outboxes
@@ -90,6 +118,7 @@ fn entries(command: &Command, names_a_consumer: bool) -> Result<Entries> {
         }
         Command::Migrate { print: false, .. } | Command::Dashboard(_) if !names_a_consumer => Entries::All,
         Command::Consume(_) => Entries::Consumers,
+        Command::Reconcile(_) => Entries::Outboxes,
         _ => Entries::Named,
     })
 }

@@ -7,6 +7,7 @@ mod fleet;
 mod inspect;
 mod loader;
 mod positions;
+mod reconcile;
 mod repair;
 mod setup;
 

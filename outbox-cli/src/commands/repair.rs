@@ -1,12 +1,15 @@
 //! `retry`, `discard`, `replay`, `pause`, `resume` and `cleanup`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use futures::TryStreamExt;
 use serde_json::json;
-use txoutbox::admin::{Actor, Repair, State};
+use txoutbox::admin::{Actor, Filter, Repair, State};
+use txoutbox::reconcile::Written;
 use txoutbox::{Admin, Relay, printable};
 
 use crate::args::RepairArgs;
 use crate::config::Settings;
+use crate::id_file::IdFile;
 use crate::output::{line, progress};
 
 pub(super) async fn run(
@@ -21,11 +24,7 @@ pub(super) async fn run(
         true => admin.preview(repair, &filter).await?,
         false => admin.repair_as(&args.by.actor()?, repair, &filter, &progress()).await?,
     };
-    match (args.json, args.dry_run) {
-        (true, dry_run) => line(json!({ "rows": rows, "dry_run": dry_run }))?,
-        (false, true) => line(format!("{rows} would be {done}"))?,
-        (false, false) => line(format!("{rows} {done}"))?,
-    }
+    print_count(rows, done, args.json, args.dry_run)?;
     let states = repair.states(&filter);
     let can_occur = |state: &&State| **state != State::Early || settings.consumer().is_some();
     let wanted = Vec::from_iter(states.iter().filter(can_occur).map(|state| state.as_str())).join(" or ");
@@ -44,6 +43,39 @@ pub(super) async fn run(
         } else {
             wanted
         }
+    );
+    Ok(())
+}
+
+fn print_count(rows: u64, done: &str, json: bool, dry_run: bool) -> Result<()> {
+    match (json, dry_run) {
+        (true, _) => line(json!({ "rows": rows, "dry_run": dry_run })),
+        (false, true) => line(format!("{rows} would be {done}")),
+        (false, false) => line(format!("{rows} {done}")),
+    }
+}
+
+/// Replays a page of the file at a time, so any number of ids fits in memory.
+pub(super) async fn replay_file(admin: &dyn Admin, file: &IdFile, args: &RepairArgs) -> Result<()> {
+    let by = args.by.actor()?;
+    let progress = progress();
+    let mut listed = 0;
+    let mut rows = 0;
+    let mut pages = file.pages(None);
+    while let Some(page) = pages.try_next().await.with_context(|| format!("stopped after {rows} rows"))? {
+        listed += page.len() as u64;
+        let filter = Filter::events_named(page.into_iter().map(|event| event.event_id));
+        rows += match args.dry_run {
+            true => admin.preview(Repair::Replay, &filter).await?,
+            false => admin.repair_as(&by, Repair::Replay, &filter, &|_| ()).await?,
+        };
+        progress(rows);
+    }
+    print_count(rows, "replayed", args.json, args.dry_run)?;
+    ensure!(
+        rows >= listed,
+        "{} of the file's {listed} ids are repeated, or their events are not published, have expired or have no row here",
+        listed - rows
     );
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use txoutbox::postgres::AfterPublish;
@@ -41,6 +41,26 @@ impl Database {
     /// the default table, and [`with_table`](Self::with_table) gives the others.
     pub(crate) async fn open(settings: &Settings, create: bool) -> Result<Self> {
         Self::new(shared_server(settings, create).await?, Purpose::General, settings)
+    }
+
+    /// Opens a database that must be there already, and waits up to `patience` for it.
+    pub(crate) async fn reach(settings: &Settings, patience: Duration) -> Result<Self> {
+        let database = Self::open(settings, false).await?;
+        database.server.check_exists()?;
+        database.ready(patience).await?;
+        Ok(database)
+    }
+
+    /// Fails for a misspelt name, whose consumer would seem to have nothing. One that uses only an inbox is not listed.
+    pub(crate) async fn check_has_inbox(&self, consumer: &str) -> Result<()> {
+        let known = self.table.consumers().await?;
+        ensure!(
+            known.iter().any(|known| known == consumer)
+                || self.table.received(consumer).history().await?.has_had_events,
+            "no consumer named {consumer:?} has run at {}; the consumers are {known:?}",
+            self.server.address()
+        );
+        Ok(())
     }
 
     pub(crate) async fn open_for(purpose: Purpose, settings: &Settings) -> Result<Self> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use txoutbox::consumer::Received;
 use txoutbox::postgres::{Adoption, AdoptionPlan, AfterPublish, Begin, Finding, Fleet, Outbox, Pool, Shape};
+use txoutbox::reconcile::Written;
 use txoutbox::{Admin, Intake, Publisher, Result, Source, Store, async_trait};
 use txoutbox_sql::Dialect;
 
@@ -28,6 +29,7 @@ pub(crate) trait Table: Send + Sync {
     async fn ping(&self) -> Result<()>;
     async fn doctor(&self, consumer: Option<&str>) -> Result<Vec<Finding>>;
     fn admin(&self, consumer: Option<&str>) -> Arc<dyn Admin>;
+    fn written(&self) -> Box<dyn Written>;
 
     async fn migrate(&self) -> Result<()>;
     fn migration_sql(&self, from: usize) -> Result<String>;
@@ -99,6 +101,10 @@ impl<D: Dialect, P: Pool<D> + Begin<D, Transaction: 'static> + Clone> Table for 
             Some(name) => Arc::new(self.outbox.received(self.pool.clone(), name).admin()),
             None => Arc::new(self.outbox.store(self.pool.clone())),
         }
+    }
+
+    fn written(&self) -> Box<dyn Written> {
+        Box::new(self.outbox.store(self.pool.clone()))
     }
 
     async fn migrate(&self) -> Result<()> {

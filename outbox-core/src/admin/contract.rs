@@ -126,7 +126,7 @@ pub trait Admin: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// The markers that inboxes in the same database have of these events.
+    /// Which consumers in the same database have applied, skipped or discarded these events, and when.
     async fn receipts(&self, event_ids: &[&str]) -> Result<Vec<Receipt>> {
         let _ = event_ids;
         Ok(Vec::new())

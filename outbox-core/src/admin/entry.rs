@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::SystemTime;
 
+use serde::Serialize;
+
 use super::State;
 
 /// A row, without its payload and headers.
@@ -96,7 +98,33 @@ impl Failure {
     }
 }
 
-/// A marker in an inbox of the same database.
+/// What has become of an event that a consumer has received. If several are true, the first of them counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// An operator has discarded it, and a marker stops its copies.
+    Discarded,
+    /// A handler's work has committed.
+    Applied,
+    /// It has a row: it is pending, early or dead.
+    Waiting,
+    /// No handler took it, or a layer dropped it. A replay offers it to the handlers again.
+    Skipped,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Discarded => "discarded",
+            Self::Applied => "applied",
+            Self::Waiting => "waiting",
+            Self::Skipped => "skipped",
+        })
+    }
+}
+
+/// That a consumer in the same database has handled an event.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Receipt {
@@ -104,15 +132,28 @@ pub struct Receipt {
     pub consumer: String,
     /// Which event.
     pub event_id: String,
-    /// When it was written.
+    /// When the event was applied, skipped or discarded.
     pub at: SystemTime,
     /// An operator discarded the event, and the consumer never applied it.
     pub discarded: bool,
+    /// No handler took the event.
+    pub skipped: bool,
 }
 
 impl Receipt {
     /// That `consumer` applied the event.
     pub fn new(consumer: String, event_id: String, at: SystemTime) -> Self {
-        Self { consumer, event_id, at, discarded: false }
+        Self { consumer, event_id, at, discarded: false, skipped: false }
+    }
+
+    /// Whether the event was applied, skipped or discarded.
+    pub fn outcome(&self) -> Outcome {
+        if self.discarded {
+            Outcome::Discarded
+        } else if self.skipped {
+            Outcome::Skipped
+        } else {
+            Outcome::Applied
+        }
     }
 }

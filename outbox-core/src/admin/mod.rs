@@ -12,7 +12,7 @@ mod status;
 
 pub use self::audit::{Action, Actor, AuditRecord};
 pub use self::contract::{Admin, Positions, Progress};
-pub use self::entry::{Entry, Failure, Receipt};
+pub use self::entry::{Entry, Failure, Outcome, Receipt};
 pub use self::filter::{Filter, Repair, State};
 pub use self::gap::Gap;
 pub use self::positions::StreamStatus;

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use auto_impl::auto_impl;
 
 use super::{Batch, EarlyEvents, Fingerprint};
-use crate::admin::Gap;
-use crate::{Result, Store};
+use crate::admin::{Gap, Outcome};
+use crate::{Error, ErrorKind, Result, Store};
 
 /// The events that one consumer has taken from its brokers and not yet handled. They are in the
 /// database of its [`Inbox`](crate::Inbox), whose markers this can see.
@@ -86,6 +86,18 @@ pub trait Received: Send + Sync {
 
     /// Returns those of the events that have a marker.
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>>;
+
+    /// What has become of those of the events that the consumer has received. **It reads one snapshot,** so that an event
+    /// whose row gives way to a marker is seen as one or the other. Only a reconciliation needs it.
+    async fn outcomes(&self, event_ids: &[&str]) -> Result<HashMap<String, Outcome>> {
+        let _ = event_ids;
+        Err(Error::new(ErrorKind::Config, "this consumer's store cannot say what has become of its events"))
+    }
+
+    /// The time by the clock that stamps the markers.
+    async fn now(&self) -> Result<SystemTime> {
+        Ok(SystemTime::now())
+    }
 
     /// Gives these events markers, for work that was done outside any transaction.
     async fn mark(&self, event_ids: &[&str]) -> Result<()>;

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::MemoryStore;
 use super::early::EarlyRows;
-use crate::admin::Gap;
+use crate::admin::{Gap, Outcome};
 use crate::consumer::{
     Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Presence, Received, Sighting,
 };
@@ -29,6 +29,8 @@ struct Records {
     early: EarlyRows,
     /// The events that were skipped, and those that are missing.
     passed: HashMap<String, Presence>,
+    /// The events whose markers a discard has left.
+    discarded: BTreeSet<String>,
 }
 
 impl MemoryReceived {
@@ -72,7 +74,9 @@ impl MemoryReceived {
         let mut markers = self.markers.lock();
         let has_row = self.store.contents.lock().remove(event_id);
         let found = has_row || self.records.lock().early.remove(event_id).is_some();
-        markers.extend(found.then(|| event_id.to_owned()));
+        if found && markers.insert(event_id.to_owned()) {
+            self.records.lock().discarded.insert(event_id.to_owned());
+        }
         found
     }
 }
@@ -175,6 +179,24 @@ impl Received for MemoryReceived {
     async fn applied(&self, event_ids: &[&str]) -> Result<Vec<String>> {
         let markers = self.markers.lock();
         Ok(event_ids.iter().filter_map(|&id| markers.get(id).cloned()).collect())
+    }
+
+    async fn outcomes(&self, event_ids: &[&str]) -> Result<HashMap<String, Outcome>> {
+        let markers = self.markers.lock();
+        let contents = self.store.contents.lock();
+        let Records { early, passed, discarded, .. } = &*self.records.lock();
+        let outcome = |id: &str| {
+            if discarded.contains(id) {
+                Some(Outcome::Discarded)
+            } else if markers.contains(id) {
+                Some(Outcome::Applied)
+            } else if contents.has(id) || early.has(id) {
+                Some(Outcome::Waiting)
+            } else {
+                (passed.get(id) == Some(&Presence::Admitted)).then_some(Outcome::Skipped)
+            }
+        };
+        Ok(event_ids.iter().filter_map(|&id| Some((id.to_owned(), outcome(id)?))).collect())
     }
 
     async fn mark(&self, event_ids: &[&str]) -> Result<()> {

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use futures::stream::{self, BoxStream};
 use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::tails::MemoryTails;
+use crate::admin::Actor;
 use crate::consumer::{Arrival, Load, TopicLoad};
+use crate::reconcile::{Written, WrittenEvent};
 use crate::store::{
     Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards, Tails,
 };
@@ -65,6 +68,7 @@ struct Stored {
     shard: u8,
     not_before: Instant,
     stage: Stage,
+    published_at: Option<SystemTime>,
     version: u32,
     attempts: u32,
     replays: u32,
@@ -213,6 +217,7 @@ impl Contents {
                 shard,
                 not_before,
                 stage: Stage::Fresh,
+                published_at: None,
                 version: 0,
                 attempts: 0,
                 replays: 0,
@@ -267,6 +272,7 @@ impl Contents {
     fn set_stage(&mut self, id: u128, stage: Stage) {
         let Some(row) = self.rows.get_mut(&id) else { return };
         row.stage = stage;
+        row.published_at = (stage == Stage::Published).then(SystemTime::now);
         self.fresh.remove(&id);
         if matches!(stage, Stage::Parked(_) | Stage::Dead { hold: true }) {
             self.held.insert((row.lane.clone(), id));
@@ -424,5 +430,31 @@ impl Store for MemoryStore {
         let fresh = contents.fresh.iter().map(|id| &contents.rows[id]);
         let mut next = fresh.chain(contents.heads().map(|(_, row)| row));
         Ok(next.all(|row| row.not_before > now || matches!(row.stage, Stage::Dead { .. })))
+    }
+}
+
+#[async_trait]
+impl Written for MemoryStore {
+    fn pages(&self, _: Option<SystemTime>) -> BoxStream<'_, Result<Vec<WrittenEvent>>> {
+        let written = |Stored { event, published_at, .. }: &Stored| {
+            let enqueued_at = event.enqueued_at().unwrap_or(SystemTime::UNIX_EPOCH);
+            WrittenEvent::new(event.id().to_owned(), event.topic().to_owned(), enqueued_at, *published_at)
+        };
+        Box::pin(stream::iter([Ok(self.contents.lock().rows.values().map(written).collect())]))
+    }
+
+    async fn now(&self) -> Result<Option<SystemTime>> {
+        Ok(Some(SystemTime::now()))
+    }
+
+    async fn replay(&self, _: &Actor, event_ids: &[String]) -> Result<u64> {
+        let can_be_replayed = |event_id: &&String| {
+            let contents = self.contents.lock();
+            contents.ids.get(*event_id).and_then(|id| contents.rows.get(id)).is_some_and(|row| {
+                let expiry = row.event.expires_at().unwrap_or_default();
+                row.stage == Stage::Published && expiry.is_none_or(|time| time > SystemTime::now())
+            })
+        };
+        Ok(event_ids.iter().filter(can_be_replayed).filter(|id| self.send_again_by_text(id)).count() as u64)
     }
 }

@@ -17,4 +17,5 @@ pub(crate) use self::lacking::lacking;
 pub(crate) use self::message::message;
 pub(crate) use self::messages::messages;
 pub(crate) use self::overview::overview;
+pub(crate) use self::receipts::handled;
 pub(crate) use self::status::status;

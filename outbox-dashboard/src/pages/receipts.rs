@@ -33,8 +33,7 @@ async fn ask(admin: Arc<dyn Admin>, event_ids: Vec<String>) -> Result<Vec<Consum
     }
     let event_ids = Vec::from_iter(event_ids.iter().map(String::as_str));
     for receipt in admin.receipts(&event_ids).await? {
-        let verb = if receipt.discarded { "discarded" } else { "applied" };
-        let what = format!("{verb} {}", utc(&receipt.at));
+        let what = format!("{} {}", receipt.outcome(), utc(&receipt.at));
         consumptions.push(Consumption {
             event_id: receipt.event_id,
             consumer: receipt.consumer,
@@ -95,6 +94,24 @@ pub(super) async fn add_receipts(visit: &Visit, member: &Member, rows: &mut [Row
             .collect();
     }
     None
+}
+
+/// Says what consumers did with an event that has no row, if any has handled it.
+pub(crate) async fn handled(visit: &Visit, member: &Member, event_id: &str) -> Result<Option<String>, PageError> {
+    let typed = event_id.to_owned();
+    let sent_as = typed.parse::<Uuid>().ok().map(|id| id.to_string()).filter(|id| *id != typed);
+    let query = async move |admin: Arc<dyn Admin>| {
+        let spellings = Vec::from_iter([Some(&*typed), sent_as.as_deref()].into_iter().flatten());
+        match admin.receipts(&spellings).await {
+            Err(error) if error.kind() == ErrorKind::Config => Ok(Vec::new()),
+            receipts => receipts,
+        }
+    };
+    let receipts = visit.query(member, Cost::Indexed, query).await?;
+    let sentences = Vec::from_iter(receipts.iter().map(|receipt| {
+        format!("For {}, it was {} at {} UTC.", printable(&receipt.consumer), receipt.outcome(), utc(&receipt.at))
+    }));
+    Ok((!sentences.is_empty()).then(|| format!("This message is no longer here. {}", sentences.join(" "))))
 }
 
 pub(super) async fn blocker(

@@ -61,17 +61,19 @@ WHERE o.stamp = c.stamp AND o.state > 0;
 
 -- name: discard
 -- The markers stop the copies that may still come. The first statement locks the rows and flags them, so
--- that the others agree on which they are.
+-- that the others agree on which they are. Its time tells our markers from those of events that were applied.
 UPDATE JSON_TABLE('[{each id ,}[{id:int},{stamp:int},{version:int}]{end}]', '$[*]'
                COLUMNS (id BIGINT PATH '$[0]', stamp BIGINT PATH '$[1]', version BIGINT PATH '$[2]')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
-SET o.unfinished_runs = -1 WHERE o.stamp = c.stamp AND (o.version = c.version OR o.last_error IS NOT NULL);
-INSERT IGNORE INTO {table_inbox} (consumer, event_id)
-SELECT o.consumer, o.event_id FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+SET o.unfinished_runs = -1, o.due_at = UTC_TIMESTAMP(6) WHERE o.stamp = c.stamp AND (o.version = c.version OR o.last_error IS NOT NULL);
+INSERT IGNORE INTO {table_inbox} (consumer, event_id, applied_at)
+SELECT o.consumer, o.event_id, o.due_at FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
 REPLACE INTO {table_discards} (consumer, event_id, discarded_at)
-SELECT o.consumer, o.event_id, UTC_TIMESTAMP(6) FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
-    STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
+SELECT o.consumer, o.event_id, o.due_at FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
+    STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id
+    STRAIGHT_JOIN {table_inbox} i FORCE INDEX (PRIMARY) ON i.consumer = o.consumer AND i.event_id = o.event_id
+WHERE o.unfinished_runs = -1 AND i.applied_at = o.due_at;
 DELETE o FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
 

@@ -63,10 +63,11 @@ WHERE o.id = ANY((SELECT ids FROM c)::bigint[])
        AND (o.version = (SELECT versions FROM c)[width_bucket(o.id, (SELECT ids FROM c))] OR o.last_error IS NOT NULL)) IS TRUE;
 
 -- name: audited
--- A discard's markers stop the copies that may still come.
+-- A discard's markers stop the copies that may still come. An event that had a marker was applied, and is not noted.
 WITH changed AS ({change:sql} RETURNING {if discards}consumer, event_id{else}1{end}){if discards},
-marked AS (INSERT INTO {table_inbox} (consumer, event_id, applied_at) SELECT *, statement_timestamp() FROM changed ON CONFLICT DO NOTHING),
-noted AS (INSERT INTO {table_discards} (consumer, event_id, discarded_at) SELECT *, statement_timestamp() FROM changed
+marked AS (INSERT INTO {table_inbox} (consumer, event_id, applied_at) SELECT *, statement_timestamp() FROM changed
+           ON CONFLICT DO NOTHING RETURNING consumer, event_id),
+noted AS (INSERT INTO {table_discards} (consumer, event_id, discarded_at) SELECT *, statement_timestamp() FROM marked
           ON CONFLICT (consumer, event_id) DO UPDATE SET discarded_at = excluded.discarded_at){end}
 {record:sql};
 

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use txoutbox_core::admin::{Backlog, Entry, Failure, Filter, State};
+use txoutbox_core::reconcile::WrittenEvent;
 use txoutbox_core::store::{Key, RowRef};
 use txoutbox_core::{Event, Result, Uuid};
 
@@ -184,6 +185,27 @@ impl<D: 'static> Database<D> {
             share = LARGEST_CONTENTS
         ];
         Ok(self.select("event", &holes, decode).await?.pop())
+    }
+
+    /// The lowest id of the rows that are unpublished, or were published at or after `since`.
+    pub(crate) async fn first_written(&self, since: SystemTime) -> Result<Option<i64>> {
+        self.value("first_written", &holes![since = epoch_micros(since)]).await
+    }
+
+    /// The first of those rows from `first_id` on, each with its id.
+    pub(crate) async fn written(
+        &self,
+        first_id: i64,
+        since: Option<SystemTime>,
+        limit: usize,
+    ) -> Result<Vec<(i64, WrittenEvent)>> {
+        let decode = |record: &mut Record| {
+            let id = record.get("id")?;
+            let event_id = spelling::shown(&record.get::<Vec<u8>>("event_id")?);
+            let topic = record.get("topic")?;
+            Ok((id, WrittenEvent::new(event_id, topic, record.get("due_at")?, record.get("published_at")?)))
+        };
+        self.select("written", &holes![first_id, since = since.map(epoch_micros), limit], decode).await
     }
 
     /// The database's clock. Times here are in microseconds since 1970.

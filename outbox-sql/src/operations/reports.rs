@@ -1,6 +1,9 @@
 //! What relays say of themselves, and what local inboxes have of an event.
 
-use txoutbox_core::admin::{Receipt, Report};
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use txoutbox_core::admin::{Outcome, Receipt, Report};
 use txoutbox_core::{Error, ErrorKind, Result};
 
 use crate::database::Database;
@@ -28,6 +31,33 @@ impl<D: 'static> Database<D> {
         .await
     }
 
+    /// What has become of those of the events that this consumer has received, and when.
+    pub(crate) async fn outcomes(
+        &self,
+        inbox: &str,
+        event_ids: &[&str],
+    ) -> Result<HashMap<String, (Outcome, SystemTime)>> {
+        let mut outcomes = HashMap::with_capacity(event_ids.len());
+        if event_ids.is_empty() {
+            return Ok(outcomes);
+        }
+        let note = |record: &mut Record| {
+            let event_id = record.get("event_id")?;
+            let outcome = match &record.get::<Vec<u8>>("outcome")?[..] {
+                b"discarded" => Outcome::Discarded,
+                b"applied" => Outcome::Applied,
+                b"waiting" => Outcome::Waiting,
+                _ => Outcome::Skipped,
+            };
+            let found = (outcome, record.get("happened_at")?);
+            let known = outcomes.entry(event_id).or_insert(found);
+            *known = found.min(*known);
+            Ok(())
+        };
+        self.select("outcomes", &holes![inbox, event_ids = Value::each(event_ids, |id| *id)], note).await?;
+        Ok(outcomes)
+    }
+
     /// The markers' key starts with the consumer, so each inbox is asked in turn.
     pub(crate) async fn receipts(&self, event_ids: &[&str]) -> Result<Vec<Receipt>> {
         let mut receipts = Vec::new();
@@ -37,14 +67,17 @@ impl<D: 'static> Database<D> {
                 return Ok(receipts);
             };
             inbox = next;
-            let decode = |record: &mut Record| {
-                let mut receipt =
-                    Receipt::new(inbox.clone(), record.get("event_id")?, record.get("applied_at")?);
-                receipt.discarded = record.get("discarded")?;
-                Ok(receipt)
-            };
-            let holes = holes![inbox = &*inbox, event_ids = Value::each(event_ids, |id| *id)];
-            receipts.extend(self.select("receipts", &holes, decode).await?);
+            let outcomes = self.outcomes(&inbox, event_ids).await?;
+            for &event_id in event_ids {
+                if let Some(&(outcome, at)) = outcomes.get(event_id)
+                    && outcome != Outcome::Waiting
+                {
+                    let mut receipt = Receipt::new(inbox.clone(), event_id.to_owned(), at);
+                    receipt.discarded = outcome == Outcome::Discarded;
+                    receipt.skipped = outcome == Outcome::Skipped;
+                    receipts.push(receipt);
+                }
+            }
         }
         Err(Error::new(
             ErrorKind::Other,

@@ -55,14 +55,19 @@ SET state = 1, held_key = order_key, due_topic = topic, due_at = iif(order_key I
 WHERE id IN {id:ints} AND state > 0;
 
 -- name: discard
--- The markers stop the copies that may still come.
-INSERT OR IGNORE INTO {table_inbox} (consumer, event_id)
-SELECT o.consumer, o.event_id FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
-CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL;
+-- The markers stop the copies that may still come. An event that has a marker was applied, and is not noted.
 INSERT OR REPLACE INTO {table_discards} (consumer, event_id, discarded_at)
 SELECT o.consumer, o.event_id, strftime('%Y-%m-%d %H:%M:%f', 'now')
 FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
-CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL;
+CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id
+WHERE (o.version = c.version OR o.last_error IS NOT NULL)
+  AND NOT EXISTS (SELECT 1 FROM {table_inbox} i WHERE i.consumer = o.consumer AND i.event_id = o.event_id);
+INSERT OR IGNORE INTO {table_inbox} (consumer, event_id, applied_at)
+SELECT o.consumer, o.event_id, d.discarded_at
+FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
+CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id
+CROSS JOIN {table_discards} d ON d.consumer = o.consumer AND d.event_id = o.event_id
+WHERE o.version = c.version OR o.last_error IS NOT NULL;
 DELETE FROM {table_received} WHERE id IN (
     SELECT o.id FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
     CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL);
