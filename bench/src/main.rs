@@ -9,6 +9,7 @@ mod drain;
 mod fleet;
 mod live;
 mod load;
+mod reconcile;
 mod report;
 mod sustained;
 
@@ -41,8 +42,8 @@ struct Options {
     chart: Option<PathBuf>,
 }
 
-/// All but the last three run by default.
-const GROUPS: [&str; 17] = [
+/// All but the last four run by default.
+const GROUPS: [&str; 18] = [
     "sustained",
     "into-kafka",
     "drain",
@@ -59,6 +60,7 @@ const GROUPS: [&str; 17] = [
     "debezium",
     "large",
     "dashboard",
+    "reconcile",
     "soak",
 ];
 
@@ -73,7 +75,7 @@ async fn main() -> Result<()> {
     }
     let chosen = |group: &&str| {
         if groups.is_empty() {
-            !matches!(*group, "large" | "dashboard" | "soak")
+            !matches!(*group, "large" | "dashboard" | "reconcile" | "soak")
         } else {
             groups.iter().any(|name| name == group)
         }
@@ -100,6 +102,7 @@ async fn main() -> Result<()> {
                 "debezium" if run == 0 => debezium::same_bytes().await.and(debezium::cutover().await),
                 "large" if run == 0 => live::large_table(report, 100 * rows).await,
                 "dashboard" if run == 0 => dashboard::pages(report, 100 * rows).await,
+                "reconcile" if run == 0 => reconcile::large_outbox(report, 100 * rows).await,
                 _ => Ok(()),
             };
             measured.with_context(|| format!("in the group {group}"))?;

@@ -21,7 +21,11 @@ enum Cursor {
 }
 
 impl<D: Dialect> SqlStore<D> {
-    async fn page(&self, cursor: Cursor, since: Option<SystemTime>) -> Result<Option<(Vec<WrittenEvent>, Cursor)>> {
+    async fn page(
+        &self,
+        cursor: Cursor,
+        since: Option<SystemTime>,
+    ) -> Result<Option<(Vec<WrittenEvent>, Cursor)>> {
         let database = self.checked().await?;
         let first_id = match (cursor, since) {
             (Cursor::Start, Some(since)) => database.first_written(since).await?,
@@ -31,7 +35,8 @@ impl<D: Dialect> SqlStore<D> {
         };
         let Some(first_id) = first_id else { return Ok(None) };
         let rows = database.written(first_id, since, ROWS_PER_PAGE).await?;
-        let next_id = rows.last().filter(|_| rows.len() >= ROWS_PER_PAGE).and_then(|(id, _)| id.checked_add(1));
+        let next_id =
+            rows.last().filter(|_| rows.len() >= ROWS_PER_PAGE).and_then(|(id, _)| id.checked_add(1));
         let events = rows.into_iter().map(|(_, event)| event).collect();
         Ok(Some((events, next_id.map_or(Cursor::End, Cursor::At))))
     }

@@ -184,7 +184,9 @@ pub(super) async fn show(
     let entry = admin.list(&Filter::events_named([event_id]), None, 1).await?.pop();
     // These are read second, so that an event which is handled meanwhile is in one or the other.
     let receipts = match receipts(admin, typed).await {
-        Err(error) if error.kind() == ErrorKind::Config && (entry.is_some() || settings.consumer().is_none()) => {
+        Err(error)
+            if error.kind() == ErrorKind::Config && (entry.is_some() || settings.consumer().is_none()) =>
+        {
             tracing::warn!(error = format!("{error:#}"), "this role cannot see what consumers did with it");
             Vec::new()
         }
@@ -198,7 +200,9 @@ pub(super) async fn show(
             fields["event_id"] = receipt.event_id.as_str().into();
             return print_fields(&fields, json);
         }
-        (None, None) if settings.consumer().is_none() && !receipts.is_empty() => json!({ "event_id": event_id }),
+        (None, None) if settings.consumer().is_none() && !receipts.is_empty() => {
+            json!({ "event_id": event_id })
+        }
         (None, None) => bail!("there is no event {event_id}; it never came here, or cleanup has deleted it"),
     };
     if settings.consumer().is_none() && !receipts.is_empty() {
@@ -242,7 +246,8 @@ fn print_fields(fields: &Value, json: bool) -> Result<()> {
         match value {
             Value::Null => {}
             Value::Array(receipts) => rows.extend(receipts.iter().map(|receipt| {
-                let [consumer, state, at] = ["consumer", "state", "handled_at"].map(|name| text(&receipt[name]));
+                let [consumer, state, at] =
+                    ["consumer", "state", "handled_at"].map(|name| text(&receipt[name]));
                 ["consumer".to_owned(), format!("{consumer}: {state} at {at}")]
             })),
             _ => rows.push([name.clone(), text(value)]),

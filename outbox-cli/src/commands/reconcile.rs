@@ -26,7 +26,9 @@ pub(super) async fn run(
 ) -> Result<()> {
     ensure!(
         !(args.repair && args.ids.is_some()),
-        usage("--repair needs the writer's database; give --save-missing FILE, and there `outbox replay --ids FILE`")
+        usage(
+            "--repair needs the writer's database; give --save-missing FILE, and there `outbox replay --ids FILE`"
+        )
     );
     ensure!(
         writer.pattern().or(consumer.pattern()).is_none(),
@@ -37,7 +39,9 @@ pub(super) async fn run(
         let database = Database::reach(consumer, patience).await?;
         database.check_has_inbox(name).await.map(|()| database)
     };
-    let inbox = reaching.await.context("on the consumer's side, which --consumer-database and --consumer-table name")?;
+    let inbox = reaching
+        .await
+        .context("on the consumer's side, which --consumer-database and --consumer-table name")?;
     let received = inbox.table.received(name);
     let result = match &args.ids {
         Some(path) => compare(&IdFile(path.clone()), &*received, args).await,
@@ -74,7 +78,9 @@ async fn compare(writer: &dyn Written, consumer: &dyn Received, args: &Reconcile
             listing.add(event)?;
             anyhow::Ok(saved.as_mut().map_or(Ok(()), |file| file.add(event))?)
         };
-        write().map_err(|cause| txoutbox::Error::new(ErrorKind::Other, "cannot list the missing").with_source(cause))
+        write().map_err(|cause| {
+            txoutbox::Error::new(ErrorKind::Other, "cannot list the missing").with_source(cause)
+        })
     };
     let summary = reconciliation.run(on_missing, &progress()).await?;
     saved.map_or(Ok(()), IdWriter::finish).context("cannot save the missing")?;
@@ -95,11 +101,15 @@ fn verdict(summary: &Summary, args: &ReconcileArgs) -> Result<()> {
     if missing == 0 {
         Ok(())
     } else if args.ids.is_some() {
-        bail!("{missing} missing; the writer can send the events of --save-missing FILE again, with `outbox replay --ids FILE`")
+        bail!(
+            "{missing} missing; the writer can send the events of --save-missing FILE again, with `outbox replay --ids FILE`"
+        )
     } else if !args.repair {
         bail!("{missing} missing; to send them again, add --repair")
     } else if replayed < missing {
-        bail!("{missing} missing, and {replayed} replayed; the others have expired, or their rows have changed meanwhile")
+        bail!(
+            "{missing} missing, and {replayed} replayed; the others have expired, or their rows have changed meanwhile"
+        )
     } else {
         bail!("{missing} missing, and replayed; run this again when they have had time to arrive")
     }
@@ -116,7 +126,8 @@ impl Listing {
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         let published_at = event.published_at.map(output::time);
         if self.json {
-            let element = json!({ "event_id": event.event_id, "topic": event.topic, "published_at": published_at });
+            let element =
+                json!({ "event_id": event.event_id, "topic": event.topic, "published_at": published_at });
             let before = if is_first { "{\"missing_events\":[" } else { "," };
             return line(format!("{before}{}", output::escaped(&element.to_string())));
         }
@@ -124,7 +135,8 @@ impl Listing {
             line(format!("{:36}  {:24}  TOPIC", "MISSING EVENT", "PUBLISHED"))?;
         }
         let topic = printable(event.topic.as_deref().unwrap_or_default());
-        let row = format!("{:36}  {:24}  {topic}", printable(&event.event_id), published_at.unwrap_or_default());
+        let row =
+            format!("{:36}  {:24}  {topic}", printable(&event.event_id), published_at.unwrap_or_default());
         line(row.trim_end())
     }
 
@@ -149,7 +161,8 @@ impl Listing {
         let counts = counts.into_iter().chain(has_repaired.then_some(("replayed", summary.replayed)));
         let topics = (!summary.topics.is_empty()).then(|| ("topics", summary.topics.join(", ")));
         let notes = summary.notes().into_iter().map(|note| ("note", note));
-        let rows = topics.into_iter().chain(counts.map(|(name, count)| (name, count.to_string()))).chain(notes);
+        let rows =
+            topics.into_iter().chain(counts.map(|(name, count)| (name, count.to_string()))).chain(notes);
         table(rows.map(|(name, text)| [name.to_owned(), text]))
     }
 }
@@ -158,7 +171,8 @@ pub(super) async fn export_ids(writer: &dyn Written, wanted: &Publications) -> R
     let topics = wanted.topics();
     let is_wanted = |event: &&WrittenEvent| {
         let is_in_period = |time| Some(time) >= wanted.since && wanted.until.is_none_or(|until| time < until);
-        let is_on_topic = topics.is_empty() || event.topic.as_deref().is_some_and(|topic| topics.contains(&topic));
+        let is_on_topic =
+            topics.is_empty() || event.topic.as_deref().is_some_and(|topic| topics.contains(&topic));
         is_on_topic && event.published_at.is_some_and(is_in_period)
     };
     let progress = progress();

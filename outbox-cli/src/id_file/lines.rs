@@ -22,7 +22,8 @@ pub(super) enum Line {
 
 pub(super) fn write_event(event: &WrittenEvent) -> String {
     let id = utf8_percent_encode(&event.event_id, SEPARATORS);
-    let (Some(topic), Some(due_at), Some(published_at)) = (&event.topic, event.due_at, event.published_at) else {
+    let (Some(topic), Some(due_at), Some(published_at)) = (&event.topic, event.due_at, event.published_at)
+    else {
         return id.to_string();
     };
     let [due_at, published_at] = [due_at, published_at].map(|time| {
@@ -51,7 +52,8 @@ pub(super) fn read(text: &str) -> Option<Line> {
     if text.starts_with('#') || is_a_name || is_a_ruler {
         return Some(Line::Decoration);
     }
-    let count = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(" rows)").or(rest.strip_suffix(" row)")));
+    let count =
+        text.strip_prefix('(').and_then(|rest| rest.strip_suffix(" rows)").or(rest.strip_suffix(" row)")));
     match count {
         Some(count) => count.parse().ok().map(Line::Count),
         None => read_event(text).map(Line::Event),
@@ -76,7 +78,8 @@ mod tests {
     #[test]
     fn an_event_is_read_as_it_was_written() {
         let time = SystemTime::UNIX_EPOCH + Duration::from_micros(1_900_000_000_000_001);
-        let full = WrittenEvent::new(ID.to_owned(), "a\t%20 é\n".to_owned(), SystemTime::UNIX_EPOCH, Some(time));
+        let full =
+            WrittenEvent::new(ID.to_owned(), "a\t%20 é\n".to_owned(), SystemTime::UNIX_EPOCH, Some(time));
         for event in [full, WrittenEvent::from_id(ID.to_owned())] {
             assert_eq!(read(&write_event(&event)), Some(Line::Event(event)));
         }

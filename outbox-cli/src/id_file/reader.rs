@@ -78,14 +78,20 @@ impl<'a> Reader<'a> {
             return Err(self.fault("it is UTF-16, or no text at all; save it as UTF-8"));
         }
         // The line is not quoted, because a wrong query may have selected keys or payloads.
-        let line = lines::read(&String::from_utf8_lossy(&bytes)).filter(|_| (bytes.len() as u64) < LONGEST_LINE);
+        let line =
+            lines::read(&String::from_utf8_lossy(&bytes)).filter(|_| (bytes.len() as u64) < LONGEST_LINE);
         line.map(Some).ok_or_else(|| {
-            self.fault("this is no event id; give one UUID on each line, or a file that `outbox export-ids` wrote")
+            self.fault(
+                "this is no event id; give one UUID on each line, or a file that `outbox export-ids` wrote",
+            )
         })
     }
 
     fn fault(&self, what: &str) -> Error {
-        Error::new(ErrorKind::InvalidInput, format!("{}, line {}: {what}", self.path.display(), self.line_number))
+        Error::new(
+            ErrorKind::InvalidInput,
+            format!("{}, line {}: {what}", self.path.display(), self.line_number),
+        )
     }
 }
 

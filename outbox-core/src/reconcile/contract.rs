@@ -46,7 +46,12 @@ pub struct WrittenEvent {
 
 impl WrittenEvent {
     /// The event of a row.
-    pub fn new(event_id: String, topic: String, due_at: SystemTime, published_at: Option<SystemTime>) -> Self {
+    pub fn new(
+        event_id: String,
+        topic: String,
+        due_at: SystemTime,
+        published_at: Option<SystemTime>,
+    ) -> Self {
         Self { event_id, topic: Some(topic), due_at: Some(due_at), published_at }
     }
 
@@ -64,7 +69,8 @@ impl WrittenEvent {
     pub(super) fn not_sent_before(&self) -> SystemTime {
         let from_id = || {
             let id = self.event_id.parse::<Uuid>().ok().filter(|id| id.get_version_num() == 7)?;
-            let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(id.get_timestamp()?.to_unix().0))?;
+            let time =
+                SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(id.get_timestamp()?.to_unix().0))?;
             // A writer may choose any bits for an id.
             Some(time).filter(|&time| time <= SystemTime::now())
         };

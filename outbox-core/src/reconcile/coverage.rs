@@ -91,7 +91,11 @@ impl Coverage {
         if !self.named.is_empty() {
             return self.named.iter().cloned().collect();
         }
-        self.readings.iter().filter(|reading| reading.is_current).map(|reading| reading.name.clone()).collect()
+        self.readings
+            .iter()
+            .filter(|reading| reading.is_current)
+            .map(|reading| reading.name.clone())
+            .collect()
     }
 
     pub(super) fn scope(&mut self, event: &WrittenEvent) -> Result<Scope> {
@@ -178,7 +182,8 @@ mod tests {
     }
 
     fn coverage(records: &[Record], skew: u64) -> Coverage {
-        let row = |record: &Record| (format!("topic/{}", record.topic), serde_json::json!(record).to_string());
+        let row =
+            |record: &Record| (format!("topic/{}", record.topic), serde_json::json!(record).to_string());
         let mut positions = BTreeMap::from_iter(records.iter().map(row));
         positions.insert("latest/kafka/cut-short".to_owned(), "chosen".to_owned());
         Coverage::new(BTreeSet::new(), &positions, None, at(9000), Duration::from_secs(skew))

@@ -67,33 +67,42 @@ impl Summary {
 
     /// What the counts do not cover, in sentences for an operator.
     pub fn notes(&self) -> Vec<String> {
-        let NotCovered { other_topics, unpublished, recent, before_start, expired_markers } = self.not_covered;
+        let NotCovered { other_topics, unpublished, recent, before_start, expired_markers } =
+            self.not_covered;
         let mut notes = Vec::new();
         if self.checked() == 0 {
             notes.push("no event was checked, so this proves nothing".to_owned());
         }
-        let unseen = Vec::from_iter(self.topics.iter().filter(|name| !self.seen.covered_topics.contains(*name)));
+        let unseen =
+            Vec::from_iter(self.topics.iter().filter(|name| !self.seen.covered_topics.contains(*name)));
         if self.seen.has_plain_ids {
-            notes.push("a plain list has no topics or times, so each of its ids counts as due by now".to_owned());
+            notes.push(
+                "a plain list has no topics or times, so each of its ids counts as due by now".to_owned(),
+            );
         } else if self.topics.is_empty() {
             notes.push("the consumer's topics are not known; name each with --topic".to_owned());
         } else if !unseen.is_empty() {
             notes.push(format!("the writer has no row of the topics {unseen:?} in this period"));
         }
         let names = &self.seen.other_topics;
-        let others = format!("on other topics, such as {names:?}; if the consumer reads one, name it with --topic");
+        let others =
+            format!("on other topics, such as {names:?}; if the consumer reads one, name it with --topic");
         for (count, reason) in [
             (other_topics, &*others),
             (unpublished, "pending, scheduled or dead in the writer's outbox; see `outbox status`"),
             (recent, "published after --until, and may be on their way"),
             (before_start, "absent, and from before the consumer began at the latest message"),
-            (expired_markers, "absent, and so old that their markers may have expired; a replay could apply them twice"),
+            (
+                expired_markers,
+                "absent, and so old that their markers may have expired; a replay could apply them twice",
+            ),
         ] {
             if count > 0 {
                 notes.push(format!("not covered: {count} events that are {reason}"));
             }
         }
-        let oldest = self.seen.oldest.map(|oldest| format!("; the oldest row seen is of {}", time::write(oldest)));
+        let oldest =
+            self.seen.oldest.map(|oldest| format!("; the oldest row seen is of {}", time::write(oldest)));
         notes.push(format!(
             "not covered: events whose rows were deleted, as by cleanup, or were never written, as log-only messages{}",
             oldest.unwrap_or_default()

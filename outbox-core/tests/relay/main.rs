@@ -9,6 +9,7 @@ mod in_memory;
 mod layers;
 mod ledger;
 mod own_store;
+mod reconcile;
 mod seeds;
 mod set;
 mod simulation;

@@ -97,7 +97,11 @@ pub(super) async fn add_receipts(visit: &Visit, member: &Member, rows: &mut [Row
 }
 
 /// Says what consumers did with an event that has no row, if any has handled it.
-pub(crate) async fn handled(visit: &Visit, member: &Member, event_id: &str) -> Result<Option<String>, PageError> {
+pub(crate) async fn handled(
+    visit: &Visit,
+    member: &Member,
+    event_id: &str,
+) -> Result<Option<String>, PageError> {
     let typed = event_id.to_owned();
     let sent_as = typed.parse::<Uuid>().ok().map(|id| id.to_string()).filter(|id| *id != typed);
     let query = async move |admin: Arc<dyn Admin>| {
@@ -109,7 +113,12 @@ pub(crate) async fn handled(visit: &Visit, member: &Member, event_id: &str) -> R
     };
     let receipts = visit.query(member, Cost::Indexed, query).await?;
     let sentences = Vec::from_iter(receipts.iter().map(|receipt| {
-        format!("For {}, it was {} at {} UTC.", printable(&receipt.consumer), receipt.outcome(), utc(&receipt.at))
+        format!(
+            "For {}, it was {} at {} UTC.",
+            printable(&receipt.consumer),
+            receipt.outcome(),
+            utc(&receipt.at)
+        )
     }));
     Ok((!sentences.is_empty()).then(|| format!("This message is no longer here. {}", sentences.join(" "))))
 }

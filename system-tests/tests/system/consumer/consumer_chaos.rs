@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::brokers::{KafkaTopic, NatsTopic, RabbitQueue, SqsQueue, Topic};
 use crate::support::{
-    Db, Kind, PrivateServer, Process, Proxy, SECOND, Writers, address_of, by_key, eventually, outbox,
-    seconds, steadily, with_address,
+    Db, Kind, PrivateServer, Process, Proxy, SECOND, Writers, address_of, assert_reconciled, by_key,
+    eventually, outbox, seconds, steadily, with_address,
 };
 
 /// ElasticMQ keeps its messages in memory, so it is only frozen and never restarted.
@@ -81,6 +81,7 @@ async fn chaos(broker: PrivateServer, url: &str, topic: &str, kind: Kind) {
         );
     }
     assert!(total > 100, "only {total} committed");
+    assert_reconciled(&shop, &shipping, topic, total).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

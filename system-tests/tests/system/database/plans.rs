@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use sqlx::pool::PoolOptions;
 use txoutbox::admin::{Filter, Repair};
+use txoutbox::reconcile::Reconciliation;
 use txoutbox::store::{Change, Key, Lease, Read, Scope, Shards};
 use txoutbox::{Event, Message, Store};
 
@@ -60,7 +61,8 @@ impl Meter {
             Pools::Postgres(_, pool) => {
                 sqlx::raw_sql("SELECT pg_stat_force_next_flush()").execute(pool).await.unwrap();
                 let sql = "SELECT sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::bigint
-                           FROM pg_stat_user_tables t WHERE relname IN ('outbox', 'outbox_received', 'outbox_inbox')";
+                           FROM pg_stat_user_tables t WHERE relname IN ('outbox', 'outbox_received', 'outbox_inbox', 'outbox_skips', 'outbox_discards')
+                                                    OR relname LIKE 'outbox_archive_%'";
                 sqlx::query_scalar(sql).fetch_one(pool).await.unwrap()
             }
             Pools::MySql(_, pool) => {
@@ -280,6 +282,47 @@ async fn expiring_markers_costs_the_same_for_each_while_another_consumer_keeps_i
     assert!(costs[1] * 2 <= costs[0] * 3, "{costs:?}");
 }
 
+async fn reconciling_reads_only_its_period(db: Db) {
+    meter_a_reconciliation(db, Estimate::True).await
+}
+
+async fn reconciling_does_not_scan_tables_that_pass_for_empty(db: Db) {
+    meter_a_reconciliation(db, Estimate::Empty).await
+}
+
+async fn meter_a_reconciliation(db: Db, estimate: Estimate) {
+    let db = db.migrated().await;
+    db.fill("t", 0..10_000, 100).await;
+    db.sql("UPDATE outbox SET published_at = '2001-01-01 00:00:00'").await;
+    db.fill("t", 0..20, 100).await;
+    db.sql("UPDATE outbox SET published_at = '2002-01-01 00:00:00' WHERE published_at IS NULL").await;
+    let id = db.pick(["event_id::text", "event_id", "event_id"]);
+    db.sql(&format!(
+        "INSERT INTO outbox_inbox (consumer, event_id) SELECT 'c', {id} FROM outbox WHERE id % 2 = 0;
+         INSERT INTO outbox_skips (consumer, event_id) SELECT 'c', {id} FROM outbox WHERE id % 2 = 1;
+         INSERT INTO outbox_discards (consumer, event_id, discarded_at) SELECT consumer, event_id, applied_at FROM outbox_inbox"
+    ))
+    .await;
+    db.receive("c", (0..5000).map(|n| Event::new(n.to_string(), "t"))).await;
+    for table in ["outbox", "outbox_inbox", "outbox_skips", "outbox_discards", "outbox_received"] {
+        vacuum(&db, table, estimate).await;
+    }
+
+    let meter = Meter::new(&db, None).await;
+    let summer_of_2001 = std::time::UNIX_EPOCH + 995_000_000 * SECOND;
+    with_pool!(meter, |outbox, pool| {
+        let (store, received) = (outbox.store(pool.clone()), outbox.received(pool.clone(), "c"));
+        let all = || Reconciliation::new(&store, &received).topic("t");
+        let (summary, cost) = meter.cost(all().run(|_| Ok(()), &|_| ())).await;
+        assert_eq!([summary.discarded, summary.skipped], [5010; 2]);
+        assert!((10_020..20 * 10_020).contains(&cost), "all looked at {cost} rows");
+        let summary = meter.cheaply("a period", all().since(summer_of_2001).run(|_| Ok(()), &|_| ())).await;
+        assert_eq!(summary.checked(), 20);
+    });
+}
+
+on!([postgres, mysql, mariadb, sqlite]: reconciling_reads_only_its_period);
+on!([postgres]: reconciling_does_not_scan_tables_that_pass_for_empty);
 on!([postgres, mysql, mariadb, sqlite]: expiring_markers_costs_the_same_for_each_while_another_consumer_keeps_its_own);
 on!([postgres, mysql, mariadb, sqlite]: the_relay_reads_only_what_it_needs, a_consumer_reads_only_what_it_needs, retrying_costs_the_same_for_each_row);
 on!([postgres]: the_relay_does_not_scan_a_table_that_passes_for_empty, a_consumer_does_not_scan_a_table_that_passes_for_empty);

@@ -3,6 +3,7 @@
 mod causes;
 mod dashboard;
 mod operations;
+mod reconcile;
 mod release;
 mod repairs;
 mod tutorial;

@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::brokers::{KafkaTopic, Topic};
 use crate::support::{
-    Db, Kind, PrivateServer, Process, Proxy, SECOND, Writers, address_of, by_key, distinct, eventually,
-    first_arrivals, outbox, seconds, steadily, with_address,
+    Db, Kind, PrivateServer, Process, Proxy, SECOND, Writers, address_of, assert_reconciled_with, by_key,
+    distinct, eventually, first_arrivals, outbox, seconds, steadily, with_address,
 };
 
 async fn chaos(kind: Kind, options: &str) {
@@ -72,14 +72,14 @@ async fn chaos(kind: Kind, options: &str) {
     eventually("enough has committed", async || db.count("orders").await > 1000).await;
     writers.stop().await;
 
-    check(&db, &topic).await;
+    check(&db, &topic, options.contains("cdc")).await;
     let peak = relays[0].memory("VmHWM");
     println!("peak {peak} MiB");
     assert!(peak < 96, "a relay took {peak} MiB");
 }
 
 /// The outbox drains, and the topic has each committed event and no other, each key in order.
-async fn check(db: &Db, topic: &KafkaTopic) {
+async fn check(db: &Db, topic: &KafkaTopic, cdc: bool) {
     let committed = by_key(db, "SELECT k, n FROM orders ORDER BY n").await;
     let total = committed.values().map(Vec::len).sum::<usize>();
     let mut events = Vec::new();
@@ -97,6 +97,9 @@ async fn check(db: &Db, topic: &KafkaTopic) {
         assert_eq!(arrived.get(key), committed.get(key), "{key} has an event lost, invented or out of order");
     }
     db.assert_nothing_charged("outbox").await;
+    // Under CDC, most of the writers' events are only in the log.
+    let rows = if cdc { db.count("outbox").await } else { total as i64 };
+    assert_reconciled_with(db, topic.name(), &events, rows).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

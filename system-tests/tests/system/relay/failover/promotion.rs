@@ -17,8 +17,8 @@ use super::{Fault, alone};
 use crate::database::cdc::{insert_and_delete, reading};
 use crate::support::brokers::{KafkaTopic, RabbitQueue, Topic};
 use crate::support::{
-    Db, Endpoint, Kind, Process, SECOND, assert_complete_and_ordered, by_key, eventually, outbox, text,
-    variable,
+    Db, Endpoint, Kind, Process, SECOND, assert_complete_and_ordered, assert_reconciled,
+    assert_reconciled_with, by_key, eventually, outbox, text, variable,
 };
 
 const CONFIRMED: &str =
@@ -58,6 +58,7 @@ async fn a_standby_that_is_behind_loses_only_its_own(source: &str) {
     events.retain(|event| event.topic() == "t");
     assert_complete_and_ordered(&events, 200, 10);
     primary.drained().await;
+    assert_reconciled_with(&primary, "t", &events, 200).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -145,7 +146,9 @@ async fn cdc_that_waits_for_a_standby_that_is_gone_says_so() {
     assert!(report.lines().any(|line| line.starts_with("problem") && line.contains(words)), "{report}");
     cluster.node(2).fill("t", 0..1, 1).await;
     cluster.set(2, "synchronized_standby_slots", "").await;
-    endpoint.receives(1).await;
+    let events = endpoint.receives(1).await;
+    cluster.node(2).drained().await;
+    assert_reconciled_with(&cluster.node(2), "t", &events, 1).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -237,6 +240,8 @@ async fn a_consumer_whose_database_loses_commits_reads_them_again_in_order() {
     cluster.promote(3, None).await;
     shop.fill(topic.name(), 20..30, 1).await;
     assert_eq!(reaches(&cluster.node(3), 30).await, Vec::from_iter(0..30));
+    shop.drained().await;
+    assert_reconciled(&shop, &cluster.node(3), topic.name(), 30).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -12,7 +12,9 @@ use txoutbox::Message;
 use super::brokers::{Broker, BrokerCluster, DIRECT};
 use super::databases::DatabaseCluster;
 use super::{Fault, alone};
-use crate::support::{Kind, Process, SECOND, Writers, by_key, eventually, outbox, seconds, steadily};
+use crate::support::{
+    Kind, Process, SECOND, Writers, assert_reconciled, by_key, eventually, outbox, seconds, steadily,
+};
 
 const RESUMES_WITHIN: Duration = Duration::from_secs(5);
 /// Enough to meet every partition and relay.
@@ -148,7 +150,7 @@ impl World {
         delay
     }
 
-    async fn check(&mut self) {
+    async fn check(&mut self, cdc: bool) {
         let shop = self.shop.node(self.shop.roles[0]);
         let shipping = self.shipping.node(self.shipping.roles[0]);
         let total = shop.count("orders").await;
@@ -173,6 +175,10 @@ impl World {
         }
         println!("{total} orders took effect once, in order");
         assert!(total > 1000, "only {total} committed");
+        shop.drained().await;
+        // Under CDC, most of the writers' events are only in the log.
+        let rows = shop.count(if cdc { "outbox" } else { "orders" }).await;
+        assert_reconciled(&shop, &shipping, &self.broker.topic, rows).await;
     }
 }
 
@@ -187,7 +193,7 @@ async fn round(stack: Stack, steps: &[(Side, Fault)], is_timed: bool) {
         );
     }
     world.writers.stop().await;
-    world.check().await;
+    world.check(stack.cdc).await;
     assert!(!is_timed || late.is_empty(), "the flow resumed late: {late:?}");
 }
 
