@@ -8,6 +8,7 @@ mod faults;
 mod in_memory;
 mod layers;
 mod ledger;
+mod links;
 mod own_store;
 mod seeds;
 mod set;

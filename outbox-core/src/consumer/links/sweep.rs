@@ -83,11 +83,11 @@ impl Sweep {
 
     pub(in crate::consumer) async fn run(self: Arc<Self>) -> Infallible {
         let mut memory = Memory::default();
-        let mut health = self.handle.health.subscribe();
         loop {
             if !self.handle.health().has_lease {
                 memory.open_since = None;
-                drop(health.wait_for(|health| health.has_lease).await);
+                sleep(SHORTEST_REST).await;
+                continue;
             }
             let began = Instant::now();
             let left = match self.pass(&mut memory).await {

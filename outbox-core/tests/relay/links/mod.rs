@@ -1,0 +1,4 @@
+mod broker;
+mod databases;
+mod simulation;
+mod world;
