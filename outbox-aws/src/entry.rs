@@ -82,7 +82,7 @@ impl Entry {
         let bytes = body.len()
             + attributes.iter().map(|(name, value)| name.len() + "String".len() + value.len()).sum::<usize>();
         if bytes > MAX_BYTES {
-            return Err(PublishError::rejected(format!(
+            return Err(PublishError::too_large(format!(
                 "the message takes {bytes} bytes, over {service}'s limit of {MAX_BYTES}"
             )));
         }

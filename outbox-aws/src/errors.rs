@@ -22,14 +22,23 @@ fn refuses_credentials(code: &str) -> bool {
 
 /// An error that `service` gave for an entry, or for a whole request.
 pub fn refusal(service: &str, code: &str, message: &str, senders_fault: bool) -> PublishError {
-    let text = format!("{service} answered {code}: {message}");
-    let too_large = ["must be shorter", "too long", "TooLong"].iter().any(|sign| text.contains(sign));
+    classified(code, senders_fault, answer(service, code, message))
+}
+
+fn answer(service: &str, code: &str, message: &str) -> Error {
+    Error::new(ErrorKind::Other, format!("{service} answered {code}: {message}"))
+}
+
+fn classified(code: &str, senders_fault: bool, answer: Error) -> PublishError {
+    let text = answer.to_string();
     if !senders_fault || refuses_credentials(code) || OUTAGES.iter().any(|outage| code.contains(outage)) {
-        PublishError::unavailable(text)
-    } else if too_large || code == "InvalidMessageContents" {
-        PublishError::rejected(text)
+        PublishError::unavailable(answer)
+    } else if ["must be shorter", "too long", "TooLong"].iter().any(|sign| text.contains(sign)) {
+        PublishError::too_large(answer)
+    } else if code == "InvalidMessageContents" {
+        PublishError::rejected(answer)
     } else {
-        PublishError::failed(text)
+        PublishError::failed(answer)
     }
 }
 
@@ -41,11 +50,10 @@ where
     match (error.code(), error.raw_response().map(|response| response.status().as_u16())) {
         (Some(code), Some(status)) => {
             let senders_fault = status < 500 && !matches!(status, 408 | 429);
-            let refused = refusal(service, code, error.message().unwrap_or_default(), senders_fault);
-            let is_login = refuses_credentials(code);
-            let explained = Error::new(ErrorKind::Other, refused.to_string());
-            PublishError::new(refused.class(), explained.with_source(error))
-                .with_refused_credentials(is_login)
+            let answer = answer(service, code, error.message().unwrap_or_default());
+            let code = code.to_owned();
+            classified(&code, senders_fault, answer.with_source(error))
+                .with_refused_credentials(refuses_credentials(&code))
         }
         _ => PublishError::unavailable(error),
     }

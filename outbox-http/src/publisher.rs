@@ -137,7 +137,7 @@ impl Publisher for HttpPublisher {
         // The URL may hold a token.
         let response =
             request.send().await.map_err(|error| PublishError::unavailable(error.without_url()))?;
-        let outcome = outcome(response.status(), response.headers(), &self.rejecting);
+        let outcome = outcome(event, response.status(), response.headers(), &self.rejecting);
         let _ = tokio::time::timeout(RESPONSE_BODY_TIMEOUT, drain(response)).await;
         outcome
     }
@@ -169,15 +169,18 @@ async fn drain(mut response: Response) {
 }
 
 /// The response's body stays out of the error, because it may quote the payload.
-fn outcome(status: StatusCode, headers: &HeaderMap, rejecting: &[u16]) -> Result<(), PublishError> {
+fn outcome(event: &Event, status: StatusCode, headers: &HeaderMap, rejecting: &[u16]) -> Result<(), PublishError> {
+    let answer = format!("the endpoint answered {status}");
     let class = match status.as_u16() {
         200..300 => return Ok(()),
+        // Whether these make a message dead is decided by the answer to a copy without its link.
+        413 | 431 if event.link().is_some() => return Err(PublishError::too_large(answer)),
         code if rejecting.contains(&code) => FailureClass::Rejected,
         // The codes from 520 on are Cloudflare's, for an origin that it cannot reach.
         408 | 429 | 502 | 503 | 504 | 520..=530 => FailureClass::Unavailable,
         _ => FailureClass::Failed,
     };
-    let error = PublishError::new(class, format!("the endpoint answered {status}"))
+    let error = PublishError::new(class, answer)
         .with_refused_credentials(status == StatusCode::UNAUTHORIZED);
     let wait = headers.get(RETRY_AFTER).and_then(|value| {
         let value = value.to_str().ok()?;

@@ -1,5 +1,6 @@
 //! The life of one librdkafka consumer. A source has three: one reads, one surveys and commits, and one looks up single
 //! messages. A broker answers a connection's requests in turn, so with fewer they would wait for each other's fetches.
+//! A fourth asks for [high watermarks](crate::watermarks).
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};

@@ -17,6 +17,7 @@ mod source;
 mod streams;
 mod survey;
 mod transactions;
+mod watermarks;
 mod wire;
 
 pub use debezium::Converter;

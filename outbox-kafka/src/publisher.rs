@@ -84,7 +84,7 @@ impl KafkaPublisher {
         let explain = |message| Error::new(ErrorKind::Other, message).with_source(error.clone());
         match error.rdkafka_error_code() {
             Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
-                PublishError::rejected(explain(format!(
+                PublishError::too_large(explain(format!(
                     "the message, with {} bytes of payload, is over Kafka's size limit (max.message.bytes of the topic, \
                  or message.max.bytes of the client)",
                     event.payload().map_or(0, |payload| payload.len())

@@ -15,6 +15,7 @@ use crate::lookup::Lookups;
 use crate::partition::Partition;
 use crate::reader::Reader;
 use crate::survey::{Survey, Surveyor};
+use crate::watermarks::Watermarks;
 use crate::{Token, config};
 
 /// A client's log and its request for a token queue up behind its messages, so one that is not polled is ended.
@@ -61,6 +62,7 @@ pub struct KafkaSource {
     pub(crate) server: Option<String>,
     pub(crate) reader: Reader,
     pub(crate) surveyor: Surveyor,
+    pub(crate) watermarks: Watermarks,
     pub(crate) lookups: Lookups,
     pub(crate) group: Group,
     /// The last survey.
@@ -93,6 +95,7 @@ impl KafkaSource {
             server: None,
             reader: Reader::default(),
             surveyor: Surveyor::default(),
+            watermarks: Watermarks::default(),
             lookups: Lookups::default(),
             group: Group::default(),
             survey: Survey::default(),
@@ -174,20 +177,25 @@ impl Source for KafkaSource {
         self.unacknowledged.clear();
         let reader = std::mem::take(&mut self.reader).disconnect();
         let group = self.group.leave(std::mem::take(&mut self.surveyor).connection);
-        let lookups = self.lookups.connection.take();
-        let lookups = on_a_thread(move || drop(lookups));
-        drop(timeout(CLOSE_TIMEOUT, futures::future::join3(reader, group, lookups)).await);
+        let others = (self.lookups.connection.take(), std::mem::take(&mut self.watermarks));
+        let others = on_a_thread(move || drop(others));
+        drop(timeout(CLOSE_TIMEOUT, futures::future::join3(reader, group, others)).await);
     }
 
     async fn keep_alive(&mut self) {
         self.commit();
         self.lookups.serve();
+        self.watermarks.serve();
         if let Some(connection) = &self.surveyor.connection {
             connection.serve();
         }
         if self.received_at.elapsed() >= LONGEST_PAUSE {
             self.reader.disconnect().await;
         }
+    }
+
+    fn topics(&self) -> Vec<String> {
+        self.topics.clone()
     }
 
     fn streams(&mut self) -> Option<&mut dyn Streams> {

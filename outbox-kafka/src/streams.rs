@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use futures::future::join;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use tokio::time::Instant;
 use txoutbox_core::consumer::{Inheritance, Lookup, Offset, Stream, Streams, Subscription};
@@ -31,15 +32,21 @@ impl Streams for KafkaSource {
         }
         self.lookups.serve();
         self.commits = None;
-        self.survey = self.surveyor.survey(&self.connector, &self.topics).await?;
+        let (survey, watermarks) = join(
+            self.surveyor.survey(&self.connector, &self.topics),
+            self.watermarks.survey(&self.connector, &self.topics, subscription),
+        )
+        .await;
+        self.survey = survey?;
         let connection = self.surveyor.connect(&self.connector).await?;
         self.group.enter(&self.connector, &connection, self.partitions(), subscription).await?;
 
         let topics =
             self.survey.refused_topics.iter().map(|(topic, code)| (topic, self.topic_stream(topic, *code)));
-        let partitions = self.survey.extents.iter();
-        let partitions =
-            partitions.map(|(partition, extent)| (&partition.topic, self.stream(partition, extent)));
+        let partitions = self.survey.extents.iter().map(|(partition, extent)| {
+            let watermark = watermarks.extent(partition).map(|extent| extent.end.unsigned_abs());
+            (&partition.topic, self.stream(partition, extent).written_up_to(watermark))
+        });
         let start = |(topic, stream): (_, Stream)| match self.from_latest {
             true => stream.start_at_latest(self.name(topic)),
             false => stream,

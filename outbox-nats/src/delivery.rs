@@ -19,6 +19,8 @@ pub(crate) struct Delivery {
     messages: pull::Stream,
     /// The consumer's number for its last delivery.
     delivered: u64,
+    /// How many messages the server still had for it after that.
+    pending: u64,
     /// What it means if a delivery does not come here, unless that does no harm.
     if_skipped: Option<&'static str>,
     /// What has come, and is in no batch yet.
@@ -52,10 +54,16 @@ impl Delivery {
             consumer: info.name.clone(),
             messages: pulls.messages().await?,
             delivered: info.delivered.consumer_sequence,
+            pending: info.num_pending.saturating_add(info.num_ack_pending as u64),
             if_skipped,
             taken: Vec::new(),
             reply: None,
         })
+    }
+
+    /// Whether the server's last word was that it has no more, and all that came is in a batch.
+    pub(crate) fn is_at_the_end(&self) -> bool {
+        self.pending == 0 && self.taken.is_empty()
     }
 
     /// Takes the next message, and returns its size.
@@ -67,6 +75,7 @@ impl Delivery {
         if let Some(fault) = self.if_skipped.filter(|_| info.consumer_sequence != self.delivered) {
             return Poll::Ready(Err(fault.into()));
         }
+        self.pending = info.pending;
         let parts = Parts::from(&message.message);
         let size = parts.size();
         let time = info.published.unix_timestamp_nanos();

@@ -106,7 +106,7 @@ impl NatsPublisher {
             | (
                 _,
                 Some(ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM),
-            ) => PublishError::rejected(error),
+            ) => PublishError::too_large(error),
             (_, Some(ErrorCode::STREAM_STORE_FAILED))
                 if !refusal.is_some_and(|refusal| refusal.to_string().contains("closed")) =>
             {

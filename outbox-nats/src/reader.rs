@@ -105,6 +105,13 @@ impl Reader {
         self.names().into_iter().all(|name| assigned.contains_key(name))
     }
 
+    /// Whether it reads a queue that may have more messages.
+    pub(crate) fn may_have_a_backlog(&self, assigned: &Assignments) -> bool {
+        matches!(self.kind, Kind::Queue { .. })
+            && self.is_assigned(assigned)
+            && !self.delivery.as_ref().is_some_and(Delivery::is_at_the_end)
+    }
+
     pub(crate) fn should_open(&self, assigned: &Assignments) -> bool {
         self.delivery.is_none()
             && !self.must_be_verified

@@ -205,6 +205,9 @@ impl NatsSource {
         for reader in self.readers.iter().filter(|reader| reader.must_be_verified) {
             reader.assigned_logs(&self.assigned).into_iter().for_each(|log| batch.interrupt(log));
         }
+        if !self.readers.iter().any(|reader| reader.may_have_a_backlog(&self.assigned)) {
+            batch.reach_the_end();
+        }
         Ok(batch)
     }
 
@@ -315,6 +318,10 @@ impl Source for NatsSource {
         for mut reader in std::mem::take(&mut self.readers) {
             reader.close(&self.context).await;
         }
+    }
+
+    fn topics(&self) -> Vec<String> {
+        self.subjects.iter().map(|discovery| discovery.subject.clone()).collect()
     }
 
     fn streams(&mut self) -> Option<&mut dyn Streams> {

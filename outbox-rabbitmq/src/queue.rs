@@ -48,12 +48,14 @@ pub(crate) struct Subscribed {
     pub may_stand_by: bool,
 }
 
-/// A kind of queue that keeps its order when its consumer changes.
+/// How a queue is kept from having two consumers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     Classic,
     /// It has a single active consumer.
     Quorum,
+    /// Any other quorum queue, and a queue of which the broker does not say enough. It may take a second consumer.
+    Shared,
     Stream,
 }
 
@@ -92,25 +94,13 @@ pub(crate) async fn kind(connection: &Connection, queue: &ShortString) -> Result
         Err(error) => return Err(error.into()),
     };
     let named = answer.rsplit_once("' of queue type ").unwrap_or_default().1;
-    if named.starts_with("rabbit_classic") {
-        return Ok(Kind::Classic);
-    } else if !named.starts_with("rabbit_quorum") {
-        return Err(refusal(
-            "the broker does not say that it is a classic queue, a quorum queue or a stream; it cuts that answer short if \
-             the names of the queue and its virtual host have over 140 bytes",
-        ));
-    }
-    match has_a_single_consumer(connection, queue).await? {
-        Some(true) => Ok(Kind::Quorum),
-        Some(false) => Err(refusal(
-            "a quorum queue with no x-single-active-consumer reorders messages when its consumer changes; drain it, and \
-             declare it anew with that argument set to true",
-        )),
-        None => Err(refusal(
-            "a quorum queue keeps its order only with x-single-active-consumer, and this user may not ask whether it has \
-             that; grant the `configure` permission for the queue",
-        )),
-    }
+    Ok(if named.starts_with("rabbit_classic") {
+        Kind::Classic
+    } else if named.starts_with("rabbit_quorum") && has_a_single_consumer(connection, queue).await? {
+        Kind::Quorum
+    } else {
+        Kind::Shared
+    })
 }
 
 /// Subscribes to a classic or a quorum queue.
@@ -127,7 +117,10 @@ pub(crate) async fn subscribe(
             let may_stand_by = counts(connection, queue).await?.consumer_count() > 0;
             Ok(Subscribed { may_stand_by, ..consume(false).await? })
         }
-        Kind::Classic => match consume(true).await {
+        // A second consumer would get later messages while the first still held earlier ones.
+        Kind::Shared if has_a_consumer(connection, queue).await? => Err(TAKEN.into()),
+        // A quorum queue ignores that the consumer is to be exclusive.
+        Kind::Classic | Kind::Shared => match consume(true).await {
             // With no other consumer, the queue has a single active one, and so takes no exclusive one.
             Err(error) if error.to_string().contains("in exclusive use") => {
                 match counts(connection, queue).await?.consumer_count() {
@@ -137,6 +130,14 @@ pub(crate) async fn subscribe(
             }
             subscribed => Ok(subscribed?),
         },
+    }
+}
+
+/// `false` if the user may not ask.
+async fn has_a_consumer(connection: &Connection, queue: &ShortString) -> lapin::Result<bool> {
+    match counts(connection, queue).await {
+        Err(error) if soft_error(&error) == Some(&AMQPSoftError::ACCESSREFUSED) => Ok(false),
+        counts => Ok(counts?.consumer_count() > 0),
     }
 }
 
@@ -198,11 +199,12 @@ pub(crate) async fn lifetime(connection: &Connection, queue: ShortString) -> lap
 }
 
 /// AMQP cannot ask for a queue's arguments. But a declaration that differs is refused with the name and value of one, so
-/// it declares until that is the one in question, or none is left. `None` if the user may not.
+/// it declares until that is the one in question, or none is left. It is also `false` if the user may not, or if the
+/// broker cuts its answers short, as it does for a long name.
 async fn has_a_single_consumer(
     connection: &Connection,
     queue: &ShortString,
-) -> Result<Option<bool>, BoxError> {
+) -> Result<bool, BoxError> {
     let mut arguments = FieldTable::default();
     arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     for _ in 0..24 {
@@ -210,8 +212,8 @@ async fn has_a_single_consumer(
         let declared =
             channel.queue_declare(queue.clone(), QueueDeclareOptions::durable(), arguments.clone()).await;
         let error = match declared {
-            Ok(_) => return Ok(channel.close(200, "".into()).await.map(|()| Some(false))?),
-            Err(error) if soft_error(&error) == Some(&AMQPSoftError::ACCESSREFUSED) => return Ok(None),
+            Ok(_) => return Ok(channel.close(200, "".into()).await.map(|()| false)?),
+            Err(error) if soft_error(&error) == Some(&AMQPSoftError::ACCESSREFUSED) => return Ok(false),
             Err(error) => error,
         };
         let text = error.to_string();
@@ -220,7 +222,7 @@ async fn has_a_single_consumer(
         let Some(name) = quoted_after(&text, "inequivalent arg '") else { return Err(error.into()) };
         let current = text.rsplit_once("but current is").unwrap_or_default().1;
         match (name.as_str(), quoted_after(current, "'")) {
-            (SINGLE, value) => return Ok(Some(value.is_none_or(|value| value == "true"))),
+            (SINGLE, value) => return Ok(value.is_none_or(|value| value == "true")),
             (name, Some(value)) => {
                 let value = match (quoted_after(current, "of type '").as_deref(), value.parse()) {
                     (Some("bool"), _) => AMQPValue::Boolean(value == "true"),
@@ -237,7 +239,5 @@ async fn has_a_single_consumer(
             _ => break,
         }
     }
-    Err(refusal(
-        "the broker cuts short its answers about the queue's arguments; give the queue a shorter name",
-    ))
+    Ok(false)
 }

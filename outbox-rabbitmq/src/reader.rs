@@ -24,6 +24,7 @@ use crate::{probe, wire, witness};
 
 /// How long a node of a cluster may deliver nothing of a stream that has more.
 const STARVATION: Duration = Duration::from_secs(5);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(2);
 const STARVED: &str = "messages wait, and this node delivers none; trying another";
 /// The prefetch must not shrink from one subscription to the next. A quorum queue puts a returned message behind those
 /// that were returned earlier, so order holds only if each subscription takes them all.
@@ -302,6 +303,19 @@ impl Reader {
             self.fail(cause.into(), Duration::ZERO).await;
         }
         self.error().map_or(Ok(()), Err)
+    }
+
+    /// Whether the broker has no message ready. It is true of a stream, and of a queue that another process reads.
+    pub(crate) async fn has_been_sent_all(&mut self) -> bool {
+        if self.assignment != Assignment::Queue {
+            return true;
+        }
+        let (Some(connection), Some(_)) = (&self.connection, &self.subscribed) else { return false };
+        tokio::select! {
+            length = timeout(COUNT_TIMEOUT, queue::length(connection, &self.queue)) => matches!(length, Ok(Ok(0))),
+            // The answer would wait behind the messages that have come meanwhile.
+            () = self.flow.fills() => false,
+        }
     }
 
     /// Whether the broker has no message ready, and none has been on its way to us.

@@ -8,8 +8,8 @@ use futures::future::join_all;
 use lapin::Connection;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::types::ShortString;
-use tokio::time::timeout;
-use txoutbox_core::consumer::{Batch, Streams, Subscription};
+use tokio::time::{Instant, timeout};
+use txoutbox_core::consumer::{Batch, Streams, Subscription, exact_topics};
 use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::connect::Connector;
@@ -17,10 +17,10 @@ use crate::reader::{Assignment, Reader};
 use crate::transport::FlowControl;
 
 const IDLE: Duration = Duration::from_millis(500);
+/// How often the queues' messages are counted while an event waits for its predecessor.
+const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Receives RabbitMQ queues and streams. One of a consumer's processes reads each at a time.
-///
-/// It refuses a quorum queue that has no `x-single-active-consumer`, since that keeps no order.
 ///
 /// From an outbox through the broker to a handler.
 ///
@@ -59,6 +59,7 @@ pub struct RabbitMqSource {
     pub(crate) at_latest: bool,
     /// Each queue has a reader, from the first use on.
     pub(crate) readers: Vec<Reader>,
+    next_count: Instant,
 }
 
 impl RabbitMqSource {
@@ -84,7 +85,7 @@ impl RabbitMqSource {
     }
 
     fn with(connector: Connector) -> Self {
-        Self { connector, queues: Vec::new(), server: None, at_latest: false, readers: Vec::new() }
+        Self { connector, queues: Vec::new(), server: None, at_latest: false, readers: Vec::new(), next_count: Instant::now() }
     }
 
     /// Adds a queue or a stream, which is read once it exists. An event's topic is its routing key.
@@ -129,6 +130,18 @@ impl RabbitMqSource {
         Ok(())
     }
 
+    /// Whether the broker has sent all that the queues hold, if it is time to ask. That nothing has come says little,
+    /// since the broker waits for acknowledgements.
+    async fn has_been_sent_all(&mut self, subscription: &Subscription) -> bool {
+        if !subscription.has_early_events() || Instant::now() < self.next_count {
+            return false;
+        }
+        let began = Instant::now();
+        let answers = join_all(self.readers.iter_mut().map(Reader::has_been_sent_all)).await;
+        self.next_count = Instant::now() + COUNT_INTERVAL.max(4 * began.elapsed());
+        answers.into_iter().all(|has_all| has_all)
+    }
+
     /// Waits for a message, and then takes those that have come. It stops at a reader's error, and gives its place.
     async fn fill(&mut self, batch: &mut Batch) -> Option<(usize, BoxError)> {
         poll_fn(|cx| {
@@ -160,6 +173,7 @@ impl Source for RabbitMqSource {
         let is_any_read = self.readers.iter().any(Reader::is_subscribed);
         join_all(self.readers.iter_mut().map(|reader| reader.open(subscription, is_any_read))).await;
 
+        let has_been_sent_all = self.has_been_sent_all(subscription).await;
         // The queues take turns at being first.
         self.readers.rotate_left(1);
         let mut batch = Batch::new();
@@ -167,6 +181,8 @@ impl Source for RabbitMqSource {
             && let Ok(Some((place, cause))) = timeout(IDLE, self.fill(&mut batch)).await
         {
             self.readers[place].fail(cause, Duration::ZERO).await;
+        } else if has_been_sent_all && !batch.is_full() {
+            batch.reach_the_end();
         }
         if batch.arrivals().is_empty()
             && !self.readers.iter().any(Reader::is_subscribed)
@@ -187,6 +203,11 @@ impl Source for RabbitMqSource {
     async fn close(&mut self) {
         self.readers.iter_mut().for_each(|reader| reader.inspector.disconnect());
         join_all(self.readers.iter_mut().map(|reader| reader.assign(Assignment::None))).await;
+    }
+
+    /// The default exchange gives a queue the topic of its name. AMQP does not show a queue's other bindings.
+    fn topics(&self) -> Vec<String> {
+        exact_topics(&self.queues)
     }
 
     fn streams(&mut self) -> Option<&mut dyn Streams> {

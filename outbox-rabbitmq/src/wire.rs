@@ -25,7 +25,7 @@ pub(crate) fn properties(event: &Event, frame_bytes: usize) -> Result<BasicPrope
         headers.insert(short(&name)?, AMQPValue::LongString(value.into()));
     }
     if bytes > frame_bytes {
-        return Err(PublishError::rejected(format!(
+        return Err(PublishError::too_large(format!(
             "the headers are over RabbitMQ's frame_max of {frame_bytes} bytes"
         )));
     }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use redis::Client;
-use txoutbox_core::consumer::{Batch, Streams, Subscription};
+use txoutbox_core::consumer::{Batch, Streams, Subscription, exact_topics};
 use txoutbox_core::{Result, Source};
 
 use crate::link::{Link, client};
@@ -120,6 +120,10 @@ impl Source for RedisSource {
 
     async fn close(&mut self) {
         self.reader = None;
+    }
+
+    fn topics(&self) -> Vec<String> {
+        exact_topics([&self.log.key])
     }
 
     fn streams(&mut self) -> Option<&mut dyn Streams> {

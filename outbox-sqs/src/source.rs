@@ -24,10 +24,12 @@ const MAX_ENTRIES: usize = 10;
 /// The requests that follow one that came back full. A FIFO group is in one of them at most.
 const FURTHER_REQUESTS: usize = 4;
 const POLL_SECONDS: i32 = 1;
+/// A message that has waited this long for its first receive shows that the queue has a backlog.
+const WAIT_IN_A_BACKLOG: Duration = Duration::from_secs(2);
 /// How long `close` waits for a poll to end.
 const LAST_REPLY_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// Receives one SQS queue. Key order needs a FIFO queue, and it warns of any other.
+/// Receives one SQS queue. On a standard queue, only events that have links keep their key's order.
 ///
 /// From an outbox through the broker to a handler.
 ///
@@ -64,7 +66,6 @@ pub struct SqsSource {
     client: Client,
     name: String,
     url: Option<String>,
-    has_warned: bool,
     visibility_seconds: i32,
     /// They outlast a `receive` that is dropped, so that `close` can hand their messages back.
     requests: JoinSet<Result<ReceiveMessageOutput, SdkError<ReceiveMessageError, HttpResponse>>>,
@@ -90,7 +91,6 @@ impl SqsSource {
             client,
             name: if is_url { address::name(&queue) } else { &queue }.to_owned(),
             url: is_url.then(|| queue.trim_end_matches('/').to_owned()),
-            has_warned: false,
             visibility_seconds: 0,
             requests: JoinSet::new(),
             waiting: VecDeque::new(),
@@ -113,37 +113,42 @@ impl SqsSource {
         Ok(self.url.insert(url.ok_or_else(|| self.unavailable("SQS gave no URL"))?).clone())
     }
 
-    /// Gets messages to wait for a batch.
-    async fn fetch(&mut self) -> Result<()> {
+    /// Gets messages to wait for a batch, and returns whether the queue had no more. SQS may give fewer than it has, so
+    /// that also takes messages that have not had to wait.
+    async fn fetch(&mut self) -> Result<bool> {
         let url = self.url().await?;
         self.request(&url, POLL_SECONDS);
-        self.take_replies().await?;
+        let mut longest_wait = self.take_replies().await?;
+        let mut asked_for = MAX_ENTRIES;
         let bytes: usize = self.waiting.iter().map(|(arrival, _)| arrival.event().size()).sum();
         if self.waiting.len() == MAX_ENTRIES && bytes < txoutbox_aws::MAX_BYTES {
             (0..FURTHER_REQUESTS).for_each(|_| self.request(&url, 0));
+            asked_for += FURTHER_REQUESTS * MAX_ENTRIES;
             // A request that failed has delivered nothing that a later message could pass.
-            let _ = self.take_replies().await;
+            longest_wait = longest_wait.max(self.take_replies().await.unwrap_or(Duration::MAX));
         }
-        Ok(())
+        Ok(self.waiting.len() < asked_for && longest_wait < WAIT_IN_A_BACKLOG)
     }
 
     fn request(&mut self, url: &str, wait_seconds: i32) {
         let request = self.client.receive_message().queue_url(url).max_number_of_messages(MAX_ENTRIES as i32);
         let request = request
             .message_attribute_names("All")
-            .set_message_system_attribute_names(Some(wire::SYSTEM_ATTRIBUTES.to_vec()));
+            .set_message_system_attribute_names(Some([&wire::SYSTEM_ATTRIBUTES[..], &wire::TIMES].concat()));
         self.requests.spawn(
             request.visibility_timeout(self.visibility_seconds).wait_time_seconds(wait_seconds).send(),
         );
     }
 
-    /// Waits for every request, also after one has failed.
-    async fn take_replies(&mut self) -> Result<()> {
+    /// Waits for every request, also after one has failed. It returns the longest that a message has been in the queue.
+    async fn take_replies(&mut self) -> Result<Duration> {
         let mut outcome = Ok(());
+        let mut longest_wait = Duration::ZERO;
         while let Some(reply) = self.requests.join_next().await {
             match reply {
                 Ok(Ok(reply)) => {
                     for message in reply.messages.unwrap_or_default() {
+                        longest_wait = longest_wait.max(wire::wait(&message).unwrap_or(Duration::MAX));
                         self.waiting.push_back((wire::arrival(&self.name, &message), message.receipt_handle));
                     }
                 }
@@ -151,7 +156,7 @@ impl SqsSource {
                 Err(panic) => outcome = Err(self.unavailable(panic)),
             }
         }
-        outcome
+        outcome.map(|()| longest_wait)
     }
 
     /// Hiding is only a help: a message whose time runs out comes again, and is a repeat.
@@ -206,12 +211,7 @@ impl SqsSource {
 impl Source for SqsSource {
     async fn receive(&mut self, subscription: &Subscription) -> Result<Batch> {
         self.visibility_seconds = subscription.lease().as_secs().clamp(3, 12 * 3600) as i32;
-        if self.waiting.is_empty() {
-            self.fetch().await?;
-        }
-        if !self.name.ends_with(".fifo") && !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!(queue = ?self.name, "a standard SQS queue keeps no order; use a FIFO queue if keys need it");
-        }
+        let has_found_the_end = self.waiting.is_empty() && self.fetch().await?;
         let stream = format!("sqs/{}", self.name);
         let mut batch = Batch::new();
         self.unacknowledged.clear();
@@ -220,6 +220,9 @@ impl Source for SqsSource {
         {
             batch.push(&stream, arrival);
             self.unacknowledged.extend(receipt);
+        }
+        if has_found_the_end && self.waiting.is_empty() {
+            batch.reach_the_end();
         }
         Ok(batch)
     }
@@ -260,6 +263,11 @@ impl Source for SqsSource {
     /// Each time that a message came again, it would be nearer to the queue's dead-letter queue.
     async fn keep_alive(&mut self) {
         self.hide_for(self.visibility_seconds).await;
+    }
+
+    /// A relay sends the topic of its name to it. SQS does not show a queue's subscriptions to SNS.
+    fn topics(&self) -> Vec<String> {
+        vec![self.name.clone()]
     }
 
     async fn is_drained(&mut self, _: &Subscription) -> Result<bool> {

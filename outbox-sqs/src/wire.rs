@@ -1,6 +1,7 @@
 //! An SQS message as an event.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use aws_sdk_sqs::types::{Message, MessageSystemAttributeName};
 use base64::Engine;
@@ -17,6 +18,15 @@ pub(crate) const SYSTEM_ATTRIBUTES: [MessageSystemAttributeName; 3] = [
     MessageSystemAttributeName::MessageDeduplicationId,
     MessageSystemAttributeName::AwsTraceHeader,
 ];
+/// When a message was sent and when it was first received, in milliseconds by SQS's clock.
+pub(crate) const TIMES: [MessageSystemAttributeName; 2] =
+    [MessageSystemAttributeName::SentTimestamp, MessageSystemAttributeName::ApproximateFirstReceiveTimestamp];
+
+/// How long a message was in its queue before it was first received.
+pub(crate) fn wait(message: &Message) -> Option<Duration> {
+    let [sent, received] = TIMES.map(|name| message.attributes()?.get(&name)?.parse::<u64>().ok());
+    Some(Duration::from_millis(received?.saturating_sub(sent?)))
+}
 
 /// The event in a message from `queue`, which was received with `message_attribute_names("All")`.
 ///

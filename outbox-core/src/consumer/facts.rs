@@ -15,6 +15,8 @@ pub struct Stream {
     pub(super) latest_of: Option<String>,
     pub(super) group: Option<String>,
     pub(super) created: Option<String>,
+    /// Where a log ends if that is past its extent, or `None` if the source cannot tell.
+    pub(super) written_end: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -26,25 +28,29 @@ pub(super) enum Kind {
 }
 
 impl Stream {
+    fn of_kind(name: String, kind: Kind) -> Self {
+        Self { name, kind, latest_of: None, group: None, created: None, written_end: Some(0) }
+    }
+
     /// A stream that keeps its messages, and has those in `extent`. Its name is stored, so it must not change.
     pub fn log(name: impl Into<String>, extent: Range<Offset>) -> Self {
-        Self { name: name.into(), kind: Kind::Log(extent), latest_of: None, group: None, created: None }
+        Self::of_kind(name.into(), Kind::Log(extent))
     }
 
     /// A stream that deletes what is acknowledged, and that only one process may read at a time.
     pub fn queue(name: impl Into<String>) -> Self {
-        Self { name: name.into(), kind: Kind::Queue, latest_of: None, group: None, created: None }
+        Self::of_kind(name.into(), Kind::Queue)
     }
 
     /// A topic of which the broker says that it does not exist. The error names the fix.
     pub fn missing(name: impl Into<String>, error: Error) -> Self {
-        Self { name: name.into(), kind: Kind::Missing(error), latest_of: None, group: None, created: None }
+        Self::of_kind(name.into(), Kind::Missing(error))
     }
 
     /// A stream that cannot be read now. An error of kind [`Config`](crate::ErrorKind::Config) keeps a consumer from
     /// starting.
     pub fn unreadable(name: impl Into<String>, error: Error) -> Self {
-        Self { name: name.into(), kind: Kind::Unreadable(error), latest_of: None, group: None, created: None }
+        Self::of_kind(name.into(), Kind::Unreadable(error))
     }
 
     /// Passes over what `topic`, to which this stream belongs, holds when the consumer first sees it. A stream that the
@@ -57,6 +63,12 @@ impl Stream {
     /// whether a log is another where the consumer's last message has been deleted from its middle.
     pub fn created(self, time: impl ToString) -> Self {
         Self { created: Some(time.to_string()), ..self }
+    }
+
+    /// For a log that can hold messages past its extent, as behind an open transaction: the number at which those end, or
+    /// `None` if that is not known. A predecessor is missing only once the log has been read up to there.
+    pub fn written_up_to(self, end: Option<u64>) -> Self {
+        Self { written_end: end, ..self }
     }
 
     /// Has one process read all the streams of `group`, as those must be that share an order. A process takes none of them

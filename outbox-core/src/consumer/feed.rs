@@ -84,8 +84,11 @@ impl Feed {
             }
         }
         let (began, time) = (Instant::now(), SystemTime::now());
+        self.subscription.has_early_events = self.progress.is_awaited();
         let mut batch = self.source.receive(&self.subscription).await?;
-        batch.is_at_the_end |= batch.arrivals.is_empty();
+        // A source returns at once when a log is interrupted, whatever its queues hold.
+        let is_interrupted = batch.progress.values().any(|progress| progress.is_interrupted);
+        batch.is_at_the_end |= batch.arrivals.is_empty() && !is_interrupted;
         self.last_events = batch.last_events();
         match self.source.streams() {
             Some(streams) => self.tracker.note_received(streams, &mut batch).await?,

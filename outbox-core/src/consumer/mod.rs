@@ -56,6 +56,6 @@ pub use self::intake::Intake;
 pub use self::links::{EarlyEvent, EarlyEvents, OnGap, Presence, Sighting};
 pub use self::offset::Offset;
 pub use self::received::{History, Load, Received, TopicLoad};
-pub use self::source::Source;
+pub use self::source::{Source, exact_topics};
 pub use self::streams::Streams;
 pub use self::subscription::Subscription;

@@ -81,7 +81,8 @@ pub trait Source: Send {
     async fn keep_alive(&mut self) {}
 
     /// The topics of which it gets every event. An event waits for its key's earlier ones on these, and it is a gap if
-    /// one does not come. Between dots, `*` stands for any one part, and a last `>` for one or more.
+    /// one does not come. Between dots, `*` stands for any one part, and a last `>` for one or more; see
+    /// [`exact_topics`]. The consumer learns any other topic when an event of it comes.
     fn topics(&self) -> Vec<String> {
         Vec::new()
     }
@@ -104,4 +105,10 @@ pub trait Source: Send {
         let _ = subscription;
         Err(Error::new(ErrorKind::Config, "this source cannot tell when it is empty"))
     }
+}
+
+/// The [`Source::topics`] for names that have no wildcards. It leaves out a name that would be read as having one.
+pub fn exact_topics(names: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    let is_exact = |name: &String| !name.split('.').any(|part| matches!(part, "*" | ">"));
+    names.into_iter().map(Into::into).filter(is_exact).collect()
 }

@@ -25,6 +25,7 @@ pub struct Subscription {
     lease: Duration,
     pub(super) grace: Grace,
     pub(super) room: usize,
+    pub(super) has_early_events: bool,
     /// The name of this process's lease.
     pub(super) process: String,
     /// The source's place among the consumer's.
@@ -42,6 +43,7 @@ impl Subscription {
             lease,
             grace: Grace::new(None, lease),
             room: 0,
+            has_early_events: false,
             process: Uuid::now_v7().to_string(),
             source: 0,
             identify: None,
@@ -62,6 +64,12 @@ impl Subscription {
     /// How many more messages the backlog is known to have room for. One batch may be received even if that is none.
     pub fn room(&self) -> usize {
         self.room
+    }
+
+    /// Whether an event waits for its predecessor. Only then is it worth a request to find out where a
+    /// [queue](Batch::reach_the_end) or a [log](Stream::written_up_to) ends.
+    pub fn has_early_events(&self) -> bool {
+        self.has_early_events
     }
 
     /// What [`Batch::set_position`] last stored for `stream`.

@@ -105,6 +105,7 @@ impl Tracker {
         // The positions are read first, so that none of them can be past an end that the survey finds.
         let mut check = Check::read(&self.subscription).await?;
         self.give_up_on_failures(streams, &mut check).await?;
+        self.subscription.has_early_events = self.progress.is_awaited();
         let survey = streams.survey(&self.subscription).await?;
         self.subscription.note_own(&survey)?;
         check.verifies_until = Instant::now() + VERIFY_BUDGET;
@@ -162,12 +163,12 @@ impl Tracker {
     /// Tells the early events where every stream ends, if that is known.
     fn report(&self, survey: &[Stream], check: &Check, began: Instant) {
         let mut goals = Vec::new();
-        for Stream { name, kind, .. } in survey {
+        for Stream { name, kind, written_end, .. } in survey {
             let position = check.get(name).and_then(|stored| Position::decode(stored)).unwrap_or_default();
             let goal = match (kind, position.next) {
                 (Kind::Missing(_), _) => continue,
                 (Kind::Log(extent), Some(next)) if next.number <= extent.end.number => {
-                    Goal::Log(extent.end.number)
+                    Goal::Log(extent.end.number.max(written_end.unwrap_or_default()))
                 }
                 // The next end that its reader stores may have been found before now.
                 (Kind::Queue, _) => Goal::Queue(position.ends_seen.saturating_add(2)),
@@ -176,7 +177,9 @@ impl Tracker {
             goals.push((name.clone(), goal));
         }
         self.progress.note_reading(SystemTime::now(), survey.iter().any(|stream| stream.latest_of.is_some()));
-        self.progress.note_survey(began, goals);
+        if survey.iter().all(|stream| stream.written_end.is_some()) {
+            self.progress.note_survey(began, goals);
+        }
     }
 
     /// Stops reading a log for a while, so that those which it has run ahead of can catch up.
