@@ -169,7 +169,12 @@ async fn drain(mut response: Response) {
 }
 
 /// The response's body stays out of the error, because it may quote the payload.
-fn outcome(event: &Event, status: StatusCode, headers: &HeaderMap, rejecting: &[u16]) -> Result<(), PublishError> {
+fn outcome(
+    event: &Event,
+    status: StatusCode,
+    headers: &HeaderMap,
+    rejecting: &[u16],
+) -> Result<(), PublishError> {
     let answer = format!("the endpoint answered {status}");
     let class = match status.as_u16() {
         200..300 => return Ok(()),
@@ -180,8 +185,7 @@ fn outcome(event: &Event, status: StatusCode, headers: &HeaderMap, rejecting: &[
         408 | 429 | 502 | 503 | 504 | 520..=530 => FailureClass::Unavailable,
         _ => FailureClass::Failed,
     };
-    let error = PublishError::new(class, answer)
-        .with_refused_credentials(status == StatusCode::UNAUTHORIZED);
+    let error = PublishError::new(class, answer).with_refused_credentials(status == StatusCode::UNAUTHORIZED);
     let wait = headers.get(RETRY_AFTER).and_then(|value| {
         let value = value.to_str().ok()?;
         let until = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();

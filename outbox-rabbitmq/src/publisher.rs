@@ -92,7 +92,9 @@ impl RabbitMqPublisher {
                             runs.extend([run.split_off(run.len() / 2), run]);
                             continue;
                         }
-                        Some(_) if error.to_string().contains("is larger than") => PublishError::too_large(error),
+                        Some(_) if error.to_string().contains("is larger than") => {
+                            PublishError::too_large(error)
+                        }
                         Some(_) => PublishError::rejected(error),
                         None => PublishError::unavailable(error),
                     },

@@ -201,10 +201,7 @@ pub(crate) async fn lifetime(connection: &Connection, queue: ShortString) -> lap
 /// AMQP cannot ask for a queue's arguments. But a declaration that differs is refused with the name and value of one, so
 /// it declares until that is the one in question, or none is left. It is also `false` if the user may not, or if the
 /// broker cuts its answers short, as it does for a long name.
-async fn has_a_single_consumer(
-    connection: &Connection,
-    queue: &ShortString,
-) -> Result<bool, BoxError> {
+async fn has_a_single_consumer(connection: &Connection, queue: &ShortString) -> Result<bool, BoxError> {
     let mut arguments = FieldTable::default();
     arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     for _ in 0..24 {

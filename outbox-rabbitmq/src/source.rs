@@ -85,7 +85,14 @@ impl RabbitMqSource {
     }
 
     fn with(connector: Connector) -> Self {
-        Self { connector, queues: Vec::new(), server: None, at_latest: false, readers: Vec::new(), next_count: Instant::now() }
+        Self {
+            connector,
+            queues: Vec::new(),
+            server: None,
+            at_latest: false,
+            readers: Vec::new(),
+            next_count: Instant::now(),
+        }
     }
 
     /// Adds a queue or a stream, which is read once it exists. An event's topic is its routing key.

@@ -53,7 +53,7 @@ async fn the_rabbitmq_source_conforms_with_each_kind_of_queue() {
     let connection = Connection::connect(&url, Default::default()).await.unwrap();
     let channel = connection.create_channel().await.unwrap();
     for (queue_type, is_single) in
-        [("classic", false), ("classic", true), ("quorum", true), ("stream", false)]
+        [("classic", false), ("classic", true), ("quorum", false), ("quorum", true), ("stream", false)]
     {
         let name = format!("test_{}", Uuid::now_v7().simple());
         let mut arguments = FieldTable::default();

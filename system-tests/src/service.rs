@@ -7,9 +7,12 @@ use txoutbox::mysql::{MySqlOutbox, MySqlTx};
 use txoutbox::postgres::{self, PgOutbox, PgTx, PooledTransaction};
 use txoutbox::{Event, Source, kafka, nats, rabbitmq, sqs};
 
+/// Kafka's `topic` may be several, with commas between them.
 async fn source(from: &str, topic: &str) -> anyhow::Result<Box<dyn Source>> {
     Ok(match from.split_once("://") {
-        Some(("kafka", brokers)) => Box::new(kafka::KafkaSource::connect(brokers)?.topic(topic)),
+        Some(("kafka", brokers)) => {
+            Box::new(topic.split(',').fold(kafka::KafkaSource::connect(brokers)?, kafka::KafkaSource::topic))
+        }
         Some(("nats", _)) => Box::new(nats::NatsSource::connect(from).await?.subject(topic)),
         Some(("amqp", _)) => Box::new(rabbitmq::RabbitMqSource::connect(from)?.queue(topic)),
         _ => Box::new(sqs::SqsSource::from_env(topic).await?),

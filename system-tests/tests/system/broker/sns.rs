@@ -1,10 +1,8 @@
 //! SNS's traps: a topic with no subscriber, and a reply in which only some entries have failed.
 
 use axum::http::StatusCode;
-use txoutbox::sns::aws_sdk_sns::config::{BehaviorVersion, Credentials, Region};
-use txoutbox::sns::aws_sdk_sns::{Client, Config};
 
-use crate::support::brokers::{SqsQueue, Topic};
+use crate::support::brokers::{SqsQueue, Topic, sns_client};
 use crate::support::{Db, Kind, Process, eventually, outbox, serve, unique, variable};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -65,11 +63,7 @@ async fn only_the_entries_that_sns_lists_as_successful_are_acknowledged() {
 async fn sns_waits_for_a_subscriber_unless_the_loss_is_accepted() {
     let db = Db::new(Kind::Sqlite).await;
     let endpoint = variable("TEST_SNS_ENDPOINT");
-    let config = Config::builder()
-        .behavior_version(BehaviorVersion::latest())
-        .credentials_provider(Credentials::new("test", "test", None, None, "test"))
-        .http_client(txoutbox::sns::http_client());
-    let client = Client::from_conf(config.region(Region::new("us-east-1")).endpoint_url(&endpoint).build());
+    let client = sns_client(&endpoint);
     let topic = unique("topic");
     let arn = client.create_topic().name(&topic).send().await.unwrap().topic_arn;
     let variables =

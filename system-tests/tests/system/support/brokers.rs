@@ -15,6 +15,7 @@ use txoutbox::nats::async_nats::{self, jetstream};
 use txoutbox::rabbitmq::lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use txoutbox::rabbitmq::lapin::types::{AMQPValue, FieldTable};
 use txoutbox::rabbitmq::lapin::{self, Connection};
+use txoutbox::sns::aws_sdk_sns;
 use txoutbox::sqs::aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
 use txoutbox::sqs::aws_sdk_sqs::types::QueueAttributeName;
 use txoutbox::sqs::aws_sdk_sqs::{self, Client};
@@ -270,6 +271,14 @@ pub(crate) fn sqs_client(endpoint: &str) -> Client {
         .credentials_provider(Credentials::new("test", "test", None, None, "test"))
         .http_client(sqs::http_client());
     Client::from_conf(config.region(Region::new("us-east-1")).endpoint_url(endpoint).build())
+}
+
+pub(crate) fn sns_client(endpoint: &str) -> aws_sdk_sns::Client {
+    let config = aws_sdk_sns::Config::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .credentials_provider(Credentials::new("test", "test", None, None, "test"))
+        .http_client(sqs::http_client());
+    aws_sdk_sns::Client::from_conf(config.region(Region::new("us-east-1")).endpoint_url(endpoint).build())
 }
 
 pub(crate) struct SqsQueue {

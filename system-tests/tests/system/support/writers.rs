@@ -26,12 +26,17 @@ impl Writers {
     /// With `cdc`, every second one deletes its events again, so that they are only in the log, and the others
     /// emit half of theirs.
     pub(crate) fn start(db: &Arc<Db>, topic: &str, count: i64, cdc: bool) -> Self {
+        Self::across(db, &[topic], count, cdc)
+    }
+
+    /// Each event goes to any of the topics.
+    pub(crate) fn across(db: &Arc<Db>, topics: &[&str], count: i64, cdc: bool) -> Self {
         let orders = watch::Sender::new(Order::Write);
         let writers = (0..count).map(|writer| {
             let db = Arc::clone(db);
-            let topic = topic.to_owned();
+            let topics = Vec::from_iter(topics.iter().map(ToString::to_string));
             let orders = orders.subscribe();
-            async move { write(&db, &topic, writer, cdc, orders).await }
+            async move { write(&db, &topics, writer, cdc, orders).await }
         });
         Self { tasks: writers.collect(), orders }
     }
@@ -47,7 +52,8 @@ impl Writers {
 }
 
 /// Each writer has keys of its own and numbers that rise, so a key's order is that of its numbers.
-async fn write(db: &Db, topic: &str, writer: i64, cdc: bool, mut orders: watch::Receiver<Order>) {
+async fn write(db: &Db, topics: &[String], writer: i64, cdc: bool, mut orders: watch::Receiver<Order>) {
+    let topic = || &topics[fastrand::usize(..topics.len())];
     for first in (writer << 32..).step_by(5) {
         if !orders.wait_for(|order| *order != Order::Rest).await.is_ok_and(|order| *order == Order::Write) {
             return;
@@ -66,10 +72,10 @@ async fn write(db: &Db, topic: &str, writer: i64, cdc: bool, mut orders: watch::
                 if cdc && writer % 2 == 1 {
                     for (n, key) in &rows {
                         let function = if fastrand::bool() { "emit" } else { "enqueue" };
-                        sql += &format!("; SELECT outbox_{function}('{topic}', '{n}', '{key}')");
+                        sql += &format!("; SELECT outbox_{function}('{}', '{n}', '{key}')", topic());
                     }
                 } else {
-                    let messages = rows.iter().map(|(n, key)| Message::new(topic, n.to_string()).key(key));
+                    let messages = rows.iter().map(|(n, key)| Message::new(topic(), n.to_string()).key(key));
                     ids = outbox.enqueue_all(&mut transaction, messages).await?;
                 }
                 let ids: Vec<_> = ids.iter().map(|id| format!("'{id}'")).collect();

@@ -1,4 +1,4 @@
-//! RabbitMQ's streams, the queues that are refused, and what other producers' messages say.
+//! RabbitMQ's streams, its kinds of queue, and what other producers' messages say.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use txoutbox::rabbitmq::lapin::{BasicProperties, options::QueueDeclareOptions};
 
 use super::{Scene, spawn};
 use crate::support::brokers::{RabbitQueue, Topic, rabbit_channel, table};
-use crate::support::{Kind, PrivateServer, assert_complete_and_ordered, eventually, texts, variable};
+use crate::support::{Kind, PrivateServer, assert_complete_and_ordered, eventually, texts, unique, variable};
 
 fn text(text: &str) -> AMQPValue {
     AMQPValue::LongString(text.into())
@@ -106,7 +106,7 @@ async fn a_rabbitmq_stream_that_had_no_position_and_has_no_marker_waits_for_a_re
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs a server; run dev/test"]
-async fn rabbitmq_refuses_a_quorum_queue_that_may_reorder_whoever_asks() {
+async fn rabbitmq_reads_every_kind_of_queue_whoever_asks() {
     let server = PrivateServer::new("rabbitmq");
     server.control(&["add_vhost", "shop", "--default-queue-type", "quorum"]);
     server.control(&["add_user", "reader", "secret"]);
@@ -116,25 +116,38 @@ async fn rabbitmq_refuses_a_quorum_queue_that_may_reorder_whoever_asks() {
     let reader = owner.replace("guest:guest", "reader:secret");
     let single = || ("x-single-active-consumer", true.into());
     let of_type = |name| ("x-queue-type", text(name));
-    for (arguments, url, refusal) in [
-        (FieldTable::default(), &owner, Some("declare it anew")),
-        (table([of_type("quorum"), ("x-delivery-limit", 5.into())]), &owner, Some("declare it anew")),
-        (table([single(), ("x-dead-letter-exchange", text(""))]), &owner, None),
-        (table([single()]), &reader, Some("`configure` permission")),
-        (table([of_type("classic")]), &reader, None),
-        (table([of_type("classic"), single()]), &reader, None),
-        (table([of_type("stream")]), &reader, None),
+    for (arguments, url) in [
+        (FieldTable::default(), &owner),
+        (table([of_type("quorum"), ("x-delivery-limit", 5.into())]), &owner),
+        (table([single(), ("x-dead-letter-exchange", text(""))]), &owner),
+        (table([single()]), &reader),
+        (FieldTable::default(), &reader),
+        (table([of_type("classic")]), &reader),
+        (table([of_type("classic"), single()]), &reader),
+        (table([of_type("stream")]), &reader),
     ] {
         let queue = RabbitQueue::with(&owner, arguments).await;
         let mut scene = Scene::new(Kind::Sqlite, owner.clone(), queue.name()).await;
         send(&scene, 0..5, true).await;
         scene.from.clone_from(url);
-        let output = scene.consume("--until-empty").wait().await;
-        match refusal {
-            Some(fix) => drop(output.fails(1, fix)),
-            None => drop(output.ok()),
-        }
-        assert_eq!(texts(&scene.endpoint.events()), numbers(0..if refusal.is_some() { 0 } else { 5 }));
+        scene.drain("").await;
+        assert_eq!(texts(&scene.endpoint.events()), numbers(0..5));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server; run dev/test"]
+async fn a_rabbitmq_queue_is_read_though_its_name_cuts_the_brokers_answers_short() {
+    let url = variable("TEST_AMQP_URL");
+    let (_connection, channel) = rabbit_channel(&url).await;
+    for (queue_type, length) in [("classic", 200), ("quorum", 120), ("quorum", 200)] {
+        let name = format!("{:x<length$}", unique("queue"));
+        let arguments = table([("x-queue-type", text(queue_type)), ("x-max-length", 1000.into())]);
+        channel.queue_declare(name.as_str().into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
+        let scene = Scene::new(Kind::Sqlite, url.clone(), &name).await;
+        send(&scene, 0..5, true).await;
+        scene.drain("").await;
+        assert_eq!(texts(&scene.endpoint.events()), numbers(0..5));
     }
 }
 
@@ -142,7 +155,8 @@ async fn rabbitmq_refuses_a_quorum_queue_that_may_reorder_whoever_asks() {
 #[ignore = "needs a server; run dev/test"]
 async fn a_second_database_on_a_rabbitmq_queue_gets_nothing_and_says_why() {
     let url = variable("TEST_AMQP_URL");
-    for queue in [RabbitQueue::new(&url).await, RabbitQueue::single(&url).await] {
+    let plain_quorum = RabbitQueue::of_type(&url, "quorum").await;
+    for queue in [RabbitQueue::new(&url).await, RabbitQueue::single(&url).await, plain_quorum] {
         let first = Scene::new(Kind::Sqlite, url.clone(), queue.name()).await;
         let second = Scene::new(Kind::Sqlite, url.clone(), queue.name()).await;
         let reading = first.consume("");
