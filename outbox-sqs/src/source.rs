@@ -15,7 +15,7 @@ use futures::future::{join_all, try_join_all};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use txoutbox_core::consumer::{Arrival, Batch, Subscription};
-use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source, tracing};
+use txoutbox_core::{BoxError, Error, ErrorKind, Result, Source};
 
 use crate::client::{self, request_error};
 use crate::{address, wire};

@@ -253,6 +253,7 @@ impl Route {
     pub(super) async fn status(&self) -> Status {
         with_pool!(self.db, |outbox, pool| outbox
             .received(pool.clone(), &self.consumer)
+            .admin()
             .status()
             .await
             .unwrap())
