@@ -229,7 +229,7 @@ tests:
         alertname: OutboxConsumerGap
         exp_alerts:
           - exp_labels: { job: shop, outbox: outbox, consumer: billing, severity: page }
-            exp_annotations: { summary: "The broker dropped events that billing had not read; see `outbox status`" }
+            exp_annotations: { summary: "billing has missed events; `outbox status` says which, and how to bring them back" }
       - eval_time: 6m
         alertname: OutboxSlotUnread
         exp_alerts:

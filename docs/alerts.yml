@@ -75,7 +75,7 @@ groups:
       - alert: OutboxConsumerGap
         expr: max by (cluster, namespace, job, outbox, consumer) (outbox_gaps) > 0
         labels: { severity: page }
-        annotations: { summary: "The broker dropped events that {{ $labels.consumer }} had not read; see `outbox status`" }
+        annotations: { summary: "{{ $labels.consumer }} has missed events; `outbox status` says which, and how to bring them back" }
       - alert: OutboxSlotUnread
         expr: min by (cluster, namespace, job, outbox) (outbox_slot_unread) == 1
         for: 1m

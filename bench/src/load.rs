@@ -182,7 +182,15 @@ pub(crate) async fn drain_by(
     rows: u64,
     delay: Duration,
 ) -> Result<f64> {
-    let checker = Arc::new(Checker { order: Order::new(rows, KEYS).into(), delay, complete: Notify::new() });
+    drain_in(Order::new(rows, KEYS), relay, delay).await
+}
+
+pub(crate) async fn drain_in(
+    order: Order,
+    relay: impl FnOnce(Arc<dyn Publisher>) -> Relay,
+    delay: Duration,
+) -> Result<f64> {
+    let checker = Arc::new(Checker { order: order.into(), delay, complete: Notify::new() });
     let began = Instant::now();
     let shared = Arc::clone(&checker);
     let relay = relay(checker.clone());

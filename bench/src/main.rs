@@ -7,6 +7,7 @@ mod dashboard;
 mod debezium;
 mod drain;
 mod fleet;
+mod links;
 mod live;
 mod load;
 mod reconcile;
@@ -43,10 +44,11 @@ struct Options {
 }
 
 /// All but the last four run by default.
-const GROUPS: [&str; 18] = [
+const GROUPS: [&str; 19] = [
     "sustained",
     "into-kafka",
     "drain",
+    "links",
     "peers",
     "stress",
     "databases",
@@ -89,6 +91,7 @@ async fn main() -> Result<()> {
                 "into-kafka" => sustained::into_kafka(report).await,
                 "soak" if run == 0 => sustained::soak(report).await,
                 "drain" => drain::usual(report, rows).await,
+                "links" => links::with_and_without(report, rows).await,
                 "peers" => baselines::peers(report, rows).await,
                 "stress" => drain::stressed(report, rows).await,
                 "databases" => drain::other_databases(report, rows).await,

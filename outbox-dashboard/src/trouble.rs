@@ -267,7 +267,12 @@ impl Diagnosis<'_> {
             .filter(|&oldest| oldest > SLOW_SECONDS)?;
         let who = self.sender();
         let whom = self.receiver();
+        let early = self.reading.status.backlog.early;
         let (cause, remedy) = match self.reading.rates.leaving {
+            _ if early > 0 && early == self.reading.status.backlog.pending => (
+                "Each waits for an earlier event of its key, which has not come yet.".to_owned(),
+                "See whether a source lags. Retry lets one go on, out of order.".to_owned(),
+            ),
             Some(rate) if rate > 0.0 => (
                 "Messages are leaving, but there is a backlog.".to_owned(),
                 format!("If it grows, add {who}s, or spread the messages over more keys."),

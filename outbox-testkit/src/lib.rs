@@ -1,9 +1,11 @@
 #![doc = include_str!("../README.md")]
 
 mod admin;
+mod arrivals;
 mod helpers;
 mod hostile;
 mod inbox;
+mod links;
 mod proxy;
 mod publisher;
 mod received;

@@ -10,7 +10,8 @@ use txoutbox_core::inbox::Work;
 use txoutbox_core::store::{Change, Lease, Read, Readiness, Row, Scope, Shards};
 use txoutbox_core::{Consumer, ErrorKind, Event, Inbox};
 
-use crate::eventually;
+use crate::arrivals::{batch, fresh, ids, keyed};
+use crate::{eventually, links};
 use crate::helpers::PATIENCE;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -31,26 +32,11 @@ pub async fn check_received<R: Received + 'static, I: Inbox<Transaction: 'static
     failures_hold_their_keys(&received("check-failures"), &received("check-beside")).await;
     leases_are_the_consumers_own(&received("check-leases"), &received("check-other-leases")).await;
     overlapping_batches_keep_their_order(&received("check-overlap")).await;
+    links::early_events_wait_until_admitted(&received("check-early"), &received("check-other-early")).await;
+    links::a_look_finds_what_meets_a_link(&received("check-look"), &received("check-other-look")).await;
     a_consumer_handles_them(received("check-handling"), inbox).await;
 }
 
-fn keyed(id: impl ToString, key: &str) -> Event {
-    Event::new(id.to_string(), "t").with_key(key).with_payload("12345")
-}
-
-fn batch(arrivals: impl IntoIterator<Item = impl Into<Arrival>>) -> Batch {
-    let mut batch = Batch::new();
-    arrivals.into_iter().for_each(|arrival| batch.push("stream", arrival));
-    batch
-}
-
-async fn fresh(received: &impl Received) -> Vec<Row> {
-    received.store().fresh(&Read::new(Shards::ALL, 10_000)).await.unwrap()
-}
-
-fn ids(rows: &[Row]) -> Vec<&str> {
-    rows.iter().map(|row| row.event.as_ref().unwrap().id()).collect()
-}
 
 async fn rows_come_back_intact(received: &impl Received) {
     let odd = "'\"\\ \n\u{1}é😀%_{}";

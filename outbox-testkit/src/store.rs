@@ -6,7 +6,7 @@ use std::time::Duration;
 use txoutbox_core::store::{Change, Key, Lease, Read, Readiness, Row, RowRef, Scope, Shards};
 use txoutbox_core::{Message, Store};
 
-use crate::{drain, eventually};
+use crate::{drain, eventually, links};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -25,6 +25,7 @@ pub async fn check_store(store: impl Store + 'static, enqueue: impl AsyncFn(Vec<
     suite.stale_and_repeated_changes_do_nothing().await;
     suite.a_dead_row_holds_unless_skipped().await;
     suite.delayed_rows_wait_and_hold_nothing().await;
+    suite.tails_only_move_on().await;
     suite.a_relay_drains_it_in_order().await;
 }
 
@@ -300,6 +301,15 @@ impl<S: Store + 'static, E: AsyncFn(Vec<Message>)> Suite<S, E> {
         assert_eq!(names(&due), ["soon"]);
         let published: Vec<(RowRef, _)> =
             fresh.iter().chain(&due).map(|row| (row.reference, Change::Published)).collect();
+        self.store.settle(&published).await.unwrap();
+    }
+
+    /// A store need not keep tails.
+    async fn tails_only_move_on(&self) {
+        let Some(tails) = self.store.tails() else { return };
+        let rows = self.add(vec![keyed("a", "1"), keyed("b", "2"), keyed("a", "3")], 3).await;
+        links::tails_only_move_on(tails, &rows).await;
+        let published = Vec::from_iter(rows.iter().map(|row| (row.reference, Change::Published)));
         self.store.settle(&published).await.unwrap();
     }
 

@@ -22,6 +22,7 @@ const TIMED: Duration = Duration::from_secs(6);
 enum Way {
     NoOutbox,
     Rows,
+    RowsWithoutLinks,
     LogOnly,
     Debezium,
     Obix,
@@ -33,6 +34,7 @@ impl Way {
         [
             "no outbox",
             "txoutbox, rows",
+            "rows without links",
             "txoutbox, log-only",
             "Debezium",
             "obix",
@@ -94,26 +96,35 @@ async fn warmed_up(way: Way) -> Result<Rig> {
     Ok(rig)
 }
 
+/// Reports the rate and each process's cost, and returns the rate.
+async fn to_the_effect(report: &mut Report, rig: &mut Rig, name: &str) -> Result<f64> {
+    let start = rig.meters().await?;
+    sleep(MEASURED).await;
+    let end = rig.meters().await?;
+    // Of the two ends, the slower counts, so a backlog that comes or goes adds nothing.
+    let messages = (end.applied - start.applied).min(end.written - start.written);
+    let rate = messages / (end.at - start.at).as_secs_f64();
+    report.add(name, "per s", rate);
+    for ((process, before), (_, after)) in start.seconds.iter().zip(&end.seconds) {
+        report.add(&format!("{name}, {process}"), "µs", (after - before) * 1e6 / messages);
+    }
+    report.add(&format!("{name}, log"), "bytes", (end.log_bytes - start.log_bytes) / messages);
+    rig.settle().await?;
+    Ok(rate)
+}
+
+pub(crate) async fn with_and_without_links(report: &mut Report) -> Result<()> {
+    for (way, name) in [(Way::Rows, "with links"), (Way::RowsWithoutLinks, "without links")] {
+        to_the_effect(report, &mut warmed_up(way).await?, &format!("sustained, {name}")).await?;
+    }
+    Ok(())
+}
+
 pub(crate) async fn whole_way(report: &mut Report) -> Result<()> {
     for way in [Way::Rows, Way::LogOnly, Way::Debezium, Way::Obix, Way::OnceLoop] {
         let mut rig = warmed_up(way).await?;
         let name = way.name();
-        let start = rig.meters().await?;
-        sleep(MEASURED).await;
-        let end = rig.meters().await?;
-        // Of the two ends, the slower counts, so a backlog that comes or goes adds nothing.
-        let messages = (end.applied - start.applied).min(end.written - start.written);
-        let rate = messages / (end.at - start.at).as_secs_f64();
-        report.add(&format!("to the effect: {name}"), "per s", rate);
-        for ((process, before), (_, after)) in start.seconds.iter().zip(&end.seconds) {
-            report.add(&format!("to the effect: {name}, {process}"), "µs", (after - before) * 1e6 / messages);
-        }
-        report.add(
-            &format!("to the effect: {name}, log"),
-            "bytes",
-            (end.log_bytes - start.log_bytes) / messages,
-        );
-        rig.settle().await?;
+        let rate = to_the_effect(report, &mut rig, &format!("to the effect: {name}")).await?;
 
         // A notification comes when its transaction has committed.
         rig.pg.sql(

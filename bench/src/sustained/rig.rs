@@ -70,12 +70,14 @@ impl Rig {
                     source,
                     "--retention",
                     &retention,
+                    "--links",
+                    &(way != Way::RowsWithoutLinks).to_string(),
                 ],
             )
         };
         let mut commands = match way {
             Way::NoOutbox => vec![("writers", role("nothing"))],
-            Way::Rows | Way::OnceLoop => vec![("writers", role("enqueue")), ("relay", relay("poll"))],
+            Way::Rows | Way::RowsWithoutLinks | Way::OnceLoop => vec![("writers", role("enqueue")), ("relay", relay("poll"))],
             Way::LogOnly => vec![("writers", role("emit")), ("relay", relay("cdc"))],
             Way::Debezium => {
                 vec![("writers", role("outboxevent")), ("relay", debezium::endless(&pg, &topic.brokers)?)]

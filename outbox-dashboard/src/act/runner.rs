@@ -90,7 +90,7 @@ impl Runner {
 
     async fn repair_rows(&self, repair: Repair, rows: &[Selected]) -> Result<Outcome> {
         // A selection can have rows that this repair did not apply to when they were shown.
-        let allowed = repair.states(&Filter::default().states(State::ALL));
+        let allowed = repair.states(&Filter::events_named(rows.iter().map(|row| &row.event_id)));
         let mut meant = Vec::from_iter(rows);
         meant.retain(|row| allowed.contains(&row.seen));
         if repair == Repair::Discard {

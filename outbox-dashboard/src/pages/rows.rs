@@ -66,8 +66,8 @@ impl Row {
         format!("{} {}", self.entry.state, self.entry.event_id)
     }
 
-    pub(super) fn has_failed(&self) -> bool {
-        matches!(self.entry.state, State::Dead | State::Failing)
+    pub(super) fn can_be_retried(&self) -> bool {
+        matches!(self.entry.state, State::Dead | State::Failing | State::Early)
     }
 
     pub(super) fn is_published(&self) -> bool {
@@ -83,8 +83,8 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    pub(super) fn any_failed(&self) -> bool {
-        self.rows.iter().any(Row::has_failed)
+    pub(super) fn any_can_be_retried(&self) -> bool {
+        self.rows.iter().any(Row::can_be_retried)
     }
 
     pub(super) fn any_published(&self) -> bool {
