@@ -72,6 +72,10 @@ impl Link {
     /// An event takes the place of the earlier ones of its topic. One that committed late, or is being sent again, has a
     /// lower place than those, and says nothing of them. So they stay, and a link is never weaker than its first copy.
     pub(crate) fn after(tail: Option<&Self>, own: Entry<'_>, oldest: i64) -> Self {
+        // A relay has died between writing this event's tail and settling its row.
+        if let Some(first_copy) = tail.filter(|tail| tail.is_of(own.id) && tail.own().topic == own.topic) {
+            return first_copy.sent_again(own.sent_at);
+        }
         let mut text = String::with_capacity(tail.map_or(0, |tail| tail.text.len()) + 80);
         let _ = write!(text, "{own}");
         let mut highest = own.place;
@@ -168,6 +172,11 @@ mod tests {
         let late = last_of(&[("a", 1), ("a", 3), ("a", 2)], 0);
         assert!(late.rank() > last_of(&[("a", 1), ("a", 3)], 0).rank());
         assert_eq!(last_of(&[("a", 1), ("a", 3), ("a", 2), ("a", 4)], 0).as_str(), "4 a 4 4,2 a 2 2,3 a 3 3");
+    }
+
+    #[test]
+    fn the_last_event_keeps_its_link_when_it_is_sent_again() {
+        assert_eq!(last_of(&[("a", 1), ("a", 2), ("a", 2)], 0).as_str(), "2 a 2 2,1 a 1 1");
     }
 
     #[test]

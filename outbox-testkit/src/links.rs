@@ -57,7 +57,11 @@ pub(crate) async fn early_events_wait_until_admitted(received: &impl Received, o
     first.sort_by_key(|event| event.rank);
     assert_eq!(
         Vec::from_iter(first.iter().map(|event| (&*event.event_id, &*event.key, event.link.clone()))),
-        [("a1", "a", 1), ("a2", "a", 2), ("b", "é'", 7)].map(|(id, key, rank)| (id, key, Some(link(id, rank)))),
+        [("a1", "a", 1), ("a2", "a", 2), ("b", "é'", 7)].map(|(id, key, rank)| (
+            id,
+            key,
+            Some(link(id, rank))
+        )),
         "of two copies, the one of the lower rank is kept"
     );
     assert!(first[0].arrival < first[2].arrival && first[0].age < Duration::from_secs(600));

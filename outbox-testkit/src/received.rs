@@ -5,14 +5,14 @@ use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
 use txoutbox_core::admin::Gap;
-use txoutbox_core::consumer::{Arrival, Batch, Fingerprint, Received};
+use txoutbox_core::consumer::{Arrival, Fingerprint, Received};
 use txoutbox_core::inbox::Work;
-use txoutbox_core::store::{Change, Lease, Read, Readiness, Row, Scope, Shards};
+use txoutbox_core::store::{Change, Lease, Read, Readiness, Scope, Shards};
 use txoutbox_core::{Consumer, ErrorKind, Event, Inbox};
 
 use crate::arrivals::{batch, fresh, ids, keyed};
-use crate::{eventually, links};
 use crate::helpers::PATIENCE;
+use crate::{eventually, links};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -36,7 +36,6 @@ pub async fn check_received<R: Received + 'static, I: Inbox<Transaction: 'static
     links::a_look_finds_what_meets_a_link(&received("check-look"), &received("check-other-look")).await;
     a_consumer_handles_them(received("check-handling"), inbox).await;
 }
-
 
 async fn rows_come_back_intact(received: &impl Received) {
     let odd = "'\"\\ \n\u{1}é😀%_{}";

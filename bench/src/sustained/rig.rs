@@ -77,7 +77,9 @@ impl Rig {
         };
         let mut commands = match way {
             Way::NoOutbox => vec![("writers", role("nothing"))],
-            Way::Rows | Way::RowsWithoutLinks | Way::OnceLoop => vec![("writers", role("enqueue")), ("relay", relay("poll"))],
+            Way::Rows | Way::RowsWithoutLinks | Way::OnceLoop => {
+                vec![("writers", role("enqueue")), ("relay", relay("poll"))]
+            }
             Way::LogOnly => vec![("writers", role("emit")), ("relay", relay("cdc"))],
             Way::Debezium => {
                 vec![("writers", role("outboxevent")), ("relay", debezium::endless(&pg, &topic.brokers)?)]

@@ -31,7 +31,8 @@ impl<'a> Ledger<'a> {
     /// The predecessors for which an event still waits, the latest first.
     ///
     /// One that is missing stays in the key's links until its topic has another. A later predecessor has waited for it
-    /// already, so only its direct successor does. That keeps the order of lost events that are replayed.
+    /// already, if a source names that topic, so only its direct successor does. That keeps the order of lost events that
+    /// are replayed.
     pub(super) fn awaited<'l>(&self, link: &'l Link) -> impl Iterator<Item = Entry<'l>> {
         let mut highest = i64::MIN;
         self.topics.counted(link).filter(move |entry| {
@@ -39,7 +40,7 @@ impl<'a> Ledger<'a> {
             highest = highest.max(entry.place);
             match self.presence(entry.id) {
                 Some(Presence::Admitted) => false,
-                Some(Presence::Missing) => !has_a_successor,
+                Some(Presence::Missing) => !has_a_successor || self.topics.name_of(entry.topic).is_none(),
                 Some(Presence::Early) | None => true,
             }
         })

@@ -216,8 +216,16 @@ impl World {
         if later.kind == Kind::TooLargeWithALink {
             let came_first = earlier.stored.is_some() && earlier.stored < later.stored;
             let is_orderly = |entry: &Entry| entry.kind != Kind::TooLargeWithALink && !entry.was_lost();
+            // Events with no link keep the broker's order, so one that is awaited takes those before it along.
+            let takes_it_along = |other: &Entry| {
+                other.kind == later.kind
+                    && other.key == later.key
+                    && other.stored > later.stored
+                    && !earlier.precedes(other)
+            };
             return earlier.counts()
                 && earlier.precedes(later)
+                && !state.entries.iter().any(takes_it_along)
                 && came_first
                 && is_orderly(earlier)
                 && state.between(earlier, later).all(is_orderly);

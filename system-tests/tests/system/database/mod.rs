@@ -4,6 +4,7 @@ pub(crate) mod cdc;
 mod cdc_rows;
 mod drivers;
 mod durability;
+mod links;
 mod log_only;
 mod mysql;
 mod plans;

@@ -172,9 +172,8 @@ async fn each_side_has_its_own_table_and_may_come_from_the_config_file() {
         inbox.url
     );
     let config = writer.file("outbox.toml", &config);
-    let of_the_file =
-        writer.run(&format!("reconcile --consumer shipping --topic orders --json --config {config}"));
-    assert_eq!(with_losses(of_the_file.await), result);
+    let of_the_file = format!("reconcile --consumer shipping --topic orders --json --config {config}");
+    assert_eq!(with_losses(writer.run(&of_the_file).await), result);
     assert_eq!(result["missing"], 1);
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use txoutbox::Inbox;
 use txoutbox::Message;
 
 use super::{CONSUMER, consume, deliver, missing_ids, publish, relay, with_losses};

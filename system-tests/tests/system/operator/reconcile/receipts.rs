@@ -34,7 +34,9 @@ async fn show_and_the_dashboard_say_what_became_of_it_and_when(db: Db) {
         let shown = show(place, &own).await.json();
         assert_eq!(shown["state"], state, "{place}");
         let at = shown["handled_at"].as_str().unwrap();
-        assert!((began..SystemTime::now()).contains(&at.parse::<jiff::Timestamp>().unwrap().into()), "{at}");
+        let time =
+            SystemTime::UNIX_EPOCH + at.parse::<jiff::Timestamp>().unwrap().as_duration().unsigned_abs();
+        assert!((began..SystemTime::now()).contains(&time), "{at}");
         let of_the_outbox = show(place, "").await.ok();
         assert!(of_the_outbox.contains(&format!("{CONSUMER}: {state} at {at}")), "{of_the_outbox}");
         for field in ["id", "find"] {
