@@ -151,8 +151,12 @@ impl Dialect for Postgres {
         arrivals::stage(database, batch)
     }
 
-    async fn before_discard(database: &Database<Self>, states: &[State]) -> Result<bool> {
+    async fn before_discard(database: &Database<Self>, states: &[State]) -> Result<()> {
         discard::wait_for_the_slot(database, states).await
+    }
+
+    async fn is_read_from_log(database: &Database<Self>) -> Result<bool> {
+        Ok(discard::readable_slot(database).await?.is_some())
     }
 
     /// The archive comes second, because that is where a relay may move a row meanwhile.

@@ -32,12 +32,12 @@ struct Progress {
 }
 
 /// Fails unless no message that is, or would be, in one of `states` can still come from the log.
-pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[State]) -> Result<bool> {
+pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[State]) -> Result<()> {
     if states.iter().all(|state| *state == State::Published) {
-        return Ok(false);
+        return Ok(());
     }
-    let Some(slot) = readable_slot(database).await? else { return Ok(false) };
-    let Some(mut last) = progress(database, &slot).await? else { return Ok(false) };
+    let Some(slot) = readable_slot(database).await? else { return Ok(()) };
+    let Some(mut last) = progress(database, &slot).await? else { return Ok(()) };
     let awaited = last.written;
     let began = Instant::now();
     let mut moved = began;
@@ -49,7 +49,7 @@ pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[S
             match refuse_unread(database, &slot, states).await {
                 // A relay has just taken the slot.
                 Err(error) if error.kind() == ErrorKind::Unavailable => {}
-                result => return result.map(|()| true),
+                result => return result,
             }
         }
         if moved.elapsed() > LONGEST_STANDSTILL || began.elapsed() > LONGEST_WAIT {
@@ -59,13 +59,13 @@ pub(crate) async fn wait_for_the_slot(database: &Database<Postgres>, states: &[S
             ));
         }
         sleep(LOOK_INTERVAL).await;
-        let Some(now) = progress(database, &slot).await? else { return Ok(true) };
+        let Some(now) = progress(database, &slot).await? else { return Ok(()) };
         if now.confirmed > last.confirmed {
             moved = Instant::now();
         }
         last = now;
     }
-    Ok(true)
+    Ok(())
 }
 
 /// Leaves out the rows that were committed after that wait, and that the relay will send from the log in any case.
@@ -83,7 +83,7 @@ pub(crate) async fn without_unread(
     Ok(References::new(listed.into_iter().map(|(row, _)| (row, ()))))
 }
 
-async fn readable_slot(database: &Database<Postgres>) -> Result<Option<String>> {
+pub(crate) async fn readable_slot(database: &Database<Postgres>) -> Result<Option<String>> {
     let name: String = database.value("slot_name", &[]).await?;
     Ok(slot_status::find(database, &name).await?.filter(|slot| !slot.lost).map(|_| name))
 }

@@ -33,6 +33,9 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     const ERRORS: ErrorTable;
     /// The numbered migrations, from 1.
     const MIGRATIONS: &[&str];
+    /// Whether the migrations that are due run as one script. They must where one cannot be repeated, since a process that
+    /// is late repeats the first, which sets the version back.
+    const MIGRATES_AT_ONCE: bool = false;
     /// The suffixes of the tables that the first one creates beside the outbox and its `_schema`.
     const COMPANIONS: &[&str];
     /// The part of an error's text that tells a repeated event id from another repeated value.
@@ -97,8 +100,13 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     }
 
     /// Runs before the outbox's rows in `states` are listed for a discard. It fails if such a message would be sent
-    /// even with its row gone. It returns whether it waited for a relay that sends from the database's log.
-    async fn before_discard(_: &Database<Self>, _states: &[State]) -> Result<bool> {
+    /// even with its row gone.
+    async fn before_discard(_: &Database<Self>, _states: &[State]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a relay may send the outbox's messages from the database's log.
+    async fn is_read_from_log(_: &Database<Self>) -> Result<bool> {
         Ok(false)
     }
 

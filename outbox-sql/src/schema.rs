@@ -69,19 +69,22 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
             return Err(Error::new(ErrorKind::Schema, message));
         }
     }
-    for (done, migration) in D::MIGRATIONS.iter().enumerate().skip(installed) {
-        let script = database.sql("migrate", &holes![migration = fill::<D>(migration, &database.table)?])?;
+    let step = if D::MIGRATES_AT_ONCE { D::MIGRATIONS.len() } else { 1 };
+    for done in (installed..D::MIGRATIONS.len()).step_by(step) {
+        let last = D::MIGRATIONS.len().min(done + step);
+        let migration = fill::<D>(&D::MIGRATIONS[done..last].concat(), &database.table)?;
+        let script = database.sql("migrate", &holes![migration])?;
         // Where DDL is not atomic, another process may be halfway through. Its statements can be repeated.
         for is_last_try in [false, true] {
             let Err(cause) = database.pool.script(&script).await else { break };
             // MySQL hides the outbox table from a role that only consumes.
             let as_consumer = database.for_owner(Owner::Consumer("".into()));
             let seen_by = if cause.kind() == ErrorKind::Config { &as_consumer } else { database };
-            if version(seen_by).await?.number > done {
+            if version(seen_by).await?.number >= last {
                 break;
             } else if is_last_try || cause.kind() != ErrorKind::Other {
                 return Err(
-                    Error::new(cause.kind(), format!("migration {} failed", done + 1)).with_source(cause)
+                    Error::new(cause.kind(), format!("migration {last} failed")).with_source(cause)
                 );
             }
         }

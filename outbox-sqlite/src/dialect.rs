@@ -26,6 +26,7 @@ impl Dialect for Sqlite {
         include_str!("../migrations/0002.sql"),
         include_str!("../migrations/0003.sql"),
     ];
+    const MIGRATES_AT_ONCE: bool = true;
     const COMPANIONS: &[&str] = &["_relays", "_pauses", "_inbox", "_inbox_versions"];
     const EVENT_ID_INDEX: &str = ".event_id";
     const ONE_WRITER: bool = true;

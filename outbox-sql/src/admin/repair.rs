@@ -3,6 +3,8 @@
 //! A repair changes what its filter matches: discarding a dead row releases the next, which may die too. So it first
 //! notes which rows match, in one snapshot, and then takes only those of them that still do.
 
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
 
 use txoutbox_core::admin::{Filter, Progress, Repair, State};
@@ -103,17 +105,35 @@ fn erased_key(filter: &Filter) -> Option<&str> {
 async fn wait_until_discardable<D: Dialect>(database: &Database<D>, filter: &Filter) -> Result<u64> {
     let states = if filter.states.is_empty() { Repair::Discard.states(filter) } else { &filter.states };
     let can_be_sent = |state: &State| matches!(state, State::Pending | State::Failing | State::Held);
-    let mut unsent = IdSet::default();
-    if states.iter().any(can_be_sent) {
-        unsent = database.matching(&scans(database, filter, &[State::Pending])).await?;
+    let mut unsent = HashSet::new();
+    // These go by event id, because the relay can give a row another id as it parks it.
+    let digests = RandomState::new();
+    if states.iter().any(can_be_sent) && D::is_read_from_log(database).await? {
+        each_event_id(database, filter, &[State::Pending], |id| _ = unsent.insert(digests.hash_one(id))).await?;
     }
-    let has_slot = D::before_discard(database, states).await?;
-    if !has_slot || unsent.is_empty() {
-        return Ok(0);
+    D::before_discard(database, states).await?;
+    if !unsent.is_empty() {
+        let unpublished = filter.clone().states(&[State::Pending, State::Scheduled, State::Dead]);
+        each_event_id(database, &unpublished, &[], |id| _ = unsent.remove(&digests.hash_one(id))).await?;
     }
-    let unpublished = filter.clone().states(&[State::Pending, State::Scheduled, State::Dead]);
-    let still_unsent = database.matching(&scans(database, &unpublished, &[])).await?;
-    Ok(unsent.count_missing_from(&still_unsent))
+    Ok(unsent.len() as u64)
+}
+
+async fn each_event_id<D: Dialect>(
+    database: &Database<D>,
+    filter: &Filter,
+    allowed: &[State],
+    mut visit: impl FnMut(&str),
+) -> Result<()> {
+    for mut scan in scans(database, filter, allowed) {
+        loop {
+            let page = database.list(&scan, BATCH, false).await?;
+            page.iter().for_each(|row| visit(&row.entry.event_id));
+            let Some(last) = page.get(BATCH - 1) else { break };
+            scan.ids = last.entry.id.saturating_add(1)..=*scan.ids.end();
+        }
+    }
+    Ok(())
 }
 
 async fn choose<D: Dialect>(database: &Database<D>, repair: Repair, filter: &Filter) -> Result<IdSet> {

@@ -27,15 +27,6 @@ impl IdSet {
         self.0.get(&first_of_word(id)).is_some_and(|word| word & bit(id) != 0)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.values().all(|&word| word == 0)
-    }
-
-    pub(crate) fn count_missing_from(&self, other: &Self) -> u64 {
-        let missing = self.0.iter().map(|(first, word)| word & !other.0.get(first).unwrap_or(&0));
-        missing.map(|word| u64::from(word.count_ones())).sum()
-    }
-
     pub(crate) fn remove(&mut self, id: i64) {
         if let Some(word) = self.0.get_mut(&first_of_word(id)) {
             *word &= !bit(id);

@@ -281,7 +281,7 @@ async fn kafka_gets_a_binary_key_and_a_chosen_partition() {
     .await;
     for message in found {
         assert_eq!(message.key().unwrap(), [0xff, 0, message.partition() as u8]);
-        assert_eq!(message.headers().unwrap().count(), 1, "only the event id");
+        assert_eq!(message.headers().unwrap().count(), 2, "only the event id and the link");
     }
     let dead = db.run("list --state dead --json").await.ok();
     assert!(dead.contains("has no partition 99") && dead.contains("must be a number"), "{dead}");

@@ -299,7 +299,7 @@ async fn meter_a_reconciliation(db: Db, estimate: Estimate) {
     let id = db.pick(["event_id::text", "event_id", "event_id"]);
     db.sql(&format!(
         "INSERT INTO outbox_inbox (consumer, event_id) SELECT 'c', {id} FROM outbox WHERE id % 2 = 0;
-         INSERT INTO outbox_skips (consumer, event_id) SELECT 'c', {id} FROM outbox WHERE id % 2 = 1;
+         INSERT INTO outbox_skips (consumer, event_id, skipped_at) SELECT 'c', {id}, created_at FROM outbox WHERE id % 2 = 1;
          INSERT INTO outbox_discards (consumer, event_id, discarded_at) SELECT consumer, event_id, applied_at FROM outbox_inbox"
     ))
     .await;

@@ -69,10 +69,24 @@ through!(order_is_restored_and_a_loss_is_named:
     redis = Route::redis().await,
     rabbitmq_quorum_queue = Route::rabbitmq("quorum").await,
     rabbitmq_stream = Route::rabbitmq("stream").await,
-    rabbitmq_exchange = Route::rabbitmq_exchange().await,
+    rabbitmq_exchange = Route::rabbitmq_exchange().await.with_one_topic(),
     sqs = Route::sqs().await,
-    sns_envelope = Route::sns(false).await,
-    sns_raw = Route::sns(true).await,
+    sns_envelope = Route::sns(false).await.with_one_topic(),
+    sns_raw = Route::sns(true).await.with_one_topic(),
+    webhook = Route::webhook().await.with_one_topic(),
+);
+
+async fn topics_that_no_source_names_are_in_order_once_they_have_come(route: Route) {
+    route.enqueue(0..2).await;
+    route.relay().await;
+    assert_eq!(route.drain(SHORT_GRACE).await.len(), 2);
+    route.publish(route.intercept(2..8).await.iter().rev()).await;
+    assert_eq!(route.drain("").await, [2, 3, 4, 5, 6, 7]);
+    assert_eq!(route.gaps().await, NO_GAPS);
+}
+through!(topics_that_no_source_names_are_in_order_once_they_have_come:
+    rabbitmq_exchange = Route::rabbitmq_exchange().await,
+    sns = Route::sns(true).await,
     webhook = Route::webhook().await,
 );
 

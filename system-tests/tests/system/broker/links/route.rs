@@ -168,6 +168,11 @@ impl Route {
         }
     }
 
+    pub(super) fn with_one_topic(mut self) -> Self {
+        self.topics[1] = self.topics[0].clone();
+        self
+    }
+
     pub(super) fn with_cloud_events(self, binding: fn(&str) -> txoutbox::Result<CloudEvents>) -> Self {
         Self {
             publisher: Box::new(Layered::new(self.publisher).layer(binding("/shop").unwrap())),

@@ -140,7 +140,7 @@ async fn on_sns() {
     let topic = unique("topic");
     client.create_topic().name(&topic).send().await.unwrap();
     let publisher = SnsPublisher::new(&client, "123456789012").unwrap().accept_loss();
-    the_largest_still_goes(publisher, &topic, Growing::Payload, 256 << 10).await;
+    the_largest_still_goes(publisher, &topic, Growing::Payload, (256 << 10) + 1).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

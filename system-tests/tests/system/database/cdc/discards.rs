@@ -25,9 +25,14 @@ async fn a_discard_fails_while_messages_are_unread_and_works_once_they_are_parke
 
     // This is what the error says to do.
     db.run("pause t").await.ok();
-    let _relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
+    let relay = reading(&db, &format!("--publish {}", endpoint.url)).await;
+    // The row gets a new id as it is parked behind the log-only message, while the discard waits.
+    relay.signal("STOP");
     db.sql("SELECT outbox_emit('t', '3', 'k0'), outbox_enqueue('t', '4', 'k0')").await;
-    assert_eq!(db.run(ERASE).await.ok(), "4 discarded\n");
+    let discard = db.spawn(ERASE);
+    discard.logs("waiting for the CDC relay").await;
+    relay.signal("CONT");
+    assert_eq!(discard.wait().await.ok(), "4 discarded\n");
     db.run("resume t").await.ok();
     db.fill("t", 5..6, 1).await;
     assert_eq!(texts(&endpoint.receives(1).await), ["5"]);

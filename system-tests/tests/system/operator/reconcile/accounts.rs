@@ -67,6 +67,11 @@ async fn only_what_was_published_in_the_period_counts(db: Db) {
     let db = db.migrated().await;
     let events = publish(&db, "orders", 4).await;
     deliver(&db, &events[..1]).await;
+    db.sql("INSERT INTO outbox (topic, headers) VALUES ('orders', '1')").await;
+    db.enqueue([Message::new("orders", "5").deliver_after(3600 * SECOND)]).await;
+    assert!(relay(&db).await.is_empty());
+    assert_eq!(db.status().await.backlog.dead, 1);
+    // This comes after the relay has run, since its cleanup would delete them.
     for (event, year) in events[1..].iter().zip([2001, 2002]) {
         let id = event.id();
         db.sql(&format!("UPDATE outbox SET published_at = '{year}-06-01 00:00:00' WHERE event_id = '{id}'"))
@@ -74,10 +79,6 @@ async fn only_what_was_published_in_the_period_counts(db: Db) {
     }
     // All were enqueued long ago, which says nothing of whether they are on their way.
     db.sql("UPDATE outbox SET created_at = '2000-01-01 00:00:00'").await;
-    db.sql("INSERT INTO outbox (topic, headers) VALUES ('orders', '1')").await;
-    db.enqueue([Message::new("orders", "5").deliver_after(3600 * SECOND)]).await;
-    assert!(relay(&db).await.is_empty());
-    assert_eq!(db.status().await.backlog.dead, 1);
 
     let run =
         async |options: &str| db.run(&format!("reconcile --consumer {CONSUMER} --json {options}")).await;
