@@ -83,9 +83,7 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
             if version(seen_by).await?.number >= last {
                 break;
             } else if is_last_try || cause.kind() != ErrorKind::Other {
-                return Err(
-                    Error::new(cause.kind(), format!("migration {last} failed")).with_source(cause)
-                );
+                return Err(Error::new(cause.kind(), format!("migration {last} failed")).with_source(cause));
             }
         }
     }

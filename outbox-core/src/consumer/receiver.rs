@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures::FutureExt;
 use metrics::Gauge;
 use tokio::sync::oneshot;
 use tokio::time::error::Elapsed;
@@ -81,13 +80,13 @@ impl Receiver {
     /// Receives while the process has its lease. Without one it may have lost its database, and would keep messages from
     /// the processes that can store them.
     async fn receive_all(&mut self, connection: &mut Connection) -> Result<()> {
-        let mut health = self.handle.health.subscribe();
+        let health = self.handle.health.clone();
         loop {
-            drop(health.wait_for(|health| health.has_lease).await);
+            health.wait_for(|health| health.has_lease).await;
             tokio::select! {
                 biased;
                 result = self.take_turns(connection) => return result,
-                _ = health.wait_for(|health| !health.has_lease).map(drop) => {}
+                _ = health.wait_for(|health| !health.has_lease) => {}
             }
             connection.can_write = false;
             self.close().await;
@@ -130,7 +129,7 @@ impl Receiver {
             if std::mem::take(&mut connection.is_open) {
                 self.close().await;
             }
-            let mut health = self.handle.health.subscribe();
+            let health = self.handle.health.clone();
             if timeout(KEEP_ALIVE_INTERVAL, health.wait_for(|health| health.leads)).await.is_ok() {
                 return Ok(false);
             }

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::gauges::Sample;
 use super::refusals::{Access, Refusals};
+use super::watched::Watched;
 use crate::admin::Report;
 use crate::{ErrorKind, Result};
 
@@ -43,7 +44,7 @@ pub struct RelayHandle {
     pub(crate) sample: Arc<Mutex<Option<Sample>>>,
     /// The report's counts go on while the relay sleeps and wakes.
     pub(super) report: watch::Sender<Report>,
-    pub(crate) health: watch::Sender<Health>,
+    pub(crate) health: Watched<Health>,
     pub(crate) unavailable_sources: Arc<AtomicUsize>,
     /// How many of the next events may have been running in a process whose lease expired.
     pub(crate) inherited: Arc<AtomicUsize>,
@@ -59,7 +60,7 @@ impl RelayHandle {
             refusals: Arc::default(),
             sample: Arc::default(),
             report: watch::Sender::default(),
-            health: watch::Sender::default(),
+            health: Watched::default(),
             unavailable_sources: Arc::default(),
             inherited: Arc::default(),
             failing_topics: Arc::default(),
@@ -82,7 +83,7 @@ impl RelayHandle {
     pub fn health(&self) -> Health {
         let unavailable_sources = self.unavailable_sources.load(Relaxed);
         let refused_for = self.refused_for();
-        Health { unavailable_sources, refused_for, ..*self.health.borrow() }
+        Health { unavailable_sources, refused_for, ..self.health.get() }
     }
 
     pub(super) fn refused_for(&self) -> Option<Duration> {
@@ -185,7 +186,7 @@ impl<'a> HealthReporter<'a> {
             refused.set(self.handle.refused_for().filter(|_| health.running).unwrap_or_default());
         }
         if std::mem::replace(&mut self.last, health) != health {
-            self.handle.health.send_replace(health);
+            self.handle.health.set(health);
         }
     }
 }

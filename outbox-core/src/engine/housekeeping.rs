@@ -47,11 +47,11 @@ async fn clean(engine: &Engine, admin: &dyn Admin) -> Infallible {
     let Options { retention, inbox_retention, version_retention, .. } = engine.options;
     let shortest =
         [retention, inbox_retention, version_retention].into_iter().flatten().min().unwrap_or(Duration::MAX);
-    let mut health = engine.handle.health.subscribe();
+    let health = &engine.handle.health;
     loop {
         let patience = shortest.clamp(LONGEST_REST, CLEANUP_INTERVAL_ASLEEP).mul_f64(0.5 + fastrand::f64());
         if timeout(patience, health.wait_for(|health| health.leads)).await.is_err() {
-            let _ = health.wait_for(|health| health.leads || health.asleep && health.store_available).await;
+            health.wait_for(|health| health.leads || health.asleep && health.store_available).await;
         }
         let pass = async {
             if let Some(retention) = retention {
@@ -106,14 +106,13 @@ async fn report(engine: &Engine, admin: &dyn Admin) -> Infallible {
 
 /// A scrape reads these gauges and never the database. Sampling takes a fiftieth of the time.
 async fn sample(engine: &Engine, admin: &dyn Admin) -> Infallible {
-    let mut health = engine.handle.health.subscribe();
+    let health = &engine.handle.health;
     let mut failing = false;
     let last = &engine.handle.sample;
     let is_in_a_set = engine.group.is_some();
     let least = if is_in_a_set { LEAST_SAMPLE_INTERVAL_IN_A_SET } else { SHORTEST_REST };
     loop {
-        let is_empty =
-            health.wait_for(|health| health.store_available).await.is_ok_and(|health| health.is_empty);
+        let is_empty = health.wait_for(|health| health.store_available).await.is_empty;
         let began = Instant::now();
         let counting = async { if is_empty { Ok(Status::default()) } else { admin.status().await } };
         match within(TIMEOUT, "the database", counting).await {

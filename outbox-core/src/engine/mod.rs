@@ -27,6 +27,7 @@ mod sink;
 mod telemetry;
 mod topics;
 mod unwritten;
+mod watched;
 mod window;
 
 pub(crate) use self::driver::{Until, drive};

@@ -109,7 +109,8 @@ async fn wait_until_discardable<D: Dialect>(database: &Database<D>, filter: &Fil
     // These go by event id, because the relay can give a row another id as it parks it.
     let digests = RandomState::new();
     if states.iter().any(can_be_sent) && D::is_read_from_log(database).await? {
-        each_event_id(database, filter, &[State::Pending], |id| _ = unsent.insert(digests.hash_one(id))).await?;
+        each_event_id(database, filter, &[State::Pending], |id| _ = unsent.insert(digests.hash_one(id)))
+            .await?;
     }
     D::before_discard(database, states).await?;
     if !unsent.is_empty() {

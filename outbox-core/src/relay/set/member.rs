@@ -59,7 +59,7 @@ struct NotRunningAfterwards<'a>(&'a Engine);
 
 impl Drop for NotRunningAfterwards<'_> {
     fn drop(&mut self) {
-        self.0.handle.health.send_replace(Health::default());
+        self.0.handle.health.set(Health::default());
     }
 }
 
@@ -189,7 +189,7 @@ impl Task {
             failed_looks = if seen.is_ok() { 0 } else { SILENT_LOOKS.min(failed_looks + 1) };
             let is_empty = matches!(seen, Ok(Prospect::Empty));
             let health = Health { store_available: seen.is_ok(), is_empty, ..Health::ASLEEP };
-            handle.health.send_if_modified(|last| std::mem::replace(last, health) != health);
+            handle.health.set(health);
             match seen {
                 Ok(prospect) if prospect == Prospect::Work || self.until_empty => return Ok(prospect),
                 Ok(Prospect::Later) if swept.elapsed() >= SWEEP_INTERVAL => {

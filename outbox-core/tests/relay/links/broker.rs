@@ -226,11 +226,16 @@ impl Source for Reader {
         let process = self.process.clone();
         let receiving = async {
             let mut batch = Batch::new();
-            let broker = &mut process.world.state().broker;
+            let mut state = process.world.state();
             self.in_hand.clear();
             match process.world.shape {
-                Shape::Logs => self.read_logs(broker, &mut batch),
-                _ => self.read_queue(broker, &mut batch)?,
+                Shape::Logs => self.read_logs(&state.broker, &mut batch),
+                _ => self.read_queue(&mut state.broker, &mut batch)?,
+            }
+            let now = state.tick();
+            let event_ids = batch.arrivals().iter().map(|arrival| arrival.event().id());
+            for event_id in event_ids.filter(|id| !id.starts_with("bridged")) {
+                state.entries[number(event_id)].received.get_or_insert(now);
             }
             Ok(batch)
         };

@@ -16,6 +16,7 @@ use txoutbox_core::{Consumer, Event, HandlerError, Layered, Message, Relay};
 use super::broker::{Reader, apply_layer};
 use super::world::{Defect, Entry, Kind, Process, SECOND, Shape, State, TOPICS, UNREAD, World, id, number};
 
+const SEEDS: u64 = 400;
 const GRACE: Duration = Duration::from_secs(12);
 /// An early event whose predecessors have come is let go within this.
 const PROMPTLY: Duration = Duration::from_secs(4);
@@ -113,6 +114,7 @@ impl Simulation {
             committed: None,
             acknowledged: None,
             kept: None,
+            received: None,
             stored: None,
             is_applied: false,
         });
@@ -353,7 +355,7 @@ fn simulate(seed: u64, defect: Option<Defect>) -> State {
 fn links_keep_order_and_name_losses_with_no_false_wait_or_gap() {
     let variable = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let seeds = variable("SIMULATION_SEED")
-        .map_or(0..variable("SIMULATION_SEEDS").unwrap_or(400), |seed| seed..seed + 1);
+        .map_or(0..variable("SIMULATION_SEEDS").unwrap_or(SEEDS), |seed| seed..seed + 1);
     let mut seen = BTreeMap::<_, u64>::new();
     let mut failures = Vec::new();
     for seed in seeds.clone() {
@@ -367,6 +369,7 @@ fn links_keep_order_and_name_losses_with_no_false_wait_or_gap() {
 
 #[test]
 fn each_rule_is_missed_when_it_is_undone() {
+    let mut missed = Vec::new();
     for (defect, promise) in [
         (Defect::LinksNameOnlyTheLatest, "key order"),
         (Defect::LinksLackWhatTheTailHasPassed, "key order"),
@@ -384,8 +387,19 @@ fn each_rule_is_missed_when_it_is_undone() {
         (Defect::ALinkIsNeverLeftOut, "everything drains"),
         (Defect::EarlyEventsFillTheBound, "everything drains"),
     ] {
-        let is_caught =
-            |seed| simulate(seed, Some(defect)).breaches.iter().any(|breach| breach.starts_with(promise));
-        assert!((0..2000).any(is_caught), "{defect:?} was not caught");
+        let is_caught = |seed: &u64| {
+            simulate(*seed, Some(defect)).breaches.iter().any(|breach| breach.starts_with(promise))
+        };
+        let seed = (0..SEEDS).find(is_caught);
+        println!("{defect:?} is caught by the seed {seed:?}");
+        missed.extend(seed.is_none().then_some(defect));
+    }
+    assert_eq!(missed, [], "these were not caught");
+}
+
+#[test]
+fn a_seed_always_gives_links_the_same_run() {
+    for seed in 0..10 {
+        assert_eq!(simulate(seed, None).seen, simulate(seed, None).seen);
     }
 }

@@ -70,6 +70,8 @@ pub(super) struct Entry {
     /// When the broker first acknowledged a copy, and when it first kept one.
     pub acknowledged: Option<u64>,
     pub kept: Option<u64>,
+    /// When a consumer first received a copy, and when it first stored one.
+    pub received: Option<u64>,
     pub stored: Option<u64>,
     pub is_applied: bool,
 }
@@ -214,7 +216,7 @@ impl World {
 
     fn must_go_first(&self, state: &State, earlier: &Entry, later: &Entry) -> bool {
         if later.kind == Kind::TooLargeWithALink {
-            let came_first = earlier.stored.is_some() && earlier.stored < later.stored;
+            let came_first = earlier.stored.is_some() && earlier.stored < later.received;
             let is_orderly = |entry: &Entry| entry.kind != Kind::TooLargeWithALink && !entry.was_lost();
             // Events with no link keep the broker's order, so one that is awaited takes those before it along.
             let takes_it_along = |other: &Entry| {
