@@ -123,8 +123,9 @@ impl Link {
         self.spans().next().map(|(_, entry)| entry).unwrap_or_default()
     }
 
+    /// A copy that is sent again after a crash can have its own event among them, which is left out.
     pub(crate) fn predecessors(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.text.split(',').skip(1).filter_map(Entry::parse)
+        self.text.split(',').skip(1).filter_map(Entry::parse).filter(|entry| !self.is_of(entry.id))
     }
 
     fn spans(&self) -> impl Iterator<Item = (&str, Entry<'_>)> {

@@ -39,6 +39,8 @@ pub(super) struct Broker {
     pub added_partitions: [usize; TOPICS.len()],
     /// The topic that consumers cannot read.
     pub down: Option<usize>,
+    /// With a defect, the first copy of each event that was given out, which stands for all.
+    pub first_copies: Option<BTreeMap<String, Event>>,
 }
 
 impl Broker {
@@ -46,6 +48,14 @@ impl Broker {
         let partition = copy.key % (self.added_partitions[copy.topic] + 1);
         self.logs.entry((copy.topic, partition)).or_default().push(self.copies.len());
         self.copies.push(copy);
+    }
+
+    fn give_out(&mut self, copy: usize) -> Event {
+        let event = self.copies[copy].event();
+        match &mut self.first_copies {
+            Some(first_copies) => first_copies.entry(event.id().to_owned()).or_insert(event).clone(),
+            None => event,
+        }
     }
 
     pub(super) fn has_more_of(&self, key: usize) -> bool {
@@ -87,6 +97,7 @@ impl World {
         let is_lost = entry.acknowledged.is_none() && state.happens(loss_rate, "an event was lost");
         state.tell(format_args!("sent {number}, key {}, {:?}: {:?}", entry.key, entry.kind, event.link()));
         state.entries[number].acknowledged = entry.acknowledged.or(now);
+        state.entries[number].last_sent = now;
         if is_lost {
             return Ok(());
         }
@@ -95,14 +106,10 @@ impl World {
             Event::LINK_HEADER => (name.to_owned(), self.weaken(&state, value)),
             _ => (name.to_owned(), value.to_owned()),
         });
-        let visible_at = Instant::now() + Duration::from_millis(fastrand::u64(..1500));
-        let copy = Copy {
-            topic: entry.topic,
-            key: entry.key,
-            headers: headers.collect(),
-            is_taken: false,
-            visible_at,
-        };
+        let headers = headers.collect();
+        let longest_delay = if state.happens(10, "a queue hid an event for long") { 9000 } else { 1500 };
+        let visible_at = Instant::now() + Duration::from_millis(fastrand::u64(..longest_delay));
+        let copy = Copy { topic: entry.topic, key: entry.key, headers, is_taken: false, visible_at };
         if state.happens(5, "the broker repeated an event") {
             state.broker.keep(copy.clone());
         }
@@ -174,14 +181,14 @@ impl Reader {
     }
 
     /// Each log goes at a pace of its own.
-    fn read_logs(&mut self, broker: &Broker, batch: &mut Batch) {
+    fn read_logs(&mut self, broker: &mut Broker, batch: &mut Batch) {
         for (&(topic, partition), next) in &mut self.assigned {
             let log = broker.logs.get(&(topic, partition)).map_or(&[][..], |log| &log[*next..]);
             let count =
                 if broker.down == Some(topic) || fastrand::bool() { 0 } else { fastrand::usize(1..5) };
-            for &copy in log.iter().take(count) {
+            for copy in Vec::from_iter(log.iter().copied().take(count)) {
                 *next += 1;
-                batch.push_at(&format!("{topic}/{partition}"), *next as u64, broker.copies[copy].event());
+                batch.push_at(&format!("{topic}/{partition}"), *next as u64, broker.give_out(copy));
                 self.in_hand.push(copy);
             }
         }
@@ -207,7 +214,7 @@ impl Reader {
         }
         for &copy in visible.iter().take(count) {
             broker.copies[copy].visible_at = now + VISIBILITY_TIMEOUT;
-            batch.push("", broker.copies[copy].event());
+            batch.push("", broker.give_out(copy));
             self.in_hand.push(copy);
         }
         Ok(())
@@ -229,7 +236,7 @@ impl Source for Reader {
             let mut state = process.world.state();
             self.in_hand.clear();
             match process.world.shape {
-                Shape::Logs => self.read_logs(&state.broker, &mut batch),
+                Shape::Logs => self.read_logs(&mut state.broker, &mut batch),
                 _ => self.read_queue(&mut state.broker, &mut batch)?,
             }
             let now = state.tick();

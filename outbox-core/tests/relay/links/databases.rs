@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::time::Instant;
 use txoutbox_core::admin::Gap;
@@ -46,18 +47,6 @@ impl World {
         }
         Ok(())
     }
-
-    /// The batch without the copies of events that are early already.
-    fn without_later_copies(&self, batch: &Batch) -> Batch {
-        let waiting = self.received().waiting();
-        let mut first_copies = Batch::new();
-        for arrival in batch.arrivals() {
-            if waiting.iter().all(|event| event.id() != arrival.event().id()) {
-                first_copies.push("", arrival.clone());
-            }
-        }
-        first_copies
-    }
 }
 
 impl Process {
@@ -88,6 +77,10 @@ impl Store for Process {
     }
 
     async fn settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+        if self.is_relay && changes.len() > 1 && self.fails("a relay died before it settled") {
+            self.is_dying.store(true, SeqCst);
+            self.frozen.store(true, SeqCst);
+        }
         self.call(self.table().settle(changes)).await
     }
 
@@ -148,9 +141,6 @@ impl Received for Process {
     }
 
     async fn insert(&self, batch: &Batch) -> Result<()> {
-        if self.world.has(Defect::OnlyTheFirstCopyCounts) && !batch.arrivals().is_empty() {
-            return self.call(self.world.insert(&self.world.without_later_copies(batch))).await;
-        }
         self.call(self.world.insert(batch)).await
     }
 

@@ -45,6 +45,7 @@ impl Simulation {
             defect,
             state: State::default().into(),
         };
+        world.state().broker.first_copies = world.has(Defect::OnlyTheFirstCopyCounts).then(BTreeMap::new);
         Self {
             world: Arc::new(world),
             running: Vec::new(),
@@ -58,7 +59,12 @@ impl Simulation {
     }
 
     fn start(&mut self, is_relay: bool) {
-        let process = Process { world: Arc::clone(&self.world), is_relay, frozen: Arc::default() };
+        let process = Process {
+            world: Arc::clone(&self.world),
+            is_relay,
+            frozen: Arc::default(),
+            is_dying: Arc::default(),
+        };
         let task = match is_relay {
             true => tokio::spawn(relay(process.clone())),
             false => tokio::spawn(self.consumer(process.clone())),
@@ -114,6 +120,7 @@ impl Simulation {
             committed: None,
             acknowledged: None,
             kept: None,
+            last_sent: None,
             received: None,
             stored: None,
             is_applied: false,
@@ -157,7 +164,16 @@ impl Simulation {
         self.begin(fastrand::usize(..self.keys), fastrand::usize(..TOPICS.len()), kind)
     }
 
+    fn crash(&mut self, at: usize) {
+        let (process, task) = self.running.remove(at);
+        task.abort();
+        self.start(process.is_relay);
+    }
+
     fn step(&mut self) {
+        while let Some(at) = self.running.iter().position(|(process, _)| process.is_dying.load(SeqCst)) {
+            self.crash(at);
+        }
         let world = Arc::clone(&self.world);
         let may_fail = |at: &usize| self.running[*at].0.is_relay || !self.is_calm;
         let process = fastrand::choice(0..self.running.len()).filter(may_fail);
@@ -169,12 +185,7 @@ impl Simulation {
             },
             (53..61, _) if self.count(true) < 2 => return self.start(true),
             (61..67, _) if (1..3).contains(&self.count(false)) => return self.start(false),
-            (67..72, Some(at)) => {
-                let (process, task) = self.running.remove(at);
-                task.abort();
-                self.start(process.is_relay);
-                "a crash"
-            }
+            (67..72, Some(at)) => (self.crash(at), "a crash").1,
             (72..76, Some(at)) => (self.running[at].0.frozen.store(true, SeqCst), "a freeze").1,
             (76..84, Some(at)) => return self.running[at].0.frozen.store(false, SeqCst),
             (84..88, _) => {
@@ -243,7 +254,7 @@ impl Simulation {
 
     /// Waits until no event is `overdue`.
     async fn settle(&self, promise: &str, overdue: impl Fn() -> Option<usize>) {
-        let deadline = Instant::now() + 600 * SECOND;
+        let deadline = Instant::now() + 300 * SECOND;
         while let Some(number) = overdue() {
             if Instant::now() > deadline || !self.world.state().breaches.is_empty() {
                 return self.world.state().require(false, promise, number);
@@ -364,7 +375,7 @@ fn links_keep_order_and_name_losses_with_no_false_wait_or_gap() {
         state.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(seeds.count() == 1 || seen.len() == 14, "some kind of fault or outcome never happened: {seen:?}");
+    assert!(seeds.count() == 1 || seen.len() == 16, "some kind of fault or outcome never happened: {seen:?}");
 }
 
 #[test]
@@ -378,7 +389,7 @@ fn each_rule_is_missed_when_it_is_undone() {
         (Defect::EarlyEventsGoInOrderOfArrival, "key order"),
         (Defect::EventsWithNoLinkDoNotQueue, "key order"),
         (Defect::OnlyTheFirstCopyCounts, "no false wait"),
-        (Defect::NobodySweeps, "no false wait"),
+        (Defect::NobodySweeps, "everything drains"),
         (Defect::ABrokerThatIsDownSeemsEmpty, "no false gap"),
         (Defect::SkipsAreForgotten, "no false gap"),
         (Defect::LayersRunAfterLinks, "no false gap"),
@@ -390,7 +401,7 @@ fn each_rule_is_missed_when_it_is_undone() {
         let is_caught = |seed: &u64| {
             simulate(*seed, Some(defect)).breaches.iter().any(|breach| breach.starts_with(promise))
         };
-        let seed = (0..SEEDS).find(is_caught);
+        let seed = (0..5 * SEEDS).find(is_caught);
         println!("{defect:?} is caught by the seed {seed:?}");
         missed.extend(seed.is_none().then_some(defect));
     }

@@ -70,6 +70,7 @@ pub(super) struct Entry {
     /// When the broker first acknowledged a copy, and when it first kept one.
     pub acknowledged: Option<u64>,
     pub kept: Option<u64>,
+    pub last_sent: Option<u64>,
     /// When a consumer first received a copy, and when it first stored one.
     pub received: Option<u64>,
     pub stored: Option<u64>,
@@ -96,6 +97,14 @@ impl Entry {
     /// Whether the broker lost or filtered out the first copy that it acknowledged.
     pub(super) fn was_lost(&self) -> bool {
         self.acknowledged != self.kept
+    }
+
+    /// Two relays have put these overlapping transactions in different orders, so its first copy does not name `other`.
+    fn was_sent_on_both_sides_of(&self, other: &Self) -> bool {
+        !other.precedes(self)
+            && self.acknowledged.is_some()
+            && self.acknowledged < other.acknowledged
+            && other.acknowledged < self.last_sent
     }
 
     fn precedes(&self, other: &Self) -> bool {
@@ -163,7 +172,8 @@ impl State {
         self.entries.iter().filter(|entry| entry.counts()).filter(is_inside)
     }
 
-    /// Whether links lead from `last` back to `first`. An event that had no room for its link ends the trail.
+    /// Whether links lead from `last` back to `first`. An event that had no room for its link ends the trail, and has no
+    /// place of its own if the event that names it is lost.
     fn leads_back(&self, first: &Entry, last: &Entry) -> bool {
         let has_a_link = |entry: &Entry| entry.kind != Kind::TooLargeWithALink;
         first.counts()
@@ -171,6 +181,8 @@ impl State {
             && first.precedes(last)
             && has_a_link(last)
             && self.between(first, last).all(has_a_link)
+            && !self.between(first, last).any(|entry| entry.was_sent_on_both_sides_of(first))
+            && (has_a_link(first) || !self.between(first, last).any(Entry::was_lost))
     }
 }
 
@@ -239,7 +251,7 @@ impl World {
         let are_replayed_together = earlier.kept.is_some()
             && earlier.kept < later.kept
             && later.was_lost()
-            && state.between(earlier, later).all(|entry| entry.was_lost() && entry.kept.is_some());
+            && state.between(earlier, later).all(|entry| entry.was_lost() && entry.kept > earlier.kept);
         !earlier.was_lost()
             || are_replayed_together
             || self.on_gap == OnGap::Hold && self.is_named(earlier, later)
@@ -295,6 +307,8 @@ pub(super) struct Process {
     pub world: Arc<World>,
     pub is_relay: bool,
     pub frozen: Arc<AtomicBool>,
+    /// It crashes at the next step.
+    pub is_dying: Arc<AtomicBool>,
 }
 
 impl Process {
