@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::link::{Entry, Link};
+use crate::store::RowId;
 
 /// One key's events in one relay. It lives as long as any of them is in memory, or has a link that is not written.
 #[derive(Debug)]
@@ -22,6 +23,7 @@ pub(crate) enum Step {
         chain: Arc<Chain>,
         /// The key's tail, as the store had it after the row was read.
         stored: Option<Link>,
+        row: RowId,
         place: i64,
         /// Predecessors that were sent before this have expired.
         oldest: i64,
@@ -35,7 +37,7 @@ impl Step {
     pub(crate) fn link(&self, id: &str, topic: &str, sent_at: i64, run: &mut Option<Link>) -> Link {
         match self {
             Self::Again(link) => link.sent_again(sent_at),
-            Self::Next { chain, stored, place, oldest } => {
+            Self::Next { chain, stored, place, oldest, .. } => {
                 let ours = run.take().or_else(|| chain.acknowledged.lock().clone());
                 // The stored tail is ahead if another relay has sent some of the key's events.
                 let tail = stored.iter().chain(&ours).max_by_key(|tail| tail.highest());

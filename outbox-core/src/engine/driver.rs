@@ -138,6 +138,7 @@ impl<'a> Driver<'a> {
     async fn work(&mut self, shutdown: impl Future<Output = ()>) -> Result<()> {
         let mut shutdown = pin!(shutdown);
         let mut notified = self.engine.store.notified();
+        let mut beside = self.sink.work_beside();
         let mut timer = pin!(sleep_until(Instant::now()));
         loop {
             // An in-memory store and publisher are always ready, and would never yield.
@@ -171,6 +172,7 @@ impl<'a> Driver<'a> {
                     self.scheduler.announced(Instant::now());
                 }
                 () = &mut timer => {}
+                never = &mut beside => match never {},
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Where the engine's rows go.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -52,6 +53,11 @@ pub(crate) trait Sink: Send + Sync {
     /// Stores what must not be lost once these changes are written.
     async fn before_settle(&self, _changes: &[(RowRef, Change)]) -> Result<()> {
         Ok(())
+    }
+
+    /// What it does by itself while the engine runs.
+    async fn work_beside(&self) -> Infallible {
+        std::future::pending().await
     }
 }
 

@@ -4,32 +4,62 @@
 //! relay's acknowledgements, and otherwise the chain has those that the tail lacks.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use foldhash::fast::FixedState;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::sleep;
 
 use crate::attempt::Attempt;
 use crate::chain::{Chain, Step};
 use crate::link::{self, Link};
-use crate::store::{Change, Key, Readiness, Row, RowRef, Tail, Tails};
-use crate::{Event, Result};
+use crate::store::{Change, Key, Readiness, Row, RowId, RowRef, Tail, Tails};
+use crate::{Event, Result, within};
 
 /// A store may return many links for each row that it is asked about.
 const REPLAYS_PER_READ: usize = 250;
+/// How many links are worth a write of their own.
+const WRITTEN_AHEAD: RangeInclusive<usize> = 1000..=5000;
+const AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(60);
 
 pub(super) struct Links<'a> {
     tails: &'a dyn Tails,
     retention: Option<Duration>,
     chains: Mutex<HashMap<Key, Weak<Chain>, foldhash::fast::RandomState>>,
     /// The links that the broker has and the store has not, by their rows' places.
-    unwritten: Mutex<HashMap<i64, (Arc<Chain>, Link), FixedState>>,
+    unwritten: Mutex<HashMap<i64, Unwritten, FixedState>>,
+    acknowledgements: AtomicU64,
+    many_are_unwritten: Notify,
+    /// Writes take turns, so that a key's last link is the last to be written.
+    writing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone)]
+struct Unwritten {
+    /// It rises with each acknowledgement.
+    number: u64,
+    row: RowId,
+    chain: Arc<Chain>,
+    link: Link,
 }
 
 impl<'a> Links<'a> {
     pub(super) fn new(tails: &'a dyn Tails, retention: Option<Duration>) -> Self {
-        Self { tails, retention, chains: Mutex::default(), unwritten: Mutex::default() }
+        Self {
+            tails,
+            retention,
+            chains: Mutex::default(),
+            unwritten: Mutex::default(),
+            acknowledgements: AtomicU64::default(),
+            many_are_unwritten: Notify::new(),
+            writing: tokio::sync::Mutex::default(),
+        }
     }
 
     /// Gives each row that gets a link the [`Step`] to make it from.
@@ -56,7 +86,8 @@ impl<'a> Links<'a> {
         let oldest = oldest.map_or(0, link::micros);
         for (row, chain) in rows.into_iter().zip(chains) {
             let stored = tails.get(&chain.key_hash).cloned();
-            row.step = Some(Step::Next { chain, stored, place: self.tails.place(row.reference.id), oldest });
+            let id = row.reference.id;
+            row.step = Some(Step::Next { chain, stored, row: id, place: self.tails.place(id), oldest });
         }
         Ok(())
     }
@@ -91,32 +122,60 @@ impl<'a> Links<'a> {
 
     /// Makes the event its key's last, unless a layer has dropped it or it is a replay.
     pub(super) fn acknowledged(&self, attempt: &Attempt) {
-        if let Some(Step::Next { chain, place, .. }) = &attempt.step
+        if let Some(Step::Next { chain, row, place, .. }) = &attempt.step
             && let Some(link) = attempt.linking.lock().link.take()
         {
             *chain.acknowledged.lock() = Some(link.clone());
-            self.unwritten.lock().insert(*place, (Arc::clone(chain), link));
+            let number = self.acknowledgements.fetch_add(1, Relaxed);
+            let mut unwritten = self.unwritten.lock();
+            unwritten.insert(*place, Unwritten { number, row: *row, chain: Arc::clone(chain), link });
+            if unwritten.len() >= *WRITTEN_AHEAD.start() {
+                self.many_are_unwritten.notify_one();
+            }
         }
     }
 
     /// Writes the links of the rows that are about to be settled as published. A relay that dies before it has settled
     /// them leaves a tail that is ahead, which only makes the links of their next copies stronger.
-    pub(super) async fn write(&self, changes: &[(RowRef, Change)]) -> Result<()> {
+    pub(super) async fn write_for(&self, changes: &[(RowRef, Change)]) -> Result<()> {
         let published = changes.iter().filter(|(_, change)| *change == Change::Published);
-        let acknowledged = {
-            let unwritten = self.unwritten.lock();
-            let with_link = |(row, _): &(RowRef, _)| {
-                let (chain, link) = unwritten.get(&self.tails.place(row.id))?;
-                Some((row.id, chain.key_hash, link.clone()))
-            };
-            Vec::from_iter(published.filter_map(with_link))
-        };
+        let places = Vec::from_iter(published.map(|(row, _)| self.tails.place(row.id)));
+        if !places.iter().any(|place| self.unwritten.lock().contains_key(place)) {
+            return Ok(());
+        }
+        let _turn = self.writing.lock().await;
+        let links =
+            Vec::from_iter(places.iter().filter_map(|place| self.unwritten.lock().get(place).cloned()));
+        self.write(&links).await
+    }
+
+    /// Under a backlog, this writes the next rows' links while the last rows are being settled.
+    pub(super) async fn write_ahead(&self) -> Infallible {
+        loop {
+            self.many_are_unwritten.notified().await;
+            let turn = self.writing.lock().await;
+            let mut links = Vec::from_iter(self.unwritten.lock().values().cloned());
+            links.sort_unstable_by_key(|unwritten| unwritten.number);
+            links.truncate(*WRITTEN_AHEAD.end());
+            if links.len() < *WRITTEN_AHEAD.start() {
+                continue;
+            }
+            if within(AHEAD_TIMEOUT, "the database", self.write(&links)).await.is_err() {
+                // The settle writes them too, in smaller parts if need be, and reports what goes wrong.
+                drop(turn);
+                sleep(REST_AFTER_FAILURE).await;
+            }
+        }
+    }
+
+    /// `acknowledged` has each key's links in their order.
+    async fn write(&self, acknowledged: &[Unwritten]) -> Result<()> {
         if acknowledged.is_empty() {
             return Ok(());
         }
-        let links = Vec::from_iter(acknowledged.iter().map(|(row, _, link)| (*row, link.as_str())));
-        let mut tails = Vec::from_iter(acknowledged.iter().rev().map(|(_, key_hash, link)| Tail {
-            key_hash: *key_hash,
+        let links = Vec::from_iter(acknowledged.iter().map(|it| (it.row, it.link.as_str())));
+        let mut tails = Vec::from_iter(acknowledged.iter().rev().map(|Unwritten { chain, link, .. }| Tail {
+            key_hash: chain.key_hash,
             place: link.highest(),
             link: link.as_str(),
         }));

@@ -1,5 +1,6 @@
 //! A publisher as the engine's sink. It stops what has expired, and gives each publish its link and its span.
 
+use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -81,8 +82,15 @@ impl Sink for PublisherSink<'_> {
 
     async fn before_settle(&self, changes: &[(RowRef, Change)]) -> Result<()> {
         match &self.links {
-            Some(links) => links.write(changes).await,
+            Some(links) => links.write_for(changes).await,
             None => Ok(()),
+        }
+    }
+
+    async fn work_beside(&self) -> Infallible {
+        match &self.links {
+            Some(links) => links.write_ahead().await,
+            None => future::pending().await,
         }
     }
 }
