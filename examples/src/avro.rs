@@ -89,7 +89,7 @@ mod tests {
         store.enqueue(Message::json("orders", &Paid { cents: 3 }).unwrap()).unwrap();
         let relay =
             Relay::new(store, Layered::new(broker.clone()).layer(Avro::<Paid>::new(registry.unwrap())));
-        relay.max_attempts(1).run_until_empty(std::future::pending()).await.unwrap();
+        relay.max_attempts(1).drain().await.unwrap();
         assert_eq!(broker.events()[0].payload().unwrap()[..], [0, 0, 0, 0, 7, 6]);
     }
 }

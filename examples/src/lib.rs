@@ -8,19 +8,11 @@ use tokio::sync::Notify;
 use txoutbox::{Event, Kind, PublishError, Publisher, Relay, Store, async_trait};
 
 /// The event that the shop publishes, and that shipping consumes.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, Kind)]
+#[kind(topic = "orders", key = order_id)]
 pub struct OrderPaid {
     /// Which order.
     pub order_id: i64,
-}
-
-impl Kind for OrderPaid {
-    const TOPIC: &str = "orders";
-    const TYPE: &str = "OrderPaid";
-
-    fn key(&self) -> Option<String> {
-        Some(format!("order-{}", self.order_id))
-    }
 }
 
 /// Runs a relay, and drops it after the broker's first acknowledgement, before it can mark the row.
@@ -36,13 +28,13 @@ pub async fn crash_before_the_mark(
         async fn publish(&self, event: &Event) -> Result<(), PublishError> {
             self.0.publish(event).await?;
             ACKNOWLEDGED.notify_one();
-            std::future::pending().await
+            Err(PublishError::unavailable("the relay has crashed"))
         }
     }
 
     let relay = Relay::new(store, Doomed(publisher)).lease(std::time::Duration::from_secs(1));
     tokio::select! {
-        result = relay.run_until(std::future::pending()) => result,
+        result = relay.drain() => result,
         () = ACKNOWLEDGED.notified() => Ok(()),
     }
 }

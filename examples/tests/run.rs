@@ -17,7 +17,7 @@ fn run(program: &str, arguments: &[String]) -> String {
 #[test]
 fn checkout() {
     let story = run(env!("CARGO_BIN_EXE_checkout"), &[]);
-    let (before, after) = story.split_once("order-2 is dead, and holds 1 more").expect(&story);
+    let (before, after) = story.split_once("order 2 is dead, and holds 1 more").expect(&story);
     assert!(before.matches("is shipped").count() == 2 && after.contains("order 2 is shipped"), "{story}");
     assert!(!story.contains("has 4 messages") && story.ends_with("orders [1, 2, 3]\n"), "{story}");
 }
@@ -53,6 +53,22 @@ fn diesel_mysql() {
 #[test]
 fn custom_adapters() {
     assert_eq!(run(env!("CARGO_BIN_EXE_custom-adapters"), &[]).matches("conforms").count(), 3);
+}
+
+#[test]
+fn saga() {
+    let mut saga =
+        Command::new(env!("CARGO_BIN_EXE_saga")).arg("127.0.0.1:0").stdout(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(saga.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let place = |_: &_| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        let mut socket = TcpStream::connect(line.replace("listening on ", "")).unwrap();
+        write!(socket, "POST /orders?item=tea&cents=500 HTTP/1.0\r\nIdempotency-Key: 1\r\n\r\n").unwrap();
+        std::io::read_to_string(socket).unwrap().ends_with("paid")
+    };
+    let is_paid = (0..2000).find(place).is_some();
+    Command::new("kill").arg(saga.id().to_string()).status().unwrap();
+    assert!(saga.wait().unwrap().success() && is_paid);
 }
 
 #[test]

@@ -98,12 +98,24 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Send dead and failing rows again now, with their attempts reset; by id, also let an early event go on
+    /// Try dead, failing and skipped rows again now, with their attempts reset; by id, also let an early event go on
     Retry(RepairArgs),
     /// Delete rows: dead ones, unless event ids or --state say otherwise
     Discard(RepairArgs),
     /// Send published rows again, under their event ids
     Replay(ReplayArgs),
+    /// Replace the payload of a dead, failing or skipped event, and retry it in its place
+    Amend {
+        event_id: String,
+        /// The new payload; - for stdin
+        #[arg(long, value_name = "FILE")]
+        payload_file: PathBuf,
+        #[command(flatten)]
+        by: Who,
+    },
+    /// Rename or remove a consumer
+    #[command(subcommand)]
+    Consumer(ConsumerCommand),
     /// Account for each published event in a consumer's database; exit with 1 if any is missing
     Reconcile(Box<ReconcileArgs>),
     /// Print the published events' ids, topics and times, for `reconcile --ids` elsewhere
@@ -171,6 +183,26 @@ pub(crate) enum Command {
     },
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum ConsumerCommand {
+    /// Give a consumer a new name, with all that it has; processes of the old name go on working
+    Rename {
+        old: String,
+        new: String,
+        #[command(flatten)]
+        by: Who,
+    },
+    /// Delete a stopped consumer's markers, positions and settings
+    Remove {
+        name: String,
+        /// Delete the events that it has not handled, too
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        by: Who,
+    },
 }
 
 #[derive(Args, Serialize)]
@@ -260,10 +292,16 @@ pub(crate) struct Selection {
     /// Only this topic
     #[arg(long)]
     topic: Option<String>,
+    /// Only this event type
+    #[arg(long = "type", value_name = "TYPE")]
+    event_type: Option<String>,
+    /// Only this event and all that it has caused, or those with this header correlation-id
+    #[arg(long, value_name = "ID", alias = "correlation")]
+    correlation_id: Option<String>,
     /// Only this key or order key
     #[arg(long)]
     key: Option<String>,
-    /// pending, failing, held, early, scheduled, dead, published or all
+    /// pending, failing, held, early, scheduled, dead, skipped, published or all
     #[arg(long, value_delimiter = ',', value_parser = values::states)]
     state: Vec<&'static [State]>,
     /// Enqueued at or after this time, like 2030-01-31T12:00:00Z, or this long ago, like 2h
@@ -282,6 +320,8 @@ impl Selection {
         }
         let mut filter = if ids.is_empty() { Filter::default() } else { Filter::events_named(ids) };
         filter.topic = self.topic;
+        filter.event_type = self.event_type;
+        filter.correlation_id = self.correlation_id.map(|id| id.trim().to_owned());
         filter.key = self.key;
         filter.since = self.since;
         filter.until = self.until;

@@ -32,7 +32,7 @@ const HEADER_PREFIX: &str = "outbox-dead-";
 /// let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
 /// store.enqueue(Message::new("quotes", "stale").expires_at(SystemTime::UNIX_EPOCH))?;
 /// let relay = Relay::new(store, broker.clone()).death_hook(DeadLetters::new(broker.clone(), "dead-letters"));
-/// relay.run_until_empty(std::future::pending()).await?;
+/// relay.drain().await?;
 /// let letter = &broker.events()[0];
 /// assert_eq!((letter.topic(), letter.header("outbox-dead-topic")), ("dead-letters", Some("quotes")));
 /// # Ok(()) }

@@ -25,7 +25,7 @@ use crate::{BoxError, Event, PublishError, Publisher, Result};
 ///     let sent = alarm.send((event.topic().to_owned(), error.is_expiry()));
 ///     async { Ok(sent?) }
 /// };
-/// Relay::new(store, MemoryPublisher::new()).death_hook(hook).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, MemoryPublisher::new()).death_hook(hook).drain().await?;
 /// assert_eq!(alarms.try_recv()?, ("quotes".to_owned(), true));
 /// # Ok(()) }
 /// ```

@@ -78,6 +78,10 @@ impl Event {
     pub const PARTITION_HEADER: &str = "outbox-partition";
     /// The header that carries the [`link`](Self::link) on brokers.
     pub const LINK_HEADER: &str = "outbox-link";
+    /// The header with the [correlation id](Self::correlation_id) of an event that a handler has enqueued.
+    pub const CORRELATION_HEADER: &str = "correlation-id";
+    /// The header with the id of the event whose handler has enqueued this one.
+    pub const CAUSATION_HEADER: &str = "causation-id";
 
     /// An event with no payload. Stores and consumers build events; services build a
     /// [`Message`](crate::Message).
@@ -147,6 +151,26 @@ impl Event {
     /// Which attempt this is, from 1. Outages and timeouts do not count.
     pub fn attempt(&self) -> u32 {
         self.attempt.as_ref().map_or(1, |attempt| attempt.number)
+    }
+
+    /// What it shares with all that it causes, through any number of handlers: its header `correlation-id` if that has 1 to
+    /// 255 bytes, and otherwise its own id.
+    pub fn correlation_id(&self) -> &str {
+        let is_usable = |id: &&str| (1..=limits::TEXT_BYTES).contains(&id.len()) && !id.contains('\0');
+        self.header(Self::CORRELATION_HEADER).filter(is_usable).unwrap_or(self.id())
+    }
+
+    /// The id of the event whose handler has enqueued it.
+    pub fn causation_id(&self) -> Option<&str> {
+        self.header(Self::CAUSATION_HEADER)
+    }
+
+    /// Fails if it has expired, or if its expiry cannot be read.
+    pub(crate) fn check_expiry(&self) -> Result<(), crate::PublishError> {
+        match self.expires_at().map_err(crate::PublishError::rejected)? {
+            Some(time) if time <= crate::now() => Err(crate::PublishError::expired(time)),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn has_fallback_id(&self) -> bool {
@@ -245,17 +269,8 @@ impl Event {
 
     /// Parses the payload as JSON.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        let payload = self.payload().ok_or_else(|| Error::invalid("the event is a tombstone"))?;
-        // The cause is not kept, since serde's message quotes the payload.
-        serde_json::from_slice(payload).map_err(|cause| {
-            Error::invalid(format!(
-                "the payload is not the JSON of {} ({:?} error at line {}, column {})",
-                std::any::type_name::<T>(),
-                cause.classify(),
-                cause.line(),
-                cause.column()
-            ))
-        })
+        serde_json::from_slice(crate::decode::payload(self)?)
+            .map_err(|cause| crate::decode::unreadable::<T>(&cause))
     }
 
     /// The headers to send to a broker: the writer's, then ours, which override them.

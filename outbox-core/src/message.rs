@@ -6,7 +6,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use crate::store::{Delivery, NewRow};
-use crate::{Error, Event, Kind, Result, limits, trace};
+use crate::{Error, Event, Kind, Result, cause, kind, limits, time, trace};
 
 /// What a service enqueues. It reaches publishers and consumers as an [`Event`].
 ///
@@ -27,6 +27,7 @@ pub struct Message {
     event_id: Option<Uuid>,
     order_key: Option<String>,
     delivery: Option<Delivery>,
+    cause: Option<Event>,
 }
 
 impl Message {
@@ -37,14 +38,14 @@ impl Message {
 
     /// A message with a JSON payload, and the `content-type` to match.
     pub fn json<T: Serialize + ?Sized>(topic: impl Into<String>, value: &T) -> Result<Self> {
-        let payload = serde_json::to_vec(value)
-            .map_err(|cause| Error::invalid("the payload cannot be written as JSON").with_source(cause))?;
+        let payload = serde_json::to_vec(value).map_err(unwritable)?;
         Ok(Self::new(topic, payload).header("content-type", "application/json"))
     }
 
     /// A typed event as JSON, with its topic, type and key.
     pub fn of<K: Kind + Serialize>(event: &K) -> Result<Self> {
-        let message = Self::json(K::TOPIC, event)?.event_type(K::TYPE);
+        let message =
+            Self::json(K::TOPIC, &kind::payload(event).map_err(unwritable)?)?.event_type(event.event_type());
         Ok(match event.key() {
             Some(key) => message.key(key),
             None => message,
@@ -53,7 +54,7 @@ impl Message {
 
     /// A message with no payload, which on a compacted Kafka topic deletes its key.
     pub fn tombstone(topic: impl Into<String>) -> Self {
-        Self { event: Event::new("", topic), event_id: None, order_key: None, delivery: None }
+        Self { event: Event::new("", topic), event_id: None, order_key: None, delivery: None, cause: None }
     }
 
     /// Sets the broker's key. Messages of one key are published in enqueue order.
@@ -79,7 +80,7 @@ impl Message {
         self
     }
 
-    /// Chooses the event id, which is otherwise a new UUID of version 7.
+    /// Chooses the event id, which is otherwise a new UUID of version 7, or in a handler is derived from its event.
     pub fn event_id(mut self, id: Uuid) -> Self {
         self.event_id = Some(id);
         self
@@ -107,17 +108,25 @@ impl Message {
         self
     }
 
-    /// The message is not sent after `time`, by the relay's clock. It is then dead as expired, and does not hold its
-    /// key.
+    /// The message is not sent after `time`, and our consumer does not handle it after that. It is then dead as expired,
+    /// and does not hold its key. Each end goes by its own [clock](crate::now).
     pub fn expires_at(self, time: impl Into<SystemTime>) -> Self {
-        self.header(Event::EXPIRY_HEADER, crate::time::write(time.into()))
+        self.header(Event::EXPIRY_HEADER, time::write(time.into()))
+    }
+
+    /// Names the event that this message follows from, and takes its [correlation id](Event::correlation_id). A handler
+    /// of one event need not. A handler of batches must, for its messages to get derived ids.
+    pub fn caused_by(mut self, event: &Event) -> Self {
+        self.cause = Some(event.clone());
+        self
     }
 
     /// Checks the [`limits`], assigns the event id and captures the trace. An adapter's enqueue
     /// calls this, and inserts the result.
     pub fn into_row(self) -> Result<NewRow> {
-        let event_id = self.event_id.unwrap_or_else(Uuid::now_v7);
-        let event = trace::capture(self.event.with_id(event_id.to_string()));
+        let (event, derived_id) = cause::attribute(self.event, self.cause);
+        let event_id = self.event_id.or(derived_id).unwrap_or_else(Uuid::now_v7);
+        let event = trace::capture(event.with_id(event_id.to_string()));
         event.check_limits().map_err(Error::invalid)?;
         if let Some(key) = &self.order_key {
             limits::check_text("order key", key.as_bytes()).map_err(Error::invalid)?;
@@ -125,7 +134,8 @@ impl Message {
         let delivery = self.delivery.map(Delivery::checked).transpose()?;
         Ok(NewRow {
             event_id,
-            id_was_chosen: self.event_id.is_some(),
+            id_was_chosen: self.event_id.or(derived_id).is_some(),
+            id_was_derived: self.event_id.is_none() && derived_id.is_some(),
             event,
             order_key: self.order_key,
             delivery,
@@ -136,6 +146,10 @@ impl Message {
         self.event = edit(self.event);
         self
     }
+}
+
+fn unwritable(cause: serde_json::Error) -> Error {
+    Error::invalid("the payload cannot be written as JSON").with_source(cause)
 }
 
 impl fmt::Debug for Message {

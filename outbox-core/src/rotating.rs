@@ -43,7 +43,7 @@ pub enum Reading {
 /// # async fn connect(_token: String) -> Result<MemoryPublisher, BoxError> { Ok(MemoryPublisher::new()) }
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
 /// let publisher = Rotating::new(Duration::from_secs(60), |_| token_from_the_vault(), connect).await?;
-/// Relay::new(MemoryStore::new(), publisher).run_until_empty(std::future::pending()).await?;
+/// Relay::new(MemoryStore::new(), publisher).drain().await?;
 /// # Ok(()) }
 /// ```
 pub struct Rotating<T> {

@@ -1,10 +1,21 @@
-//! Times in headers.
+//! The clock, and times in headers.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 
 /// Writes RFC 3339 in UTC, between the years 1970 and 9999.
+/// The time by which messages [expire](crate::Message::expires_at). It is the system's, until a test moves Tokio's clock
+/// forward, so compute deadlines from it.
+pub fn now() -> SystemTime {
+    SystemTime::now() + skipped()
+}
+
+/// How far a test has moved Tokio's clock.
+pub(crate) fn skipped() -> Duration {
+    tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now())
+}
+
 pub(crate) fn write(time: SystemTime) -> String {
     format!("{:.6}", Timestamp::try_from(time.max(UNIX_EPOCH)).unwrap_or(Timestamp::MAX))
 }

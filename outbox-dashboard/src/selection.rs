@@ -53,6 +53,7 @@ impl Visit {
         }
         let mut filter = Filter::default().states(&states);
         filter.topic = self.params.get("topic").map(str::to_owned);
+        filter.event_type = self.params.get("type").map(str::to_owned);
         filter.key = self.key(member).await?;
         let time_of = |name| self.params.get(name).map(str::trim).map(time).transpose();
         filter.since = time_of("since")?;
@@ -82,6 +83,7 @@ impl Visit {
     ) -> Result<Vec<Entry>, PageError> {
         let is_narrowed = filter.key.is_some()
             || filter.topic.is_some()
+            || filter.event_type.is_some()
             || filter.error.is_some()
             || filter.since.or(filter.until).is_some();
         let is_indexed = filter.event_ids.is_some()

@@ -47,10 +47,10 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// # client.create_topics([&admin::NewTopic::new(topic, 1, admin::TopicReplication::Fixed(1))], &Default::default()).await?;
 /// let (store, inbox) = (MemoryStore::new(), MemoryInbox::new());
 /// store.enqueue(Message::new(topic, "paid").key("order-42"))?;
-/// Relay::new(store, KafkaPublisher::connect(brokers)?).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, KafkaPublisher::connect(brokers)?).drain().await?;
 ///
 /// let source = KafkaSource::connect(brokers)?.topic(topic);
-/// inbox.consumer("counting").from(source).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(source).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 1);
 /// # Ok(()) }
 /// ```

@@ -15,6 +15,28 @@ PREPARE txoutbox_change FROM @txoutbox_change;
 EXECUTE txoutbox_change;
 DEALLOCATE PREPARE txoutbox_change;
 
+-- A skipped row has the state 4. A lease says which event types its process handles.
+SET @txoutbox_change = IF(
+    EXISTS (SELECT 1 FROM information_schema.columns
+            WHERE table_schema = COALESCE(NULLIF(REPLACE(REPLACE('{schema}', '`', ''), '.', ''), ''), DATABASE())
+              AND table_name = '{name}_consumer_relays' AND column_name = 'role'),
+    'DO 0',
+    'ALTER TABLE {table_consumer_relays} ADD role MEDIUMBLOB');
+PREPARE txoutbox_change FROM @txoutbox_change;
+EXECUTE txoutbox_change;
+DEALLOCATE PREPARE txoutbox_change;
+
+-- A consumer that is renamed gets a row for each name. Everything else stays under its first name.
+SET @txoutbox_change = IF(
+    EXISTS (SELECT 1 FROM information_schema.columns
+            WHERE table_schema = COALESCE(NULLIF(REPLACE(REPLACE('{schema}', '`', ''), '.', ''), ''), DATABASE())
+              AND table_name = '{name}_consumers' AND column_name = 'stored_as'),
+    'DO 0',
+    'ALTER TABLE {table_consumers} ADD stored_as VARBINARY(255), ADD named_at BIGINT');
+PREPARE txoutbox_change FROM @txoutbox_change;
+EXECUTE txoutbox_change;
+DEALLOCATE PREPARE txoutbox_change;
+
 -- What each message was whose id its producer chose, so that another event with that id is no repeat. It is private.
 CREATE TABLE IF NOT EXISTS {table_claims} (
     consumer   VARBINARY(255) NOT NULL DEFAULT '',

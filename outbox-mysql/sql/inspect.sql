@@ -50,6 +50,8 @@ WHERE o.id BETWEEN {first_id:int} AND {last_id:int}
   {if spellings}AND o.event_id IN ({each spellings ,}CONVERT({spellings:key} USING ascii){end}){end}
   {if topic}AND LEFT(CAST(o.topic AS BINARY), 256) = LEFT({topic:key}, 256){end}
   {if key}AND LEFT({key:key}, 256) IN (LEFT(CAST(o.message_key AS BINARY), 256), LEFT(CAST(o.order_key AS BINARY), 256)){end}
+  {if event_type}AND CAST(o.event_type AS BINARY) = {event_type:key}{end}
+  {if correlation}AND {correlation:key} IN (CAST(o.event_id AS BINARY), CAST(JSON_UNQUOTE(JSON_EXTRACT(o.headers, '$."correlation-id"')) AS BINARY)){end}
   {if error}AND CAST(LEFT(o.last_error, 2000) AS BINARY) = {error:key}{end}
   {if since}AND o.created_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND{end}
   {if until}AND o.created_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {until:int} MICROSECOND{end}

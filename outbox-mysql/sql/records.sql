@@ -30,7 +30,7 @@ FROM {table_inbox} i FORCE INDEX (PRIMARY)
 WHERE i.consumer = {inbox:key} AND i.event_id IN {event_ids:keys}
 UNION ALL
 SELECT event_id, 'waiting', TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', created_at)
-FROM {table_received} FORCE INDEX ({name}_received_event_id) WHERE consumer = {inbox:key} AND event_id IN {event_ids:keys}
+FROM {table_received} FORCE INDEX ({name}_received_event_id) WHERE consumer = {inbox:key} AND event_id IN {event_ids:keys} AND state < 4
 UNION ALL
 SELECT event_id, 'skipped', TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', skipped_at)
 FROM {table_skips} FORCE INDEX (PRIMARY) WHERE consumer = {inbox:key} AND event_id IN {event_ids:keys} AND NOT is_missing

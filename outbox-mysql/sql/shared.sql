@@ -96,3 +96,6 @@ DELETE v FROM (SELECT consumer, event_key FROM {table_inbox_versions}
                WHERE raised_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {before:int} MICROSECOND - INTERVAL 12 HOUR
                {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int} FOR UPDATE SKIP LOCKED) old
     STRAIGHT_JOIN {table_inbox_versions} v ON v.consumer = old.consumer AND v.event_key = old.event_key;
+
+-- name: home
+SELECT CONCAT_WS(' ', @@hostname, @@port, DATABASE());

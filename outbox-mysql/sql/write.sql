@@ -118,3 +118,11 @@ DELETE o FROM (SELECT l.id FROM (SELECT * FROM JSON_TABLE('[{each id ,}{id:int}{
           STRAIGHT_JOIN {table} l FORCE INDEX (PRIMARY) ON l.id = c.id
      WHERE l.published_at <= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {cutoff:int} MICROSECOND LIMIT {count:int} FOR UPDATE SKIP LOCKED) c
     STRAIGHT_JOIN {table} o FORCE INDEX (PRIMARY) ON o.id = c.id;
+
+-- name: amend
+UPDATE {table} SET payload = {payload:key}, version = version + 1 WHERE id = {id:int} AND version = {version:int} AND published_at IS NULL;
+
+-- name: pass_time
+UPDATE {table} SET deliver_at = deliver_at - INTERVAL {time:int} MICROSECOND,
+                   due_at = due_at - INTERVAL {time:int} MICROSECOND
+WHERE published_at IS NULL AND (deliver_at IS NOT NULL OR due_at IS NOT NULL);

@@ -80,6 +80,7 @@ impl Dialect for MySql {
                     include_str!("../sql/vitess.sql"),
                     include_str!("../sql/received/intake.sql"),
                     include_str!("../sql/received/early.sql"),
+                    include_str!("../sql/received/skipped.sql"),
                     include_str!("../sql/received/relay.sql"),
                     include_str!("../sql/received/operator.sql"),
                 ],

@@ -55,10 +55,10 @@ const CONNECTION_LOST: &str = "the connection was lost, as also happens at a sub
 /// # txoutbox::nats::async_nats::jetstream::new(txoutbox::nats::async_nats::connect(url).await?).create_stream(topic).await?;
 /// let (store, inbox) = (MemoryStore::new(), MemoryInbox::new());
 /// store.enqueue(Message::new(topic, "paid").key("order-42"))?;
-/// Relay::new(store, NatsPublisher::connect(url).await?).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, NatsPublisher::connect(url).await?).drain().await?;
 ///
 /// let source = NatsSource::connect(url).await?.subject(topic);
-/// inbox.consumer("counting").from(source).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(source).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 1);
 /// # Ok(()) }
 /// ```

@@ -52,7 +52,7 @@ const CAPTURE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// tx.commit().await?;
 ///
 /// let (store, broker) = (CdcStore::new(&outbox, pool.clone(), url)?, MemoryPublisher::new());
-/// Relay::new(store, broker.clone()).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, broker.clone()).drain().await?;
 /// assert_eq!(broker.events().len(), 1);
 /// remove_slot(&outbox, &pool, true).await?;
 /// # Ok(()) }

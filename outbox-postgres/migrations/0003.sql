@@ -6,6 +6,12 @@ ALTER TABLE {table_received} ADD COLUMN IF NOT EXISTS early_key text COLLATE "C"
                              ADD COLUMN IF NOT EXISTS link text;
 CREATE INDEX IF NOT EXISTS {name}_received_early ON {table_received} (consumer, early_key, early_rank, id) WHERE early_key IS NOT NULL;
 
+-- A skipped row has the state 4. A lease says which event types its process handles.
+ALTER TABLE {table_consumer_relays} ADD COLUMN IF NOT EXISTS role text;
+
+-- A consumer that is renamed gets a row for each name. Everything else stays under its first name.
+ALTER TABLE {table_consumers} ADD COLUMN IF NOT EXISTS stored_as text COLLATE "C", ADD COLUMN IF NOT EXISTS named_at bigint;
+
 -- It has one row, and is truncated and filled again whenever the signing secret changes. TRUNCATE waits for the
 -- transactions that have emitted, and leaves the table empty to every older snapshot, which shows the former secret.
 CREATE TABLE IF NOT EXISTS {table_signing_fence} (one boolean PRIMARY KEY DEFAULT true CHECK (one));

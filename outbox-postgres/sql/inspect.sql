@@ -51,6 +51,8 @@ WHERE {if event_ids}o.event_id = ANY({event_ids:texts}::uuid[]) AND o.id + 0{els
   {if stored_state}AND o.published_at IS NULL AND o.state BETWEEN {stored_state:int} AND {stored_state:int}{end}
   {if topic}AND left(o.topic, 256) = left({topic:text}, 256){end}
   {if key}AND left({key:text}, 256) IN (left(o.message_key, 256), left(o.order_key, 256)){end}
+  {if event_type}AND o.event_type = {event_type:text}{end}
+  {if correlation}AND {correlation:text} IN (o.event_id::text, o.headers ->> 'correlation-id'){end}
   {if error}AND left(o.last_error, 2000) = {error:text}{end}
   {if since}AND o.created_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'{end}
   {if until}AND o.created_at < timestamptz 'epoch' + {until:int} * interval '1 microsecond'{end}

@@ -29,7 +29,7 @@ FROM unnest({event_ids:texts}) e(id),
                           THEN 'discarded' ELSE 'applied' END AS outcome, applied_at AS at
               FROM {table_inbox} WHERE consumer = {inbox:text} AND event_id = e.id
               UNION ALL
-              SELECT 'waiting', created_at FROM {table_received} WHERE event_id = e.id AND (consumer = {inbox:text}) IS TRUE
+              SELECT 'waiting', created_at FROM {table_received} WHERE event_id = e.id AND (consumer = {inbox:text} AND state < 4) IS TRUE
               UNION ALL
               SELECT 'skipped', skipped_at FROM {table_skips} WHERE consumer = {inbox:text} AND event_id = e.id AND NOT is_missing
               LIMIT 1) f;

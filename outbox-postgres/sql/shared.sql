@@ -126,3 +126,6 @@ DELETE FROM {table_discards} WHERE ctid = ANY(ARRAY(
 DELETE FROM {table_inbox_versions}
 WHERE ctid = ANY(ARRAY(SELECT ctid FROM {table_inbox_versions} WHERE raised_at < timestamptz 'epoch' + {before:int} * interval '1 microsecond'
                        {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int} FOR UPDATE SKIP LOCKED));
+
+-- name: home
+SELECT concat(inet_server_port(), ' ', current_database(), ' ', to_regclass('{table_schema}')::oid);

@@ -155,3 +155,11 @@ SELECT 1 FROM {table_archive} WHERE published_at <= timestamptz 'epoch' + {cutof
 
 -- name: trim_archive
 SELECT {table_trim_archive}(timestamptz 'epoch' + {cutoff:int} * interval '1 microsecond');
+
+-- name: amend
+UPDATE {table} SET payload = decode('{payload:hex}', 'hex'), version = version + 1 WHERE id = {id:int} AND version = {version:int} AND published_at IS NULL;
+
+-- name: pass_time
+UPDATE {table} SET deliver_at = deliver_at - {time:int} * interval '1 microsecond',
+                   due_at = due_at - {time:int} * interval '1 microsecond'
+WHERE published_at IS NULL AND (deliver_at IS NOT NULL OR due_at IS NOT NULL);

@@ -99,6 +99,7 @@ impl Dialect for Postgres {
                     include_str!("../sql/records.sql"),
                     include_str!("../sql/received/intake.sql"),
                     include_str!("../sql/received/early.sql"),
+                    include_str!("../sql/received/skipped.sql"),
                     include_str!("../sql/received/relay.sql"),
                     include_str!("../sql/received/operator.sql"),
                 ],

@@ -44,10 +44,10 @@ const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 /// # connection.create_channel().await?.queue_declare(topic.into(), QueueDeclareOptions::durable(), Default::default()).await?;
 /// let (store, inbox) = (MemoryStore::new(), MemoryInbox::new());
 /// store.enqueue(Message::new(topic, "paid").key("order-42"))?;
-/// Relay::new(store, RabbitMqPublisher::connect(url)?).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, RabbitMqPublisher::connect(url)?).drain().await?;
 ///
 /// let source = RabbitMqSource::connect(url)?.queue(topic);
-/// inbox.consumer("counting").from(source).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(source).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 1);
 /// # Ok(()) }
 /// ```

@@ -33,10 +33,10 @@ pub(crate) const PREFIX: &str = "redis-stream";
 /// # let topic = &*format!("example_{}", txoutbox::Uuid::now_v7().simple());
 /// let (store, inbox) = (MemoryStore::new(), MemoryInbox::new());
 /// store.enqueue(Message::new(topic, "paid").key("order-42"))?;
-/// Relay::new(store, RedisPublisher::connect(url)?).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, RedisPublisher::connect(url)?).drain().await?;
 ///
 /// let source = RedisSource::connect(url, topic)?;
-/// inbox.consumer("counting").from(source).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(source).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 1);
 /// # Ok(()) }
 /// ```

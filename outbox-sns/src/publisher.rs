@@ -29,7 +29,7 @@ use crate::topics::Topics;
 /// let store = MemoryStore::new();
 /// store.enqueue(Message::new(topic, "paid"))?;
 /// let publisher = SnsPublisher::new(&client, "123456789012")?;
-/// Relay::new(store.clone(), publisher).max_attempts(1).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store.clone(), publisher).max_attempts(1).drain().await?;
 /// assert!(store.unsent().is_empty() && store.dead().is_empty());
 /// # Ok(()) }
 /// ```

@@ -15,7 +15,23 @@ UPDATE {table_inbox_versions} SET version = {version:int}
 WHERE consumer = {consumer:text} AND event_key = {key:text} AND (version IS NULL OR version < {version:int});
 
 -- name: consumers
-SELECT consumer FROM {table_consumers} ORDER BY consumer LIMIT 1000000;
+SELECT consumer, stored_as, named_at FROM {table_consumers} LIMIT 1000000;
+
+-- name: prefer_name
+UPDATE {table_consumers} SET named_at = {named_at:int} WHERE consumer = {called:text};
+
+-- name: forget_names
+DELETE FROM {table_consumers} WHERE consumer = {consumer:text} OR stored_as = {consumer:text};
+
+-- name: other_readers
+SELECT DISTINCT consumer FROM {table_streams} WHERE consumer <> {consumer:text} AND ({each stream OR} stream = {stream:text}{end}) LIMIT 100;
+
+-- name: skipped_types
+SELECT event_type, count(*) AS total FROM {table_received} WHERE consumer = {consumer:text} AND state = 4
+GROUP BY event_type ORDER BY 2 DESC LIMIT {limit:int};
+
+-- name: count_skipped
+SELECT count(*) FROM {table_received} WHERE consumer = {consumer:text} AND state = 4;
 
 -- name: positions
 SELECT stream, position FROM {table_streams} WHERE consumer = {consumer:text} AND position IS NOT NULL LIMIT 1000000;

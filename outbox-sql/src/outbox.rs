@@ -1,13 +1,16 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use txoutbox_core::{Consumer, Enqueue, Intake, Message, Result, Uuid};
+use txoutbox_core::admin::Actor;
+use txoutbox_core::store::NewRow;
+use txoutbox_core::{Consumer, Enqueue, ErrorKind, Intake, Message, Result, Uuid};
 
 use crate::database::Database;
 use crate::dialect::{Dialect, HasLog};
 use crate::drivers::{Begin, Pool, Transaction};
 use crate::finding::Finding;
 use crate::inbox::SqlInbox;
+use crate::names::{self, Names};
 use crate::owner::Owner;
 use crate::received::SqlReceived;
 use crate::store::SqlStore;
@@ -113,11 +116,15 @@ impl<D: Dialect> Outbox<D> {
     ) -> impl Future<Output = Result<Vec<Uuid>>> + Send {
         let rows: Result<Vec<_>> = messages.into_iter().map(Message::into_row).collect();
         async move {
-            let rows = rows?;
+            let mut rows = rows?;
             if self.lock_keys {
                 enqueue::lock_keys(&self.table, transaction, &rows).await?;
             }
-            enqueue::insert(&self.table, transaction, &rows).await?;
+            while let Err(error) = enqueue::insert(&self.table, transaction, &rows).await {
+                if error.kind() != ErrorKind::Duplicate || !NewRow::renew_derived_ids(&mut rows) {
+                    return Err(error);
+                }
+            }
             Ok(rows.iter().map(|row| row.event_id).collect())
         }
     }
@@ -170,7 +177,44 @@ impl<D: Dialect> Outbox<D> {
 
     /// The names of the consumers that have run on this database, or been delivered to.
     pub async fn consumers(&self, pool: &(impl Pool<D> + Clone)) -> Result<Vec<String>> {
-        self.database(pool.clone()).column("consumers", &[]).await
+        Ok(Names::read(&self.database(pool.clone())).await?.all_current())
+    }
+
+    /// What the consumer that has or had this name is called now, or `None` if there is none.
+    pub async fn current_name(
+        &self,
+        pool: &(impl Pool<D> + Clone),
+        consumer: &str,
+    ) -> Result<Option<String>> {
+        Ok(Names::read(&self.database(pool.clone())).await?.current(consumer).map(str::to_owned))
+    }
+
+    /// Gives a consumer a new name, under which it has all of its markers, positions and waiting events. Processes of the
+    /// old name go on sharing them. It fails if the new name is another consumer's.
+    pub async fn rename_consumer(
+        &self,
+        pool: &(impl Pool<D> + Clone),
+        by: &Actor,
+        old: &str,
+        new: &str,
+    ) -> Result<()> {
+        names::rename(&self.store_of(pool.clone(), old), by, old, new).await
+    }
+
+    /// Deletes all that a consumer has stored, except its audit trail. It fails while the consumer runs, and without `force`
+    /// if it has events that it has not handled.
+    pub async fn remove_consumer(
+        &self,
+        pool: &(impl Pool<D> + Clone),
+        by: &Actor,
+        name: &str,
+        force: bool,
+    ) -> Result<()> {
+        names::remove(&self.store_of(pool.clone(), name), by, name, force).await
+    }
+
+    fn store_of(&self, pool: impl Pool<D>, consumer: &str) -> SqlStore<D> {
+        SqlStore::new(self.database(pool).for_owner(Owner::Consumer(consumer.into())))
     }
 
     /// Checks the schema, the indexes, the grants and the database's health.

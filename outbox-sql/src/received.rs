@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
 use txoutbox_core::admin::{Gap, Outcome};
-use txoutbox_core::consumer::{Batch, EarlyEvents, Fingerprint, History, Load, Received, TopicLoad};
-use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid};
+use txoutbox_core::consumer::{
+    Batch, EarlyEvents, Fingerprint, History, Load, Received, SkippedLimits, TopicLoad,
+};
+use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits};
 
 use crate::after_publish::AfterPublish;
 use crate::database::Database;
@@ -17,6 +19,9 @@ use crate::dialect::Dialect;
 use crate::drivers::ending::give_up;
 use crate::drivers::{Begin, Transaction};
 use crate::finding::Finding;
+use crate::names::Names;
+use crate::operations::micros;
+use crate::owner::{ConsumerName, Owner};
 use crate::record::Record;
 use crate::statement::{Hole, Value};
 use crate::store::SqlStore;
@@ -24,6 +29,9 @@ use crate::{doctor, holes};
 
 /// Every server takes a statement of this size.
 const SMALL_STATEMENT: usize = 1 << 20;
+
+const TRIMMED_AT_ONCE: usize = 20_000;
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// The stream and the topic of the row that tests a write.
 const PROBE: &str = "outbox.probe";
@@ -125,9 +133,23 @@ impl<D: Dialect, P: Begin<D>> SqlReceived<D, P> {
 }
 
 #[async_trait]
-impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
+impl<D: Dialect, P: Begin<D> + Clone + 'static> Received for SqlReceived<D, P> {
     fn consumer(&self) -> &str {
         self.store.database.owner.consumer_name().unwrap_or_default()
+    }
+
+    fn formerly(&self, former: &str) -> Result<Arc<dyn Received>> {
+        limits::check_name("former name", former).map_err(|fault| Error::new(ErrorKind::Config, fault))?;
+        let name = ConsumerName { former: Some(former.into()), ..self.consumer().into() };
+        Ok(Arc::new(Self::new(self.store.database.for_owner(Owner::Consumer(name)), self.pool.clone())))
+    }
+
+    async fn other_readers(&self, streams: &[&str]) -> Result<Vec<String>> {
+        let database = self.store.checked().await?;
+        let readers: Vec<String> =
+            database.column("other_readers", &holes![stream = streams.to_vec()]).await?;
+        let names = Names::read(database).await?;
+        Ok(readers.iter().map(|reader| names.current(reader).unwrap_or(reader).to_owned()).collect())
     }
 
     fn store(&self) -> Arc<dyn Store> {
@@ -203,12 +225,13 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
         if event_ids.is_empty() {
             Ok(Vec::new())
         } else {
-            self.store.database.column("applied", &Self::ids(event_ids)).await
+            self.store.checked().await?.column("applied", &Self::ids(event_ids)).await
         }
     }
 
     async fn outcomes(&self, event_ids: &[&str]) -> Result<HashMap<String, Outcome>> {
-        let outcomes = self.store.checked().await?.outcomes(self.consumer(), event_ids).await?;
+        let database = self.store.checked().await?;
+        let outcomes = database.outcomes(self.consumer(), event_ids).await?;
         Ok(outcomes.into_iter().map(|(event_id, (outcome, _))| (event_id, outcome)).collect())
     }
 
@@ -220,7 +243,7 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
         if event_ids.is_empty() {
             Ok(())
         } else {
-            self.store.database.execute("mark", &Self::ids(event_ids)).await
+            self.store.checked().await?.execute("mark", &Self::ids(event_ids)).await
         }
     }
 
@@ -231,6 +254,32 @@ impl<D: Dialect, P: Begin<D>> Received for SqlReceived<D, P> {
             Ok(())
         } else {
             self.store.database.execute("note_skipped", &Self::ids(&event_ids)).await
+        }
+    }
+
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()> {
+        if event_ids.is_empty() {
+            Ok(())
+        } else {
+            self.store.database.execute("keep_skipped", &Self::ids(event_ids)).await
+        }
+    }
+
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64> {
+        let database = self.store.checked().await?;
+        let [rows, bytes] = [limits.rows, limits.bytes].map(|most| i64::try_from(most).unwrap_or(i64::MAX));
+        let retention = limits.retention.map(|retention| micros(retention.min(CENTURY)));
+        let holes = holes![rows, bytes, retention, limit = TRIMMED_AT_ONCE];
+        let mut deleted = 0;
+        loop {
+            let ids: Vec<i64> = database.column("skipped_past_limits", &holes).await?;
+            let has_more = ids.len() == TRIMMED_AT_ONCE;
+            for ids in ids.chunks(TRIMMED_AT_ONCE / 10) {
+                deleted += database.change("delete_skipped", &holes![id = ids.to_vec()]).await?;
+            }
+            if !has_more {
+                return Ok(deleted);
+            }
         }
     }
 

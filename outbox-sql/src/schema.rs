@@ -101,7 +101,8 @@ pub async fn check<D: Dialect>(database: &Database<D>) -> Result<()> {
 pub async fn check_version<D: Dialect>(database: &Database<D>) -> Result<()> {
     let version = version(database).await?;
     if let Owner::Consumer(name) = &database.owner {
-        limits::check_name("consumer name", name).map_err(|fault| Error::new(ErrorKind::Config, fault))?;
+        limits::check_name("consumer name", &name.given)
+            .map_err(|fault| Error::new(ErrorKind::Config, fault))?;
         if version.number == 0 {
             let message = format!(
                 "the table {}_received does not exist, or this role cannot see it; check the name and the grants, or run `outbox migrate`",

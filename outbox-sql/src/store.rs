@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use txoutbox_core::admin::Status;
 use txoutbox_core::store::{
-    Change, Key, Lease, Leases, Lookout, Read, Row, RowId, RowRef, Scope, Shards, Tails,
+    Change, Key, Lease, Leases, Lookout, Read, Rehearsal, Row, RowId, RowRef, Scope, Shards, Tails,
 };
 use txoutbox_core::{Admin, Error, ErrorKind, Result, Store, printable, tracing};
 
@@ -21,7 +21,7 @@ use crate::fleet::watcher::Watcher;
 use crate::operations::{Failure, References};
 use crate::owner::Owner;
 use crate::reader::Reader;
-use crate::schema;
+use crate::{names, schema};
 
 /// Keeps a statement, with its error texts, well within a packet.
 const FAILURES_PER_STATEMENT: usize = 1000;
@@ -43,7 +43,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// # outbox.migrate(&pool).await?;
 /// # txoutbox::sqlite::sqlx::query("INSERT INTO outbox (topic, payload) VALUES ('orders', 'paid')").execute(&pool).await?;
 /// let (store, broker) = (outbox.store(pool).after_publish(AfterPublish::Delete), MemoryPublisher::new());
-/// Relay::new(store, broker.clone()).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, broker.clone()).drain().await?;
 /// assert_eq!(broker.events().len(), 1);
 /// # Ok(()) }
 /// ```
@@ -105,6 +105,7 @@ impl<D: Dialect> SqlStore<D> {
         }
         if !self.memory.checked.load(Relaxed) {
             schema::check(&self.database).await?;
+            names::resolve(&self.database).await?;
             self.memory.checked.store(true, Relaxed);
         }
         Ok(&self.database)
@@ -292,6 +293,10 @@ impl<D: Dialect> Store for SqlStore<D> {
 
     fn tails(&self) -> Option<&dyn Tails> {
         (self.database.owner == Owner::Outbox).then_some(self)
+    }
+
+    fn rehearsal(&self) -> Option<&dyn Rehearsal> {
+        Some(self)
     }
 
     fn lookout(&self) -> Option<&dyn Lookout> {

@@ -6,6 +6,13 @@ ALTER TABLE {table_received} ADD early_rank INTEGER;
 ALTER TABLE {table_received} ADD link TEXT;
 CREATE INDEX IF NOT EXISTS {schema}{name}_received_early ON {name}_received (consumer, early_key, early_rank, id) WHERE early_key IS NOT NULL;
 
+-- A skipped row has the state 4. A lease says which event types its process handles.
+ALTER TABLE {table_consumer_relays} ADD role TEXT;
+
+-- A consumer that is renamed gets a row for each name. Everything else stays under its first name.
+ALTER TABLE {table_consumers} ADD stored_as TEXT;
+ALTER TABLE {table_consumers} ADD named_at INTEGER;
+
 -- What each message was whose id its producer chose, so that another event with that id is no repeat. It is private.
 CREATE TABLE IF NOT EXISTS {table_claims} (
     consumer   TEXT,

@@ -48,6 +48,9 @@ WHERE {if spellings}o.event_id IN ({each spellings ,}{spellings:key}, CAST({spel
   {if topic}AND substr(CAST(o.topic AS BLOB), 1, 256) IS substr({topic:key}, 1, 256){end}
   {if key}AND (o.message_key IS NOT NULL AND substr(CAST(o.message_key AS BLOB), 1, 256) IS substr({key:key}, 1, 256)
                OR o.order_key IS NOT NULL AND substr(CAST(o.order_key AS BLOB), 1, 256) IS substr({key:key}, 1, 256)){end}
+  {if event_type}AND CAST(o.event_type AS BLOB) = {event_type:key}{end}
+  {if correlation}AND {correlation:text} IN (CAST(o.event_id AS TEXT),
+                                             iif(json_valid(CAST(o.headers AS TEXT)), CAST(o.headers AS TEXT) ->> '$."correlation-id"', NULL)){end}
   {if error}AND substr(CAST(o.last_error AS TEXT), 1, 2000) = {error:text}{end}
   {if since}AND strftime('%Y-%m-%d %H:%M:%f', o.created_at, 'auto') >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch'){end}
   {if until}AND strftime('%Y-%m-%d %H:%M:%f', o.created_at, 'auto') < strftime('%Y-%m-%d %H:%M:%f', {until:int} / 1e6, 'unixepoch'){end}

@@ -28,7 +28,7 @@ FROM (SELECT i.event_id, iif(d.discarded_at >= i.applied_at, 'discarded', 'appli
       FROM e CROSS JOIN {table_inbox} i ON i.consumer = {inbox:text} AND i.event_id = e.id
              LEFT JOIN {table_discards} d ON d.consumer = i.consumer AND d.event_id = i.event_id
       UNION ALL
-      SELECT r.event_id, 'waiting', r.created_at FROM e CROSS JOIN {table_received} r ON r.event_id = e.id AND +r.consumer = {inbox:text}
+      SELECT r.event_id, 'waiting', r.created_at FROM e CROSS JOIN {table_received} r ON r.event_id = e.id AND +r.consumer = {inbox:text} AND +r.state < 4
       UNION ALL
       SELECT s.event_id, 'skipped', s.skipped_at
       FROM e CROSS JOIN {table_skips} s ON s.consumer = {inbox:text} AND s.event_id = e.id AND NOT s.is_missing);

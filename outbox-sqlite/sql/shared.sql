@@ -71,3 +71,6 @@ DELETE FROM {table_discards} WHERE (consumer, event_id) IN (
 DELETE FROM {table_inbox_versions} WHERE (consumer, event_key) IN (
     SELECT consumer, event_key FROM {table_inbox_versions} WHERE raised_at < strftime('%Y-%m-%d %H:%M:%f', {before:int} / 1e6, 'unixepoch')
     {if consumer}AND consumer = {consumer:text}{end} LIMIT {limit:int});
+
+-- name: home
+SELECT file FROM pragma_database_list WHERE name = 'main';

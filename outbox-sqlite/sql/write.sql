@@ -82,3 +82,11 @@ DELETE FROM {table} WHERE id IN (
 
 -- name: delete_expired
 DELETE FROM {table} NOT INDEXED WHERE id IN {id:ints} AND published_at <= strftime('%Y-%m-%d %H:%M:%f', {cutoff:int} / 1e6, 'unixepoch');
+
+-- name: amend
+UPDATE {table} SET payload = {payload:key}, version = version + 1 WHERE id = {id:int} AND version = {version:int} AND published_at IS NULL;
+
+-- name: pass_time
+UPDATE {table} SET deliver_at = strftime('%Y-%m-%d %H:%M:%f', julianday(deliver_at, 'auto') - {time:int} / 86400e6),
+                   due_at = strftime('%Y-%m-%d %H:%M:%f', julianday(due_at, 'auto') - {time:int} / 86400e6)
+WHERE published_at IS NULL AND (deliver_at IS NOT NULL OR due_at IS NOT NULL);

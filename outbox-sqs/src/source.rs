@@ -54,10 +54,10 @@ const LAST_REPLY_TIMEOUT: Duration = Duration::from_millis(1500);
 /// # client.create_queue().queue_name(topic).send().await?;
 /// let (store, inbox) = (MemoryStore::new(), MemoryInbox::new());
 /// store.enqueue(Message::new(topic, "paid").key("order-42"))?;
-/// Relay::new(store, SqsPublisher::new(&client)).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, SqsPublisher::new(&client)).drain().await?;
 ///
 /// let source = SqsSource::new(&client, topic);
-/// inbox.consumer("counting").from(source).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(source).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 1);
 /// # Ok(()) }
 /// ```

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::memory::{MemoryBroker, MemoryPublisher};
 use txoutbox_core::store::{Read, Shards};
-use txoutbox_core::{BoxError, Consumer, Event, Inbox, Message, PublishError, Relay, Store};
+use txoutbox_core::{BoxError, Consumer, Event, Inbox, Message, PublishError, Relay, Store, testing};
 
 /// Long enough for a busy machine. It only bounds how long a failure takes.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
@@ -53,8 +53,8 @@ pub async fn drain(store: impl Store + 'static) -> Vec<Event> {
     publisher.events()
 }
 
-/// Gives these messages to a consumer, and runs it until each is handled, dead or held. Its first failure
-/// makes an event dead, so that a test does not wait for retries. It returns the dead events, each with its error.
+/// Gives these messages to a consumer, and runs it until each is handled, dead or held. Any failure
+/// makes an event dead at once, also an outage or a type that has no handler and is not ignored. It returns the dead events, each with its error.
 ///
 /// # Panics
 /// If a message is past a limit, or the consumer fails or takes over two minutes.
@@ -67,7 +67,7 @@ pub async fn consume<I: Inbox<Transaction: 'static> + 'static>(
         .map(|message| message.into_row().expect("the message is within the limits").event);
     let (died, dead) = mpsc::channel();
     let hook = move |event, error| std::future::ready(died.send((event, error)).map_err(BoxError::from));
-    let consumer = consumer.from(MemoryBroker::from_iter(events).source()).max_attempts(1).death_hook(hook);
+    let consumer = testing::strict(consumer.from(MemoryBroker::from_iter(events).source()).death_hook(hook));
     assert!(
         consumer.run_until_empty(sleep(PATIENCE)).await.expect("the consumer runs"),
         "the consumer did not finish"

@@ -12,6 +12,7 @@ mod received;
 mod runs;
 mod source;
 mod store;
+mod world;
 
 pub use admin::check_admin;
 pub use helpers::{assert_enqueued, consume, drain, enqueued, eventually};
@@ -23,3 +24,4 @@ pub use received::check_received;
 pub use runs::check_publisher_runs;
 pub use source::check_source;
 pub use store::{check_late_commit, check_store};
+pub use world::World;

@@ -1,8 +1,6 @@
 //! The whole pattern on SQLite, with a broker in memory: `cargo run -p txoutbox-examples`.
 
-use std::future::pending;
-
-use txoutbox::admin::{Filter, Repair, State};
+use txoutbox::admin::{Filter, NO_PROGRESS, Repair, State};
 use txoutbox::memory::MemoryBroker;
 use txoutbox::sqlite::sqlx::{self, SqlitePool};
 use txoutbox::sqlite::{SqliteOutbox, SqliteTx, connect_options};
@@ -30,8 +28,7 @@ async fn main() -> anyhow::Result<()> {
         let mut tx = pool.begin_with("BEGIN IMMEDIATE").await?;
         sqlx::query("INSERT INTO paid_orders VALUES (?)").bind(order_id).execute(&mut *tx).await?;
         if order_id == 2 {
-            let poison =
-                Message::new(OrderPaid::TOPIC, "not JSON").event_type(OrderPaid::TYPE).key("order-2");
+            let poison = Message::new(OrderPaid::TOPIC, "not JSON").event_type(OrderPaid::TYPE).key("2");
             outbox.enqueue(&mut tx, poison).await?;
             println!("shop:     a bug writes a poison event for order 2");
         }
@@ -47,22 +44,22 @@ async fn main() -> anyhow::Result<()> {
 
     crash_before_the_mark(outbox.store(pool.clone()), broker.clone()).await?;
     println!("relay:    crashed after the broker's acknowledgement, before marking the rows");
-    Relay::new(outbox.store(pool.clone()), broker.clone()).run_until_empty(pending()).await?;
+    Relay::new(outbox.store(pool.clone()), broker.clone()).drain().await?;
     println!("relay:    started again; the broker has {} messages for 4 events", broker.events().len());
 
     let shipping = || outbox.consumer(pool.clone(), "shipping").from(broker.source()).on(ship);
-    shipping().run_until_empty(pending()).await?;
+    shipping().drain().await?;
     let admin = outbox.received(pool.clone(), "shipping").admin();
     let dead = Filter::default().states(&[State::Dead]);
     for entry in admin.list(&dead, None, 10).await? {
         println!(
-            "operator: an event of {} is dead, and holds {} more; discarding it",
+            "operator: an event of order {} is dead, and holds {} more; discarding it",
             entry.key.unwrap_or_default(),
             entry.held
         );
     }
-    admin.repair(Repair::Discard, &dead, &|_| ()).await?;
-    shipping().run_until_empty(pending()).await?;
+    admin.repair(Repair::Discard, &dead, NO_PROGRESS).await?;
+    shipping().drain().await?;
 
     let shipped: Vec<i64> =
         sqlx::query_scalar("SELECT order_id FROM shipments ORDER BY 1").fetch_all(&pool).await?;

@@ -40,7 +40,7 @@ async fn main() -> anyhow::Result<()> {
         anyhow::Ok(())
     });
     pay.await?;
-    Relay::new(outbox.store(pool.clone()), broker.clone()).run_until_empty(std::future::pending()).await?;
+    Relay::new(outbox.store(pool.clone()), broker.clone()).drain().await?;
 
     // Each event is delivered twice, as it may be.
     let inbox = outbox.inbox(pool.clone());

@@ -10,7 +10,6 @@ use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::post;
-use tokio::signal::unix::{SignalKind, signal};
 use txoutbox::dashboard::Dashboard;
 use txoutbox::http::HttpPublisher;
 use txoutbox::sqlite::sqlx::{self, SqlitePool};
@@ -55,11 +54,7 @@ async fn main() -> anyhow::Result<()> {
         .nest("/outbox", Dashboard::new(outbox.store(pool.clone())).into_router())
         .with_state(Shop { pool, outbox, relay: relay.handle() });
     let listener = tokio::net::TcpListener::bind(argument(2)?).await?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let stop = async move {
-        tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} }
-    };
+    let stop = txoutbox::shutdown_signal();
     println!("listening on {}", listener.local_addr()?);
 
     // The relay stops after the server has, and a relay that cannot run stops the service.

@@ -22,5 +22,5 @@ async fn main() -> anyhow::Result<()> {
         .consumer(pool, "shipping")
         .from(KafkaSource::connect(&var("KAFKA")?)?.topic("orders"))
         .on(ship);
-    Ok(consumer.run_until(async { drop(tokio::signal::ctrl_c().await) }).await?)
+    Ok(consumer.run().await?)
 }

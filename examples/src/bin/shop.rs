@@ -39,6 +39,6 @@ async fn main() -> anyhow::Result<()> {
         tx.commit().await?;
     }
     let relay = Relay::new(outbox.store(pool), KafkaPublisher::connect(&var("KAFKA")?)?);
-    relay.run_until_empty(std::future::pending()).await?;
+    relay.drain().await?;
     Ok(())
 }

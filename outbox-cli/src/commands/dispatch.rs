@@ -5,8 +5,8 @@ use clap::CommandFactory;
 use txoutbox::admin::Repair;
 
 use super::loader::Loader;
-use super::{audit, doctor, fleet, inspect, positions, reconcile, repair, setup};
-use crate::args::{Cli, Command, ReplayArgs};
+use super::{amend, audit, doctor, fleet, inspect, positions, reconcile, repair, setup};
+use crate::args::{Cli, Command, ConsumerCommand, ReplayArgs};
 use crate::config::Settings;
 use crate::database::Database;
 use crate::error::usage;
@@ -52,9 +52,10 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
 
 /// Whoever forgets `--consumer` would take an empty outbox for an all-clear. A role may not see the consumers.
 async fn mention_consumers(command: &Command, database: &Database) {
-    use Command::{Audit, Discard, Doctor, List, Pause, Resume, Retry, Show};
+    use Command::{Amend, Audit, Discard, Doctor, List, Pause, Resume, Retry, Show};
     if let List { .. }
     | Show { .. }
+    | Amend { .. }
     | Retry(_)
     | Discard(_)
     | Pause { .. }
@@ -72,14 +73,18 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
     // A topic can be paused before its consumer first runs.
     let needs_a_known_consumer = !matches!(
         command,
-        Command::Pause { .. } | Command::Resume { .. } | Command::Audit { .. } | Command::Doctor(_)
+        Command::Pause { .. }
+            | Command::Resume { .. }
+            | Command::Audit { .. }
+            | Command::Doctor(_)
+            | Command::Consumer(_)
     );
     match settings.consumer() {
         Some(name) if matches!(command, Command::Show { .. }) => database.check_has_inbox(name).await?,
         Some(name) if needs_a_known_consumer => {
-            let known = database.table.consumers().await?;
-            if !known.iter().any(|known| known == name) {
+            if database.table.current_name(name).await?.is_none() {
                 admin.status().await?;
+                let known = database.table.consumers().await?;
                 anyhow::bail!("no consumer named {name:?} has run here; the consumers are {known:?}");
             }
         }
@@ -92,7 +97,7 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
             inspect::list(admin, &selection.into_filter(admin, settings).await?, limit, json).await
         }
         Command::Show { event_id: typed, by, json } => {
-            inspect::show(admin, settings, &by.actor()?, &typed, json).await
+            inspect::show(database, settings, &by.actor()?, &typed, json).await
         }
         Command::Retry(args) => repair::run(admin, settings, Repair::Retry, "retried", args).await,
         Command::Discard(args) => repair::run(admin, settings, Repair::Discard, "discarded", args).await,
@@ -101,6 +106,17 @@ async fn operate(command: Command, settings: &Settings, database: &Database) -> 
         }
         Command::Replay(ReplayArgs { repair: args, ids: Some(path) }) => {
             repair::replay_file(admin, &IdFile(path), &args).await
+        }
+        Command::Amend { event_id, payload_file, by } => {
+            amend::run(admin, settings, &by.actor()?, &event_id, &payload_file).await
+        }
+        Command::Consumer(ConsumerCommand::Rename { old, new, by }) => {
+            database.table.rename_consumer(&by.actor()?, old.trim(), new.trim()).await?;
+            output::line(format!("{old:?} is now {new:?}; processes of either name share its work"))
+        }
+        Command::Consumer(ConsumerCommand::Remove { name, force, by }) => {
+            database.table.remove_consumer(&by.actor()?, name.trim(), force).await?;
+            output::line(format!("{name:?} is removed; its group or queue in the broker is not"))
         }
         Command::ExportIds(wanted) => reconcile::export_ids(&*database.table.written(), &wanted).await,
         Command::Pause { topic, by } => repair::set_paused(admin, &by.actor()?, &topic, true).await,

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use txoutbox::admin::{Actor, Backlog, Filter, Receipt, Status, StreamStatus};
+use txoutbox::admin::{Actor, Backlog, Filter, Receipt, Status, StreamStatus, shell_word};
 use txoutbox::{Admin, ErrorKind, Uuid};
 
 use crate::args::{self, StatusArgs};
@@ -37,6 +37,8 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
     if args.json {
         let mut all = json!(status);
         all["gaps"] = (status.gaps + consumers.iter().map(|(_, status)| status.gaps).sum::<u64>()).into();
+        all["skipped"] =
+            (status.skipped + consumers.iter().map(|(_, status)| status.skipped).sum::<u64>()).into();
         if !consumers.is_empty() {
             all["consumers"] = Vec::from_iter(consumers.iter().map(|(name, status)| {
                 let mut one = json!(status);
@@ -74,7 +76,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
             ))?;
         }
         table(status.streams.iter().map(|stream| [format!("stream {}", stream.stream), place(stream)]))?;
-        table(early(&status))?;
+        table(waiting(&status))?;
         table(status.problems.iter().map(|problem| ["problem".to_owned(), problem.clone()]))?;
         if !consumers.is_empty() {
             let rows = consumers.iter().map(|(name, status)| {
@@ -88,7 +90,7 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
                     .chain(rows),
             )?;
             for (name, status) in &consumers {
-                table(early(status).map(|[label, text]| [label, format!("{name}: {text}")]))?;
+                table(waiting(status).into_iter().map(|[label, text]| [label, format!("{name}: {text}")]))?;
                 table(
                     status
                         .problems
@@ -104,12 +106,26 @@ pub(super) async fn status(database: &Database, settings: &Settings, args: &Stat
     })
 }
 
-fn early(status: &Status) -> Option<[String; 2]> {
-    let count = status.backlog.early;
-    let text = format!(
-        "{count} of the pending wait for an earlier event of their key; see `outbox list --state early`"
-    );
-    (count > 0).then(|| ["early".to_owned(), text])
+/// A consumer's events that are early or skipped.
+fn waiting(status: &Status) -> Vec<[String; 2]> {
+    let option = format!("--consumer {}", shell_word(status.consumer.as_deref().unwrap_or_default()));
+    let mut rows = Vec::new();
+    if let count @ 1.. = status.backlog.early {
+        let advice = format!("see `outbox list {option} --state early`");
+        rows.push([
+            "early".to_owned(),
+            format!("{count} of the pending wait for an earlier event of their key; {advice}"),
+        ]);
+    }
+    for (event_type, count) in &status.skipped_types {
+        let (which, filter) = match &**event_type {
+            "" => ("with no type".to_owned(), "--state skipped".to_owned()),
+            name => (format!("of the type {name:?}"), format!("--type {}", shell_word(name))),
+        };
+        let advice = format!("once one does, run `outbox retry {option} {filter}`");
+        rows.push(["skipped".to_owned(), format!("{count} {which}, which no handler took; {advice}")]);
+    }
+    rows
 }
 
 fn place(stream: &StreamStatus) -> String {
@@ -174,12 +190,13 @@ pub(super) async fn list(admin: &dyn Admin, filter: &Filter, limit: usize, json:
 }
 
 pub(super) async fn show(
-    admin: &dyn Admin,
+    database: &Database,
     settings: &Settings,
     by: &Actor,
     typed: &str,
     json: bool,
 ) -> Result<()> {
+    let admin = &*database.table.admin(settings.consumer());
     let event_id = &*args::event_id(typed, admin, settings).await?;
     let entry = admin.list(&Filter::events_named([event_id]), None, 1).await?.pop();
     // These are read second, so that an event which is handled meanwhile is in one or the other.
@@ -192,7 +209,11 @@ pub(super) async fn show(
         }
         receipts => receipts?,
     };
-    let own = receipts.iter().find(|receipt| settings.consumer() == Some(&receipt.consumer));
+    let own_name = match settings.consumer() {
+        Some(name) => Some(database.table.current_name(name).await?.unwrap_or_else(|| name.to_owned())),
+        None => None,
+    };
+    let own = receipts.iter().find(|receipt| own_name.as_ref() == Some(&receipt.consumer));
     let mut fields = match (&entry, own) {
         (Some(entry), _) => entry_json(entry),
         (None, Some(receipt)) => {
@@ -202,6 +223,11 @@ pub(super) async fn show(
         }
         (None, None) if settings.consumer().is_none() && !receipts.is_empty() => {
             json!({ "event_id": event_id })
+        }
+        (None, None) if settings.consumer().is_none() => {
+            bail!(
+                "there is no event {event_id} in the outbox, and no consumer has handled it; for one that waits, add --consumer"
+            )
         }
         (None, None) => bail!("there is no event {event_id}; it never came here, or cleanup has deleted it"),
     };

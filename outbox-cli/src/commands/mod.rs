@@ -1,5 +1,6 @@
 //! What each command does.
 
+mod amend;
 mod audit;
 mod dispatch;
 mod doctor;

@@ -26,5 +26,11 @@ pub(super) async fn rewind(admin: &dyn Admin, args: RewindArgs) -> Result<()> {
 pub(super) async fn close_gaps(admin: &dyn Admin, by: &Actor, id: Option<&str>) -> Result<()> {
     let closed = positions(admin)?.close_gaps(by, id.map(str::trim)).await?;
     ensure!(closed > 0 || id.is_none(), "no such gap is open; see `outbox status`");
+    if let early @ 1.. = admin.status().await?.backlog.early {
+        tracing::warn!(
+            early,
+            "closing a gap releases no key; list the events with `--state early`, and retry each key's first by its id"
+        );
+    }
     line(format!("{closed} closed"))
 }

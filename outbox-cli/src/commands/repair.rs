@@ -26,7 +26,8 @@ pub(super) async fn run(
     };
     print_count(rows, done, args.json, args.dry_run)?;
     let states = repair.states(&filter);
-    let can_occur = |state: &&State| **state != State::Early || settings.consumer().is_some();
+    let can_occur =
+        |state: &&State| !matches!(state, State::Early | State::Skipped) || settings.consumer().is_some();
     let wanted = Vec::from_iter(states.iter().filter(can_occur).map(|state| state.as_str())).join(" or ");
     let unexpired = if repair == Repair::Replay { " and has not expired" } else { "" };
     if repair == Repair::Discard && states.len() == 1 && filter.key.is_some() {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use txoutbox::admin::Actor;
 use txoutbox::consumer::Received;
 use txoutbox::postgres::{Adoption, AdoptionPlan, AfterPublish, Begin, Finding, Fleet, Outbox, Pool, Shape};
 use txoutbox::reconcile::Written;
@@ -45,6 +46,9 @@ pub(crate) trait Table: Send + Sync {
     fn fleet(&self, after_publish: AfterPublish) -> MakeStore;
 
     async fn consumers(&self) -> Result<Vec<String>>;
+    async fn current_name(&self, consumer: &str) -> Result<Option<String>>;
+    async fn rename_consumer(&self, by: &Actor, old: &str, new: &str) -> Result<()>;
+    async fn remove_consumer(&self, by: &Actor, name: &str, force: bool) -> Result<()>;
     fn received(&self, consumer: &str) -> Arc<dyn Received>;
     fn intake(&self, consumers: &[&str]) -> Intake;
     fn consumer(
@@ -148,6 +152,18 @@ impl<D: Dialect, P: Pool<D> + Begin<D, Transaction: 'static> + Clone> Table for 
 
     async fn consumers(&self) -> Result<Vec<String>> {
         self.outbox.consumers(&self.pool).await
+    }
+
+    async fn current_name(&self, consumer: &str) -> Result<Option<String>> {
+        self.outbox.current_name(&self.pool, consumer).await
+    }
+
+    async fn rename_consumer(&self, by: &Actor, old: &str, new: &str) -> Result<()> {
+        self.outbox.rename_consumer(&self.pool, by, old, new).await
+    }
+
+    async fn remove_consumer(&self, by: &Actor, name: &str, force: bool) -> Result<()> {
+        self.outbox.remove_consumer(&self.pool, by, name, force).await
     }
 
     fn received(&self, consumer: &str) -> Arc<dyn Received> {

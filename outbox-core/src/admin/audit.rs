@@ -103,6 +103,12 @@ pub enum Action {
     /// Closed a consumer's gap.
     #[serde(rename = "close-gap")]
     CloseGap,
+    /// Replaced an event's payload.
+    Amend,
+    /// Gave a consumer another name.
+    Rename,
+    /// Deleted all that a consumer had stored.
+    Remove,
 }
 
 impl Action {
@@ -116,6 +122,9 @@ impl Action {
         Self::Reveal,
         Self::Rewind,
         Self::CloseGap,
+        Self::Amend,
+        Self::Rename,
+        Self::Remove,
     ];
 
     /// The name in the trail.
@@ -129,6 +138,9 @@ impl Action {
             Self::Reveal => "reveal",
             Self::Rewind => "rewind",
             Self::CloseGap => "close-gap",
+            Self::Amend => "amend",
+            Self::Rename => "rename",
+            Self::Remove => "remove",
         }
     }
 }
@@ -205,6 +217,10 @@ impl Filter {
             self.topic
                 .as_ref()
                 .map(|topic| format!("topic {}", &topic[..topic.floor_char_boundary(limits::TEXT_BYTES)])),
+            self.event_type
+                .as_ref()
+                .map(|name| format!("type {}", &name[..name.floor_char_boundary(limits::TEXT_BYTES)])),
+            self.correlation_id.as_ref().map(|_| "one correlation id".to_owned()),
             self.key.as_ref().map(|_| "one key".to_owned()),
             self.error.as_ref().map(|_| "one error".to_owned()),
             self.since.map(|since| format!("since {}", time::write(since))),

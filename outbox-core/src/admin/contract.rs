@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Event, Result};
 /// ```
 /// # mod txoutbox { pub use txoutbox_core::*; pub use txoutbox_sqlite as sqlite; }
 /// use txoutbox::Admin;
-/// use txoutbox::admin::{Actor, Filter, Repair, State};
+/// use txoutbox::admin::{Actor, Filter, NO_PROGRESS, Repair, State};
 /// # use txoutbox::{Event, Layered, PublishError, Relay, memory::MemoryPublisher};
 ///
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), txoutbox::BoxError> {
@@ -29,13 +29,13 @@ use crate::{Error, ErrorKind, Event, Result};
 /// # txoutbox::sqlite::sqlx::query("INSERT INTO outbox (topic, payload) VALUES ('orders', 'paid')").execute(&pool).await?;
 /// let admin = outbox.store(pool);
 /// # let rejecting = Layered::new(MemoryPublisher::new()).layer(async |_: Event| Err(PublishError::rejected("too large")));
-/// # Relay::new(admin.clone(), rejecting).run_until_empty(std::future::pending()).await?;
+/// # Relay::new(admin.clone(), rejecting).drain().await?;
 /// let dead = Filter::default().topic("orders").states(&[State::Dead]);
 /// let entries = admin.list(&dead, None, 100).await?;
 /// assert_eq!(entries[0].last_error.as_deref(), Some("too large"));
 ///
 /// let by = Actor::new("on-call").reason("the broker's limit is raised");
-/// assert_eq!(admin.repair_as(&by, Repair::Retry, &dead, &|_| ()).await?, 1);
+/// assert_eq!(admin.repair_as(&by, Repair::Retry, &dead, NO_PROGRESS).await?, 1);
 /// assert_eq!(admin.status().await?.backlog.dead, 0);
 /// # Ok(()) }
 /// ```
@@ -64,6 +64,13 @@ pub trait Admin: Send + Sync {
         filter: &Filter,
         progress: Progress<'_>,
     ) -> Result<u64>;
+
+    /// Replaces the payload of a dead, failing or skipped event, and retries it. It keeps its id and its place in its key's
+    /// order. Returns whether there was such an event. The audit trail gets its id, and neither payload.
+    async fn amend(&self, by: &Actor, event_id: &str, payload: &[u8]) -> Result<bool> {
+        let _ = (by, event_id, payload);
+        Err(Error::new(ErrorKind::Config, "this store cannot amend a payload"))
+    }
 
     /// Pauses or resumes a topic for every relay. Its messages wait, and hold their keys.
     async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()>;
@@ -154,5 +161,8 @@ pub trait Positions: Send + Sync {
     async fn close_gaps(&self, by: &Actor, id: Option<&str>) -> Result<u64>;
 }
 
-/// Hears how many rows a long operation has done so far. Pass `&|_| ()` to ignore that.
+/// Hears how many rows a long operation has done so far.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
+
+/// A [`Progress`] that does nothing.
+pub const NO_PROGRESS: Progress<'static> = &|_| ();

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Repair {
-    /// Makes dead and failing rows due now, with their attempts reset. An early event goes on without its
+    /// Makes dead, failing and skipped rows due now, with their attempts reset. An early event goes on without its
     /// predecessor, but only if the filter names its id.
     Retry,
     /// Deletes rows, which releases their keys. Unless the filter names event ids or states, it
@@ -40,6 +40,8 @@ pub enum State {
     Scheduled,
     /// It waits for an operator.
     Dead,
+    /// No handler of its consumer took its type. It holds no key, and a retry offers it to the handlers again.
+    Skipped,
     /// The broker has acknowledged it.
     Published,
 }
@@ -53,6 +55,7 @@ impl State {
         Self::Early,
         Self::Scheduled,
         Self::Dead,
+        Self::Skipped,
         Self::Published,
     ];
 
@@ -65,6 +68,7 @@ impl State {
             Self::Early => "early",
             Self::Scheduled => "scheduled",
             Self::Dead => "dead",
+            Self::Skipped => "skipped",
             Self::Published => "published",
         }
     }
@@ -100,6 +104,10 @@ pub struct Filter {
     pub states: Vec<State>,
     /// This topic.
     pub topic: Option<String>,
+    /// This event type.
+    pub event_type: Option<String>,
+    /// This [correlation id](crate::Event::correlation_id).
+    pub correlation_id: Option<String>,
     /// This key or order key.
     pub key: Option<String>,
     /// Enqueued at or after this time.
@@ -143,6 +151,16 @@ impl Filter {
         self
     }
 
+    /// Narrows it to an event type.
+    pub fn event_type(self, event_type: impl Into<String>) -> Self {
+        Self { event_type: Some(event_type.into()), ..self }
+    }
+
+    /// Narrows it to the event with this id, and to those that have it as their correlation id.
+    pub fn correlation_id(self, id: impl Into<String>) -> Self {
+        Self { correlation_id: Some(id.into()), ..self }
+    }
+
     /// Narrows it to a key or order key.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());
@@ -176,8 +194,10 @@ impl Repair {
     /// filter itself.
     pub fn states(self, filter: &Filter) -> &'static [State] {
         match self {
-            Self::Retry if filter.event_ids.is_some() => &[State::Dead, State::Failing, State::Early],
-            Self::Retry => &[State::Dead, State::Failing],
+            Self::Retry if filter.event_ids.is_some() => {
+                &[State::Dead, State::Failing, State::Skipped, State::Early]
+            }
+            Self::Retry => &[State::Dead, State::Failing, State::Skipped],
             Self::Replay => &[State::Published],
             Self::Discard if filter.event_ids.is_none() && filter.states.is_empty() => &[State::Dead],
             Self::Discard => State::ALL,

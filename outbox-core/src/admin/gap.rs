@@ -38,7 +38,7 @@ impl Gap {
         let id = Arrival::derived_id("gap", &[stream.as_bytes(), numbers.as_flattened()]);
         let count = start.number.saturating_sub(from.number);
         let detail =
-            format!("the broker dropped up to {count} unread messages while the position was {from}");
+            format!("the broker dropped unread messages, about {count}, while the position was {from}");
         Self::new(id.replace("gap:", ""), shortened(stream), detail, SystemTime::now())
     }
 
@@ -47,7 +47,8 @@ impl Gap {
         let mut detail = format!("the event {} never came", missing.id);
         if holds {
             let retry = format!("outbox retry --consumer {} {}", shell_word(consumer), shell_word(successor));
-            detail += &format!(", and its key is held until it does or you run `{retry}`");
+            detail +=
+                &format!(", so its key was held; unless the event comes, only `{retry}` lets the key go on");
         } else {
             detail += &format!(", and the next of its key, {successor}, has gone on");
         }
@@ -62,7 +63,7 @@ impl Gap {
         let close = format!("outbox close-gap --consumer {} {}", shell_word(consumer), shell_word(&self.id));
         let remedy = match &self.event_id {
             Some(id) => format!(
-                "to bring it back, run `outbox replay {}` on the writer's database, and if it is not needed, `{close}`",
+                "to bring it back, run `outbox replay {}` on the writer's database, or to be rid of this notice, `{close}`",
                 shell_word(id)
             ),
             None => format!(
@@ -82,7 +83,8 @@ fn as_text<S: Serializer>(at: &SystemTime, serializer: S) -> Result<S::Ok, S::Er
 }
 
 /// An operator will paste the command, so a name must stay one word there.
-pub(super) fn shell_word(name: &str) -> String {
+#[doc(hidden)]
+pub fn shell_word(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:@".contains(&byte));
     if is_plain { name.to_owned() } else { format!("'{}'", printable(name).replace('\'', r"'\''")) }
 }

@@ -11,10 +11,10 @@ mod rewind;
 mod status;
 
 pub use self::audit::{Action, Actor, AuditRecord};
-pub use self::contract::{Admin, Positions, Progress};
+pub use self::contract::{Admin, NO_PROGRESS, Positions, Progress};
 pub use self::entry::{Entry, Failure, Outcome, Receipt};
 pub use self::filter::{Filter, Repair, State};
-pub use self::gap::Gap;
+pub use self::gap::{Gap, shell_word};
 pub use self::positions::StreamStatus;
 pub use self::reports::{Report, Reports, Stall};
 pub use self::rewind::Rewind;

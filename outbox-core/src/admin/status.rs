@@ -1,5 +1,7 @@
 //! How an outbox is doing.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::{Gap, StreamStatus};
@@ -24,6 +26,11 @@ pub struct Status {
     /// Where a consumer is in each of its logs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub streams: Vec<StreamStatus>,
+    /// How many events a consumer keeps that no handler took.
+    pub skipped: u64,
+    /// The same for each of their hundred commonest types. Events with no type are under empty text.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub skipped_types: BTreeMap<String, u64>,
     /// How many of a consumer's gaps are open.
     pub gaps: u64,
     /// The oldest twenty of them.
@@ -82,7 +89,7 @@ pub struct TopicStatus {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct RelayStatus {
-    /// Its `HOSTNAME` variable or else `relay`, its process id, and a random part.
+    /// Its `HOSTNAME` variable or else `relay` or `consumer`, its process id, and a random part.
     pub id: String,
     /// How many shards it claims.
     pub shards: usize,

@@ -3,14 +3,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backpressure::{Backpressure, Bounds};
-use super::dispatch::Handlers;
-use super::handler::{self, Handler, Input};
+use super::handler::{self, Call, Handler};
 use super::identity::Identify;
-use super::{Intake, OnGap, Received, Source};
-use crate::engine::{Engine, option_setters};
+use super::input::{Input, States};
+use super::route::Route;
+use super::unhandled::{Otherwise, Policy};
+use super::{Intake, OnGap, Received, SkippedLimits, Source};
+use crate::engine::{DEFAULT_TIMEOUT, Engine, option_setters};
 use crate::inbox::Isolation;
 use crate::layer::{Layer, Layers};
-use crate::{Event, Inbox, Publisher, RelayHandle};
+use crate::testing::{BeforeCommit, Probe};
+use crate::{ConsumerHandle, Event, Inbox, Publisher, RateLimit};
 
 /// Receives events, and runs their handlers: each once, and each key's in order. Run as many as you like
 /// under one name: they share its keys.
@@ -30,21 +33,25 @@ use crate::{Event, Inbox, Publisher, RelayHandle};
 /// for _ in 0..2 {
 ///     broker.publish(&Event::new("the same id", "orders")).await?;
 /// }
-/// inbox.consumer("counting").from(broker.source()).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(broker.source()).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 1);
 /// # Ok(()) }
 /// ```
 #[must_use = "a consumer does nothing until it is run"]
 pub struct Consumer<I: Inbox> {
-    pub(super) engine: Engine,
+    pub(crate) engine: Engine,
     pub(super) received: Arc<dyn Received>,
     pub(super) inbox: I,
     pub(super) sources: Vec<Box<dyn Source>>,
-    pub(super) handlers: Handlers<I::Transaction>,
+    pub(super) routes: Vec<Route<I::Transaction>>,
+    pub(super) states: States,
     pub(super) forward: Option<Arc<dyn Publisher>>,
     pub(super) identify: Option<Identify>,
     pub(super) layers: Layers,
-    pub(super) reject_unhandled: bool,
+    pub(super) unhandled: Policy,
+    pub(super) skipped: SkippedLimits,
+    pub(super) call_timeout: Duration,
+    pub(super) call_concurrency: usize,
     pub(super) isolation: Option<Isolation>,
     pub(super) timeout: Option<Duration>,
     pub(super) concurrency: Option<usize>,
@@ -52,21 +59,28 @@ pub struct Consumer<I: Inbox> {
     pub(super) bounds: Bounds,
     pub(super) on_gap: OnGap,
     pub(super) gap_grace: Option<Duration>,
+    /// Why a setter could not be heeded, for `check` to report.
+    pub(super) fault: Option<String>,
+    pub(crate) before_commit: Option<BeforeCommit>,
 }
 
 impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
     /// A consumer of any adapters. Ours are put together by the outbox's `consumer` method.
     pub fn new(received: impl Received + 'static, inbox: I) -> Self {
         Self {
-            engine: Engine::new(Box::new(received.store()), Some(received.consumer().into())),
+            engine: Engine::new(received.store(), Some(received.consumer().into())),
             received: Arc::new(received),
             inbox,
             sources: Vec::new(),
-            handlers: Vec::new(),
+            routes: Vec::new(),
+            states: Vec::new(),
             forward: None,
             identify: None,
             layers: Layers::default(),
-            reject_unhandled: false,
+            unhandled: Policy::default(),
+            skipped: SkippedLimits::default(),
+            call_timeout: DEFAULT_TIMEOUT,
+            call_concurrency: 64,
             isolation: None,
             timeout: None,
             concurrency: None,
@@ -74,6 +88,8 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
             bounds: Bounds::default(),
             on_gap: OnGap::default(),
             gap_grace: None,
+            fault: None,
+            before_commit: None,
         }
     }
 
@@ -83,25 +99,69 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
         self
     }
 
-    /// Adds the handler for one type of event. [`Input`] lists what it can take.
+    /// Takes over all that the consumer had under an earlier name: its markers, positions and waiting events. Processes of both
+    /// names then work as one, so it is safe in a rolling deploy. Call it before [`intake`](Self::intake).
+    pub fn formerly(mut self, name: &str) -> Self {
+        match self.received.formerly(name) {
+            Ok(received) => {
+                self.engine.store = received.store();
+                self.received = received;
+            }
+            Err(error) => self.fault = Some(error.to_string()),
+        }
+        self
+    }
+
+    /// Gives `state` to the handlers that take a [`State`](crate::State) of its type. Call it once for each type.
+    pub fn with_state(mut self, state: impl Clone + Send + Sync + 'static) -> Self {
+        self.states.push(Box::new(state));
+        self
+    }
+
+    /// Adds the handler for one kind of event. [`Handler`] says what it can take.
     ///
     /// Its work commits together with the event's marker. An error or a panic rolls both back, and counts
     /// an attempt; a [`HandlerError`](super::HandlerError) can say otherwise.
-    pub fn on<K: Input>(
+    pub fn on<K: Input, C>(
         mut self,
-        handler: impl for<'a> Handler<'a, I::Transaction, K> + Clone + Send + Sync + 'static,
+        handler: impl for<'a> Handler<'a, I::Transaction, C, K> + Clone + Send + Sync + 'static,
     ) -> Self {
-        self.handlers.push((K::TYPE, handler::each(handler)));
+        self.routes.push(Route::each(handler));
         self
     }
 
     /// Like [`on`](Self::on), for a handler that takes a `Vec` of a [`batch`](Self::batch)'s events. Those of
     /// one key are in order.
-    pub fn on_batch<K: Input>(
+    pub fn on_batch<K: Input, C>(
         mut self,
-        handler: impl for<'a> Handler<'a, I::Transaction, Vec<K>> + Clone + Send + Sync + 'static,
+        handler: impl for<'a> Handler<'a, I::Transaction, C, Vec<K>> + Clone + Send + Sync + 'static,
     ) -> Self {
-        self.handlers.push((K::TYPE, handler::together(handler)));
+        self.routes.push(Route::together(handler));
+        self
+    }
+
+    /// Adds a handler with no transaction, for a slow call. The marker is written after it returns, so a crash can repeat
+    /// the call: send the event's id as its idempotency key.
+    pub fn on_call<K: Input, C>(self, call: impl Call<C, K, ()> + Clone + Send + Sync + 'static) -> Self {
+        self.on_call_then(call, handler::nothing)
+    }
+
+    /// Like [`on_call`](Self::on_call). `then` takes what the call returned as its last parameter, and commits with the marker.
+    pub fn on_call_then<K: Input, T: Clone + Send + Sync + 'static, C, D>(
+        mut self,
+        call: impl Call<C, K, T> + Clone + Send + Sync + 'static,
+        then: impl for<'a> Handler<'a, I::Transaction, D, T> + Clone + Send + Sync + 'static,
+    ) -> Self {
+        self.routes.push(Route::call(call, then));
+        self
+    }
+
+    /// Limits how often the handler that was added last runs. Its events then share no transaction.
+    pub fn rate_limit(mut self, limit: RateLimit) -> Self {
+        match self.routes.last_mut() {
+            Some(route) => route.limit = Some(limit),
+            None => self.fault = Some("`rate_limit` must follow the handler that it limits".to_owned()),
+        }
         self
     }
 
@@ -138,8 +198,12 @@ impl<I: Inbox<Transaction: 'static> + 'static> Consumer<I> {
     }
 
     /// A handle to ask for its health and to wake it.
-    pub fn handle(&self) -> RelayHandle {
+    pub fn handle(&self) -> ConsumerHandle {
         self.engine.handle.clone()
+    }
+
+    pub(crate) fn probe(&self) -> Probe {
+        Probe::new(&self.engine, Some(Arc::clone(&self.received)), !self.sources.is_empty())
     }
 
     pub(super) fn backpressure(&self) -> Arc<Backpressure> {
@@ -167,9 +231,50 @@ impl<I: Inbox> Consumer<I> {
         self
     }
 
-    /// Makes an event dead if no handler takes its type. By default it is skipped, and counted.
+    /// Drops events of these types. By default one that no handler takes is kept as skipped, until an operator retries it.
+    pub fn ignore(mut self, event_types: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.unhandled.ignored.extend(event_types.into_iter().map(Into::into));
+        self
+    }
+
+    /// Drops every event that no handler takes.
+    pub fn ignore_unhandled(mut self) -> Self {
+        self.unhandled.otherwise = Otherwise::Ignore;
+        self
+    }
+
+    /// Makes an event dead if no handler takes its type, and that is not [ignored](Self::ignore).
     pub fn reject_unhandled(mut self) -> Self {
-        self.reject_unhandled = true;
+        self.unhandled.otherwise = Otherwise::Reject;
+        self
+    }
+
+    pub(crate) fn keeps_unhandled(&self) -> bool {
+        self.unhandled.otherwise == Otherwise::Keep
+    }
+
+    /// How long skipped events are kept, or `None` for ever. Default: 7 days.
+    pub fn skipped_retention(mut self, retention: impl Into<Option<Duration>>) -> Self {
+        self.skipped.retention = retention.into();
+        self
+    }
+
+    /// The most skipped events that are kept, and their size. Past either, the oldest go. Default: 100,000 and 256 MiB.
+    pub fn skipped_backlog(mut self, events: u64, bytes: u64) -> Self {
+        self.skipped.rows = events;
+        self.skipped.bytes = bytes;
+        self
+    }
+
+    /// The most [handlers with no transaction](Self::on_call) at once. Default: 64.
+    pub fn call_concurrency(mut self, calls: usize) -> Self {
+        self.call_concurrency = calls;
+        self
+    }
+
+    /// How long one of those may take. Default: 30 s.
+    pub fn call_timeout(mut self, timeout: Duration) -> Self {
+        self.call_timeout = timeout;
         self
     }
 
@@ -207,9 +312,14 @@ impl<I: Inbox> Consumer<I> {
 
     /// How long the handlers of one transaction may take. Default: 30 s, and on SQLite a quarter of the
     /// lease. A timeout backs off like a failure, and counts no attempt.
-    pub fn publish_timeout(mut self, timeout: Duration) -> Self {
+    pub fn handler_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
+    }
+
+    /// The [`handler_timeout`](Self::handler_timeout) of a consumer that [forwards](Self::forward) to a publisher.
+    pub fn publish_timeout(self, timeout: Duration) -> Self {
+        self.handler_timeout(timeout)
     }
 
     /// The `outbox` label of its metrics, as [`Relay::name`](crate::Relay::name) sets it. The consumer's own name is

@@ -4,23 +4,27 @@ use parking_lot::Mutex;
 use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use metrics::Counter;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Received;
 use super::calls::{CALL_TIMEOUT, call, outage};
-use super::effect::{Effect, Waiters};
-use super::handler::{Erased, HandlerError};
-use super::skips::Skips;
+use super::effect::{Effect, Manner, Waiters};
+use super::handler_error::HandlerError;
+use super::input::States;
+use super::route::{self, Body, Calling, Route, Setting, Step};
+use super::subscription::Subscription;
+use super::unhandled::Unhandled;
 use crate::backoff::Backoff;
 use crate::engine::Delivery;
 use crate::inbox::{Capacity, Isolation, Marker, Work};
+use crate::testing::BeforeCommit;
 use crate::{BoxError, Error, ErrorKind, Event, Inbox, PublishError, within};
 
 const CONFLICT_RETRIES: u32 = 5;
@@ -30,18 +34,20 @@ const CONFLICT_BACKOFF: Backoff =
 const WRITER_TURN: Duration = Duration::from_millis(500);
 const WRITER_REST: Duration = Duration::from_millis(110);
 
-pub(super) type Handlers<Tx> = Vec<(Option<&'static str>, Erased<Tx>)>;
-
 pub(super) struct Dispatch<I: Inbox> {
     pub inbox: I,
     pub received: Arc<dyn Received>,
-    pub handlers: Handlers<I::Transaction>,
-    pub reject_unhandled: bool,
+    /// It knows the consumer's identity.
+    pub subscription: Subscription,
+    pub routes: Vec<Route<I::Transaction>>,
+    pub states: States,
+    pub unhandled: Unhandled,
     pub isolation: Option<Isolation>,
     pub timeout: Duration,
-    pub skips: Skips,
-    pub unhandled: Counter,
-    pub has_skipped: AtomicBool,
+    pub call_timeout: Duration,
+    /// Many calls can end at once, and their transactions must not take the whole pool.
+    pub second_steps: Semaphore,
+    pub before_commit: Option<BeforeCommit>,
     pub duplicates: Counter,
     pub turn: Mutex<WriterTurn>,
 }
@@ -63,14 +69,22 @@ pub(super) fn capacity(inbox: &impl Inbox) -> Capacity {
     inbox.transactions().map_or(Capacity::Unknown, |transactions| transactions.capacity())
 }
 
-/// An event, and the place of its handler among the consumer's.
-struct Routed<'a> {
-    handler: usize,
+/// An event, and what its transaction does with it.
+struct Routed<'a, Tx> {
+    /// The place of its route among the consumer's.
+    route: usize,
+    step: &'a Step<Tx>,
     event: &'a Event,
 }
 
-fn ids<'a>(routed: &[Routed<'a>]) -> Vec<&'a str> {
+type Sorted<'a, Tx> = (Vec<Routed<'a, Tx>>, Vec<&'a Event>);
+
+fn ids<'a, Tx>(routed: &[Routed<'a, Tx>]) -> Vec<&'a str> {
     routed.iter().map(|routed| routed.event.id()).collect()
+}
+
+fn stopped() -> PublishError {
+    PublishError::interrupted("the consumer has stopped")
 }
 
 /// Why a transaction did not commit.
@@ -84,36 +98,88 @@ enum Aborted {
 }
 
 impl<I: Inbox> Dispatch<I> {
-    /// The events that have a handler, and those that have none.
-    fn route<'a>(&self, deliveries: &'a [Delivery]) -> Result<(Vec<Routed<'a>>, Vec<Event>), PublishError> {
-        let find = |wanted| self.handlers.iter().position(|(event_type, _)| *event_type == wanted);
+    fn route_of(&self, event: &Event) -> Option<(usize, &Route<I::Transaction>)> {
+        route::find(&self.routes, event).map(|place| (place, &self.routes[place]))
+    }
+
+    /// The events that have a handler, and those that have none. It fails if one of several must go alone, which shows only now
+    /// if a layer has changed its type.
+    fn route<'a>(&'a self, deliveries: &'a [Delivery]) -> Result<Sorted<'a, I::Transaction>, PublishError> {
         let mut routed = Vec::with_capacity(deliveries.len());
-        let mut skipped = Vec::new();
+        let mut unhandled = Vec::new();
         for Delivery { event, .. } in deliveries {
-            match find(event.event_type()).or_else(|| find(None)) {
-                Some(handler) => routed.push(Routed { handler, event }),
-                None if self.reject_unhandled => {
-                    let which =
-                        event.event_type().map_or("no type".to_owned(), |name| format!("the type {name:?}"));
-                    return Err(PublishError::rejected(format!("no handler takes events of {which}")));
+            match self.route_of(event) {
+                Some((route, Route { body: Body::Step(step), limit: None, .. })) => {
+                    routed.push(Routed { route, step, event })
                 }
-                None => skipped.push(event.clone()),
+                Some(_) => return Err(PublishError::deferred("it goes alone", Duration::ZERO)),
+                None => unhandled.push(event),
             }
-        }
-        if let Some(event) = skipped.first().filter(|_| !self.has_skipped.swap(true, Relaxed)) {
-            tracing::warn!(
-                event_type = ?event.event_type(),
-                "no handler takes this type, so its events are skipped; outbox_unhandled_total counts any others"
-            );
         }
         // If no key is there twice, a handler of batches can get all of its events in one call.
         let mut keys = HashSet::new();
-        if self.handlers.len() > 1
+        if self.routes.len() > 1
             && deliveries.iter().filter_map(|delivery| delivery.key.as_ref()).all(|key| keys.insert(key))
         {
-            routed.sort_by_key(|routed| routed.handler);
+            routed.sort_by_key(|routed| routed.route);
         }
-        Ok((routed, skipped))
+        Ok((routed, unhandled))
+    }
+
+    /// Runs an event whose handler has a rate limit or makes a call. No connection is held while it waits for either.
+    async fn apply_alone(
+        &self,
+        event: &Event,
+        (place, route): (usize, &Route<I::Transaction>),
+        setting: Setting<'_>,
+        waiters: &Waiters<'_>,
+    ) -> Result<Option<I::Transaction>, PublishError> {
+        if let Some(limit) = route.limit.as_ref().filter(|_| event.check_expiry().is_ok()) {
+            limit.admit().await?;
+        }
+        let routed = |step| vec![Routed { route: place, step, event }];
+        let mut kept = None;
+        match &route.body {
+            Body::Step(step) => self.commit_all(routed(step), &mut kept, setting, waiters).await?,
+            Body::Call(_)
+                if !call(self.received.applied(&[event.id()])).await.map_err(outage)?.is_empty() =>
+            {
+                self.duplicates.increment(1);
+            }
+            Body::Call(calling) => {
+                let step = self.make_call(calling, event, setting, waiters).await?;
+                let _turn = self.second_steps.acquire().await;
+                let routed = vec![Routed { route: place, step: &step, event }];
+                self.commit_all(routed, &mut kept, setting, waiters).await?;
+                self.let_go(kept.take()).await;
+            }
+        }
+        Ok(kept)
+    }
+
+    async fn make_call(
+        &self,
+        calling: &Calling<I::Transaction>,
+        event: &Event,
+        setting: Setting<'_>,
+        waiters: &Waiters<'_>,
+    ) -> Result<Step<I::Transaction>, PublishError> {
+        let calling = timeout(self.call_timeout, AssertUnwindSafe(calling(event, setting)).catch_unwind());
+        let answered = tokio::select! {
+            biased;
+            answered = calling => answered,
+            () = waiters.all_cancelled() => return Err(stopped()),
+        };
+        let too_slow =
+            |_| PublishError::interrupted(format!("the call did not finish within {:?}", self.call_timeout));
+        let answer = answered.map_err(too_slow)?.unwrap_or_else(|_| Err("the handler panicked".into()));
+        answer.map_err(|cause| HandlerError::verdict(cause).unwrap_or_else(PublishError::failed))
+    }
+
+    async fn let_go(&self, kept: Option<I::Transaction>) {
+        if let (Some(empty), Some(transactions)) = (kept, self.inbox.transactions()) {
+            let _ = call(transactions.release(empty).map(Ok)).await;
+        }
     }
 
     async fn begin(
@@ -138,8 +204,9 @@ impl<I: Inbox> Dispatch<I> {
 
     async fn transact(
         &self,
-        routed: &[Routed<'_>],
+        routed: &[Routed<'_, I::Transaction>],
         kept: Option<I::Transaction>,
+        setting: Setting<'_>,
         waiters: &Waiters<'_>,
     ) -> Result<Option<I::Transaction>, Aborted> {
         let ids = ids(routed);
@@ -155,11 +222,11 @@ impl<I: Inbox> Dispatch<I> {
             Err(error) => return Err(Aborted::Failure(outage(error))),
         };
         let deadline = Instant::now() + self.timeout;
-        let handling = AssertUnwindSafe(self.handle(&mut transaction, routed)).catch_unwind();
+        let handling = AssertUnwindSafe(self.handle(&mut transaction, routed, setting)).catch_unwind();
         let handled = tokio::select! {
             biased;
             handled = timeout_at(deadline, handling) => handled.ok(),
-            () = waiters.all_cancelled() => return Err(Aborted::Failure(PublishError::interrupted("the consumer has stopped"))),
+            () = waiters.all_cancelled() => return Err(Aborted::Failure(stopped())),
         };
         let timed_out =
             || PublishError::interrupted(format!("the handler did not finish within {:?}", self.timeout));
@@ -237,70 +304,38 @@ impl<I: Inbox> Dispatch<I> {
     fn handle<'a>(
         &'a self,
         transaction: &'a mut I::Transaction,
-        routed: &'a [Routed<'_>],
+        routed: &'a [Routed<'_, I::Transaction>],
+        setting: Setting<'a>,
     ) -> BoxFuture<'a, Result<(), BoxError>> {
-        let groups: Vec<_> = routed.chunk_by(|a, b| a.handler == b.handler).collect();
+        let groups: Vec<_> = routed.chunk_by(|a, b| a.route == b.route).collect();
         Box::pin(async move {
             for group in groups {
-                let (_, handler) = &self.handlers[group[0].handler];
                 let events: Vec<_> = group.iter().map(|routed| routed.event).collect();
-                handler(transaction, &events).await?;
+                (group[0].step)(transaction, &events, setting).await?;
+                if let Some(before_commit) = &self.before_commit {
+                    for event in events {
+                        before_commit(event).await;
+                    }
+                }
             }
             Ok(())
         })
     }
 
-    async fn let_others_write(&self) {
-        let turn = *self.turn.lock();
-        let rest_ends = turn.last_transaction_ended + WRITER_REST;
-        if Instant::now() >= rest_ends.min(turn.began + WRITER_TURN) {
-            sleep_until(rest_ends).await;
-            self.turn.lock().began = Instant::now();
-        }
-    }
-}
-
-fn judge(kind: ErrorKind, cause: BoxError) -> Aborted {
-    HandlerError::verdict(cause).map_or_else(|cause| blame(kind, cause), Aborted::Failure)
-}
-
-fn blame(kind: ErrorKind, cause: BoxError) -> Aborted {
-    match kind {
-        ErrorKind::Conflict => Aborted::Conflict(cause),
-        ErrorKind::Unavailable => Aborted::Failure(PublishError::unavailable(cause)),
-        _ => Aborted::Failure(PublishError::failed(cause)),
-    }
-}
-
-#[async_trait]
-impl<I: Inbox + 'static> Effect for Dispatch<I> {
-    type Kept = I::Transaction;
-
-    async fn release(&self, kept: Option<I::Transaction>) {
-        if let (Some(empty), Some(transactions)) = (kept, self.inbox.transactions()) {
-            let _ = call(transactions.release(empty).map(Ok)).await;
-        }
-    }
-
-    async fn apply(
+    /// Runs the events in one transaction, without those that were applied before.
+    async fn commit_all(
         &self,
-        deliveries: &[Delivery],
+        mut routed: Vec<Routed<'_, I::Transaction>>,
         kept: &mut Option<I::Transaction>,
+        setting: Setting<'_>,
         waiters: &Waiters<'_>,
     ) -> Result<(), PublishError> {
-        let (mut routed, skipped) = self.route(deliveries)?;
-        let unhandled = skipped.len();
-        if unhandled > 0 {
-            // A worker must never need two connections at once.
-            self.release(kept.take()).await;
-            self.skips.note(skipped).await?;
-        }
         let mut conflicts = 0;
         while !routed.is_empty() {
             if capacity(&self.inbox) == Capacity::OneWriter {
                 self.let_others_write().await;
             }
-            let result = self.transact(&routed, kept.take(), waiters).await;
+            let result = self.transact(&routed, kept.take(), setting, waiters).await;
             self.turn.lock().last_transaction_ended = Instant::now();
             match result {
                 Ok(empty) => {
@@ -336,7 +371,71 @@ impl<I: Inbox + 'static> Effect for Dispatch<I> {
                 Err(Aborted::Failure(error)) => return Err(error),
             }
         }
-        self.unhandled.increment(unhandled as u64);
+        Ok(())
+    }
+
+    async fn let_others_write(&self) {
+        let turn = *self.turn.lock();
+        let rest_ends = turn.last_transaction_ended + WRITER_REST;
+        if Instant::now() >= rest_ends.min(turn.began + WRITER_TURN) {
+            sleep_until(rest_ends).await;
+            self.turn.lock().began = Instant::now();
+        }
+    }
+}
+
+fn judge(kind: ErrorKind, cause: BoxError) -> Aborted {
+    HandlerError::verdict(cause).map_or_else(|cause| blame(kind, cause), Aborted::Failure)
+}
+
+fn blame(kind: ErrorKind, cause: BoxError) -> Aborted {
+    match kind {
+        ErrorKind::Conflict => Aborted::Conflict(cause),
+        ErrorKind::Unavailable => Aborted::Failure(PublishError::unavailable(cause)),
+        _ => Aborted::Failure(PublishError::failed(cause)),
+    }
+}
+
+#[async_trait]
+impl<I: Inbox + 'static> Effect for Dispatch<I> {
+    type Kept = I::Transaction;
+
+    fn manner(&self, event: &Event) -> Manner {
+        match self.route_of(event) {
+            Some((_, Route { body: Body::Call(_), .. })) => Manner::Call,
+            Some((_, Route { limit: Some(_), .. })) => Manner::Alone,
+            _ => Manner::InABatch,
+        }
+    }
+
+    async fn release(&self, kept: Option<I::Transaction>) {
+        self.let_go(kept).await;
+    }
+
+    /// A worker must never need two connections at once, so it lets go of the one that it kept before any other call.
+    async fn apply(
+        &self,
+        deliveries: &[Delivery],
+        kept: &mut Option<I::Transaction>,
+        waiters: &Waiters<'_>,
+    ) -> Result<(), PublishError> {
+        let identity = self.subscription.known_identity().await.map_err(outage)?;
+        let setting = Setting { states: &self.states, identity };
+        if let [Delivery { event, .. }] = deliveries
+            && self.manner(event) != Manner::InABatch
+            && let Some(route) = self.route_of(event)
+        {
+            self.let_go(kept.take()).await;
+            *kept = self.apply_alone(event, route, setting, waiters).await?;
+            return Ok(());
+        }
+        let (routed, unhandled) = self.route(deliveries)?;
+        if !unhandled.is_empty() {
+            self.let_go(kept.take()).await;
+            self.unhandled.pass_over(&unhandled).await?;
+        }
+        self.commit_all(routed, kept, setting, waiters).await?;
+        self.unhandled.count(unhandled.len());
         Ok(())
     }
 }

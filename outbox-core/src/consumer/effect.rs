@@ -7,18 +7,31 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::batcher::{Job, all_cancelled};
-use crate::PublishError;
 use crate::engine::Delivery;
+use crate::{Event, PublishError};
 
 /// How many of one key's deliveries took effect, or why the first did not.
 pub(super) type RunOutcome = Result<usize, PublishError>;
 /// One key's next deliveries, for whose outcome the engine waits.
 pub(super) type Run = Job<Vec<Delivery>, RunOutcome>;
 
+/// How an event is run.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Manner {
+    InABatch,
+    Alone,
+    /// Alone, and by the workers for calls, so that it takes none that runs transactions.
+    Call,
+}
+
 #[async_trait]
 pub(super) trait Effect: Send + Sync + 'static {
     /// What a worker keeps from one call to the next.
     type Kept: Send;
+
+    fn manner(&self, _event: &Event) -> Manner {
+        Manner::InABatch
+    }
 
     /// Applies all of the deliveries or none, and passes over those that were applied before.
     async fn apply(

@@ -1,7 +1,10 @@
 //! Gives each new log its first position.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use super::Offset;
+use super::calls::call;
 use super::check::Check;
 use super::facts::Kind;
 use super::resume::Log;
@@ -11,6 +14,7 @@ use crate::{Error, Result};
 /// A topic's row says that `latest` is being chosen for it, as some of its streams have not answered yet, or has been.
 const CHOOSING: &str = "choosing";
 const CHOSEN: &str = "chosen";
+const STREAMS_NAMED: usize = 20;
 
 /// Any process does this, and not only a stream's reader, so that `latest` is chosen at once. It returns the errors
 /// of single streams.
@@ -59,6 +63,10 @@ async fn store_of_topic(
         }
         is_choosing = check.get(row).is_some_and(|state| state == CHOOSING);
     }
+    let has_history = |(_, extent, _): &(_, &Range<Offset>, _)| extent.start.number < extent.end.number;
+    if !was_read && row.is_none() && new.iter().any(has_history) {
+        announce_history(subscription, &Vec::from_iter(new.iter().map(|(stream, ..)| &*stream.name))).await?;
+    }
     let mut outcome = Ok(());
     for (Stream { name, created, .. }, extent, inheritance) in new {
         let at_latest = is_choosing || row.is_some() && inheritance != Inheritance::None;
@@ -75,4 +83,22 @@ async fn store_of_topic(
         check.write(&row, CHOSEN.to_owned()).await?;
     }
     outcome
+}
+
+/// A consumer that is only renamed would apply all of it a second time.
+async fn announce_history(subscription: &Subscription, streams: &[&str]) -> Result<()> {
+    let received = &subscription.received;
+    let streams = &streams[..streams.len().min(STREAMS_NAMED)];
+    let others = call(received.other_readers(streams)).await?;
+    if others.is_empty() || call(received.history()).await?.has_had_events {
+        tracing::info!(?streams, "these streams are new to this consumer, so it reads their history");
+    } else {
+        tracing::warn!(
+            ?streams,
+            ?others,
+            "this name is new, and is about to apply the history of streams that other consumers here have read; if it only \
+             replaces one of them, stop it, run `outbox consumer remove` on it, and use `outbox consumer rename` or `formerly`"
+        );
+    }
+    Ok(())
 }

@@ -56,6 +56,7 @@ impl Forward {
             self.duplicates.increment(1);
             return Ok(());
         }
+        event.check_expiry()?;
         let sending = timeout(self.timeout, self.publisher.publish(event)).instrument(event.span());
         sending
             .await

@@ -1,204 +1,100 @@
-//! What a handler can be, and what it can say.
-
-use std::error::Error as StdError;
-use std::fmt;
-use std::time::Duration;
+//! What a handler's signature can be. `C` is a tuple of its [`Context`] parameters, and `K` is its last.
 
 use futures::future::BoxFuture;
-use serde::de::DeserializeOwned;
-use tracing::Instrument;
 
-use crate::{BoxError, Event, Kind, PublishError};
+use super::input::{Context, Supply};
+use crate::{BoxError, Event, Result};
 
-/// What a handler takes beside its transaction: a [`Kind`], that and its [`Event`] in a pair, or just the
-/// `Event`, for every type that has no handler of its own.
+/// An `async fn(&mut Tx, K) -> Result<(), E>`, with up to three [`Context`] parameters before the `K`. An async closure
+/// needs its parameters' types written.
 ///
-/// Implement it for a payload that is not JSON:
+/// Nothing needs to implement it by hand. A function with no transaction is none:
 ///
-/// ```
+/// ```compile_fail,E0277
 /// # use txoutbox_core as txoutbox;
-/// use txoutbox::Event;
-/// use txoutbox::consumer::Input;
-///
-/// struct Cents(u64);
-///
-/// impl Input for Cents {
-///     const TYPE: Option<&str> = Some("Charged");
-///
-///     fn read(event: &Event) -> txoutbox::Result<Self> {
-///         let bytes = event.payload().map_or(&[][..], |payload| payload);
-///         let wrong = |_| txoutbox::Error::new(txoutbox::ErrorKind::InvalidInput, "it is not 8 bytes");
-///         Ok(Self(u64::from_be_bytes(bytes.try_into().map_err(wrong)?)))
-///     }
-/// }
-///
-/// let event = Event::new("1", "payments").with_payload(250u64.to_be_bytes().to_vec());
-/// assert_eq!(Cents::read(&event)?.0, 250);
-/// # Ok::<(), txoutbox::Error>(())
+/// async fn ship(_: txoutbox::Event) -> txoutbox::Result<()> { Ok(()) }
+/// let _ = txoutbox::memory::MemoryInbox::<()>::new().consumer("shipping").on(ship);
 /// ```
-pub trait Input: Sized + Send + 'static {
-    /// The event type that it is for, or `None` for all others.
-    const TYPE: Option<&'static str>;
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a handler",
+    label = "its signature does not fit",
+    note = "a handler is like `async fn(tx: &mut Tx, State(app): State<App>, event: Event, paid: OrderPaid) -> Result<(), E>`",
+    note = "first comes `&mut {Tx}`; `State<_>` and `Event` are optional; last comes a `Kind`, or for `on_batch` a `Vec` of one",
+    note = "`E` is any error, such as anyhow's, and the future must be `Send`; for a handler with no transaction, use `on_call`"
+)]
+pub trait Handler<'a, Tx: 'a, C, K> {
+    #[doc(hidden)]
+    fn check(supply: Supply<'_>) -> Result<()>;
 
-    /// Reads it. An error makes the event dead.
-    fn read(event: &Event) -> crate::Result<Self>;
+    #[doc(hidden)]
+    fn run(
+        self,
+        transaction: &'a mut Tx,
+        supply: Supply<'_>,
+        input: K,
+    ) -> Result<BoxFuture<'a, Result<(), BoxError>>>;
 }
 
-impl<K: Kind + DeserializeOwned + Send + 'static> Input for K {
-    const TYPE: Option<&'static str> = Some(K::TYPE);
+/// A [`Handler`] with no transaction, which returns a `T`: an `async fn(K) -> Result<T, E>`, with up to three [`Context`]
+/// parameters before the `K`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a handler with no transaction",
+    label = "its signature does not fit",
+    note = "it is like `async fn(State(app): State<App>, event: Event, paid: OrderPaid) -> Result<T, E>`",
+    note = "`State<_>` and `Event` are optional, and last comes a `Kind`; `T` is `()`, or for `on_call_then` what the second step takes",
+    note = "`E` is any error, such as anyhow's, and the future must be `Send`"
+)]
+pub trait Call<C, K, T> {
+    #[doc(hidden)]
+    fn check(supply: Supply<'_>) -> Result<()>;
 
-    fn read(event: &Event) -> crate::Result<Self> {
-        event.json()
-    }
+    #[doc(hidden)]
+    fn run(self, supply: Supply<'_>, input: K) -> Result<BoxFuture<'static, Result<T, BoxError>>>;
 }
 
-impl<K: Input> Input for (K, Event) {
-    const TYPE: Option<&'static str> = K::TYPE;
-
-    fn read(event: &Event) -> crate::Result<Self> {
-        Ok((K::read(event)?, event.clone()))
-    }
-}
-
-impl Input for Event {
-    const TYPE: Option<&'static str> = None;
-
-    fn read(event: &Event) -> crate::Result<Self> {
-        Ok(event.clone())
-    }
-}
-
-/// An `async fn(&mut Tx, K) -> Result<(), E>`, or an async closure whose parameters have their types written.
-///
-/// Nothing needs to implement it by hand. It exists because `AsyncFn` cannot promise a future that is `Send`.
-pub trait Handler<'a, Tx: 'a, K>: FnOnce(&'a mut Tx, K) -> Self::Future {
-    /// What a call returns.
-    type Future: Future<Output = Result<(), Self::Error>> + Send + 'a;
-    /// Any error, such as `anyhow`'s.
-    type Error: Into<BoxError>;
-}
-
-impl<'a, Tx: 'a, K, F, Fut, E> Handler<'a, Tx, K> for F
-where
-    F: FnOnce(&'a mut Tx, K) -> Fut,
-    Fut: Future<Output = Result<(), E>> + Send + 'a,
-    E: Into<BoxError>,
-{
-    type Future = Fut;
-    type Error = E;
-}
-
-/// Handles events of one type, in their order.
-pub(super) type Erased<Tx> =
-    Box<dyn for<'a> Fn(&'a mut Tx, &'a [&'a Event]) -> BoxFuture<'a, Result<(), BoxError>> + Send + Sync>;
-
-pub(super) fn each<Tx: Send + 'static, K: Input>(
-    handler: impl for<'a> Handler<'a, Tx, K> + Clone + Send + Sync + 'static,
-) -> Erased<Tx> {
-    Box::new(move |transaction, events| {
-        let handler = handler.clone();
-        Box::pin(async move {
-            for event in events {
-                let input = K::read(event).map_err(HandlerError::rejected)?;
-                call(handler.clone(), transaction, input, event.span()).await?;
+macro_rules! signatures {
+    ($(($($context:ident),*)),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<'a, Tx: 'a, K, F, Fut, E, $($context: Context),*> Handler<'a, Tx, ($($context,)*), K> for F
+        where
+            F: FnOnce(&'a mut Tx, $($context,)* K) -> Fut,
+            Fut: Future<Output = Result<(), E>> + Send + 'a,
+            E: Into<BoxError>,
+        {
+            fn check(_supply: Supply<'_>) -> Result<()> {
+                $($context::take(_supply)?;)*
+                Ok(())
             }
-            Ok(())
-        })
-    })
-}
 
-pub(super) fn together<Tx: Send + 'static, K: Input>(
-    handler: impl for<'a> Handler<'a, Tx, Vec<K>> + Clone + Send + Sync + 'static,
-) -> Erased<Tx> {
-    Box::new(move |transaction, events| {
-        let inputs: crate::Result<_> = events.iter().map(|event| K::read(event)).collect();
-        let span = events.first().map_or_else(tracing::Span::none, |first| first.span());
-        match inputs {
-            Ok(inputs) => call(handler.clone(), transaction, inputs, span),
-            Err(cause) => Box::pin(std::future::ready(Err(HandlerError::rejected(cause).into()))),
+            fn run(self, transaction: &'a mut Tx, _supply: Supply<'_>, input: K) -> Result<BoxFuture<'a, Result<(), BoxError>>> {
+                let handling = self(transaction, $($context::take(_supply)?,)* input);
+                Ok(Box::pin(async { handling.await.map_err(Into::into) }))
+            }
         }
-    })
+
+        #[diagnostic::do_not_recommend]
+        impl<K, T, F, Fut, E, $($context: Context),*> Call<($($context,)*), K, T> for F
+        where
+            F: FnOnce($($context,)* K) -> Fut,
+            Fut: Future<Output = Result<T, E>> + Send + 'static,
+            E: Into<BoxError>,
+        {
+            fn check(_supply: Supply<'_>) -> Result<()> {
+                $($context::take(_supply)?;)*
+                Ok(())
+            }
+
+            fn run(self, _supply: Supply<'_>, input: K) -> Result<BoxFuture<'static, Result<T, BoxError>>> {
+                let calling = self($($context::take(_supply)?,)* input);
+                Ok(Box::pin(async { calling.await.map_err(Into::into) }))
+            }
+        }
+    )*};
 }
 
-fn call<'a, Tx, K>(
-    handler: impl Handler<'a, Tx, K> + 'a,
-    transaction: &'a mut Tx,
-    input: K,
-    span: tracing::Span,
-) -> BoxFuture<'a, Result<(), BoxError>> {
-    let handling = handler(transaction, input).instrument(span);
-    Box::pin(async { handling.await.map_err(Into::into) })
+signatures!((), (A), (A, B), (A, B, C));
+
+/// The second step of a call that has none.
+pub(super) async fn nothing<Tx>(_: &mut Tx, _: Event, (): ()) -> Result<()> {
+    Ok(())
 }
-
-/// Says that a handler's failure is not an ordinary one. It is found inside `anyhow` and other wrappers.
-///
-/// ```
-/// # use txoutbox_core as txoutbox;
-/// use std::time::Duration;
-/// use txoutbox::HandlerError;
-///
-/// let wait = HandlerError::unavailable("the carrier's API is down").with_retry_after(Duration::from_secs(5));
-/// ```
-#[derive(Debug)]
-pub struct HandlerError(Verdict);
-
-/// Wrappers hide the type of the error that they hold, and not that of its source.
-#[derive(Debug)]
-struct Verdict(PublishError);
-
-impl HandlerError {
-    /// The event can never be handled as it is, and is dead at once.
-    pub fn rejected(cause: impl Into<BoxError>) -> Self {
-        Self(Verdict(PublishError::rejected(cause)))
-    }
-
-    /// What the handler needs is down. No attempt is counted, and if other keys say so too, the topic pauses.
-    pub fn unavailable(cause: impl Into<BoxError>) -> Self {
-        Self(Verdict(PublishError::unavailable(cause)))
-    }
-
-    /// An ordinary failure, as any other error is. Use it to give a retry-after.
-    pub fn failed(cause: impl Into<BoxError>) -> Self {
-        Self(Verdict(PublishError::failed(cause)))
-    }
-
-    /// Waits this long before the event is tried again, and an hour at most.
-    #[must_use]
-    pub fn with_retry_after(self, wait: Duration) -> Self {
-        Self(Verdict(self.0.0.with_retry_after(wait)))
-    }
-
-    /// Finds the class of failure that the handler chose, and gives it all of `error` as its text.
-    pub(super) fn verdict(error: BoxError) -> Result<PublishError, BoxError> {
-        let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-        let said = causes
-            .find_map(|cause| cause.downcast_ref::<Verdict>())
-            .map(|said| (said.0.class(), said.0.retry_after()));
-        let Some((class, wait)) = said else { return Err(error) };
-        let verdict = PublishError::new(class, error);
-        Ok(match wait {
-            Some(wait) => verdict.with_retry_after(wait),
-            None => verdict,
-        })
-    }
-}
-
-impl fmt::Display for HandlerError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl StdError for HandlerError {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&self.0)
-    }
-}
-
-impl StdError for Verdict {}

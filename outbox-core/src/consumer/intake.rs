@@ -38,7 +38,7 @@ type Queue = Batcher<Vec<Event>, Result<(), PublishError>>;
 /// let (store, inbox) = (MemoryStore::new(), MemoryInbox::<()>::new());
 /// store.enqueue(Message::new("orders", "paid"))?;
 /// let intake = Intake::new([inbox.received("billing"), inbox.received("shipping")]);
-/// Relay::new(store, intake).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, intake).drain().await?;
 /// assert_eq!(inbox.received("billing").waiting().len(), 1);
 /// assert_eq!(inbox.received("shipping").waiting().len(), 1);
 /// # Ok(()) }

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use auto_impl::auto_impl;
@@ -33,8 +33,20 @@ use crate::{Error, ErrorKind, Result, Store};
 #[async_trait]
 #[auto_impl(Arc, Box)]
 pub trait Received: Send + Sync {
-    /// The consumer's name.
+    /// The name that its rows and markers have. After a rename that is its first name, once its store has been used.
     fn consumer(&self) -> &str;
+
+    /// The same consumer, which takes over all that a consumer named `former` has, and shares it with processes of that name.
+    fn formerly(&self, former: &str) -> Result<Arc<dyn Received>> {
+        let _ = former;
+        Err(Error::new(ErrorKind::Config, "this consumer's store cannot rename it"))
+    }
+
+    /// The other consumers of this database that have a position in any of these streams.
+    async fn other_readers(&self, streams: &[&str]) -> Result<Vec<String>> {
+        let _ = streams;
+        Ok(Vec::new())
+    }
 
     /// The same rows as the relay sees them, with the consumer's own leases and pauses. It deletes a
     /// published row, and reports [`Leases::abandoned`](crate::store::Leases::abandoned).
@@ -105,10 +117,35 @@ pub trait Received: Send + Sync {
     /// Notes that no handler has taken these events. Keep a note as long as a marker of that time.
     async fn skip(&self, event_ids: &[&str]) -> Result<()>;
 
+    /// Keeps these events' rows as [skipped](crate::admin::State::Skipped), and raises their versions. Such a row holds no
+    /// key, is in no [`Load`], and is not read until an operator retries it or a copy of it is inserted, which parks it as due.
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()>;
+
+    /// Deletes the oldest skipped rows until the rest are within `limits`, and returns how many.
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64>;
+
     /// Adds 1 to [`Row::unfinished_runs`](crate::store::Row::unfinished_runs) of these events, and then lowers it
     /// to `runs` if it is higher. So 0 clears it, and a caller that read it before that cannot bring it back.
     /// A recorded failure sets it to 1 if it is counted and the number is higher, and otherwise to 0.
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()>;
+}
+
+/// How much a consumer keeps of the events that no handler took.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SkippedLimits {
+    /// For how long after they were received, or `None` for ever.
+    pub retention: Option<Duration>,
+    /// The most rows.
+    pub rows: u64,
+    /// The most bytes.
+    pub bytes: u64,
+}
+
+impl Default for SkippedLimits {
+    fn default() -> Self {
+        Self { retention: Some(crate::Relay::DEFAULT_RETENTION), rows: 100_000, bytes: 256 << 20 }
+    }
 }
 
 /// What is left of a consumer's past. It says whether a log can be read again with no event applied twice.

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use metrics::{counter, gauge};
 use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -18,13 +18,14 @@ use super::dispatch::{Dispatch, WriterTurn, capacity};
 use super::forward::Forward;
 use super::links::{Grace, Sweep};
 use super::receiver::Receiver;
+use super::route::{Body, Route};
 use super::sink::{HandlerSink, Workers};
 use super::skips::Skips;
 use super::suspects::Suspects;
+use super::unhandled::{self, Unhandled};
 use super::{Consumer, Feed, Intake, Subscription};
-use crate::engine::{
-    DEFAULT_TIMEOUT, Engine, Until, check_duration, check_timeout, drive, with_housekeeping,
-};
+use crate::engine::Role;
+use crate::engine::{DEFAULT_TIMEOUT, Engine, Until, check_duration, drive, with_housekeeping};
 use crate::inbox::Capacity;
 use crate::{Error, ErrorKind, Inbox, Result, Store, limits};
 
@@ -40,19 +41,31 @@ impl<I: Inbox + 'static> Consumer<I> {
     /// It fails, and waits out outages and refused logins, as [`Relay::run_until`](crate::Relay::run_until) does.
     /// Dropping the future is safe, and is like a crash.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        Box::pin(self.run(Box::pin(shutdown), false)).await.map(drop)
+        Box::pin(self.run_as(Box::pin(shutdown), false)).await.map(drop)
     }
 
     /// Like [`run_until`](Self::run_until), but also stops, with `true`, once its sources have had no more
     /// and only dead rows, and rows that those or a gap hold, remain.
     pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
-        Box::pin(self.run(Box::pin(shutdown), true)).await
+        Box::pin(self.run_as(Box::pin(shutdown), true)).await
+    }
+
+    /// Consumes until [SIGTERM or Ctrl-C](crate::shutdown_signal).
+    pub async fn run(self) -> Result<()> {
+        self.run_until(crate::shutdown_signal()).await
+    }
+
+    /// Consumes until it is [empty](Self::run_until_empty).
+    pub async fn drain(self) -> Result<()> {
+        self.run_until_empty(std::future::pending()).await.map(drop)
     }
 
     /// Checks the settings now. Running the consumer does so too.
     pub fn check(&self) -> Result<()> {
         self.engine.options.check()?;
-        check_timeout(self.timeout())?;
+        check_duration("the handlers' timeout", self.timeout(), Duration::from_millis(1))?;
+        check_duration("the calls' timeout", self.call_timeout, Duration::from_millis(1))?;
+        self.routes.iter().try_for_each(|route| route.check(&self.states))?;
         check_duration("the grace for a gap", self.gap_grace.unwrap_or_default(), Duration::ZERO)?;
         self.engine.options.check_hooks(&Intake::new([Arc::clone(&self.received)]))?;
         if let Some(publisher) = &self.forward {
@@ -60,10 +73,16 @@ impl<I: Inbox + 'static> Consumer<I> {
         }
         let wrong = |message: &str| Err(Error::new(ErrorKind::Config, message));
         limits::check_name("consumer name", self.received.consumer()).map_err(Error::invalid)?;
-        let mut types: Vec<_> = self.handlers.iter().map(|(event_type, _)| event_type).collect();
+        if let Some(fault) = &self.fault {
+            return wrong(fault);
+        }
+        let types_of = |route: &Route<_>| if route.types.is_empty() { &["raw events"] } else { route.types };
+        let mut types = Vec::from_iter(self.routes.iter().flat_map(types_of));
         types.sort_unstable();
         if let Some([twice, _]) = types.array_windows().find(|[a, b]| a == b) {
-            return wrong(&format!("two handlers take {}; keep one", twice.unwrap_or("raw events")));
+            return wrong(&format!("two handlers take {twice}; keep one"));
+        } else if let Some(both) = types.iter().find(|name| self.unhandled.ignored.contains(***name)) {
+            return wrong(&format!("{both} has a handler, and is ignored; choose one"));
         }
         let concurrency = self.workers();
         let transacts = self.forward.is_none();
@@ -72,7 +91,10 @@ impl<I: Inbox + 'static> Consumer<I> {
             _ if !transacts && (!types.is_empty() || self.batch > 1) => {
                 wrong("a consumer that forwards has no handlers and no batches")
             }
-            _ if !(1..=MOST_CONCURRENCY).contains(&concurrency) => {
+            _ if [concurrency, self.call_concurrency]
+                .iter()
+                .any(|most| !(1..=MOST_CONCURRENCY).contains(most)) =>
+            {
                 wrong("the concurrency must be 1 to 10,000")
             }
             _ if !(1..=super::Batch::ROWS).contains(&self.batch) => {
@@ -119,11 +141,13 @@ impl<I: Inbox + 'static> Consumer<I> {
         self.timeout.unwrap_or(if holds_the_lock { self.engine.options.lease / 4 } else { DEFAULT_TIMEOUT })
     }
 
-    async fn run(mut self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
+    async fn run_as(mut self, shutdown: impl Future<Output = ()>, until_empty: bool) -> Result<bool> {
         self.check()?;
         let _heartbeat = keep_the_runtime_awake();
-        let mut receiving = self.start_receiving(until_empty);
-        let (engine, sink) = self.into_engine_and_sink();
+        self.engine.duty.lock().role = Some(self.role());
+        let subscription = self.subscription();
+        let mut receiving = self.start_receiving(subscription.clone(), until_empty);
+        let (engine, sink) = self.into_engine_and_sink(subscription);
         let mut ended = Ok(false);
         let stopping = async {
             ended = tokio::select! {
@@ -140,13 +164,25 @@ impl<I: Inbox + 'static> Consumer<I> {
         driven.and(ended)
     }
 
-    fn start_receiving(&mut self, until_empty: bool) -> Receiving {
-        let backpressure = self.backpressure();
-        let grace = Grace::new(self.gap_grace, self.engine.options.lease);
+    fn role(&self) -> Role {
+        Role {
+            types: self.routes.iter().flat_map(|route| route.types).map(|&name| name.to_owned()).collect(),
+            takes_all: self.forward.is_some() || self.routes.iter().any(|route| route.types.is_empty()),
+            stands_by: false,
+        }
+    }
+
+    fn subscription(&self) -> Subscription {
         let mut subscription = Subscription::new(Arc::clone(&self.received), self.engine.options.lease);
         subscription.process.clone_from(&self.engine.id);
         subscription.identify.clone_from(&self.identify);
-        subscription.grace = grace;
+        subscription.grace = Grace::new(self.gap_grace, self.engine.options.lease);
+        subscription
+    }
+
+    fn start_receiving(&mut self, mut subscription: Subscription, until_empty: bool) -> Receiving {
+        let backpressure = self.backpressure();
+        let grace = subscription.grace;
         let feed = |(place, source)| {
             subscription.source = place;
             Feed::new(source, subscription.clone())
@@ -175,15 +211,32 @@ impl<I: Inbox + 'static> Consumer<I> {
             };
             tasks.spawn(receiver.run(stop.clone()).instrument(span.clone()));
         }
-        let sweeping = stop.clone().run_until_cancelled_owned(Arc::clone(&sweep).run());
-        tasks.spawn(sweeping.map(|_| Ok(())).instrument(span));
+        let mut chores = vec![Arc::clone(&sweep).run().boxed()];
+        if self.forward.is_none() {
+            let handle = self.engine.handle.clone();
+            let trimming = unhandled::trim(Arc::clone(&self.received), self.skipped, handle.clone());
+            let starting = async move {
+                handle.health.wait_for(|health| health.has_lease).await;
+                // A backup from before the first event should have the identity too. After an error, that event's worker asks.
+                let _ = subscription.known_identity().await;
+                trimming.await
+            };
+            chores.push(starting.boxed());
+        }
+        for chore in chores {
+            tasks.spawn(
+                stop.clone().run_until_cancelled_owned(chore).map(|_| Ok(())).instrument(span.clone()),
+            );
+        }
         Receiving { tasks, stop, sweep, drained }
     }
 
-    fn into_engine_and_sink(self) -> (Engine, HandlerSink) {
+    fn into_engine_and_sink(self, subscription: Subscription) -> (Engine, HandlerSink) {
         let timeout = self.timeout();
         let skips = Skips::new(Arc::clone(&self.received));
+        let makes_calls = self.routes.iter().any(|route| matches!(route.body, Body::Call(_)));
         let workers = Workers {
+            calls: if makes_calls { self.call_concurrency } else { 0 },
             skips: skips.clone(),
             concurrency: self.workers(),
             batch: self.batch,
@@ -202,16 +255,24 @@ impl<I: Inbox + 'static> Consumer<I> {
                 HandlerSink::new(Forward::new(publisher, &self.received, timeout, duplicates), workers)
             }
             None => {
+                let count = counter!("outbox_unhandled_total", self.engine.labels([]));
+                let duty = Arc::clone(&self.engine.duty);
                 let dispatch = Dispatch {
+                    unhandled: Unhandled::new(self.unhandled, &*self.received, skips, duty, count),
+                    second_steps: Semaphore::new(if capacity(&self.inbox) == Capacity::OneWriter {
+                        1
+                    } else {
+                        2
+                    }),
                     inbox: self.inbox,
                     received: self.received,
-                    handlers: self.handlers,
-                    reject_unhandled: self.reject_unhandled,
+                    subscription,
+                    routes: self.routes,
+                    states: self.states,
                     isolation: self.isolation,
                     timeout,
-                    skips,
-                    unhandled: counter!("outbox_unhandled_total", self.engine.labels([])),
-                    has_skipped: false.into(),
+                    call_timeout: self.call_timeout,
+                    before_commit: self.before_commit,
                     duplicates,
                     turn: WriterTurn::new().into(),
                 };

@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt};
 
 use super::arrival::lacks_an_id;
 use super::batcher::Batcher;
-use super::effect::{Effect, RunOutcome};
+use super::effect::{Effect, Manner, RunOutcome};
 use super::identity::clashes;
 use super::skips::Skips;
 use super::store::Original;
@@ -18,11 +18,13 @@ use super::worker::{Queue, Worker};
 use crate::engine::{Delivery, Profile, Sink};
 use crate::layer::Layers;
 use crate::publisher::{Limits, Outcomes, SharedLimit};
-use crate::{PublishError, Publisher};
+use crate::{Event, PublishError, Publisher};
 
 /// How the effects are run.
 pub(super) struct Workers {
     pub concurrency: usize,
+    /// The most handlers with no transaction at once, or 0 if there are none.
+    pub calls: usize,
     /// The most events in one transaction.
     pub batch: usize,
     /// A publisher whose limits apply, besides the concurrency.
@@ -35,6 +37,8 @@ pub(super) struct Workers {
 
 pub(super) struct HandlerSink {
     queue: Arc<Queue>,
+    call_queue: Arc<Queue>,
+    manner: Box<dyn Fn(&Event) -> Manner + Send + Sync>,
     concurrency: usize,
     batch: usize,
     limited_by: Option<Arc<dyn Publisher>>,
@@ -44,7 +48,7 @@ pub(super) struct HandlerSink {
 
 impl HandlerSink {
     pub(super) fn new(effect: impl Effect, workers: Workers) -> Self {
-        let Workers { concurrency, batch, limited_by, layers, timeout, skips, suspects } = workers;
+        let Workers { concurrency, calls, batch, limited_by, layers, timeout, skips, suspects } = workers;
         let suspects = Arc::new(suspects);
         let worker = Arc::new(Worker {
             effect,
@@ -53,15 +57,36 @@ impl HandlerSink {
             skips,
             suspects: Arc::clone(&suspects),
         });
-        let queue =
-            Batcher::new(concurrency, batch, move |runs, queue| Arc::clone(&worker).work(runs, queue));
+        let [queue, call_queue] = [(concurrency, batch), (calls, 1)].map(|(workers, batch)| {
+            let worker = Arc::clone(&worker);
+            Batcher::new(workers, batch, move |runs, queue| Arc::clone(&worker).work(runs, queue))
+        });
+        let manner = Box::new(move |event: &Event| worker.effect.manner(event));
         // The queue holds as many deliveries as the workers do, so that a worker that finishes finds a full batch.
-        let limit = SharedLimit::new(2 * concurrency * batch);
-        Self { queue, concurrency, batch, limited_by, limit, suspects }
+        let limit = SharedLimit::new(2 * (concurrency * batch + calls));
+        Self {
+            queue,
+            call_queue,
+            manner,
+            concurrency: concurrency + calls,
+            batch,
+            limited_by,
+            limit,
+            suspects,
+        }
     }
 
     async fn submit(&self, run: Vec<Delivery>, weight: usize) -> RunOutcome {
-        self.queue.submit(run, weight).await.unwrap_or_else(panicked)
+        let is_a_call = run.first().is_some_and(|first| (self.manner)(&first.event) == Manner::Call);
+        let queue = if is_a_call { &self.call_queue } else { &self.queue };
+        queue.submit(run, weight).await.unwrap_or_else(panicked)
+    }
+
+    /// Whether it may share a transaction with others.
+    fn may_share(&self, delivery: &Delivery) -> bool {
+        let event = &delivery.event;
+        let needs_an_operator = lacks_an_id(event) || clashes(event) || Original::of(event).is_some();
+        !delivery.is_doubtful() && !needs_an_operator && (self.manner)(event) == Manner::InABatch
     }
 
     /// Gives a delivery a transaction of its own, unless it must wait for an operator.
@@ -115,7 +140,7 @@ impl Sink for HandlerSink {
         let mut positions = Vec::new();
         let mut runs = Vec::new();
         for (position, delivery) in deliveries.into_iter().enumerate() {
-            if may_share(&delivery) {
+            if self.may_share(&delivery) {
                 positions.push(position);
                 runs.push((vec![delivery], 1));
             } else {
@@ -132,7 +157,7 @@ impl Sink for HandlerSink {
     }
 
     fn send_run(&self, mut deliveries: Vec<Delivery>) -> BoxFuture<'_, RunOutcome> {
-        let length = deliveries.iter().take_while(|delivery| may_share(delivery)).count();
+        let length = deliveries.iter().take_while(|delivery| self.may_share(delivery)).count();
         if length == 0 && !deliveries.is_empty() {
             return self.send_alone(deliveries.swap_remove(0)).boxed();
         }
@@ -149,10 +174,4 @@ impl Drop for HandlerSink {
 
 fn panicked() -> RunOutcome {
     Err(PublishError::failed("the handler panicked"))
-}
-
-/// Whether it may share a transaction with others.
-fn may_share(delivery: &Delivery) -> bool {
-    let event = &delivery.event;
-    !delivery.is_doubtful() && !lacks_an_id(event) && !clashes(event) && Original::of(event).is_none()
 }

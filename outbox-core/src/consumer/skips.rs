@@ -7,22 +7,34 @@ use super::calls::{call, outage};
 use super::{Batch, Received};
 use crate::{Event, PublishError};
 
+/// An event, and whether its row is kept.
+type Skip = (Event, bool);
+
 /// Workers that skip events at the same time share a write.
 #[derive(Clone)]
-pub(super) struct Skips(Arc<Batcher<Vec<Event>, Result<(), PublishError>>>);
+pub(super) struct Skips(Arc<Batcher<Vec<Skip>, Result<(), PublishError>>>);
 
 impl Skips {
     pub(super) fn new(received: Arc<dyn Received>) -> Self {
-        Self(Batcher::shared(Batch::ROWS, move |groups: Vec<Vec<Event>>| {
+        Self(Batcher::shared(Batch::ROWS, move |groups: Vec<Vec<Skip>>| {
             let received = Arc::clone(&received);
             async move {
-                let event_ids = Vec::from_iter(groups.iter().flatten().map(Event::id));
-                call(received.skip(&event_ids)).await.map_err(outage)
+                let skips = || groups.iter().flatten();
+                call(received.skip(&Vec::from_iter(skips().map(|(event, _)| event.id()))))
+                    .await
+                    .map_err(outage)?;
+                let kept =
+                    Vec::from_iter(skips().filter(|(_, is_kept)| *is_kept).map(|(event, _)| event.id()));
+                if kept.is_empty() {
+                    Ok(())
+                } else {
+                    call(received.keep_skipped(&kept)).await.map_err(outage)
+                }
             }
         }))
     }
 
-    pub(super) async fn note(&self, events: Vec<Event>) -> Result<(), PublishError> {
+    pub(super) async fn note(&self, events: Vec<Skip>) -> Result<(), PublishError> {
         if events.is_empty() {
             return Ok(());
         }

@@ -55,7 +55,7 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), txoutbox::BoxError> {
 /// let (queue, inbox) = (Queue(["1", "2"].map(|id| Event::new(id, "orders")).into()), MemoryInbox::new());
-/// inbox.consumer("counting").from(queue).on(count).run_until_empty(std::future::pending()).await?;
+/// inbox.consumer("counting").from(queue).on(count).drain().await?;
 /// assert_eq!(inbox.state().await, 2);
 /// # Ok(()) }
 /// ```

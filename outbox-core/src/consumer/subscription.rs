@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::arrival::storable;
 use super::calls::call;
@@ -33,6 +34,7 @@ pub struct Subscription {
     pub(super) identify: Option<Identify>,
     /// Which source each log belongs to.
     logs: Arc<Mutex<HashMap<String, usize>>>,
+    identity: Arc<OnceCell<Arc<str>>>,
 }
 
 impl Subscription {
@@ -48,6 +50,7 @@ impl Subscription {
             source: 0,
             identify: None,
             logs: Arc::default(),
+            identity: Arc::default(),
         }
     }
 
@@ -127,6 +130,11 @@ impl Subscription {
             batch.replace_position(IDENTITY, "", Uuid::now_v7().to_string());
             insert(&*self.received, &batch).await?;
         }
+    }
+
+    /// The [identity](Self::identity) as this process first read it.
+    pub(super) async fn known_identity(&self) -> Result<&Arc<str>> {
+        self.identity.get_or_try_init(async || self.identity().await.map(Arc::from)).await
     }
 
     /// Fails if another of the consumer's sources has a log of the same name, since they would share its position.

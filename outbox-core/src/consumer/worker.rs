@@ -44,8 +44,9 @@ impl<E: Effect> Worker<E> {
             let deliveries: Vec<_> = runs.iter().flat_map(|run| &run.item).cloned().collect();
             let is_watched = self.suspects.should_record(&deliveries);
             let result = self.apply(&deliveries, is_watched, &mut kept, &Waiters::new(&mut runs)).await;
-            let blames_an_event =
-                result.as_ref().is_err_and(|error| error.class() != FailureClass::Unavailable);
+            let blames_an_event = result
+                .as_ref()
+                .is_err_and(|error| error.class() != FailureClass::Unavailable || error.is_deferral());
             let splits = blames_an_event && deliveries.len() > 1;
             match &mut runs[..] {
                 [run] if splits => {
@@ -95,7 +96,7 @@ impl<E: Effect> Worker<E> {
             |_| PublishError::interrupted(format!("a layer did not finish within {:?}", self.layers_timeout));
         let events = timeout(self.layers_timeout, applying).await.map_err(too_slow)??;
         let dropped = deliveries.iter().zip(&events).filter(|(_, event)| event.is_none());
-        self.skips.note(dropped.map(|(delivery, _)| delivery.event.clone()).collect()).await?;
+        self.skips.note(dropped.map(|(delivery, _)| (delivery.event.clone(), false)).collect()).await?;
         let passed = deliveries.iter().zip(events);
         Ok(passed
             .filter_map(|(delivery, event)| Some(Delivery { event: event?, ..delivery.clone() }))

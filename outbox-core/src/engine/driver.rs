@@ -167,6 +167,7 @@ impl<'a> Driver<'a> {
                     }
                 }
                 () = self.engine.handle.wake.notified() => self.scheduler.wake(Instant::now()),
+                () = self.engine.handle.finish.notified() => self.scheduler.stop_when_empty(Instant::now()),
                 () = &mut notified => {
                     notified = self.engine.store.notified();
                     self.scheduler.announced(Instant::now());
@@ -183,7 +184,8 @@ impl<'a> Driver<'a> {
         let sink = self.sink;
         let options = &self.engine.options;
         if self.membership.next_call().is_some_and(|at| at <= now) {
-            let claim = self.membership.begin(self.scheduler.busy_shards(), now);
+            let claim =
+                self.membership.begin(self.scheduler.busy_shards(), self.engine.duty.lock().text(now), now);
             let limit = (options.lease / 2).max(CALL_TIMEOUT / 2);
             self.leasing = async move { within(limit, "the database", store.lease(claim.as_ref())).await }
                 .boxed()
@@ -230,10 +232,11 @@ impl<'a> Driver<'a> {
         match result {
             Ok(leases) => {
                 if !std::mem::replace(&mut self.started, true) && !self.until.sleeps() {
-                    tracing::info!("relay started");
+                    tracing::info!("{} started", self.engine.noun());
                 }
                 self.lease_outage.end();
                 self.abandoned = leases.abandoned;
+                self.engine.duty.lock().note_leases(&leases.live, now);
                 // A lapse drops the rows in memory, even if this call has renewed the lease.
                 if !self.membership.is_live(now) {
                     self.scheduler.set_active(Shards::NONE, now);
@@ -242,6 +245,7 @@ impl<'a> Driver<'a> {
                 self.scheduler.set_paused_by_operator(leases.paused_topics, now);
                 self.update_report(now);
                 *self.engine.handle.failing_topics.lock() = self.scheduler.failing_topics();
+                *self.engine.handle.broken_circuits.lock() = self.scheduler.broken_circuits();
             }
             Err(error) if error.kind() == ErrorKind::Schema => return Err(error),
             Err(error) if error.kind() == ErrorKind::Config && !self.started => return Err(error),
@@ -327,7 +331,7 @@ impl<'a> Driver<'a> {
             self.stopping = Some(now + self.engine.options.shutdown_grace);
             return false;
         } else if now >= grace_end && !self.sending.is_empty() {
-            tracing::warn!("stopping with messages in flight; they will be sent again");
+            tracing::warn!("stopping with messages in flight; they will be tried again");
             self.sending.clear();
         }
         let written = self.calling.is_empty()
@@ -350,7 +354,7 @@ impl<'a> Driver<'a> {
             tracing::warn!(error = format!("{error:#}"), "could not release the lease; it will expire");
         }
         if !self.until.sleeps() && (self.started || self.engine.group.is_none()) {
-            tracing::info!("relay stopped");
+            tracing::info!("{} stopped", self.engine.noun());
         }
     }
 }

@@ -40,6 +40,8 @@ use crate::{ErrorKind, Result};
 pub struct RelayHandle {
     pub(crate) wake: Arc<Notify>,
     pub(super) hand_over: Arc<Notify>,
+    /// Has it stop once it has nothing left to send.
+    pub(crate) finish: Arc<Notify>,
     pub(super) refusals: Arc<Mutex<Refusals>>,
     pub(crate) sample: Arc<Mutex<Option<Sample>>>,
     /// The report's counts go on while the relay sleeps and wakes.
@@ -50,13 +52,20 @@ pub struct RelayHandle {
     pub(crate) inherited: Arc<AtomicUsize>,
     /// The topics on which nothing succeeds just now.
     pub(crate) failing_topics: Arc<Mutex<HashSet<String>>>,
+    /// Those that only probes are sent to.
+    pub(crate) broken_circuits: Arc<Mutex<Vec<String>>>,
 }
+
+/// What [`Consumer::handle`](crate::Consumer::handle) returns. One probe can ask relays and consumers alike.
+pub type ConsumerHandle = RelayHandle;
 
 impl RelayHandle {
     pub(crate) fn new() -> Self {
         Self {
             wake: Arc::default(),
             hand_over: Arc::default(),
+            finish: Arc::default(),
+            broken_circuits: Arc::default(),
             refusals: Arc::default(),
             sample: Arc::default(),
             report: watch::Sender::default(),
@@ -67,7 +76,7 @@ impl RelayHandle {
         }
     }
 
-    /// Makes the relay poll now, unless a batch is gathering. Call it after a commit to spare the wait for the next poll.
+    /// Makes it poll now, unless a batch is gathering. Call it after a commit to spare the wait for the next poll.
     pub fn wake(&self) {
         self.wake.notify_one();
     }
@@ -79,7 +88,7 @@ impl RelayHandle {
         self.hand_over.notify_one();
     }
 
-    /// How the relay is doing.
+    /// How it is doing.
     pub fn health(&self) -> Health {
         let unavailable_sources = self.unavailable_sources.load(Relaxed);
         let refused_for = self.refused_for();
@@ -112,7 +121,7 @@ impl RelayHandle {
     }
 }
 
-/// How a relay is doing.
+/// How a relay or a consumer is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Health {

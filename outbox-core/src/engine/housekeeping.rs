@@ -55,13 +55,13 @@ async fn clean(engine: &Engine, admin: &dyn Admin) -> Infallible {
         }
         let pass = async {
             if let Some(retention) = retention {
-                admin.cleanup(retention, &|_| ()).await?;
+                admin.cleanup(retention, crate::admin::NO_PROGRESS).await?;
             }
             if let Some(retention) = inbox_retention {
-                admin.cleanup_inbox(retention, &|_| ()).await?;
+                admin.cleanup_inbox(retention, crate::admin::NO_PROGRESS).await?;
             }
             if let Some(retention) = version_retention {
-                admin.cleanup_versions(retention, &|_| ()).await?;
+                admin.cleanup_versions(retention, crate::admin::NO_PROGRESS).await?;
             }
             Ok::<_, Error>(())
         };
@@ -92,7 +92,8 @@ async fn report(engine: &Engine, admin: &dyn Admin) -> Infallible {
             if !std::mem::replace(&mut has_warned, true) {
                 tracing::info!(
                     error = format!("{error:#}"),
-                    "the dashboard will lack this relay's rate and outages"
+                    "the dashboard will lack this {}'s rate and outages",
+                    engine.noun()
                 );
             }
             sleep(REPORT_TIMEOUT).await;

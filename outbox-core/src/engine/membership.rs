@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::hash_map::HashMap;
+use super::role::Role;
 use crate::store::{Lease, Shards};
 
 /// How soon a relay notices that another has come or gone.
@@ -21,6 +22,7 @@ pub(super) struct Membership {
     me: String,
     ttl: Duration,
     all: Shards,
+    role: String,
     /// The last claim known to be written, and when that write began.
     written: Option<(Shards, Instant)>,
     /// The call under way: when it began, and what it claims.
@@ -50,6 +52,7 @@ impl Membership {
             me,
             ttl,
             all: (0..shard_count).collect(),
+            role: String::new(),
             written: None,
             calling: None,
             in_doubt: false,
@@ -76,7 +79,9 @@ impl Membership {
 
     /// Begins a call, and returns the claim to write in it. Shards that are `busy` with messages in
     /// flight stay claimed, so that their next owner does not send those again.
-    pub(super) fn begin(&mut self, busy: Shards, now: Instant) -> Option<Lease> {
+    pub(super) fn begin(&mut self, busy: Shards, role: String, now: Instant) -> Option<Lease> {
+        self.in_doubt |= role != self.role;
+        self.role = role;
         if !self.is_live(now) {
             // Others may have taken over, so look before claiming.
             self.owned = Shards::NONE;
@@ -89,7 +94,9 @@ impl Membership {
             .is_some_and(|(written, at)| written == claim && now < at + LONGEST_RENEWAL.min(self.ttl / 3));
         let write = (!current || self.in_doubt).then_some(claim);
         self.calling = Some((now, write));
-        write.map(|shards| Lease::new(&self.me, shards, self.ttl)).or_else(|| self.end_a_stale_lease())
+        write
+            .map(|shards| Lease { role: self.role.clone(), ..Lease::new(&self.me, shards, self.ttl) })
+            .or_else(|| self.end_a_stale_lease())
     }
 
     /// The claim that ends a lease which nobody renews. It keeps its shards, so that they count as abandoned.
@@ -158,7 +165,11 @@ impl Membership {
 
 /// An even split that moves few shards. Relays that see the same leases agree on it.
 fn share_of(me: &str, live: &[Lease], all: Shards) -> Option<Shards> {
-    let mut relays: Vec<_> = live.iter().collect();
+    let (standing_by, working): (Vec<_>, Vec<_>) = live.iter().partition(|lease| Role::of(lease).stands_by);
+    if !working.is_empty() && standing_by.iter().any(|lease| lease.relay == me) {
+        return Some(Shards::NONE);
+    }
+    let mut relays = if working.is_empty() { standing_by } else { working };
     relays.sort_by_key(|lease| (std::cmp::Reverse(lease.shards.len()), &lease.relay));
     let my_rank = relays.iter().position(|lease| lease.relay == me)?;
     let quota = |rank| all.len() / relays.len() + usize::from(rank < all.len() % relays.len());

@@ -19,6 +19,7 @@ mod options;
 mod parts;
 mod policy;
 mod refusals;
+mod role;
 mod scheduler;
 mod sending;
 mod settle_check;
@@ -33,7 +34,7 @@ mod window;
 pub(crate) use self::driver::{Until, drive};
 pub(crate) use self::gauges::Sample;
 pub(crate) use self::group::Group;
-pub use self::handle::{Health, RelayHandle};
+pub use self::handle::{ConsumerHandle, Health, RelayHandle};
 pub(crate) use self::housekeeping::with_housekeeping;
 pub use self::options::OnDead;
 pub(crate) use self::options::{
@@ -41,5 +42,6 @@ pub(crate) use self::options::{
 };
 pub(crate) use self::parts::{Engine, labels};
 pub(crate) use self::refusals::Access;
+pub(crate) use self::role::{Duty, Role};
 pub(crate) use self::sink::{Delivery, Profile, Sink};
 pub(crate) use self::telemetry::{Outage, Throttle};

@@ -27,6 +27,8 @@ pub(crate) struct Options {
     pub name: String,
     pub lease: Duration,
     pub max_attempts: Option<u32>,
+    /// A test turns this off, so that any failure is a death.
+    pub retries: bool,
     pub on_dead: OnDead,
     pub death_hooks: Vec<Arc<dyn DeathHook>>,
     pub backoff: Backoff,
@@ -46,6 +48,7 @@ impl Default for Options {
             name: "outbox".to_owned(),
             lease: Duration::from_secs(10),
             max_attempts: None,
+            retries: true,
             on_dead: OnDead::Hold,
             death_hooks: Vec::new(),
             backoff: Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(60) },

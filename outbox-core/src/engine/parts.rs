@@ -3,32 +3,48 @@
 use std::sync::Arc;
 
 use metrics::Label;
+use parking_lot::Mutex;
 
 use super::group::Group;
 use super::handle::RelayHandle;
 use super::options::Options;
+use super::role::Duty;
 use crate::{Store, printable};
 
 const LONGEST_HOST_NAME: usize = 60;
 
 pub(crate) struct Engine {
-    pub store: Box<dyn Store>,
+    pub store: Arc<dyn Store>,
     pub options: Options,
     pub handle: RelayHandle,
     /// The name of its lease.
     pub id: String,
     /// Whose rows these are, for metrics, logs and death hooks.
     pub consumer: Option<Arc<str>>,
+    pub duty: Arc<Mutex<Duty>>,
     /// The engines with which it shares memory and metrics.
     pub group: Option<Arc<Group>>,
 }
 
 impl Engine {
-    pub(crate) fn new(store: Box<dyn Store>, consumer: Option<Arc<str>>) -> Self {
-        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "relay".into());
+    pub(crate) fn new(store: Arc<dyn Store>, consumer: Option<Arc<str>>) -> Self {
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| noun(consumer.is_some()).into());
         let host: String = host.chars().take(LONGEST_HOST_NAME).collect();
         let id = format!("{host}-{}-{:08x}", std::process::id(), fastrand::u32(..));
-        Self { store, options: Options::default(), handle: RelayHandle::new(), id, consumer, group: None }
+        Self {
+            store,
+            options: Options::default(),
+            handle: RelayHandle::new(),
+            id,
+            consumer,
+            duty: Arc::default(),
+            group: None,
+        }
+    }
+
+    /// What the log calls it.
+    pub(crate) fn noun(&self) -> &'static str {
+        noun(self.consumer.is_some())
     }
 
     /// The labels of one of its metrics.
@@ -39,8 +55,15 @@ impl Engine {
     }
 
     pub(crate) fn span(&self) -> tracing::Span {
-        tracing::info_span!("relay", outbox = ?self.options.name, consumer = self.consumer.as_deref())
+        match self.consumer.as_deref() {
+            Some(consumer) => tracing::info_span!("consumer", outbox = ?self.options.name, consumer),
+            None => tracing::info_span!("relay", outbox = ?self.options.name),
+        }
     }
+}
+
+fn noun(is_consumer: bool) -> &'static str {
+    if is_consumer { "consumer" } else { "relay" }
 }
 
 /// The Prometheus exporter takes two backslashes for an escaped one, so each is doubled here. Otherwise

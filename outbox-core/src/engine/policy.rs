@@ -16,8 +16,8 @@ impl Options {
     pub(super) fn is_fatal(&self, error: &PublishError, attempts: u32) -> bool {
         match error.class() {
             FailureClass::Rejected => true,
-            FailureClass::Failed => self.max_attempts.is_some_and(|max| attempts >= max - 1),
-            FailureClass::Unavailable => false,
+            FailureClass::Failed => !self.retries || self.max_attempts.is_some_and(|max| attempts >= max - 1),
+            FailureClass::Unavailable => !self.retries && !error.is_deferral(),
         }
     }
 
@@ -30,6 +30,7 @@ impl Options {
         let backoff = match error.kind {
             FailureKind::Outage => OUTAGE_BACKOFF.jittered(failures),
             FailureKind::Interrupted => self.backoff.jittered(failures),
+            FailureKind::Deferred => Duration::ZERO,
             _ => self.backoff.jittered(attempts),
         };
         let asked_for = error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER);

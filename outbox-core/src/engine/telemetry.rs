@@ -58,7 +58,7 @@ impl Outage {
         if matches!(kind, ErrorKind::Unavailable | ErrorKind::Conflict) {
             tracing::warn!(error, suppressed, "the database is unavailable; waiting for it");
         } else {
-            tracing::error!(error, suppressed, "the database refused the relay; retrying");
+            tracing::error!(error, suppressed, "the database refused a statement; retrying");
         }
     }
 

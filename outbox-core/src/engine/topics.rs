@@ -181,6 +181,10 @@ impl Topics {
         self.by_name.values().filter(|topic| !topic.unavailable.is_empty()).count()
     }
 
+    pub(super) fn broken_circuits(&self) -> impl Iterator<Item = &String> {
+        self.by_name.iter().filter(|(_, topic)| topic.probe.is_some()).map(|(name, _)| name)
+    }
+
     /// The topics that are paused by an outage, or whose sends all fail or time out.
     pub(super) fn failing(&self) -> impl Iterator<Item = &String> {
         let failing = self.by_name.iter().filter(|(_, topic)| topic.failures_in_a_row >= KEYS_TO_PAUSE);

@@ -60,7 +60,7 @@ impl MemoryBroker {
 
     /// A source of all of them.
     pub fn source(&self) -> MemorySource {
-        MemorySource { broker: self.clone(), next: None, generation: 0 }
+        MemorySource { broker: self.clone(), topics: Vec::new(), next: None, generation: 0 }
     }
 
     /// Drops all but the newest `kept` events, as retention does.
@@ -105,6 +105,16 @@ pub struct MemorySource {
     next: Option<u64>,
     /// The log's, at the last survey before it was assigned.
     generation: u64,
+    topics: Vec<String>,
+}
+
+impl MemorySource {
+    /// Reads this topic, and any others that are added in this way. With none, it reads them all.
+    #[must_use]
+    pub fn topic(mut self, topic: impl Into<String>) -> Self {
+        self.topics.push(topic.into());
+        self
+    }
 }
 
 #[async_trait]
@@ -122,7 +132,11 @@ impl Source for MemorySource {
         *next = log.start.max(*next);
         while let Some(event) = log.get(*next).filter(|_| !batch.is_full()) {
             *next += 1;
-            batch.push_at(&log.name, *next, event.clone());
+            if self.topics.is_empty() || self.topics.iter().any(|topic| topic == event.topic()) {
+                batch.push_at(&log.name, *next, event.clone());
+            } else {
+                batch.pass(&log.name, *next);
+            }
         }
         Ok(batch)
     }
@@ -137,7 +151,7 @@ impl Source for MemorySource {
     }
 
     fn topics(&self) -> Vec<String> {
-        vec![">".to_owned()]
+        if self.topics.is_empty() { vec![">".to_owned()] } else { self.topics.clone() }
     }
 
     fn streams(&mut self) -> Option<&mut dyn Streams> {

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::MemoryReceived;
+use super::received::Consumers;
+use super::{MemoryReceived, MemoryStore, Uncommitted};
 use crate::inbox::{Marker, Transactions, Work};
 use crate::{Consumer, Inbox, Result};
+use crate::{Enqueue, Message, Uuid};
 
 /// A consumer and a key.
 type Gate = (String, String);
@@ -26,7 +28,7 @@ struct Contents<S> {
 #[derive(Clone, Default)]
 pub struct MemoryInbox<S = ()> {
     contents: Arc<Mutex<Contents<S>>>,
-    consumers: Arc<parking_lot::Mutex<HashMap<String, MemoryReceived>>>,
+    consumers: Arc<Consumers>,
 }
 
 impl<S: Clone + Default> MemoryInbox<S> {
@@ -52,11 +54,7 @@ impl<S: Clone + Send> MemoryInbox<S> {
 
     /// The events that this consumer has not handled yet.
     pub fn received(&self, consumer: &str) -> MemoryReceived {
-        self.consumers
-            .lock()
-            .entry(consumer.to_owned())
-            .or_insert_with(|| MemoryReceived::new(consumer))
-            .clone()
+        MemoryReceived::among(&self.consumers, consumer)
     }
 
     async fn open(
@@ -78,6 +76,7 @@ impl<S: Clone + Send> MemoryInbox<S> {
             received,
             event_ids,
             version,
+            enqueued: Vec::new(),
         })
     }
 }
@@ -89,6 +88,22 @@ pub struct MemoryTransaction<S> {
     received: MemoryReceived,
     event_ids: Vec<String>,
     version: Option<(Gate, i64)>,
+    enqueued: Vec<Uncommitted>,
+}
+
+impl<S: Send> Enqueue<MemoryTransaction<S>> for MemoryStore {
+    fn enqueue_all(
+        &self,
+        transaction: &mut MemoryTransaction<S>,
+        messages: Vec<Message>,
+    ) -> impl Future<Output = Result<Vec<Uuid>>> + Send {
+        let adding = self.begin(messages).and_then(|rows| {
+            let event_ids = rows.event_ids()?;
+            transaction.enqueued.push(rows);
+            Ok(event_ids)
+        });
+        std::future::ready(adding)
+    }
 }
 
 #[async_trait]
@@ -104,6 +119,9 @@ impl<S: Clone + Send> Inbox for MemoryInbox<S> {
     }
 
     async fn commit(&self, mut transaction: Self::Transaction) -> Result<()> {
+        for rows in transaction.enqueued {
+            rows.commit()?;
+        }
         transaction.contents.state = transaction.state;
         transaction.received.markers.lock().extend(transaction.event_ids);
         transaction.contents.versions.extend(transaction.version);

@@ -1,6 +1,6 @@
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 
@@ -8,7 +8,7 @@ use super::MemoryStore;
 use super::early::EarlyRows;
 use crate::admin::{Gap, Outcome};
 use crate::consumer::{
-    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Presence, Received, Sighting,
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Presence, Received, Sighting, SkippedLimits,
 };
 use crate::{Error, ErrorKind, Event, Result, Store};
 
@@ -19,7 +19,11 @@ pub struct MemoryReceived {
     store: MemoryStore,
     pub(super) markers: Arc<Mutex<BTreeSet<String>>>,
     records: Arc<Mutex<Records>>,
+    consumers: Weak<Consumers>,
 }
+
+/// An inbox's consumers, under each of their names.
+pub(super) type Consumers = Mutex<HashMap<String, MemoryReceived>>;
 
 #[derive(Debug, Default)]
 struct Records {
@@ -34,10 +38,15 @@ struct Records {
 }
 
 impl MemoryReceived {
-    pub(super) fn new(consumer: &str) -> Self {
-        let store = MemoryStore::new();
-        store.contents.lock().deletes_published = true;
-        Self { consumer: consumer.into(), store, markers: Arc::default(), records: Arc::default() }
+    /// The consumer of this name, which is new if there is none.
+    pub(super) fn among(consumers: &Arc<Consumers>, name: &str) -> Self {
+        let new = || {
+            let store = MemoryStore::new();
+            store.contents.lock().deletes_published = true;
+            let consumers = Arc::downgrade(consumers);
+            Self { consumer: name.into(), store, markers: Arc::default(), records: Arc::default(), consumers }
+        };
+        consumers.lock().entry(name.to_owned()).or_insert_with(new).clone()
     }
 
     /// The events that are neither handled nor dead, in their order. Those that wait for a predecessor come last.
@@ -57,7 +66,7 @@ impl MemoryReceived {
         self.records.lock().gaps.clone()
     }
 
-    /// Tries a dead or failing event again, with its attempts reset, or lets an early one go on. Returns whether there
+    /// Tries a dead, failing or skipped event again, with its attempts reset, or lets an early one go on. Returns whether there
     /// was one.
     pub fn retry(&self, event_id: &str) -> bool {
         self.admit_now(&[event_id]) > 0 || self.store.send_again_by_text(event_id)
@@ -85,6 +94,16 @@ impl MemoryReceived {
 impl Received for MemoryReceived {
     fn consumer(&self) -> &str {
         &self.consumer
+    }
+
+    fn formerly(&self, former: &str) -> Result<Arc<dyn Received>> {
+        let Some(consumers) = self.consumers.upgrade() else { return Ok(Arc::new(self.clone())) };
+        let former = Self::among(&consumers, former);
+        if former.consumer != self.consumer && !self.markers.lock().is_empty() {
+            return Err(Error::new(ErrorKind::Config, "this name has handled events of its own"));
+        }
+        consumers.lock().insert(self.consumer.to_string(), former.clone());
+        Ok(Arc::new(former))
     }
 
     fn store(&self) -> Arc<dyn Store> {
@@ -190,7 +209,7 @@ impl Received for MemoryReceived {
                 Some(Outcome::Discarded)
             } else if markers.contains(id) {
                 Some(Outcome::Applied)
-            } else if contents.has(id) || early.has(id) {
+            } else if contents.has(id) && !contents.is_skipped(id) || early.has(id) {
                 Some(Outcome::Waiting)
             } else {
                 (passed.get(id) == Some(&Presence::Admitted)).then_some(Outcome::Skipped)
@@ -207,6 +226,16 @@ impl Received for MemoryReceived {
     async fn skip(&self, event_ids: &[&str]) -> Result<()> {
         self.records.lock().passed.extend(event_ids.iter().map(|&id| (id.to_owned(), Presence::Admitted)));
         Ok(())
+    }
+
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()> {
+        let mut contents = self.store.contents.lock();
+        event_ids.iter().for_each(|id| contents.keep_skipped(id));
+        Ok(())
+    }
+
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64> {
+        Ok(self.store.contents.lock().trim_skipped(limits))
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

@@ -10,11 +10,12 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::tails::MemoryTails;
-use crate::admin::Actor;
-use crate::consumer::{Arrival, Load, TopicLoad};
+use crate::admin::{Actor, State};
+use crate::consumer::{Arrival, Load, SkippedLimits, TopicLoad};
 use crate::reconcile::{Written, WrittenEvent};
 use crate::store::{
-    Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Row, RowId, RowRef, Scope, Shards, Tails,
+    Change, Delivery, Key, Lease, Leases, NewRow, Read, Readiness, Rehearsal, Row, RowId, RowRef, Scope,
+    Shards, Tails,
 };
 use crate::{Enqueue, Error, ErrorKind, Event, Message, Result, Store};
 
@@ -47,7 +48,7 @@ pub(super) struct Contents {
     ids: BTreeMap<String, u128>,
     /// Published rows are deleted, as a consumer's are.
     pub deletes_published: bool,
-    leases: BTreeMap<String, (Shards, Instant)>,
+    leases: BTreeMap<String, (Shards, Instant, String)>,
 }
 
 /// A row with no key is its own.
@@ -58,6 +59,7 @@ enum Stage {
     Fresh,
     Parked(Option<Instant>),
     Dead { hold: bool },
+    Skipped,
     Published,
 }
 
@@ -73,6 +75,7 @@ struct Stored {
     attempts: u32,
     replays: u32,
     fault: Option<String>,
+    last_error: String,
     unfinished_runs: u32,
 }
 
@@ -86,6 +89,11 @@ pub struct Uncommitted {
 }
 
 impl Uncommitted {
+    /// It fails if the outbox has one of them.
+    pub(super) fn event_ids(&self) -> Result<Vec<Uuid>> {
+        self.store.contents.lock().new_ids(&self.rows)
+    }
+
     /// Makes the messages visible, or none of them if an event id is repeated.
     pub fn commit(self) -> Result<Vec<Uuid>> {
         let mut contents = self.store.contents.lock();
@@ -110,13 +118,14 @@ impl MemoryStore {
 
     /// Enqueues messages without committing them.
     pub fn begin(&self, messages: impl IntoIterator<Item = Message>) -> Result<Uncommitted> {
-        let rows = messages.into_iter().map(|message| {
-            let row = message.into_row()?;
-            let mut contents = self.contents.lock();
-            contents.last_id += 1;
-            Ok((contents.last_id, row))
-        });
-        Ok(Uncommitted { store: self.clone(), rows: rows.collect::<Result<_>>()? })
+        let mut rows = messages.into_iter().map(Message::into_row).collect::<Result<Vec<_>>>()?;
+        let mut contents = self.contents.lock();
+        if rows.iter().any(|row| contents.has(row.event.id())) {
+            NewRow::renew_derived_ids(&mut rows);
+        }
+        let ids = contents.last_id + 1..;
+        contents.last_id += rows.len() as u128;
+        Ok(Uncommitted { store: self.clone(), rows: ids.zip(rows).collect() })
     }
 
     /// The events that are neither published nor dead, in enqueue order.
@@ -138,16 +147,7 @@ impl MemoryStore {
     pub(super) fn send_again_by_text(&self, event_id: &str) -> bool {
         let mut contents = self.contents.lock();
         let Some(&id) = contents.ids.get(event_id) else { return false };
-        let Some(row) = contents.rows.get_mut(&id) else { return false };
-        if row.version == 0 && row.stage != Stage::Published {
-            return false;
-        }
-        row.replays += u32::from(row.stage == Stage::Published);
-        row.version += 1;
-        row.attempts = 0;
-        row.unfinished_runs = 0;
-        contents.set_stage(id, Stage::Parked(Some(Instant::now())));
-        true
+        contents.send_again(id)
     }
 
     /// Deletes an event, as SQL would. Returns whether there was one.
@@ -222,6 +222,7 @@ impl Contents {
                 attempts: 0,
                 replays: 0,
                 fault,
+                last_error: String::new(),
                 unfinished_runs: 0,
             },
         );
@@ -231,8 +232,50 @@ impl Contents {
         self.ids.contains_key(event_id)
     }
 
-    /// Gives it a row, unless it has one.
+    fn send_again(&mut self, id: u128) -> bool {
+        let Some(row) = self.rows.get_mut(&id) else { return false };
+        if row.version == 0 && row.stage != Stage::Published {
+            return false;
+        }
+        row.replays += u32::from(row.stage == Stage::Published);
+        row.version += 1;
+        row.attempts = 0;
+        row.unfinished_runs = 0;
+        row.last_error.clear();
+        self.set_stage(id, Stage::Parked(Some(Instant::now())));
+        true
+    }
+
+    pub(super) fn is_skipped(&self, event_id: &str) -> bool {
+        self.ids.get(event_id).is_some_and(|id| self.rows[id].stage == Stage::Skipped)
+    }
+
+    pub(super) fn keep_skipped(&mut self, event_id: &str) {
+        let Some(&id) = self.ids.get(event_id) else { return };
+        self.rows.entry(id).and_modify(|row| {
+            row.version += 1;
+            row.last_error.clear();
+        });
+        self.set_stage(id, Stage::Skipped);
+    }
+
+    pub(super) fn trim_skipped(&mut self, limits: &SkippedLimits) -> u64 {
+        let mut bytes = 0;
+        let newest_first = self.rows.values().rev().filter(|row| row.stage == Stage::Skipped);
+        let past_the_limits = newest_first.zip(1..).filter(|&(row, rows)| {
+            bytes += row.event.size() as u64;
+            let is_old = limits.retention.is_some_and(|retention| row.not_before.elapsed() > retention);
+            is_old || rows > limits.rows || bytes > limits.bytes
+        });
+        let event_ids = Vec::from_iter(past_the_limits.map(|(row, _)| row.event.id().to_owned()));
+        event_ids.iter().filter(|id| self.remove(id)).count() as u64
+    }
+
+    /// Gives it a row, unless it has one. One that was skipped is offered again.
     pub(super) fn receive(&mut self, arrival: &Arrival) {
+        if self.is_skipped(arrival.event().id()) {
+            self.send_again(self.ids[arrival.event().id()]);
+        }
         if !self.ids.contains_key(arrival.event().id()) {
             self.last_id += 1;
             let id = self.last_id;
@@ -260,13 +303,14 @@ impl Contents {
     }
 
     pub(super) fn load(&self) -> Load {
-        let runnable = self.rows.values().filter_map(|row| {
+        let rows = || self.rows.values().filter(|row| row.stage != Stage::Skipped);
+        let runnable = rows().filter_map(|row| {
             let head = self.held_rows(&row.lane).next().map_or(row, |id| &self.rows[&id]);
             (row.version + head.version == 0)
                 .then(|| TopicLoad::new(head.event.topic(), 1, row.event.size() as u64))
         });
-        let bytes = self.rows.values().map(|row| row.event.size() as u64).sum();
-        Load::new(self.rows.len() as u64, bytes, runnable)
+        let bytes = rows().map(|row| row.event.size() as u64).sum();
+        Load::new(rows().count() as u64, bytes, runnable)
     }
 
     fn set_stage(&mut self, id: u128, stage: Stage) {
@@ -331,15 +375,15 @@ impl Store for MemoryStore {
         let leases = &mut self.contents.lock().leases;
         let now = Instant::now();
         if let Some(claim) = claim {
-            leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl));
+            leases.insert(claim.relay.clone(), (claim.shards, now + claim.ttl, claim.role.clone()));
         }
-        leases.retain(|_, (shards, expiry)| {
+        leases.retain(|_, (shards, expiry, _)| {
             *expiry > now || !shards.is_empty() && now < *expiry + Duration::from_secs(3600)
         });
         let mut found = Leases::default();
-        for (relay, &(shards, expiry)) in &*leases {
+        for (relay, &(shards, expiry, ref role)) in &*leases {
             if expiry > now {
-                found.live.push(Lease::new(relay, shards, expiry - now));
+                found.live.push(Lease { role: role.clone(), ..Lease::new(relay, shards, expiry - now) });
             } else {
                 found.abandoned = found.abandoned | shards;
             }
@@ -383,6 +427,9 @@ impl Store for MemoryStore {
                 Change::Retry { after, counted, .. } => (Stage::Parked(Some(now + after)), Some(counted)),
                 Change::Dead { hold, .. } => (Stage::Dead { hold }, Some(true)),
             };
+            if let Change::Retry { error, .. } | Change::Dead { error, .. } = change {
+                row.last_error.clone_from(error);
+            }
             row.version += u32::from(failure.is_some());
             row.attempts += u32::from(failure == Some(true));
             if let Some(counted) = failure {
@@ -424,12 +471,41 @@ impl Store for MemoryStore {
         Some(&*self.tails)
     }
 
+    fn rehearsal(&self) -> Option<&dyn Rehearsal> {
+        Some(self)
+    }
+
     async fn is_drained(&self) -> Result<bool> {
         let contents = self.contents.lock();
         let now = Instant::now();
         let fresh = contents.fresh.iter().map(|id| &contents.rows[id]);
         let mut next = fresh.chain(contents.heads().map(|(_, row)| row));
         Ok(next.all(|row| row.not_before > now || matches!(row.stage, Stage::Dead { .. })))
+    }
+}
+
+#[async_trait]
+impl Rehearsal for MemoryStore {
+    async fn place(&self) -> Result<String> {
+        Ok(format!("{:p}", self.contents))
+    }
+
+    async fn pass_time(&self, _: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    async fn events_in(&self, state: State) -> Result<Vec<(Event, String)>> {
+        let state_of = |row: &Stored| match row.stage {
+            Stage::Published => State::Published,
+            Stage::Dead { .. } => State::Dead,
+            Stage::Skipped => State::Skipped,
+            _ if row.not_before > Instant::now() => State::Scheduled,
+            _ if !row.last_error.is_empty() => State::Failing,
+            _ => State::Pending,
+        };
+        let contents = self.contents.lock();
+        let rows = contents.rows.values().filter(|row| state_of(row) == state);
+        Ok(rows.map(|row| (row.event.clone(), row.last_error.clone())).collect())
     }
 }
 
@@ -452,7 +528,7 @@ impl Written for MemoryStore {
             let contents = self.contents.lock();
             contents.ids.get(*event_id).and_then(|id| contents.rows.get(id)).is_some_and(|row| {
                 let expiry = row.event.expires_at().unwrap_or_default();
-                row.stage == Stage::Published && expiry.is_none_or(|time| time > SystemTime::now())
+                row.stage == Stage::Published && expiry.is_none_or(|time| time > crate::now())
             })
         };
         Ok(event_ids.iter().filter(can_be_replayed).filter(|id| self.send_again_by_text(id)).count() as u64)

@@ -35,7 +35,7 @@ pub type Outcomes<'a> = BoxStream<'a, (usize, Result<(), PublishError>)>;
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), txoutbox::BoxError> {
 /// let (store, (sender, mut receiver)) = (MemoryStore::new(), mpsc::channel(10));
 /// store.enqueue(Message::new("orders", "paid"))?;
-/// Relay::new(store, Channel(sender)).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, Channel(sender)).drain().await?;
 /// assert_eq!(receiver.try_recv()?.topic(), "orders");
 /// # Ok(()) }
 /// ```

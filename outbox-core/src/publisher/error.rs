@@ -69,6 +69,8 @@ pub(crate) enum FailureKind {
     /// The message is retried with no attempt counted, and does not trip the circuit breaker. A handler's timeout is an
     /// example.
     Interrupted,
+    /// It was not tried, and waits for its turn. Nothing is counted or logged.
+    Deferred,
     Outage,
 }
 
@@ -118,11 +120,19 @@ impl PublishError {
         Self::of_kind(FailureKind::Interrupted, cause)
     }
 
+    pub(crate) fn deferred(reason: impl Into<BoxError>, wait: Duration) -> Self {
+        Self::of_kind(FailureKind::Deferred, reason).with_retry_after(wait)
+    }
+
+    pub(crate) fn is_deferral(&self) -> bool {
+        self.kind == FailureKind::Deferred
+    }
+
     pub(crate) fn expired(time: SystemTime) -> Self {
         Self::of_kind(FailureKind::Expired, format!("it expired at {}", crate::time::write(time)))
     }
 
-    /// Whether the message was not sent because it had [expired](crate::Message::expires_at).
+    /// Whether the message was not sent or handled because it had [expired](crate::Message::expires_at).
     pub fn is_expiry(&self) -> bool {
         self.kind == FailureKind::Expired
     }
@@ -157,7 +167,9 @@ impl PublishError {
             | FailureKind::Unreadable
             | FailureKind::Expired => FailureClass::Rejected,
             FailureKind::Failed => FailureClass::Failed,
-            FailureKind::Interrupted | FailureKind::Outage => FailureClass::Unavailable,
+            FailureKind::Interrupted | FailureKind::Deferred | FailureKind::Outage => {
+                FailureClass::Unavailable
+            }
         }
     }
 

@@ -124,10 +124,8 @@ impl Coverage {
 
     /// It goes by when the event was first due, since a copy can have arrived long before its row was marked.
     pub(super) fn absence(&mut self, event: &WrittenEvent, expired_before: Option<SystemTime>) -> Absence {
-        let began_at_latest = match &event.topic {
-            Some(topic) => self.topic(topic).began_at_latest,
-            None => self.readings.iter().filter_map(|reading| reading.began_at_latest).max(),
-        };
+        // Whoever gives a plain list says that the consumer should have all of it.
+        let began_at_latest = event.topic.as_ref().and_then(|topic| self.topic(topic).began_at_latest);
         let earliest = event.not_sent_before().checked_sub(self.skew).unwrap_or(SystemTime::UNIX_EPOCH);
         if Some(earliest) <= began_at_latest {
             Absence::BeforeStart
@@ -209,6 +207,13 @@ mod tests {
         assert!(matches!(coverage.absence(&event("a.new", BEGAN + 1), None), Absence::Missing));
         assert!(matches!(coverage.absence(&event("a.all", BEGAN - 1), None), Absence::Missing));
         assert!(matches!(coverage.absence(&event("cut-short", BEGAN + 1), None), Absence::BeforeStart));
+    }
+
+    #[test]
+    fn a_start_at_latest_excuses_no_id_of_a_plain_list() {
+        let mut coverage = coverage(&[named("old", false), named("added", true)], 0);
+        let plain = WrittenEvent { topic: None, ..event("old", BEGAN - 1) };
+        assert!(matches!(coverage.absence(&plain, None), Absence::Missing));
     }
 
     #[test]

@@ -32,7 +32,7 @@ const BATCH: usize = 1000;
 /// let (outbox, shipping) = (MemoryStore::new(), MemoryInbox::<()>::new().received("shipping"));
 /// outbox.enqueue(Message::new("orders", "paid"))?;
 /// // This broker passes nothing on.
-/// Relay::new(outbox.clone(), MemoryPublisher::new()).run_until_empty(std::future::pending()).await?;
+/// Relay::new(outbox.clone(), MemoryPublisher::new()).drain().await?;
 ///
 /// let summary = Reconciliation::new(&outbox, &shipping)
 ///     .topic("orders")

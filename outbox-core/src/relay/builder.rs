@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::Instrument;
@@ -21,13 +22,13 @@ use crate::{Error, ErrorKind, Event, Publisher, RelayHandle, Result, Store};
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> txoutbox::Result<()> {
 /// let (store, broker) = (MemoryStore::new(), MemoryPublisher::new());
 /// store.enqueue(Message::new("orders", "paid"))?;
-/// Relay::new(store, broker.clone()).run_until_empty(std::future::pending()).await?;
+/// Relay::new(store, broker.clone()).drain().await?;
 /// assert_eq!(broker.events().len(), 1);
 /// # Ok(()) }
 /// ```
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay {
-    pub(super) engine: Engine,
+    pub(crate) engine: Engine,
     publisher: Box<dyn Publisher>,
     publish_timeout: Duration,
     outbox_header: Option<String>,
@@ -40,7 +41,7 @@ impl Relay {
 
     /// A relay with the default settings.
     pub fn new(store: impl Store + 'static, publisher: impl Publisher + 'static) -> Self {
-        let mut engine = Engine::new(Box::new(store), None);
+        let mut engine = Engine::new(Arc::new(store), None);
         engine.options.retention = Some(DEFAULT_RETENTION);
         Self {
             engine,
@@ -104,16 +105,26 @@ impl Relay {
     ///
     /// Dropping the future is safe, and is like a crash: some messages may be sent again.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        self.run(Box::pin(shutdown), Until::Stopped).await.map(drop)
+        self.run_as(Box::pin(shutdown), Until::Stopped).await.map(drop)
     }
 
     /// Like [`run_until`](Self::run_until), but also stops, with `true`, once only dead rows, rows
     /// held behind them and future rows remain.
     pub async fn run_until_empty(self, shutdown: impl Future<Output = ()>) -> Result<bool> {
-        self.run(Box::pin(shutdown), Until::Empty).await
+        self.run_as(Box::pin(shutdown), Until::Empty).await
     }
 
-    async fn run(self, shutdown: impl Future<Output = ()>, until: Until<'_>) -> Result<bool> {
+    /// Relays until [SIGTERM or Ctrl-C](crate::shutdown_signal).
+    pub async fn run(self) -> Result<()> {
+        self.run_until(crate::shutdown_signal()).await
+    }
+
+    /// Relays until it is [empty](Self::run_until_empty).
+    pub async fn drain(self) -> Result<()> {
+        self.run_until_empty(std::future::pending()).await.map(drop)
+    }
+
+    async fn run_as(self, shutdown: impl Future<Output = ()>, until: Until<'_>) -> Result<bool> {
         self.check()?;
         let sink = self.sink();
         let driving = drive(&self.engine, &sink, shutdown, until);

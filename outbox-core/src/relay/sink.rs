@@ -1,7 +1,7 @@
 //! A publisher as the engine's sink. It stops what has expired, and gives each publish its link and its span.
 
 use std::convert::Infallible;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::{self, BoxFuture};
@@ -162,11 +162,10 @@ fn events_of(deliveries: Vec<Delivery>) -> Vec<Event> {
 
 /// Returns `false` for an event that counts as published as it is, and an error for one that is dead.
 fn should_send(event: &Event) -> Result<bool, PublishError> {
-    match event.expires_at().map_err(PublishError::rejected)? {
+    match event.check_expiry() {
         // The broker accepted it while it was valid, so it is no dead letter.
-        Some(time) if time <= SystemTime::now() && event.is_replay() => Ok(false),
-        Some(time) if time <= SystemTime::now() => Err(PublishError::expired(time)),
-        _ => Ok(true),
+        Err(error) if error.is_expiry() && event.is_replay() => Ok(false),
+        checked => checked.map(|()| true),
     }
 }
 

@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use auto_impl::auto_impl;
 
-use super::{Change, Key, Lease, Leases, Lookout, Row, RowId, RowRef, Shards, Tails};
+use super::{Change, Key, Lease, Leases, Lookout, Rehearsal, Row, RowId, RowRef, Shards, Tails};
 use crate::{Admin, Result};
 
 /// The relay's view of an outbox. A store only reads and writes: order, retries and leases are
@@ -91,6 +91,11 @@ pub trait Store: Send + Sync {
 
     /// With these, the relay gives each event a [link](crate::Event::link).
     fn tails(&self) -> Option<&dyn Tails> {
+        None
+    }
+
+    /// With this, a test of a service can move time forward and look at the rows.
+    fn rehearsal(&self) -> Option<&dyn Rehearsal> {
         None
     }
 

@@ -81,12 +81,14 @@ pub struct Lease {
     pub shards: Shards,
     /// How long the claim lasts from now. Zero ends it.
     pub ttl: Duration,
+    /// Which event types a consumer's process handles. Only a consumer's store needs to keep this text.
+    pub role: String,
 }
 
 impl Lease {
     /// A claim that lasts for `ttl`.
     pub fn new(relay: impl Into<String>, shards: Shards, ttl: Duration) -> Self {
-        Self { relay: relay.into(), shards, ttl }
+        Self { relay: relay.into(), shards, ttl, role: String::new() }
     }
 }
 

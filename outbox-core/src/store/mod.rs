@@ -65,12 +65,14 @@
 mod contract;
 mod lease;
 mod lookout;
+mod rehearsal;
 mod row;
 mod tails;
 
 pub use self::contract::{Read, Scope, Store};
 pub use self::lease::{Lease, Leases, Shards};
 pub use self::lookout::{Lookout, Prospect};
+pub use self::rehearsal::Rehearsal;
 pub use self::row::{Change, Delivery, NewRow, Readiness, Row, RowId, RowRef};
 pub use self::tails::{Tail, Tails};
 pub use crate::key::Key;

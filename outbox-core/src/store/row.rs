@@ -122,6 +122,8 @@ impl Delivery {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
         match self {
             Self::At(time) if time < SystemTime::UNIX_EPOCH + 7000 * YEAR => {
+                // A test does not move the database's clock.
+                let time = time.checked_sub(crate::time::skipped()).unwrap_or(time);
                 Ok(Self::At(time.max(SystemTime::UNIX_EPOCH)))
             }
             Self::After(delay) if delay < 5000 * YEAR => Ok(self),
@@ -138,6 +140,7 @@ pub struct NewRow {
     pub event_id: Uuid,
     /// Whether the writer chose the id, so that it may be a repeat.
     pub id_was_chosen: bool,
+    pub(crate) id_was_derived: bool,
     /// What will be published.
     pub event: Event,
     /// The order key, if the writer gave one.
@@ -147,6 +150,20 @@ pub struct NewRow {
 }
 
 impl NewRow {
+    /// Call this when the outbox has one of the rows' ids already, and try again if it returns `true`. A handler's messages
+    /// have derived ids, and get new ones here, because an operator must be applying their event again on purpose.
+    pub fn renew_derived_ids<'a>(rows: impl IntoIterator<Item = &'a mut Self>) -> bool {
+        let mut has_renewed = false;
+        for row in rows.into_iter().filter(|row| row.id_was_derived) {
+            row.event_id = Uuid::now_v7();
+            row.event = row.event.clone().with_id(row.event_id.to_string());
+            row.id_was_chosen = false;
+            row.id_was_derived = false;
+            has_renewed = true;
+        }
+        has_renewed
+    }
+
     /// The key that orders the row: the order key, else the broker's. A delayed row has none.
     pub fn effective_order_key(&self) -> Option<&str> {
         self.order_key.as_deref().or(self.event.key()).filter(|_| self.delivery.is_none())

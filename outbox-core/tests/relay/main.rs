@@ -12,6 +12,7 @@ mod links;
 mod own_store;
 mod reconcile;
 mod seeds;
+mod services;
 mod set;
 mod simulation;
 mod slow_store;

@@ -129,6 +129,14 @@ fn operation(visit: &Visit, member: &Member, action: Action, fields: &Fields) ->
         Action::Discard => Repair::Discard,
         Action::Replay => Repair::Replay,
         Action::Reveal => return Ok(Operation::Reveal(fields.text("event_id").to_owned())),
+        Action::Amend if fields.text("payload").is_empty() => {
+            return Err(bad_request("Nothing was done: the new payload is empty."));
+        }
+        Action::Amend => {
+            // A browser sends each line break as two characters.
+            let payload = fields.text("payload").replace("\r\n", "\n");
+            return Ok(Operation::Amend { event_id: fields.text("event_id").to_owned(), payload });
+        }
         Action::Pause | Action::Resume => {
             return Ok(Operation::SetPaused {
                 topic: fields.text("topic").to_owned(),

@@ -24,6 +24,7 @@ pub(super) enum Operation {
     Confirmed(Arc<Confirmation>),
     SetPaused { topic: String, paused: bool },
     Reveal(String),
+    Amend { event_id: String, payload: String },
 }
 
 impl Operation {
@@ -62,6 +63,7 @@ impl Runner {
             Operation::Confirmed(confirmed) => self.repair_all(confirmed).await,
             Operation::SetPaused { topic, paused } => self.set_paused(topic, *paused).await,
             Operation::Reveal(event_id) => self.reveal(event_id).await,
+            Operation::Amend { event_id, payload } => self.amend(event_id, payload).await,
         };
         if !matches!(self.operation, Operation::Reveal(_)) {
             self.member.watched.outdate();
@@ -175,6 +177,19 @@ impl Runner {
         let doubt =
             if paused && !is_seen { " No waiting message has it, so check its spelling." } else { "" };
         Ok(Outcome::new(OutcomeKind::Done, format!("The topic {} is {now} now.{doubt}", printable(topic))))
+    }
+
+    async fn amend(&self, event_id: &str, payload: &str) -> Result<Outcome> {
+        Ok(match self.admin.amend(&self.by, event_id, payload.as_bytes()).await? {
+            true => Outcome::new(
+                OutcomeKind::Done,
+                "The payload is replaced, and the message is tried again now.",
+            ),
+            false => Outcome::new(
+                OutcomeKind::Unchanged,
+                "Nothing was done: the message is not dead, failing or skipped.",
+            ),
+        })
     }
 
     async fn reveal(&self, event_id: &str) -> Result<Outcome> {

@@ -54,7 +54,10 @@ async fn count(
 ) -> Result<Arc<Confirmation>, PageError> {
     let confirmations = &visit.site.confirmations;
     // A filter's `Debug` leaves out the key, the error and the times.
-    let page = format!("{:?}", (repair, &filter, &filter.key, &filter.error, filter.since, filter.until));
+    let page = format!(
+        "{:?}",
+        (repair, &filter, &filter.event_type, &filter.key, &filter.error, filter.since, filter.until)
+    );
     if let Some(shown) = confirmations.shown_on(&member.name, &page) {
         return Ok(shown);
     }

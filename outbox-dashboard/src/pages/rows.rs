@@ -67,7 +67,11 @@ impl Row {
     }
 
     pub(super) fn can_be_retried(&self) -> bool {
-        matches!(self.entry.state, State::Dead | State::Failing | State::Early)
+        matches!(self.entry.state, State::Dead | State::Failing | State::Skipped | State::Early)
+    }
+
+    pub(super) fn can_be_amended(&self) -> bool {
+        matches!(self.entry.state, State::Dead | State::Failing | State::Skipped)
     }
 
     pub(super) fn is_published(&self) -> bool {

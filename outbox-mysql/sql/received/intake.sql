@@ -38,7 +38,11 @@ FROM JSON_TABLE(CONVERT(@txoutbox_rows USING utf8mb4), '$[*]' COLUMNS (
          its_rank BIGINT PATH '$.early_rank', its_link TEXT CHARACTER SET ascii PATH '$.link', place FOR ORDINALITY)) r
 WHERE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:key} AND i.event_id = CAST(r.event_id AS BINARY)) IS NULL
 ORDER BY r.place
-ON DUPLICATE KEY UPDATE state = IF(state = 3 AND VALUES(state) = 0, ~0 + state, state),
+-- A skipped row is parked as due. Each assignment sees those before it.
+ON DUPLICATE KEY UPDATE held_key = IF(state = 4, {table_received}.order_key, held_key),
+                        due_topic = IF(state = 4, {table_received}.topic, due_topic),
+                        due_at = IF(state = 4, UTC_TIMESTAMP(6), due_at),
+                        state = IF(state = 4, 1, IF(state = 3 AND VALUES(state) = 0, ~0 + state, state)),
                         link = IF(VALUES(early_rank) < early_rank, VALUES(link), link),
                         early_rank = IF(VALUES(early_rank) < early_rank, VALUES(early_rank), early_rank);
 {if is_trial}ROLLBACK{else}COMMIT{end};

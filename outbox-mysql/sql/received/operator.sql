@@ -12,7 +12,7 @@ FROM (SELECT topic, state = 2 AS is_dead, state = 3 AS is_early,
              IF((SELECT 1 FROM {table_received} h FORCE INDEX ({name}_received_held) WHERE h.consumer = {consumer:key} AND h.held_key IS NOT NULL LIMIT 1),
                 order_key, NULL) AS name,
              COUNT(*) AS total, MIN(id) AS first_id, MIN(created_at) AS since
-      FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} GROUP BY 1, 2, 3, 4) g
+      FROM {table_received} FORCE INDEX ({name}_received_state) WHERE consumer = {consumer:key} AND state < 4 GROUP BY 1, 2, 3, 4) g
 GROUP BY topic LIMIT 1000000;
 
 -- name: failures
@@ -22,7 +22,7 @@ GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
 
 -- name: list
 SELECT o.id, o.stamp, o.version, o.event_id,
-       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early'
+       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 4 THEN 'skipped'
             WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing' WHEN o.order_key IS NULL THEN 'pending'
             WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table_received} h FORCE INDEX ({name}_received_held)
                   WHERE h.consumer = {consumer:key} AND h.held_key = o.order_key ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'
@@ -38,6 +38,8 @@ FROM {table_received} o {if event_names}FORCE INDEX ({name}_received_event_id) W
   AND o.consumer = {consumer:key} AND o.id BETWEEN {first_id:int} AND {last_id:int}
   {if topic}AND o.topic = {topic:key}{end}
   {if key}AND {key:key} IN (o.message_key, o.order_key){end}
+  {if event_type}AND o.event_type = {event_type:key}{end}
+  {if correlation}AND (o.event_id = {correlation:key} OR LOCATE({correlation_header:key}, o.headers) > 0){end}
   {if error}AND o.last_error = {error:key}{end}
   {if since}AND o.created_at >= TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {since:int} MICROSECOND{end}
   {if until}AND o.created_at < TIMESTAMP '1970-01-01 00:00:00.000000' + INTERVAL {until:int} MICROSECOND{end}
@@ -76,6 +78,19 @@ SELECT o.consumer, o.event_id, o.due_at FROM JSON_TABLE('[{each id ,}{id:int}{en
 WHERE o.unfinished_runs = -1 AND i.applied_at = o.due_at;
 DELETE o FROM JSON_TABLE('[{each id ,}{id:int}{end}]', '$[*]' COLUMNS (id BIGINT PATH '$')) c
     STRAIGHT_JOIN {table_received} o FORCE INDEX (PRIMARY) ON o.id = c.id WHERE o.unfinished_runs = -1;
+
+-- name: amend
+UPDATE {table_received} SET bytes = bytes - coalesce(LENGTH(payload), 0) + {bytes:int}, payload = {payload:key}, version = version + 1
+WHERE id = {id:int} AND version = {version:int};
+
+-- name: pass_time
+UPDATE {table_received} SET due_at = due_at - INTERVAL {time:int} MICROSECOND WHERE consumer = {consumer:text} AND due_at IS NOT NULL;
+
+-- name: add_name
+INSERT IGNORE INTO {table_consumers} (consumer, stored_as, named_at) VALUES ({called:key}, {stored_as:key}, {named_at:int});
+
+-- name: forget
+DELETE FROM {relation:sql} WHERE consumer = {consumer:key} LIMIT {limit:int};
 
 -- name: gaps
 SELECT id, stream, event_id, detail, TIMESTAMPDIFF(MICROSECOND, TIMESTAMP '1970-01-01 00:00:00.000000', found_at) AS found_at

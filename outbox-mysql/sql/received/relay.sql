@@ -63,10 +63,10 @@ SELECT 1 FROM {table_received} FORCE INDEX ({name}_received_due) WHERE consumer 
 -- name: leases
 -- One that has expired with shards was abandoned, and has nothing `remaining`.
 SELECT id AS relay, shards, IF(expires_at > UTC_TIMESTAMP(6), TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at), NULL) AS remaining,
-       NULL AS paused, 0 AS version, 0 AS usable_from
+       NULL AS paused, 0 AS version, 0 AS usable_from, role
 FROM {table_consumer_relays} WHERE consumer = {consumer:key} AND (expires_at > UTC_TIMESTAMP(6) OR shards <> 0)
-UNION ALL SELECT NULL, 0, 0, topic, 0, 0 FROM {table_consumer_pauses} WHERE consumer = {consumer:key}
-UNION ALL SELECT NULL, 0, 0, NULL, version, usable_from FROM {table_schema}
+UNION ALL SELECT NULL, 0, 0, topic, 0, 0, NULL FROM {table_consumer_pauses} WHERE consumer = {consumer:key}
+UNION ALL SELECT NULL, 0, 0, NULL, version, usable_from, NULL FROM {table_schema}
 LIMIT 1000000;
 
 -- name: delete_published
@@ -124,9 +124,9 @@ UPDATE (SELECT id FROM {table_received} FORCE INDEX ({name}_received_due) WHERE 
 SET o.due_at = UTC_TIMESTAMP(6);
 
 -- name: claim
-INSERT INTO {table_consumer_relays} (consumer, id, shards, expires_at)
-VALUES ({consumer:key}, {relay:key}, {shards:int}, UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND)
-ON DUPLICATE KEY UPDATE shards = {shards:int}, expires_at = UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND;
+INSERT INTO {table_consumer_relays} (consumer, id, role, shards, expires_at)
+VALUES ({consumer:key}, {relay:key}, {role:key}, {shards:int}, UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND)
+ON DUPLICATE KEY UPDATE role = {role:key}, shards = {shards:int}, expires_at = UTC_TIMESTAMP(6) + INTERVAL {ttl:int} MICROSECOND;
 
 -- name: forget_old_relays
 DELETE FROM {table_consumer_relays} WHERE consumer = {consumer:key} AND expires_at < UTC_TIMESTAMP(6) - INTERVAL 1 HOUR LIMIT 10000;

@@ -52,8 +52,12 @@ WHERE (SELECT count(*) FROM turn) >= 0
            ELSE (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:text} AND i.event_id = r.event_id) IS NULL END
 -- It names the columns, or a sequence that is behind would make new events pass for repeats. An early row whose
 -- copy is not early gets NULL for its state, which fails the statement.
-ON CONFLICT (event_id, consumer) DO UPDATE SET state = nullif(excluded.state, 0), early_rank = excluded.early_rank, link = excluded.link
-WHERE o.state = 3 AND (excluded.state = 0 OR excluded.early_rank < o.early_rank);
+-- A skipped row is parked as due.
+ON CONFLICT (event_id, consumer) DO UPDATE
+SET state = CASE WHEN o.state = 4 THEN 1 ELSE nullif(excluded.state, 0) END, early_rank = excluded.early_rank, link = excluded.link,
+    held_key = CASE WHEN o.state = 4 THEN o.order_key END, due_topic = CASE WHEN o.state = 4 THEN o.topic END,
+    due_at = CASE WHEN o.state = 4 THEN statement_timestamp() END
+WHERE o.state = 4 OR o.state = 3 AND (excluded.state = 0 OR excluded.early_rank < o.early_rank);
 
 -- name: after_arrivals
 

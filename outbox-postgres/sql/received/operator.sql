@@ -11,7 +11,7 @@ FROM (SELECT topic, state = 2 AS dead, state = 3 AS early,
              CASE WHEN (SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} AND held_key IS NOT NULL ORDER BY held_key LIMIT 1) = 1
                        AND state < 3 THEN order_key END AS name,
              count(*) AS total, min(id) AS first_id, min(created_at) AS since
-      FROM {table_received} WHERE consumer = {consumer:text} GROUP BY 1, 2, 3, 4) g
+      FROM {table_received} WHERE consumer = {consumer:text} AND state < 4 GROUP BY 1, 2, 3, 4) g
 GROUP BY topic;
 
 -- name: failures
@@ -27,7 +27,7 @@ SELECT o.id, o.stamp, o.version, o.event_id, s.standing, o.topic, (date_part('ep
             ELSE (SELECT count(*) FROM {table_received} h WHERE h.consumer = {consumer:text} AND h.held_key = o.held_key AND h.id + 0 > o.id) END AS held,
        o.order_key AS ordered_by
 FROM {table_received} o,
-     LATERAL (SELECT CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
+     LATERAL (SELECT CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 4 THEN 'skipped' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
                           WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table_received} h
                                 WHERE h.consumer = {consumer:text} AND h.held_key BETWEEN o.order_key AND o.order_key
                                 ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'
@@ -36,6 +36,8 @@ WHERE {if event_names}o.event_id = ANY({event_names:texts}) AND (o.consumer = {c
       {else}o.consumer = {consumer:text} AND o.state BETWEEN {stored_state:int} AND {stored_state:int} AND o.id{end} BETWEEN {first_id:int} AND {last_id:int}
   {if topic}AND o.topic = {topic:text}{end}
   {if key}AND {key:text} IN (o.message_key, o.order_key){end}
+  {if event_type}AND o.event_type = {event_type:text}{end}
+  {if correlation}AND (o.event_id = {correlation:text} OR position(decode('{correlation_header:hex}', 'hex') IN o.headers) > 0){end}
   {if error}AND o.last_error = {error:text}{end}
   {if since}AND o.created_at >= timestamptz 'epoch' + {since:int} * interval '1 microsecond'{end}
   {if until}AND o.created_at < timestamptz 'epoch' + {until:int} * interval '1 microsecond'{end}
@@ -70,6 +72,19 @@ marked AS (INSERT INTO {table_inbox} (consumer, event_id, applied_at) SELECT *, 
 noted AS (INSERT INTO {table_discards} (consumer, event_id, discarded_at) SELECT *, statement_timestamp() FROM marked
           ON CONFLICT (consumer, event_id) DO UPDATE SET discarded_at = excluded.discarded_at){end}
 {record:sql};
+
+-- name: amend
+UPDATE {table_received} SET bytes = bytes - coalesce(octet_length(payload), 0) + {bytes:int}, payload = decode('{payload:hex}', 'hex'), version = version + 1
+WHERE id = {id:int} AND version = {version:int};
+
+-- name: pass_time
+UPDATE {table_received} SET due_at = due_at - {time:int} * interval '1 microsecond' WHERE consumer = {consumer:text} AND due_at IS NOT NULL;
+
+-- name: add_name
+INSERT INTO {table_consumers} (consumer, stored_as, named_at) VALUES ({called:text}, {stored_as:text}, {named_at:int}) ON CONFLICT (consumer) DO NOTHING;
+
+-- name: forget
+DELETE FROM {relation:sql} WHERE ctid = ANY(ARRAY(SELECT ctid FROM {relation:sql} WHERE consumer = {consumer:text} LIMIT {limit:int}));
 
 -- name: gaps
 SELECT id, stream, event_id, detail, (date_part('epoch', found_at) * 1e6)::bigint AS found_at

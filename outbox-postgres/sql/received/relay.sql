@@ -82,10 +82,10 @@ SELECT 1 FROM {table_received} WHERE consumer = {consumer:text} AND due_at IS NO
 -- One that has expired with shards was abandoned, and has nothing `remaining`.
 SELECT id AS relay, shards,
        CASE WHEN expires_at > statement_timestamp() THEN (date_part('epoch', expires_at - statement_timestamp()) * 1e6)::bigint END AS remaining,
-       NULL::text AS paused, NULL::int AS version, NULL::int AS usable_from
+       NULL::text AS paused, NULL::int AS version, NULL::int AS usable_from, role
 FROM {table_consumer_relays} WHERE consumer = {consumer:text} AND (expires_at > statement_timestamp() OR shards <> 0)
-UNION ALL SELECT NULL, NULL, NULL, topic, NULL, NULL FROM {table_consumer_pauses} WHERE consumer = {consumer:text}
-UNION ALL SELECT NULL, NULL, NULL, NULL, version, usable_from FROM {table_schema};
+UNION ALL SELECT NULL, NULL, NULL, topic, NULL, NULL, NULL FROM {table_consumer_pauses} WHERE consumer = {consumer:text}
+UNION ALL SELECT NULL, NULL, NULL, NULL, version, usable_from, NULL FROM {table_schema};
 
 -- name: sequence_state
 SELECT coalesce(CASE WHEN has_sequence_privilege(s, 'SELECT,USAGE') THEN pg_sequence_last_value(s) END, 0) AS last_value,
@@ -144,9 +144,9 @@ UPDATE {table_received} SET due_at = statement_timestamp()
 WHERE id = ANY(ARRAY(SELECT id FROM {table_received} WHERE consumer = {consumer:text} AND due_at > statement_timestamp() FOR NO KEY UPDATE SKIP LOCKED));
 
 -- name: claim
-INSERT INTO {table_consumer_relays} (consumer, id, shards, expires_at)
-VALUES ({consumer:text}, {relay:text}, {shards:int}, statement_timestamp() + {ttl:int} * interval '1 microsecond')
-ON CONFLICT (consumer, id) DO UPDATE SET shards = excluded.shards, expires_at = excluded.expires_at;
+INSERT INTO {table_consumer_relays} (consumer, id, role, shards, expires_at)
+VALUES ({consumer:text}, {relay:text}, {role:text}, {shards:int}, statement_timestamp() + {ttl:int} * interval '1 microsecond')
+ON CONFLICT (consumer, id) DO UPDATE SET role = excluded.role, shards = excluded.shards, expires_at = excluded.expires_at;
 
 -- name: forget_old_relays
 DELETE FROM {table_consumer_relays} WHERE consumer = {consumer:text} AND expires_at < statement_timestamp() - interval '1 hour';

@@ -1,5 +1,6 @@
 //! The operator's side of a SQL outbox.
 
+mod amend;
 mod cleanup;
 mod positions;
 mod repair;
@@ -20,8 +21,11 @@ use txoutbox_core::{Admin, Error, ErrorKind, Event, Result, Store, Uuid, limits,
 use self::scans::scans;
 use crate::dialect::Dialect;
 use crate::holes;
+use crate::names::Names;
 use crate::owner::Owner;
 use crate::store::SqlStore;
+
+const SKIPPED_TYPES: usize = 100;
 
 impl<D: Dialect> SqlStore<D> {
     fn check_can(&self, repair: Repair) -> Result<()> {
@@ -60,10 +64,11 @@ impl<D: Dialect> Admin for SqlStore<D> {
         let leases = self.lease(None).await?;
         let mut status = Status::default();
         let mut topics = BTreeMap::<String, TopicStatus>::new();
-        status.consumer = self.database.owner.consumer_name().map(str::to_owned);
         self.describe(&mut status).await?;
         if let Owner::Consumer(name) = &self.database.owner {
-            positions::describe(&self.database, name, &mut status).await?;
+            status.consumer = Some(name.given.to_string());
+            (status.skipped, status.skipped_types) = self.database.skipped(SKIPPED_TYPES).await?;
+            positions::describe(&self.database, &name.given, &mut status).await?;
         }
         for (topic, more) in self.database.backlog().await? {
             for backlog in [&mut topics.entry(topic).or_default().backlog, &mut status.backlog] {
@@ -144,6 +149,10 @@ impl<D: Dialect> Admin for SqlStore<D> {
         database.end_trail(trail, done).await.map(|()| done)
     }
 
+    async fn amend(&self, by: &Actor, event_id: &str, payload: &[u8]) -> Result<bool> {
+        amend::run(self, by, event_id, payload).await
+    }
+
     async fn set_paused_as(&self, by: &Actor, topic: &str, paused: bool) -> Result<()> {
         if topic.is_empty() || topic.len() > limits::TEXT_BYTES {
             let message = format!("a topic has 1 to {} bytes", limits::TEXT_BYTES);
@@ -188,11 +197,26 @@ impl<D: Dialect> Admin for SqlStore<D> {
             let store = Self::new(database.for_owner(Owner::Consumer(name.as_str().into())));
             (name, Arc::new(store) as _)
         };
-        Ok(database.column("consumers", &[]).await?.into_iter().map(of).collect())
+        Ok(Names::read(database).await?.all_current().into_iter().map(of).collect())
     }
 
     async fn receipts(&self, event_ids: &[&str]) -> Result<Vec<Receipt>> {
-        if event_ids.is_empty() { Ok(Vec::new()) } else { self.checked().await?.receipts(event_ids).await }
+        if event_ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let database = self.checked().await?;
+        let mut receipts = database.receipts(event_ids).await?;
+        let names = match Names::read(database).await {
+            // A role that may not see the later names gets the first ones.
+            Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::Schema) => {
+                return Ok(receipts);
+            }
+            names => names?,
+        };
+        for receipt in &mut receipts {
+            receipt.consumer = names.current(&receipt.consumer).unwrap_or(&receipt.consumer).to_owned();
+        }
+        Ok(receipts)
     }
 
     fn reports(&self) -> Option<&dyn Reports> {

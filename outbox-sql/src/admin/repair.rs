@@ -93,8 +93,18 @@ pub(super) async fn run<D: Dialect>(
 
 /// The filter's key, if it takes all of that key's published rows.
 fn erased_key(filter: &Filter) -> Option<&str> {
-    let Filter { event_ids: None, topic: None, since: None, until: None, error: None, key, states, .. } =
-        filter
+    let Filter {
+        event_ids: None,
+        topic: None,
+        event_type: None,
+        correlation_id: None,
+        since: None,
+        until: None,
+        error: None,
+        key,
+        states,
+        ..
+    } = filter
     else {
         return None;
     };

@@ -10,7 +10,7 @@ use crate::owner::Owner;
 pub(super) const BATCH: usize = 1000;
 
 /// The scans that together find the rows that match `filter` and are in one of `allowed`. They go from early
-/// rows through fresh ones to dead ones, because that is the way that rows move.
+/// rows through fresh ones to dead and skipped ones, because that is the way that rows move.
 pub(super) fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: &[State]) -> Vec<Scan<'a>> {
     let among = |states: &[State], state| {
         states.is_empty()
@@ -26,13 +26,14 @@ pub(super) fn scans<'a, D>(database: &Database<D>, filter: &'a Filter, allowed: 
             State::Dead => stored == 2,
             State::Failing => stored == 1,
             State::Early => stored == 3 && database.owner != Owner::Outbox,
+            State::Skipped => stored == 4 && database.owner != Owner::Outbox,
             _ => stored < 2,
         })
     };
     let stored_states = match filter.event_ids.as_ref().map(Vec::len) {
         Some(ids) if ids == 0 || states.is_empty() => Vec::new(),
         None if database.owner != Owner::Outbox || !states.contains(&State::Published) => {
-            [3, 0, 1, 2].into_iter().filter(|&stored| stored_as(stored)).map(Some).collect()
+            [3, 0, 1, 2, 4].into_iter().filter(|&stored| stored_as(stored)).map(Some).collect()
         }
         _ => vec![None],
     };

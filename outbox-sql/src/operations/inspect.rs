@@ -1,5 +1,6 @@
 //! The operator's reads.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
@@ -41,8 +42,9 @@ impl<'a> Scan<'a> {
     }
 
     /// With `expiring`, only rows that may have an expiry are listed, with their headers.
-    fn holes(&self, limit: Option<usize>, newest_first: bool, expiring: bool) -> [Hole<'_>; 16] {
-        let Filter { event_ids, topic, key, since, until, error, .. } = self.filter;
+    fn holes(&self, limit: Option<usize>, newest_first: bool, expiring: bool) -> [Hole<'_>; 19] {
+        let Filter { event_ids, topic, event_type, correlation_id, key, since, until, error, .. } =
+            self.filter;
         let every_state = self.states.len() == State::ALL.len();
         holes![
             states = (!every_state).then(|| Value::each(&self.states, |state| state.as_str())),
@@ -55,6 +57,14 @@ impl<'a> Scan<'a> {
             spellings = self.spellings.as_ref().map(|all| Value::each(all, Vec::as_slice)),
             error = error.as_deref(),
             topic = topic.as_deref(),
+            event_type = event_type.as_deref(),
+            correlation = correlation_id.as_deref(),
+            // A received row has its headers as we wrote them.
+            correlation_header = correlation_id.as_ref().map(|id| format!(
+                "\"{}\":{}",
+                Event::CORRELATION_HEADER,
+                serde_json::json!(id)
+            )),
             key = key.as_deref(),
             since = since.map(epoch_micros),
             until = until.map(epoch_micros),
@@ -109,6 +119,21 @@ impl<D: 'static> Database<D> {
             Ok((topic, backlog))
         })
         .await
+    }
+
+    /// How many rows are skipped, and how many of each of the `limit` commonest types.
+    pub(crate) async fn skipped(&self, limit: usize) -> Result<(u64, BTreeMap<String, u64>)> {
+        let decode = |record: &mut Record| {
+            Ok((record.get::<Option<String>>("event_type")?.unwrap_or_default(), record.get::<u64>("total")?))
+        };
+        let groups = self.select("skipped_types", &holes![limit], decode).await?;
+        let all = match groups.len() < limit {
+            true => groups.iter().map(|(_, total)| total).sum(),
+            false => self.value("count_skipped", &[]).await?,
+        };
+        let mut by_type = BTreeMap::new();
+        groups.into_iter().for_each(|(name, total)| *by_type.entry(name).or_default() += total);
+        Ok((all, by_type))
     }
 
     pub(crate) async fn failures(&self, limit: usize) -> Result<Vec<Failure>> {

@@ -134,7 +134,13 @@ impl<D: 'static> Database<D> {
             if let Some(relay) = record.get::<Option<String>>("relay")? {
                 let shards = Shards::from_bits(record.get::<i64>("shards")? as u64);
                 match record.get("remaining")? {
-                    Some(remaining) => leases.live.push(Lease::new(relay, shards, remaining)),
+                    Some(remaining) => {
+                        let mut lease = Lease::new(relay, shards, remaining);
+                        if self.owner != Owner::Outbox {
+                            lease.role = record.get::<Option<String>>("role")?.unwrap_or_default();
+                        }
+                        leases.live.push(lease);
+                    }
                     None => leases.abandoned = leases.abandoned | shards,
                 }
             } else if let Some(topic) = record.get("paused")? {

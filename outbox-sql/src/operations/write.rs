@@ -73,8 +73,12 @@ impl<D: 'static> Database<D> {
         if !claim.ttl.is_zero() && self.would_shorten(claim).await? {
             self.execute("end_waits", &[]).await?;
         }
-        let holes =
-            holes![relay = &*claim.relay, shards = claim.shards.bits() as i64, ttl = micros(claim.ttl)];
+        let holes = holes![
+            relay = &*claim.relay,
+            role = &*claim.role,
+            shards = claim.shards.bits() as i64,
+            ttl = micros(claim.ttl)
+        ];
         self.execute("claim", &holes).await
     }
 

@@ -69,6 +69,7 @@ impl Syntax {
             (Type::Key, Value::Text(text)) => *out += &(self.key)(text.as_bytes()),
             (Type::Key, Value::Bytes(bytes)) => *out += &(self.key)(bytes),
             (Type::Hex, Value::Text(text)) => *out += &const_hex::encode(text.as_bytes()),
+            (Type::Hex, Value::Bytes(bytes)) => *out += &const_hex::encode(bytes),
             (Type::Sql, Value::Text(sql)) => *out += sql,
             _ => return None,
         }

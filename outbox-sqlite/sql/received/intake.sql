@@ -29,8 +29,12 @@ WHERE NOT EXISTS (SELECT 1 FROM {table_inbox} i WHERE i.consumer = {consumer:tex
 -- This is the order in which it reads them. By `key` it would sort, and so copy the payloads.
 ORDER BY arrival.rowid
 -- An early row whose copy is not early gets NULL for its state, which fails the statement.
-ON CONFLICT DO UPDATE SET state = nullif(excluded.state, 0), early_rank = excluded.early_rank, link = excluded.link
-WHERE state = 3 AND (excluded.state = 0 OR excluded.early_rank < early_rank);
+-- A skipped row is parked as due.
+ON CONFLICT DO UPDATE
+SET state = iif(state = 4, 1, nullif(excluded.state, 0)), early_rank = excluded.early_rank, link = excluded.link,
+    held_key = iif(state = 4, order_key, NULL), due_topic = iif(state = 4, topic, NULL),
+    due_at = iif(state = 4, strftime('%Y-%m-%d %H:%M:%f', 'now'), NULL)
+WHERE state = 4 OR state = 3 AND (excluded.state = 0 OR excluded.early_rank < early_rank);
 
 -- name: after_arrivals
 

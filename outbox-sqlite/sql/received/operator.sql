@@ -10,7 +10,7 @@ SELECT topic, sum(iif(is_dead, 0, total)) AS pending,
 FROM (SELECT topic, state = 2 AS is_dead, state = 3 AS is_early,
              iif(EXISTS (SELECT 1 FROM {table_received} INDEXED BY {name}_received_held WHERE consumer = {consumer:text} AND held_key >= X''), order_key, NULL) AS name,
              count(*) AS total, min(id) AS first_id, min(created_at) AS since
-      FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} GROUP BY 1, 2, 3, 4) g
+      FROM {table_received} INDEXED BY {name}_received_state WHERE consumer = {consumer:text} AND state < 4 GROUP BY 1, 2, 3, 4) g
 GROUP BY topic;
 
 -- name: failures
@@ -20,7 +20,7 @@ GROUP BY 1, 2, 3 ORDER BY 1 DESC, 4 DESC, 2, 3 LIMIT {limit:int};
 
 -- name: list
 SELECT o.id, o.id AS stamp, o.version, o.event_id,
-       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
+       CASE WHEN o.state = 2 THEN 'dead' WHEN o.state = 3 THEN 'early' WHEN o.state = 4 THEN 'skipped' WHEN o.state = 1 AND o.last_error IS NOT NULL THEN 'failing'
             WHEN (SELECT h.id <> o.id AND h.last_error IS NOT NULL FROM {table_received} h INDEXED BY {name}_received_held
                   WHERE h.consumer = {consumer:text} AND h.held_key = +o.order_key ORDER BY h.held_key, h.id LIMIT 1) THEN 'held'
             ELSE 'pending' END AS standing,
@@ -35,6 +35,8 @@ WHERE {if event_names}o.event_id IN {event_names:texts} AND +o.consumer = {consu
       {else}o.consumer = {consumer:text} AND o.state = {stored_state:int} AND o.id{end} BETWEEN {first_id:int} AND {last_id:int}
   {if topic}AND o.topic = {topic:key}{end}
   {if key}AND {key:key} IN (o.message_key, o.order_key){end}
+  {if event_type}AND o.event_type = {event_type:text}{end}
+  {if correlation}AND (+o.event_id = {correlation:text} OR instr(o.headers, {correlation_header:key}) > 0){end}
   {if error}AND o.last_error = {error:text}{end}
   {if since}AND o.created_at >= strftime('%Y-%m-%d %H:%M:%f', {since:int} / 1e6, 'unixepoch'){end}
   {if until}AND o.created_at < strftime('%Y-%m-%d %H:%M:%f', {until:int} / 1e6, 'unixepoch'){end}
@@ -71,6 +73,19 @@ WHERE o.version = c.version OR o.last_error IS NOT NULL;
 DELETE FROM {table_received} WHERE id IN (
     SELECT o.id FROM (SELECT column1 AS id, column2 AS version FROM (VALUES {each id ,}({id:int}, {version:int}){end})) c
     CROSS JOIN {table_received} o NOT INDEXED ON o.id = c.id WHERE o.version = c.version OR o.last_error IS NOT NULL);
+
+-- name: amend
+UPDATE {table_received} SET bytes = bytes - coalesce(length(payload), 0) + {bytes:int}, payload = {payload:key}, version = version + 1
+WHERE id = {id:int} AND version = {version:int};
+
+-- name: pass_time
+UPDATE {table_received} SET due_at = strftime('%Y-%m-%d %H:%M:%f', julianday(due_at, 'auto') - {time:int} / 86400e6) WHERE consumer = {consumer:text} AND due_at IS NOT NULL;
+
+-- name: add_name
+INSERT INTO {table_consumers} (consumer, stored_as, named_at) VALUES ({called:text}, {stored_as:text}, {named_at:int}) ON CONFLICT (consumer) DO NOTHING;
+
+-- name: forget
+DELETE FROM {relation:sql} WHERE consumer = {consumer:text};
 
 -- name: gaps
 SELECT id, stream, event_id, detail, CAST(round(unixepoch(found_at, 'subsec') * 1000) AS INTEGER) * 1000 AS found_at

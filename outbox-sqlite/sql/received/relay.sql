@@ -68,10 +68,10 @@ SELECT 1 FROM {table_received} INDEXED BY {name}_received_due WHERE consumer = {
 -- One that has expired with shards was abandoned, and has nothing `remaining`.
 SELECT id AS relay, shards,
        iif(expires_at > strftime('%Y-%m-%d %H:%M:%f', 'now'), CAST(round((unixepoch(expires_at, 'subsec') - unixepoch('subsec')) * 1000) AS INTEGER) * 1000, NULL) AS remaining,
-       NULL AS paused, NULL AS version, NULL AS usable_from
+       NULL AS paused, NULL AS version, NULL AS usable_from, role
 FROM {table_consumer_relays} WHERE consumer = {consumer:text} AND (expires_at > strftime('%Y-%m-%d %H:%M:%f', 'now') OR shards <> 0)
-UNION ALL SELECT NULL, NULL, NULL, topic, NULL, NULL FROM {table_consumer_pauses} WHERE consumer = {consumer:text}
-UNION ALL SELECT NULL, NULL, NULL, NULL, version, usable_from FROM {table_schema};
+UNION ALL SELECT NULL, NULL, NULL, topic, NULL, NULL, NULL FROM {table_consumer_pauses} WHERE consumer = {consumer:text}
+UNION ALL SELECT NULL, NULL, NULL, NULL, version, usable_from, NULL FROM {table_schema};
 
 -- name: delete_published
 DELETE FROM {table_received} WHERE id IN (
@@ -106,9 +106,9 @@ UPDATE {table_received} SET due_at = strftime('%Y-%m-%d %H:%M:%f', 'now')
 WHERE consumer = {consumer:text} AND due_at > strftime('%Y-%m-%d %H:%M:%f', 'now');
 
 -- name: claim
-INSERT INTO {table_consumer_relays} (consumer, id, shards, expires_at)
-VALUES ({consumer:text}, {relay:key}, {shards:int}, strftime('%Y-%m-%d %H:%M:%f', julianday('now') + {ttl:int} / 86400e6))
-ON CONFLICT DO UPDATE SET shards = excluded.shards, expires_at = excluded.expires_at;
+INSERT INTO {table_consumer_relays} (consumer, id, role, shards, expires_at)
+VALUES ({consumer:text}, {relay:key}, {role:text}, {shards:int}, strftime('%Y-%m-%d %H:%M:%f', julianday('now') + {ttl:int} / 86400e6))
+ON CONFLICT DO UPDATE SET role = excluded.role, shards = excluded.shards, expires_at = excluded.expires_at;
 
 -- name: forget_old_relays
 DELETE FROM {table_consumer_relays} WHERE consumer = {consumer:text} AND expires_at < strftime('%Y-%m-%d %H:%M:%f', 'now', '-1 hour');

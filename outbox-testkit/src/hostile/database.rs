@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use txoutbox_core::admin::{Gap, Rewind, StreamStatus};
 use txoutbox_core::consumer::{
-    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting,
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting, SkippedLimits,
 };
 use txoutbox_core::memory::{MemoryInbox, MemoryReceived};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
@@ -179,6 +179,14 @@ impl Received for Database {
 
     async fn skip(&self, event_ids: &[&str]) -> Result<()> {
         self.reach()?.skip(event_ids).await
+    }
+
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()> {
+        self.reach()?.keep_skipped(event_ids).await
+    }
+
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64> {
+        self.reach()?.trim_skipped(limits).await
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

@@ -109,11 +109,12 @@ impl Scheduler<'_> {
         for slot in lane.slots.range(acknowledged..sent) {
             slot.delivery.event.take_diversion();
         }
-        if let Some(outage) = outcome.as_ref().err().filter(|error| error.is_outage()) {
+        if let Some(outage) = outcome.as_ref().err().filter(|error| error.is_outage() && self.options.retries)
+        {
             if topic.unanswered(event.id(), outage, now) {
                 self.telemetry.paused(event.topic(), now);
             }
-        } else if topic.answered() {
+        } else if !outcome.as_ref().is_err_and(PublishError::is_deferral) && topic.answered() {
             self.telemetry.resumed(event.topic(), now);
             self.agenda.hurry(Turn::Due, now);
         }
@@ -141,7 +142,9 @@ impl Scheduler<'_> {
     fn refused(&mut self, id: LaneId, error: &PublishError, now: Instant) {
         let Some(slot) = self.window.pop(id) else { return };
         let change = self.options.verdict(error, slot.delivery.attempts, slot.reference.version);
-        self.telemetry.failed(&slot.delivery.event, error, matches!(change, Change::Dead { .. }), now);
+        if !error.is_deferral() {
+            self.telemetry.failed(&slot.delivery.event, error, matches!(change, Change::Dead { .. }), now);
+        }
         self.window.finish(id, &slot, change, error.is_expiry());
     }
 }

@@ -123,6 +123,11 @@ impl<'a> Scheduler<'a> {
         self.agenda.hurry(Turn::Fresh, now);
     }
 
+    pub(in crate::engine) fn stop_when_empty(&mut self, now: Instant) {
+        self.until_empty = true;
+        self.wake(now);
+    }
+
     /// The store itself says that it has fresh rows.
     pub(in crate::engine) fn announced(&mut self, now: Instant) {
         self.store_announces_rows = true;
@@ -135,6 +140,10 @@ impl<'a> Scheduler<'a> {
 
     pub(in crate::engine) fn unavailable_topics(&self) -> usize {
         self.topics.unavailable()
+    }
+
+    pub(in crate::engine) fn broken_circuits(&self) -> Vec<String> {
+        self.topics.broken_circuits().cloned().collect()
     }
 
     pub(in crate::engine) fn failing_topics(&self) -> std::collections::HashSet<String> {

@@ -35,7 +35,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 ///     store.enqueue(Message::new("orders", "paid"))?;
 ///     tenants.insert(Relay::new(store, broker.clone()).name(tenant))?;
 /// }
-/// tenants.run_until_empty(std::future::pending()).await?;
+/// tenants.drain().await?;
 /// assert_eq!(broker.events().len(), 2);
 /// # Ok(()) }
 /// ```

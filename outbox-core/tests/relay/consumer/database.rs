@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 use txoutbox_core::admin::Gap;
 use txoutbox_core::consumer::{
-    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting,
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting, SkippedLimits,
 };
 use txoutbox_core::inbox::{Marker, Transactions, Work};
 use txoutbox_core::store::{Change, Lease, Leases, Read, Row, RowRef, Scope};
@@ -156,6 +156,14 @@ impl Received for Process {
 
     async fn skip(&self, event_ids: &[&str]) -> Result<()> {
         self.world.received().skip(event_ids).await
+    }
+
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()> {
+        self.world.received().keep_skipped(event_ids).await
+    }
+
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64> {
+        self.world.received().trim_skipped(limits).await
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tokio::time::sleep;
 use txoutbox_core::admin::Gap;
-use txoutbox_core::consumer::{Batch, EarlyEvents, Fingerprint, History, Load, Received};
+use txoutbox_core::consumer::{Batch, EarlyEvents, Fingerprint, History, Load, Received, SkippedLimits};
 use txoutbox_core::memory::{MemoryBroker, MemoryInbox, MemoryReceived, MemoryTransaction};
 use txoutbox_core::{Consumer, Error, ErrorKind, Event, PublishError, Result, Store, async_trait};
 
@@ -80,6 +80,14 @@ impl Received for Refusing {
 
     async fn skip(&self, event_ids: &[&str]) -> Result<()> {
         self.received.skip(event_ids).await
+    }
+
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()> {
+        self.received.keep_skipped(event_ids).await
+    }
+
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64> {
+        self.received.trim_skipped(limits).await
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

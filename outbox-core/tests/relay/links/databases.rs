@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use tokio::time::Instant;
 use txoutbox_core::admin::Gap;
 use txoutbox_core::consumer::{
-    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting,
+    Batch, EarlyEvent, EarlyEvents, Fingerprint, History, Load, Received, Sighting, SkippedLimits,
 };
 use txoutbox_core::memory::MemoryReceived;
 use txoutbox_core::store::{Change, Key, Lease, Leases, Read, Row, RowId, RowRef, Scope, Tail, Tails};
@@ -193,6 +193,14 @@ impl Received for Process {
             event_ids
         }))
         .await
+    }
+
+    async fn keep_skipped(&self, event_ids: &[&str]) -> Result<()> {
+        self.world.received().keep_skipped(event_ids).await
+    }
+
+    async fn trim_skipped(&self, limits: &SkippedLimits) -> Result<u64> {
+        self.world.received().trim_skipped(limits).await
     }
 
     async fn record_runs(&self, event_ids: &[&str], runs: u32) -> Result<()> {

@@ -75,7 +75,7 @@ async fn another_producers_redis_entries_are_read_over_tls_and_trimming_is_notic
     assert_eq!(first.ok().matches(r#""order":"42""#).count(), 2);
     ["lost", "a", "b"].into_iter().for_each(|payload| add(&["payload", payload]));
     let second = consume().await;
-    assert!(second.stderr.contains("dropped up to 1 unread messages") && second.ok().lines().count() == 2);
+    assert!(second.stderr.contains("dropped unread messages, about 1,") && second.ok().lines().count() == 2);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

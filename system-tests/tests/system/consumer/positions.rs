@@ -54,7 +54,7 @@ async fn a_gap_shows_until_an_operator_closes_it(db: Db) {
     let id = status["open_gaps"][0]["id"].as_str().unwrap();
     let command = format!("close-gap --consumer c {id}");
     let text = db.run("status").await.ok();
-    assert!(text.contains("up to 3 unread messages") && text.contains(&command), "{text}");
+    assert!(text.contains("unread messages, about 3,") && text.contains(&command), "{text}");
     assert!(db.run("doctor --consumer c").await.stdout.contains(&command));
 
     db.run("close-gap --consumer c").await.fails(2, "GAP_ID");

@@ -1,6 +1,7 @@
 //! The dashboard, over HTTP and in Chromium, and the audit trail.
 
 mod access;
+mod amending;
 mod audit;
 mod browser;
 mod confirming;

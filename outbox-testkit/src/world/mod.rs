@@ -1,0 +1,5 @@
+mod faults;
+mod rest;
+mod services;
+
+pub use self::services::World;
