@@ -11,6 +11,7 @@ pages! {
     Readme: "README.md",
     Writing: "docs/writing.md",
     Consuming: "docs/consuming.md",
+    Services: "docs/services.md",
     Inbox: "docs/inbox.md",
     Postgres: "docs/databases/postgres.md",
     MySql: "docs/databases/mysql.md",
