@@ -9,6 +9,9 @@ use crate::consumer::Received;
 use crate::engine::Engine;
 use crate::{Consumer, Event, Inbox, RelayHandle, Service, Store};
 
+/// The error of an event that is being handed over.
+pub const FOR_ANOTHER_PROCESS: &str = "it waits for a process that handles its type";
+
 /// It is awaited for each event whose handler has succeeded, before their transaction commits.
 pub type BeforeCommit = Arc<dyn Fn(&Event) -> BoxFuture<'static, ()> + Send + Sync>;
 

@@ -10,6 +10,7 @@ mod proxy;
 mod publisher;
 mod received;
 mod runs;
+mod skipped;
 mod source;
 mod store;
 mod world;

@@ -12,7 +12,7 @@ use txoutbox_core::{Consumer, ErrorKind, Event, Inbox};
 
 use crate::arrivals::{batch, fresh, ids, keyed};
 use crate::helpers::PATIENCE;
-use crate::{eventually, links};
+use crate::{eventually, links, skipped};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -34,6 +34,9 @@ pub async fn check_received<R: Received + 'static, I: Inbox<Transaction: 'static
     overlapping_batches_keep_their_order(&received("check-overlap")).await;
     links::early_events_wait_until_admitted(&received("check-early"), &received("check-other-early")).await;
     links::a_look_finds_what_meets_a_link(&received("check-look"), &received("check-other-look")).await;
+    skipped::rows_wait_apart_until_a_copy_comes(&received("check-skipped"), &received("check-other-skipped"))
+        .await;
+    skipped::a_lease_keeps_its_role(&received("check-roles")).await;
     a_consumer_handles_them(received("check-handling"), inbox).await;
 }
 

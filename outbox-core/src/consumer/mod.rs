@@ -45,6 +45,7 @@ mod streams;
 mod subscription;
 mod suspects;
 mod tracker;
+mod transactor;
 mod unhandled;
 mod worker;
 

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::calls::call;
-use super::dispatch::{Dispatch, WriterTurn, capacity};
+use super::dispatch::Dispatch;
 use super::forward::Forward;
 use super::links::{Grace, Sweep};
 use super::receiver::Receiver;
@@ -22,6 +22,7 @@ use super::route::{Body, Route};
 use super::sink::{HandlerSink, Workers};
 use super::skips::Skips;
 use super::suspects::Suspects;
+use super::transactor::{Transactor, WriterTurn, capacity};
 use super::unhandled::{self, Unhandled};
 use super::{Consumer, Feed, Intake, Subscription};
 use crate::engine::Role;
@@ -264,17 +265,19 @@ impl<I: Inbox + 'static> Consumer<I> {
                     } else {
                         2
                     }),
-                    inbox: self.inbox,
-                    received: self.received,
                     subscription,
                     routes: self.routes,
                     states: self.states,
-                    isolation: self.isolation,
-                    timeout,
                     call_timeout: self.call_timeout,
-                    before_commit: self.before_commit,
-                    duplicates,
-                    turn: WriterTurn::new().into(),
+                    transactor: Transactor {
+                        inbox: self.inbox,
+                        received: self.received,
+                        isolation: self.isolation,
+                        timeout,
+                        before_commit: self.before_commit,
+                        duplicates,
+                        turn: WriterTurn::new().into(),
+                    },
                 };
                 HandlerSink::new(dispatch, workers)
             }

@@ -15,6 +15,7 @@ use super::calls::{call, outage};
 use super::received::SkippedLimits;
 use super::skips::Skips;
 use crate::engine::{Duty, Role};
+use crate::testing::FOR_ANOTHER_PROCESS;
 use crate::{Event, PublishError, RelayHandle};
 
 /// About the time that shards take to move to another process.
@@ -88,10 +89,7 @@ impl Unhandled {
                         "only other processes handle this type; leaving the work to them"
                     );
                 }
-                return Err(PublishError::deferred(
-                    "it waits for a process that handles its type",
-                    HAND_OVER,
-                ));
+                return Err(PublishError::deferred(FOR_ANOTHER_PROCESS, HAND_OVER));
             } else if self.policy.of(event) == Otherwise::Reject {
                 let which =
                     event.event_type().map_or("no type".to_owned(), |name| format!("the type {name:?}"));

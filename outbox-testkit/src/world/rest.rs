@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use txoutbox_core::Result;
+use txoutbox_core::admin::State;
 use txoutbox_core::consumer::Subscription;
 use txoutbox_core::store::{Lease, Read, Scope, Shards};
-use txoutbox_core::testing::Probe;
+use txoutbox_core::testing::{FOR_ANOTHER_PROCESS, Probe};
 
 /// `published` is the length of the broker's log. Rows on `broken_circuits` wait for a probe, and so for time.
 pub(super) async fn is_at_rest(probe: &Probe, published: u64, broken_circuits: Vec<String>) -> Result<bool> {
@@ -20,6 +21,11 @@ pub(super) async fn is_at_rest(probe: &Probe, published: u64, broken_circuits: V
         if probe.has_sources && read != Some(published) || received.load().await?.early_rows > 0 {
             return Ok(false);
         }
+    }
+    if let Some(rehearsal) = probe.store.rehearsal()
+        && rehearsal.events_in(State::Failing).await?.iter().any(|(_, error)| error == FOR_ANOTHER_PROCESS)
+    {
+        return Ok(false);
     }
     let mut read = Read::new(Shards::ALL, 1);
     if !probe.store.fresh(&read).await?.is_empty() {

@@ -148,7 +148,7 @@ async fn a_new_handler_is_rolled_out_with_no_loss() {
         shop.order(&id.to_string(), "tea", 100).await;
     }
     world.settle().await;
-    assert_eq!(shop.books().await, (8, 1, 900));
+    assert_eq!((shop.books().await, world.skipped().await.len()), ((8, 1, 900), 1));
     world.stop("shipping");
     let skipped = Filter::default().event_type("OrderPaid");
     shop.shipping_admin().repair(Repair::Retry, &skipped, NO_PROGRESS).await.unwrap();

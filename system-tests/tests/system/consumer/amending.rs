@@ -22,7 +22,7 @@ async fn an_amended_message_keeps_its_place_in_the_outbox(db: Db) {
     };
     amend(ids[1], "{}").await.fails(1, "no such event is dead");
     amend(ids[0], "").await.fails(2, "the file is empty");
-    amend(ids[0], &"x".repeat((10 << 20) + 1)).await.fails(1, "over the limit");
+    amend(ids[0], &"x".repeat((10 << 20) + 1)).await.fails(2, "over the limit");
     amend(ids[0], "\u{feff}{\"card\": \"it's a \\\\ secret\"}").await.ok();
     db.run(&relay).await.ok();
     let sent = endpoint.take();

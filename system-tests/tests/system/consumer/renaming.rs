@@ -35,7 +35,7 @@ async fn every_name_of_a_consumer_shares_its_markers(db: Db) {
         assert_eq!(db.run(&format!("status --consumer {name} --json")).await.json()["dead"], 1);
         assert_eq!(db.run(&format!("show --consumer {name} 2 --json")).await.json()["consumer"], "third");
     }
-    db.run("consumer remove first --force").await.fails(1, "an earlier name of \"third\"");
+    db.run("consumer remove first --force").await.fails(2, "an earlier name of \"third\"");
     db.run("consumer rename third first").await.ok();
     assert_eq!(names(&db).await, ["first"]);
     assert!(db.run("audit --consumer first").await.ok().contains("consumer first to second"));
@@ -50,11 +50,11 @@ async fn a_name_is_taken_until_its_consumer_is_removed(db: Db) {
     let stream =
         db.received("new").positions().await.unwrap().into_keys().find(|name| name.starts_with("memory/"));
     assert_eq!(db.received("new").other_readers(&[&stream.unwrap(), "other"]).await.unwrap(), ["old"]);
-    db.run("consumer rename old new").await.fails(1, "are two consumers");
-    db.run("consumer rename odl newer").await.fails(1, "no consumer named \"odl\"");
+    db.run("consumer rename old new").await.fails(2, "are two consumers");
+    db.run("consumer rename odl newer").await.fails(2, "no consumer named \"odl\"");
     assert_eq!(drain(&db, &broker, "new", Some("old")).await.unwrap_err().kind(), ErrorKind::Config);
 
-    db.run("consumer remove new").await.fails(1, "add --force");
+    db.run("consumer remove new").await.fails(2, "add --force");
     db.run("consumer remove new --force").await.ok();
     for table in ["inbox", "received", "streams", "consumers", "consumer_relays"] {
         assert_eq!(db.count(&format!("outbox_{table} WHERE consumer = 'new'")).await, 0, "{table}");
