@@ -28,7 +28,7 @@ pub(crate) enum Step {
         /// Predecessors that were sent before this have expired.
         oldest: i64,
     },
-    /// The row is replayed, and had this link.
+    /// The row was sent before, with this link.
     Again(Link),
 }
 

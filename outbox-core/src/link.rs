@@ -123,9 +123,9 @@ impl Link {
         self.spans().next().map(|(_, entry)| entry).unwrap_or_default()
     }
 
-    /// A copy that is sent again after a crash can have its own event among them, which is left out.
+    /// A copy that is sent again after a crash can name itself, in place of its true predecessor. Its link is then never met.
     pub(crate) fn predecessors(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.text.split(',').skip(1).filter_map(Entry::parse).filter(|entry| !self.is_of(entry.id))
+        self.text.split(',').skip(1).filter_map(Entry::parse)
     }
 
     fn spans(&self) -> impl Iterator<Item = (&str, Entry<'_>)> {

@@ -34,7 +34,8 @@ impl Clock for TokioClock {
     }
 }
 
-/// How many messages may go in a period, evenly spaced, in this process. Clones share the limit.
+/// How many messages may go in a period, in this process. They are evenly spaced, so 60 a minute is one each second. Clones
+/// share the limit.
 ///
 /// Give it to a [handler](crate::Consumer::rate_limit), or put it [in front of](Self::in_front_of) a route's publisher.
 /// Waiting for it counts no attempt, and holds back only the message's key.
@@ -61,7 +62,7 @@ struct Shared {
 }
 
 impl RateLimit {
-    /// At most `messages` in each `period`. It fails for no messages, and for a period of zero or of over a day.
+    /// Spreads `messages` over each `period`. It fails for no messages, and for a period of zero or of over a day.
     pub fn new(messages: u32, period: Duration) -> Result<Self> {
         let interval = period.checked_div(messages).unwrap_or_default();
         let Some(quota) = Quota::with_period(interval).filter(|_| period <= LONGEST_PERIOD) else {

@@ -108,6 +108,12 @@ fn of_enum(input: &DeriveInput, data: &DataEnum, options: &Options) -> Result<To
             "each variant has its own type, so put this on a variant",
         ));
     }
+    if serde_says(&input.attrs, &["untagged"]) {
+        return Err(Error::new_spanned(
+            &input.ident,
+            "the event type tells the variants apart, so remove serde's `untagged`",
+        ));
+    }
     let mut names = Vec::new();
     let mut types = Vec::new();
     let mut keys = Vec::new();
@@ -137,7 +143,7 @@ fn of_enum(input: &DeriveInput, data: &DataEnum, options: &Options) -> Result<To
         names.push(name);
     }
     let enum_name = input.ident.unraw().to_string();
-    let is_wrapped = !serde_says(&input.attrs, &["tag", "untagged"]);
+    let is_wrapped = !serde_says(&input.attrs, &["tag"]);
     Ok(quote! {
         const TYPE: &'static str = #enum_name;
         const TYPES: &'static [&'static str] = &[#(#types),*];

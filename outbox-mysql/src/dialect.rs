@@ -49,6 +49,16 @@ impl Dialect for MySql {
         Check { name: "transactions", severity: Severity::Warning, fine: "none open for over a minute" },
     ];
 
+    /// These migrations are released, so their files cannot change.
+    fn never_lowering(migration: String) -> String {
+        migration
+            .replace(
+                "ON DUPLICATE KEY UPDATE version = 1;",
+                "ON DUPLICATE KEY UPDATE version = GREATEST(version, 1);",
+            )
+            .replace("usable_from = 1 WHERE one = TRUE;", "usable_from = 1 WHERE one = TRUE AND version < 2;")
+    }
+
     fn statements() -> &'static Statements {
         static STATEMENTS: LazyLock<Statements> = LazyLock::new(|| {
             Statements::new(

@@ -3,6 +3,14 @@
 -- name: migrate
 SET LOCAL lock_timeout = '60s'; SET LOCAL enable_seqscan = on; SET LOCAL enable_hashjoin = on; SET LOCAL enable_sort = on;
 SELECT pg_advisory_xact_lock(hashtextextended('txoutbox migration of {name}', 0))::text;
+-- A migration that is repeated would set the version back.
+DO $$
+BEGIN
+    IF (SELECT version FROM {table_schema}) >= {version:int} THEN
+        RAISE 'another process has run this migration';
+    END IF;
+EXCEPTION WHEN undefined_table THEN
+END $$;
 {migration:sql}
 
 -- name: refusals

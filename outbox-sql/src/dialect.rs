@@ -33,8 +33,8 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     const ERRORS: ErrorTable;
     /// The numbered migrations, from 1.
     const MIGRATIONS: &[&str];
-    /// Whether the migrations that are due run as one script. They must where one cannot be repeated, since a process that
-    /// is late repeats the first, which sets the version back.
+    /// Whether the migrations that are due run as one transaction. A process that is late repeats them, and others must not
+    /// see the first set the version back.
     const MIGRATES_AT_ONCE: bool = false;
     /// The suffixes of the tables that the first one creates beside the outbox and its `_schema`.
     const COMPANIONS: &[&str];
@@ -97,6 +97,11 @@ pub trait Dialect: Copy + Default + fmt::Debug + Send + Sync + 'static {
     /// The statement that takes a consumer's batch to the server.
     fn stage_arrivals(database: &Database<Self>, batch: &Batch) -> Result<Statement> {
         database.stage_as_json(batch)
+    }
+
+    /// Where migrations have no transaction, this keeps one that is repeated from lowering the version.
+    fn never_lowering(migration: String) -> String {
+        migration
     }
 
     /// Runs before the outbox's rows in `states` are listed for a discard. It fails if such a message would be sent

@@ -82,7 +82,8 @@ pub(crate) async fn resolve<D: Dialect>(database: &Database<D>) -> Result<()> {
     let mut names = Names::read(database).await?;
     if let Some(former) = former.as_deref() {
         if names.stored_as(given).is_none() {
-            // Even if the former name is unknown, a process of that name may be starting now.
+            check_is_no_typo(database, &names, former).await?;
+            // In a new database the former name is unknown, but a process of that name may be starting now.
             let stored_as = names.stored_as(former).unwrap_or(former);
             let named_at = names.next_time(database.now().await?);
             database.execute("add_name", &holes![called = stored_as, stored_as, named_at = 0i64]).await?;
@@ -95,6 +96,20 @@ pub(crate) async fn resolve<D: Dialect>(database: &Database<D>) -> Result<()> {
     }
     stored.get_or_init(|| names.stored_as(given).unwrap_or(given).to_owned());
     Ok(())
+}
+
+/// A wrong former name would apply the history again.
+async fn check_is_no_typo<D: Dialect>(database: &Database<D>, names: &Names, former: &str) -> Result<()> {
+    let is_known = names.stored_as(former).is_some()
+        || database.for_owner(Owner::Consumer(former.into())).history().await?.has_had_events;
+    if is_known || !database.exists("next_inbox", &holes![after = ""]).await? {
+        return Ok(());
+    }
+    let message = format!(
+        "no consumer named {former:?} has run here, and others have: {:?}; correct the name in `formerly`, or delete that call",
+        names.all_current()
+    );
+    Err(Error::new(ErrorKind::Config, message))
 }
 
 /// The consumer's current name. It fails for one that has never run.

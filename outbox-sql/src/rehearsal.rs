@@ -1,6 +1,6 @@
 //! What a test of a service does to its tables.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use txoutbox_core::admin::{Filter, State};
@@ -26,6 +26,15 @@ impl<D: Dialect> Rehearsal for SqlStore<D> {
 
     async fn pass_time(&self, time: Duration) -> Result<()> {
         self.checked().await?.execute("pass_time", &holes![time = micros(time)]).await
+    }
+
+    async fn next_due(&self, state: State) -> Result<Option<Duration>> {
+        let entries = self.list(&Filter::default().states(&[state]), None, usize::MAX).await?;
+        let now: SystemTime = self.database.value("now", &[]).await?;
+        Ok(entries
+            .iter()
+            .map(|entry| entry.due_at.unwrap_or(now).duration_since(now).unwrap_or_default())
+            .min())
     }
 
     async fn events_in(&self, state: State) -> Result<Vec<(Event, String)>> {

@@ -72,8 +72,8 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
     let step = if D::MIGRATES_AT_ONCE { D::MIGRATIONS.len() } else { 1 };
     for done in (installed..D::MIGRATIONS.len()).step_by(step) {
         let last = D::MIGRATIONS.len().min(done + step);
-        let migration = fill::<D>(&D::MIGRATIONS[done..last].concat(), &database.table)?;
-        let script = database.sql("migrate", &holes![migration])?;
+        let migration = fill::<D>(&D::never_lowering(D::MIGRATIONS[done..last].concat()), &database.table)?;
+        let script = database.sql("migrate", &holes![migration, version = last])?;
         // Where DDL is not atomic, another process may be halfway through. Its statements can be repeated.
         for is_last_try in [false, true] {
             let Err(cause) = database.pool.script(&script).await else { break };

@@ -17,9 +17,9 @@ use crate::{BoxError, Event, Result};
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handler",
-    label = "its signature does not fit",
+    label = "its signature does not fit, or it holds something that is not `Send` across an `await`",
     note = "a handler is like `async fn(tx: &mut Tx, State(app): State<App>, event: Event, paid: OrderPaid) -> Result<(), E>`",
-    note = "first comes `&mut {Tx}`; `State<_>` and `Event` are optional; last comes a `Kind`, or for `on_batch` a `Vec` of one",
+    note = "first comes `&mut {Tx}`; `State<_>` and `Event` are optional; last comes a `Kind`; for `on_batch`, a `Vec` of one; after a call, what that returns",
     note = "`E` is any error, such as anyhow's, and the future must be `Send`; for a handler with no transaction, use `on_call`"
 )]
 pub trait Handler<'a, Tx: 'a, C, K> {

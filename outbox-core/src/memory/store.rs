@@ -494,18 +494,29 @@ impl Rehearsal for MemoryStore {
         Ok(())
     }
 
+    async fn next_due(&self, state: State) -> Result<Option<Duration>> {
+        let due = |row: &Stored| if let Stage::Parked(Some(due)) = row.stage { due } else { row.not_before };
+        let first = self.contents.lock().rows.values().filter(|row| row.state() == state).map(due).min();
+        Ok(first.map(|due| due.saturating_duration_since(Instant::now())))
+    }
+
     async fn events_in(&self, state: State) -> Result<Vec<(Event, String)>> {
-        let state_of = |row: &Stored| match row.stage {
+        let contents = self.contents.lock();
+        let rows = contents.rows.values().filter(|row| row.state() == state);
+        Ok(rows.map(|row| (row.event.clone(), row.last_error.clone())).collect())
+    }
+}
+
+impl Stored {
+    fn state(&self) -> State {
+        match self.stage {
             Stage::Published => State::Published,
             Stage::Dead { .. } => State::Dead,
             Stage::Skipped => State::Skipped,
-            _ if row.not_before > Instant::now() => State::Scheduled,
-            _ if !row.last_error.is_empty() => State::Failing,
+            _ if self.not_before > Instant::now() => State::Scheduled,
+            _ if !self.last_error.is_empty() => State::Failing,
             _ => State::Pending,
-        };
-        let contents = self.contents.lock();
-        let rows = contents.rows.values().filter(|row| state_of(row) == state);
-        Ok(rows.map(|row| (row.event.clone(), row.last_error.clone())).collect())
+        }
     }
 }
 

@@ -67,9 +67,7 @@ impl<'a> Links<'a> {
         let is_replay = |row: &&mut Row| row.event.as_ref().is_ok_and(Event::is_replay);
         let (mut replays, new): (Vec<_>, Vec<_>) =
             rows.iter_mut().filter(|row| gets_a_link(row)).partition(is_replay);
-        for replays in replays.chunks_mut(REPLAYS_PER_READ) {
-            self.prepare_replays(replays).await?;
-        }
+        self.reuse_links(&mut replays).await?;
         if new.is_empty() { Ok(()) } else { self.prepare_new(new).await }
     }
 
@@ -84,12 +82,17 @@ impl<'a> Links<'a> {
 
         let oldest = self.retention.and_then(|retention| SystemTime::now().checked_sub(retention));
         let oldest = oldest.map_or(0, link::micros);
+        let mut behind_their_tails = Vec::new();
         for (row, chain) in rows.into_iter().zip(chains) {
             let stored = tails.get(&chain.key_hash).cloned();
             let id = row.reference.id;
-            row.step = Some(Step::Next { chain, stored, row: id, place: self.tails.place(id), oldest });
+            let place = self.tails.place(id);
+            let is_behind = stored.as_ref().is_some_and(|tail| tail.highest() >= place);
+            row.step = Some(Step::Next { chain, stored, row: id, place, oldest });
+            behind_their_tails.extend(is_behind.then_some(row));
         }
-        Ok(())
+        // Such a row committed late, or a relay has sent it and died before the settle.
+        self.reuse_links(&mut behind_their_tails).await
     }
 
     fn chains_of(&self, rows: &[&mut Row]) -> Vec<Arc<Chain>> {
@@ -107,15 +110,18 @@ impl<'a> Links<'a> {
         rows.iter().filter_map(|row| row.order_key.as_ref()).map(chain_of).collect()
     }
 
-    /// A row that was sent twice has two links. That of the lower rank names its true predecessors.
-    async fn prepare_replays(&self, rows: &mut [&mut Row]) -> Result<()> {
-        let texts = self.tails.links(&Vec::from_iter(rows.iter().map(|row| row.reference.id))).await?;
-        let mut links = Vec::from_iter(texts.iter().filter_map(|text| Link::parse(text)));
-        links.sort_by_cached_key(|link| std::cmp::Reverse(link.rank()));
-        let by_id = HashMap::<_, _>::from_iter(links.iter().map(|link| (link.own().id, link)));
-        for row in rows {
-            let link = row.event.as_ref().ok().and_then(|event| by_id.get(event.id()));
-            row.step = link.map(|&link| Step::Again(link.clone()));
+    /// Gives each row the link that it was sent with, if one is stored. Of two, that of the lower rank names its true
+    /// predecessors.
+    async fn reuse_links(&self, rows: &mut [&mut Row]) -> Result<()> {
+        for rows in rows.chunks_mut(REPLAYS_PER_READ) {
+            let texts = self.tails.links(&Vec::from_iter(rows.iter().map(|row| row.reference.id))).await?;
+            let mut links = Vec::from_iter(texts.iter().filter_map(|text| Link::parse(text)));
+            links.sort_by_cached_key(|link| std::cmp::Reverse(link.rank()));
+            let by_id = HashMap::<_, _>::from_iter(links.iter().map(|link| (link.own().id, link)));
+            for row in rows {
+                let link = row.event.as_ref().ok().and_then(|event| by_id.get(event.id()));
+                row.step = link.map(|&link| Step::Again(link.clone())).or(row.step.take());
+            }
         }
         Ok(())
     }
@@ -136,7 +142,7 @@ impl<'a> Links<'a> {
     }
 
     /// Writes the links of the rows that are about to be settled as published. A relay that dies before it has settled
-    /// them leaves a tail that is ahead, which only makes the links of their next copies stronger.
+    /// them leaves a tail that is ahead of them, and the links for their next copies.
     pub(super) async fn write_for(&self, changes: &[(RowRef, Change)]) -> Result<()> {
         let published = changes.iter().filter(|(_, change)| *change == Change::Published);
         let places = Vec::from_iter(published.map(|(row, _)| self.tails.place(row.id)));

@@ -15,6 +15,9 @@ pub trait Rehearsal: Send + Sync {
     /// follows that clock does nothing.
     async fn pass_time(&self, time: Duration) -> Result<()>;
 
+    /// How long until the first of the scheduled, or of the failing, rows is due. It is `None` if there are none.
+    async fn next_due(&self, state: State) -> Result<Option<Duration>>;
+
     /// The events that are scheduled, failing, dead or skipped, in their order, each with its last error or empty text.
     async fn events_in(&self, state: State) -> Result<Vec<(Event, String)>>;
 }

@@ -218,6 +218,20 @@ async fn a_world_comes_to_rest_beside_an_outage() {
 }
 
 #[tokio::test]
+async fn a_long_advance_stops_where_a_message_is_due() {
+    let (inbox, store, day) = (MemoryInbox::new(), MemoryStore::new(), 86_400 * SECOND);
+    let mut world = World::new();
+    world.deploy("orders", |broker| {
+        let consumer = inbox.consumer("c").from(broker.source()).on(note);
+        Service::new().relay(Relay::new(store.clone(), broker.clone())).consumer(consumer)
+    });
+    let reminder = placed(0..1).next().unwrap().deliver_after(14 * day);
+    store.enqueue(reminder.expires_at(txoutbox::now() + 15 * day)).unwrap();
+    world.advance(30 * day).await;
+    assert_eq!(inbox.state().await, [0]);
+}
+
+#[tokio::test]
 #[should_panic = "no handler took these"]
 async fn a_world_fails_for_a_forgotten_handler() {
     let inbox = MemoryInbox::new();

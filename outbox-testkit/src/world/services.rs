@@ -21,6 +21,8 @@ use super::rest::{end_leases, is_at_rest};
 use crate::helpers::PATIENCE;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
+/// Messages that are due this close together take one step of time.
+const SHORTEST_STEP: Duration = Duration::from_secs(1);
 
 /// Joins services through a broker in memory, on their real databases or in memory. They run only inside
 /// [`settle`](Self::settle) and [`advance`](Self::advance), so in between a test can look at their tables and change them.
@@ -118,9 +120,29 @@ impl<'a> World<'a> {
         );
     }
 
-    /// Moves time forward for delays, expiry and backoff, and then [settles](Self::settle). [`txoutbox::now`](txoutbox_core::now)
-    /// and Tokio's timers move too. It is one jump, so take several if one delay should begin when another ends.
+    /// Moves time forward for delays, expiry and backoff, and [settles](Self::settle) on the way: when each delayed message is
+    /// due, and at doubling intervals while any event waits for a retry. [`txoutbox::now`](txoutbox_core::now) moves too.
     pub async fn advance(&self, time: Duration) {
+        self.settle().await;
+        let mut left = time;
+        let mut between_retries = SHORTEST_STEP;
+        while !left.is_zero() {
+            let delay = self.next_due(State::Scheduled).await.map(|wait| wait + SHORTEST_STEP);
+            let retry = self.next_due(State::Failing).await.map(|wait| wait.max(between_retries));
+            let step = delay.into_iter().chain(retry).fold(left, Duration::min);
+            between_retries = if Some(step) == delay { SHORTEST_STEP } else { step.saturating_mul(2) };
+            left -= step;
+            self.jump(step).await;
+            self.settle().await;
+        }
+    }
+
+    async fn next_due(&self, state: State) -> Option<Duration> {
+        let waits = join_all(self.probes().map(|probe| rehearsal(probe).next_due(state))).await;
+        waits.into_iter().filter_map(|wait| wait.expect("the database answers")).min()
+    }
+
+    async fn jump(&self, time: Duration) {
         // Several services may reach the same rows.
         let mut moved = HashSet::new();
         for probe in self.probes() {
@@ -132,7 +154,6 @@ impl<'a> World<'a> {
         tokio::time::pause();
         tokio::time::advance(time).await;
         tokio::time::resume();
-        self.settle().await;
     }
 
     /// The events that have been published, in their order and without repeats.

@@ -93,6 +93,7 @@ async fn no_charge_is_made_after_the_deadline() {
     world.settle().await;
     assert_eq!(world.failing().await[0].1, "the provider is down");
 
+    world.advance(TIME_TO_PAY).await;
     shop.provider.0.lock().await.is_down = false;
     world.advance(TIME_TO_PAY).await;
     assert!(world.dead().await[0].1.starts_with("it expired"));

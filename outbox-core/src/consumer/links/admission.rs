@@ -110,7 +110,15 @@ impl Admission {
             let mut lines = lines_of(rows, more_links);
             let links = lines.values().flat_map(Line::waiters).flat_map(|waiter| &waiter.links);
             let named = distinct(links.flat_map(|link| topics.counted(link)).map(|entry| entry.id));
-            let mut ledger = Ledger::new(topics, call(early.look(&named, &[])).await?.events);
+            let presence = call(early.look(&named, &[])).await?.events;
+            // A predecessor that was stored between the two reads must take its place in the line.
+            let in_line = HashSet::<_>::from_iter(
+                lines.values().flat_map(Line::waiters).map(|waiter| &waiter.event_id),
+            );
+            if presence.iter().any(|(id, presence)| *presence == Presence::Early && !in_line.contains(id)) {
+                lines = lines_of(call(early.first(&borrowed(&keys), limit)).await?, more_links);
+            }
+            let mut ledger = Ledger::new(topics, presence);
 
             let mut findings = Findings::default();
             keys.clear();

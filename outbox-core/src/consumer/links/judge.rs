@@ -89,7 +89,7 @@ impl Judge<'_> {
             return false;
         }
         // A predecessor that is early itself has a link that names later events, as a copy that is sent again can.
-        for entry in awaited {
+        for entry in awaited.iter().filter(|entry| entry.id != event_id) {
             line.admit(entry.id, ledger);
         }
         line.admit(&event_id, ledger);

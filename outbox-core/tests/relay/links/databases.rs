@@ -108,12 +108,14 @@ impl Tails for Process {
     }
 
     async fn links(&self, rows: &[RowId]) -> Result<Vec<String>> {
-        self.call(self.world.tails().links(if self.world.has(Defect::ReplaysHaveNoLink) {
-            &[]
-        } else {
-            rows
-        }))
-        .await
+        let mut links = self.call(self.world.tails().links(rows)).await?;
+        links.retain(|link| {
+            match self.world.state().entries[number(link.split(' ').next().unwrap())].is_replayed {
+                true => !self.world.has(Defect::ReplaysHaveNoLink),
+                false => self.world.keeps_links,
+            }
+        });
+        Ok(links)
     }
 
     async fn write(&self, tails: &[Tail<'_>], links: &[(RowId, &str)]) -> Result<()> {

@@ -42,6 +42,7 @@ impl Simulation {
             inbox: MemoryInbox::new(),
             shape,
             on_gap: fastrand::choice([OnGap::Record, OnGap::Record, OnGap::Hold, OnGap::Ignore]).unwrap(),
+            keeps_links: fastrand::bool(),
             defect,
             state: State::default().into(),
         };
@@ -121,6 +122,7 @@ impl Simulation {
             acknowledged: None,
             kept: None,
             last_sent: None,
+            is_replayed: false,
             received: None,
             stored: None,
             is_applied: false,
@@ -229,6 +231,7 @@ impl Simulation {
 
     fn replay(&self, number: usize) {
         if self.world.outbox.unsent().iter().all(|event| event.id() != id(number).to_string()) {
+            self.world.state().entries[number].is_replayed = true;
             self.world.outbox.send_again(id(number));
         }
     }

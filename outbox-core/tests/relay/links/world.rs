@@ -71,6 +71,7 @@ pub(super) struct Entry {
     pub acknowledged: Option<u64>,
     pub kept: Option<u64>,
     pub last_sent: Option<u64>,
+    pub is_replayed: bool,
     /// When a consumer first received a copy, and when it first stored one.
     pub received: Option<u64>,
     pub stored: Option<u64>,
@@ -200,6 +201,8 @@ pub(super) struct World {
     pub inbox: MemoryInbox,
     pub shape: Shape,
     pub on_gap: OnGap,
+    /// Whether a row that is sent again after a crash finds its first link. It does not where published rows are deleted.
+    pub keeps_links: bool,
     pub defect: Option<Defect>,
     pub state: Mutex<State>,
 }
@@ -272,7 +275,11 @@ impl World {
         let state = self.state();
         state.entries.iter().position(|lost| {
             let shows_it = |later: &Entry| {
-                later.kept.is_some() && state.leads_back(lost, later) && self.is_named(lost, later)
+                let has_its_first_link = self.keeps_links || !later.was_lost();
+                later.kept.is_some()
+                    && has_its_first_link
+                    && state.leads_back(lost, later)
+                    && self.is_named(lost, later)
             };
             lost.kept.is_none() && state.entries.iter().any(shows_it)
         })

@@ -53,6 +53,8 @@ async fn a_name_is_taken_until_its_consumer_is_removed(db: Db) {
     db.run("consumer rename old new").await.fails(2, "are two consumers");
     db.run("consumer rename odl newer").await.fails(2, "no consumer named \"odl\"");
     assert_eq!(drain(&db, &broker, "new", Some("old")).await.unwrap_err().kind(), ErrorKind::Config);
+    let typo = drain(&db, &broker, "newer", Some("odl")).await.unwrap_err();
+    assert!(typo.to_string().contains("correct the name in `formerly`"), "{typo}");
 
     db.run("consumer remove new").await.fails(2, "add --force");
     db.run("consumer remove new --force").await.ok();

@@ -208,3 +208,15 @@ async fn the_table_can_be_in_a_schema() {
     let relay = "relay --table billing.events --publish stdout: --until-empty --after-publish archive";
     assert_eq!((db.run(relay).await.ok().lines().count(), db.count("billing.events_archive").await), (1, 1));
 }
+
+async fn a_late_migration_never_sets_the_version_back(db: Db) {
+    let start = async |delay| {
+        tokio::time::sleep(std::time::Duration::from_millis(delay)).await;
+        with_pool!(db, |outbox, pool| outbox.migrate(pool).await.unwrap());
+        for _ in 0..30 {
+            assert_eq!(db.int("SELECT version FROM outbox_schema").await, 3);
+        }
+    };
+    futures::future::join_all([0, 0, 10, 30, 60].map(start)).await;
+}
+on!([postgres, mysql, mariadb, sqlite]: a_late_migration_never_sets_the_version_back);
