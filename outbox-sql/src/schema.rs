@@ -12,6 +12,9 @@ use crate::statement::Template;
 use crate::table::Table;
 use crate::version::Version;
 
+/// On MySQL, another process can win the race for each column that a migration adds.
+const MIGRATION_TRIES: usize = 5;
+
 /// The tables that came after version 1: the version that makes each, and a column that tells it from someone else's.
 const LATER_TABLES: [(usize, &str, &str); 16] = [
     (2, "_signing", "secret"),
@@ -75,14 +78,14 @@ pub(crate) async fn migrate<D: Dialect>(database: &Database<D>) -> Result<()> {
         let migration = fill::<D>(&D::never_lowering(D::MIGRATIONS[done..last].concat()), &database.table)?;
         let script = database.sql("migrate", &holes![migration, version = last])?;
         // Where DDL is not atomic, another process may be halfway through. Its statements can be repeated.
-        for is_last_try in [false, true] {
+        for tries in 1.. {
             let Err(cause) = database.pool.script(&script).await else { break };
             // MySQL hides the outbox table from a role that only consumes.
             let as_consumer = database.for_owner(Owner::Consumer("".into()));
             let seen_by = if cause.kind() == ErrorKind::Config { &as_consumer } else { database };
             if version(seen_by).await?.number >= last {
                 break;
-            } else if is_last_try || cause.kind() != ErrorKind::Other {
+            } else if tries == MIGRATION_TRIES || cause.kind() != ErrorKind::Other {
                 return Err(Error::new(cause.kind(), format!("migration {last} failed")).with_source(cause));
             }
         }

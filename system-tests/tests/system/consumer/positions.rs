@@ -173,7 +173,8 @@ async fn doctor_sees_a_loss_coming_and_the_dashboard_and_the_metrics_show_the_ga
     let consume = format!("consume {source} --publish {}", endpoint.url);
     let send = async |numbers| {
         db.fill(&stream, numbers, 1).await;
-        db.run(&format!("relay --publish {url} --until-empty")).await.ok();
+        // A link would add a second gap, for the last of the lost events.
+        db.run(&format!("relay --publish {url} --links false --until-empty")).await.ok();
     };
     let finding = async || {
         let findings: Vec<Value> =

@@ -97,11 +97,10 @@ async fn a_consumer_counts_and_logs_the_types_that_it_has_no_handler_for() {
     let consumer = MemoryInbox::<()>::new()
         .consumer("c")
         .on(async |_: &mut MemoryTransaction<()>, _: Known| anyhow::Ok(()));
-    txoutbox_testkit::consume(
-        consumer,
-        [Message::of(&Known).unwrap(), Message::new("t", "").event_type("Other")],
-    )
-    .await;
+    let messages = [Message::of(&Known).unwrap(), Message::new("t", "").event_type("Other")];
+    let broker =
+        txoutbox::memory::MemoryBroker::from_iter(messages.map(|message| message.into_row().unwrap().event));
+    consumer.from(broker.source()).drain().await.unwrap();
     let metrics = recorder.handle().render();
     let line = metrics.lines().find(|line| line.starts_with("outbox_unhandled_total")).unwrap();
     assert!(line.contains(r#"consumer="c""#) && line.ends_with(" 1"), "{line}");

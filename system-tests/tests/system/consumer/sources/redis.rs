@@ -116,7 +116,7 @@ async fn redis_trimming_past_a_running_reader_is_a_gap_and_up_to_it_is_none() {
     stream.run("XTRIM", &["MAXLEN", "3"]);
     assert_eq!(reader.take(3).await, numbers(17..20));
     let gaps = reader.received.gaps();
-    assert!(gaps.len() == 1 && gaps[0].detail.contains("up to 7 "), "{gaps:?}");
+    assert!(gaps.len() == 1 && gaps[0].detail.contains("about 7,"), "{gaps:?}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

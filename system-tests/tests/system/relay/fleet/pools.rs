@@ -46,7 +46,8 @@ async fn consumers_whose_postgres_table_is_locked_leave_the_relay_its_connection
     let endpoint = Endpoint::start().await;
     let config = format!("publish = {:?}\n{}", endpoint.url, consumers(20, &endpoint));
     let process = db.spawn(&format!("run --config {}", db.file("outbox.toml", &config)));
-    eventually("all run", async || process.log().matches("relay started").count() == 21).await;
+    eventually("all run", async || process.log().matches("consumer started").count() == 20).await;
+    process.logs("relay started").await;
     let mut holder = db.pg().begin().await.unwrap();
     sqlx::raw_sql("LOCK outbox_received").execute(&mut *holder).await.unwrap();
     let waiting = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";

@@ -87,7 +87,7 @@ async fn relays_and_consumers_come_and_go_and_a_bad_file_changes_nothing() {
     assert!(db.run(&format!("status --config {config} --consumer billing")).await.ok().contains("64 shards"));
 
     reload(&db, &process, top, "is reloaded").await;
-    process.logs("relay stopped").await;
+    process.logs("consumer stopped").await;
     assert_eq!(process.get("/outboxes/billing").await.0, 404);
     assert_eq!((process.log().matches("starting").count(), endpoint.events().len()), (2, 20));
     process.stop().await.ok();
