@@ -89,7 +89,9 @@ impl Judge<'_> {
             return false;
         }
         // A predecessor that is early itself has a link that names later events, as a copy that is sent again can.
-        for entry in awaited.iter().filter(|entry| entry.id != event_id) {
+        // Then the lowest place goes first.
+        awaited.sort_by_key(|entry| entry.place);
+        for entry in awaited.iter().filter(|entry| entry.place < link.own().place) {
             line.admit(entry.id, ledger);
         }
         line.admit(&event_id, ledger);

@@ -98,6 +98,11 @@ impl RelaySet {
         self.run(Box::pin(shutdown), false).await.map(drop)
     }
 
+    /// Runs the relays that it has now until they are [empty](Self::run_until_empty).
+    pub async fn drain(&self) -> Result<()> {
+        self.run_until_empty(std::future::pending()).await.map(drop)
+    }
+
     /// Runs the relays that it has now as [`Relay::run_until_empty`] does, and says whether all were emptied. If
     /// some fail, the others finish, and the first error is returned.
     pub async fn run_until_empty(&self, shutdown: impl Future<Output = ()>) -> Result<bool> {
